@@ -1,0 +1,44 @@
+"""The library's own errors. Each message says what happened, why, and the fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ResidencyError(Exception):
+    """The base of every error that the library itself raises."""
+
+
+class OptionError(ResidencyError, ValueError, TypeError):
+    """A kernel, pipeline or spec was given an unknown, malformed or contradictory option."""
+
+
+class InputError(ResidencyError, TypeError):
+    """An argument is a kind of array that a pipeline cannot take."""
+
+
+class TraceError(ResidencyError, TypeError):
+    """A pipeline did something with a symbolic value that cannot be recorded."""
+
+
+class PlanError(ResidencyError, ValueError):
+    """The declared work has no valid plan: shapes disagree, or it fits no side."""
+
+
+class KernelError(ResidencyError):
+    """A kernel's result contradicts its declaration."""
+
+
+class DeviceError(ResidencyError, RuntimeError):
+    """The device is missing or was used wrongly."""
+
+
+class VerificationError(ResidencyError):
+    """Two ways of computing the same result disagree."""
+
+
+def choices(given: object, known: Iterable[str]) -> str:
+    """A sentence that lists the valid words, after the nearest one if `given` looks like a typo."""
+    words = list(known)
+    nearest = get_close_matches(str(given).lower(), words, n=1)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(words)}."
