@@ -1,0 +1,88 @@
+"""What a recorded call is made of: a callee, its arguments, and what is known of its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from residency.core.costs import Side
+from residency.core.spec import Spec
+from residency.core.trees import leaves, map_leaves
+from residency.graph.nodes import Traits, Value
+
+if TYPE_CHECKING:
+    from residency.graph.samples import Samples
+
+
+class Arguments:
+    """A call's arguments, with a `Value` in the place of each array."""
+
+    __slots__ = ("_holds_values", "args", "kwargs", "values")
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = tuple(args), kwargs
+        found = [values_in(argument) for argument in (*args, *kwargs.values())]
+        self.values = tuple(value for group in found for value in group)
+        self._holds_values = [bool(group) for group in found]
+
+    def call(self, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
+        """Call `function` with one of `arrays` for each of `values`."""
+        supply = iter(arrays)
+
+        def fill(leaf: Any) -> Any:
+            return next(supply) if isinstance(leaf, Value) else leaf
+
+        given = (*self.args, *self.kwargs.values())
+        filled = [
+            map_leaves(fill, argument) if holds_values else argument
+            for argument, holds_values in zip(given, self._holds_values, strict=True)
+        ]
+        count = len(self.args)
+        return function(*filled[:count], **dict(zip(self.kwargs, filled[count:], strict=True)))
+
+
+def values_in(tree: Any) -> list[Value]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Value)]
+
+
+@dataclass(frozen=True, slots=True)
+class Body:
+    """The functions and plain arguments of one operation. They are bound anew on every call."""
+
+    arguments: Arguments
+    cpu: Callable[..., Any]
+    gpu: Callable[..., Any]
+
+    def call(self, side: Side, arrays: Sequence[Any]) -> Any:
+        return self.arguments.call(self.cpu if side == "cpu" else self.gpu, arrays)
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """A callee's account of one call."""
+
+    returns: Spec | tuple[Spec, ...] | None
+    """None if only the real result can tell."""
+    traits: Traits
+    body: Body
+    remembered: bool = False
+    """Whether `returns` comes from a sample that an earlier call took."""
+    fixed: bool = False
+    """Whether `returns` holds whatever the inputs turn out to be."""
+
+
+class Callee(Protocol):
+    """A kernel, or one of NumPy's operations."""
+
+    @property
+    def is_kernel(self) -> bool: ...
+
+    def label(self, arguments: Arguments) -> str:
+        """The name that plans show for this call."""
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        """Check the call, and work out its results and how it may be cut."""
+
+    def unplanned(self, arguments: Arguments) -> Description:
+        """The call as one that runs uncut, and whose result is not known beforehand."""

@@ -1,0 +1,197 @@
+"""NumPy's operators, ufuncs and `astype` as graph operations.
+
+NumPy decides every dtype. On the GPU, operands are first cast to the types of the loop that NumPy
+would run, so CuPy's own promotion rules never come into play.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import PlanError
+from residency.core.spec import Spec, gpu_holds
+from residency.graph.calls import Arguments, Body, Description
+from residency.graph.nodes import Traits, Value
+from residency.graph.samples import Samples, as_tuple
+from residency.graph.splits import ELEMENTWISE, cuts_along
+
+_LONGEST_LABEL = 40
+_NOT_IN_CUPY = (np.spacing, np.isnat)
+#: The exponents for which NumPy's `**` takes an exact and faster route.
+_POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
+
+Dtypes = tuple[np.dtype[Any], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Elementwise:
+    function: Callable[..., Any]
+    """The operation as the user wrote it. It runs as it is on the host."""
+    ufunc: np.ufunc | None
+    """What it comes down to. None for a plain cast."""
+    pattern: str
+    dtype: np.dtype[Any] | None = None
+    """The dtype that the user asked for."""
+    in_place: bool = False
+    """Whether the result keeps the first operand's shape and dtype, as with `+=`."""
+
+    @property
+    def is_kernel(self) -> bool:
+        return False
+
+    def label(self, arguments: Arguments) -> str:
+        names = [arg.name if isinstance(arg, Value) else _show(arg) for arg in arguments.args]
+        if "({" not in self.pattern:
+            names = [f"({name})" if _is_compound(name) else name for name in names]
+        while len(label := self.pattern.format(*names)) > _LONGEST_LABEL:
+            longest = max(names, key=len)
+            if len(longest) <= len("..."):
+                break
+            names[names.index(longest)] = "..."
+        return label
+
+    def unplanned(self, arguments: Arguments) -> Description:
+        traits = Traits(is_kernel=False)
+        return Description(None, traits, Body(arguments, self.evaluate, self.evaluate))
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        name, inputs = self.label(arguments), arguments.values
+        axes = ELEMENTWISE.align(name, inputs, [False] * len(inputs))
+        shape = tuple(axis.length for axis in axes)
+        first = arguments.args[0]
+        if self.in_place and isinstance(first, Value) and first.spec.shape not in (shape, ()):
+            raise PlanError(
+                f"{name} has shape {shape}, so it cannot be stored in {first.name}, which is "
+                f"{first.spec}.\nAssign the result instead of working in place."
+            )
+        with np.errstate(all="ignore"):
+            trial = [np.ones([1] * value.spec.ndim, value.spec.dtype) for value in inputs]
+            result = arguments.call(self.evaluate, trial)
+        many = isinstance(result, tuple)
+        specs = tuple(Spec(shape, item.dtype) for item in (result if many else [result]))
+        returns = specs if many else specs[0]
+        places = [(axis.number,) * len(specs) for axis in axes]
+        traits = Traits(is_kernel=False, cuts=cuts_along(axes, places))
+        if reason := self._why_not_on_gpu(arguments, specs):
+            traits = replace(traits, only="cpu", only_reason=reason)
+        on_gpu = functools.partial(self._evaluate_on_gpu, as_tuple(returns))
+        return Description(returns, traits, Body(arguments, self.evaluate, on_gpu))
+
+    def evaluate(self, *operands: Any) -> Any:
+        result, target = self.function(*operands), operands[0]
+        if not self.in_place or not getattr(target, "ndim", 0):
+            return result
+        if not np.can_cast(result.dtype, target.dtype, "same_kind"):
+            raise PlanError(
+                f"A result of dtype {result.dtype} cannot be stored in place in an array of "
+                f"{target.dtype}.\nAssign the result instead, as in x = x * y."
+            )
+        return result.astype(target.dtype, copy=False)
+
+    def _why_not_on_gpu(self, arguments: Arguments, outputs: Sequence[Spec]) -> str:
+        ufunc = self.ufunc
+        if ufunc and (ufunc in _NOT_IN_CUPY or getattr(np, ufunc.__name__, None) is not ufunc):
+            return f"{ufunc.__name__} is not among the NumPy ufuncs that CuPy has"
+        dtypes = [spec.dtype for spec in (*(value.spec for value in arguments.values), *outputs)]
+        dtypes += [arg.dtype for arg in arguments.args if isinstance(arg, np.generic)]
+        return next(
+            (f"the GPU has no dtype {dtype}" for dtype in dtypes if not gpu_holds(dtype)), ""
+        )
+
+    def _evaluate_on_gpu(self, outputs: Sequence[Spec], *operands: Any) -> Any:
+        ufunc = self.ufunc
+        if ufunc is None:
+            return operands[0].astype(outputs[0].dtype)
+        if self.function is operator.pow and isinstance(operands[1], int | float):
+            shortcut = _POWERS.get((type(operands[1]), operands[1]))
+            if shortcut is not None and operands[0].dtype.kind in "fc":
+                ufunc, operands = shortcut, operands[:1]
+        loop = _loop(ufunc, tuple(map(_promotion_type, operands)), self.dtype)
+        result = ufunc(*map(_cast, operands, loop))
+        if isinstance(result, tuple):
+            pairs = zip(result, outputs, strict=True)
+            return tuple(item.astype(spec.dtype, copy=False) for item, spec in pairs)
+        return result.astype(outputs[0].dtype, copy=False)
+
+
+def ufunc_call(ufunc: np.ufunc, dtype: np.dtype[Any] | None = None) -> Elementwise:
+    function = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
+    return Elementwise(function, ufunc, f"{ufunc.__name__}({', '.join(['{}'] * ufunc.nin)})", dtype)
+
+
+def cast_to(dtype: np.dtype[Any]) -> Elementwise:
+    return Elementwise(operator.methodcaller("astype", dtype), None, f"{{}}.astype({dtype})")
+
+
+#: Python's operators by the stem of their special methods.
+ARITHMETIC = {
+    "add": Elementwise(operator.add, np.add, "{} + {}"),
+    "sub": Elementwise(operator.sub, np.subtract, "{} - {}"),
+    "mul": Elementwise(operator.mul, np.multiply, "{} * {}"),
+    "truediv": Elementwise(operator.truediv, np.true_divide, "{} / {}"),
+    "floordiv": Elementwise(operator.floordiv, np.floor_divide, "{} // {}"),
+    "mod": Elementwise(operator.mod, np.remainder, "{} % {}"),
+    "pow": Elementwise(operator.pow, np.power, "{} ** {}"),
+    "lshift": Elementwise(operator.lshift, np.left_shift, "{} << {}"),
+    "rshift": Elementwise(operator.rshift, np.right_shift, "{} >> {}"),
+    "and": Elementwise(operator.and_, np.bitwise_and, "{} & {}"),
+    "or": Elementwise(operator.or_, np.bitwise_or, "{} | {}"),
+    "xor": Elementwise(operator.xor, np.bitwise_xor, "{} ^ {}"),
+}
+DIVMOD = Elementwise(divmod, np.divmod, "divmod({}, {})")
+UNREFLECTED = {
+    "lt": Elementwise(operator.lt, np.less, "{} < {}"),
+    "le": Elementwise(operator.le, np.less_equal, "{} <= {}"),
+    "gt": Elementwise(operator.gt, np.greater, "{} > {}"),
+    "ge": Elementwise(operator.ge, np.greater_equal, "{} >= {}"),
+    "eq": Elementwise(operator.eq, np.equal, "{} == {}"),
+    "ne": Elementwise(operator.ne, np.not_equal, "{} != {}"),
+    "neg": Elementwise(operator.neg, np.negative, "-{}"),
+    "pos": Elementwise(operator.pos, np.positive, "+{}"),
+    "abs": Elementwise(abs, np.absolute, "abs({})"),
+    "invert": Elementwise(operator.invert, np.invert, "~{}"),
+}
+
+
+def _show(scalar: Any) -> str:
+    return f"{scalar:.6g}" if isinstance(scalar, float | np.floating) else str(scalar)
+
+
+def _is_compound(name: str) -> bool:
+    """Whether a label has an operator outside all brackets."""
+    depth = 0
+    for character in name:
+        depth += (character == "(") - (character == ")")
+        if character == " " and depth == 0:
+            return True
+    return name.startswith(("-", "+", "~")) and not name[1:2].isdigit()
+
+
+def _promotion_type(operand: Any) -> Any:
+    """An operand as NumPy's promotion sees it: Python's own numbers have no width."""
+    if type(operand) in (int, float, complex):
+        return type(operand)
+    return operand.dtype if hasattr(operand, "dtype") else np.asarray(operand).dtype
+
+
+@functools.lru_cache(maxsize=1024)
+def _loop(ufunc: np.ufunc, types: tuple[Any, ...], dtype: np.dtype[Any] | None) -> Dtypes:
+    signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
+    return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature)
+
+
+def _cast(operand: Any, dtype: np.dtype[Any]) -> Any:
+    if hasattr(operand, "astype"):
+        return operand.astype(dtype, copy=False)
+    try:
+        return dtype.type(operand)
+    except OverflowError:
+        # Only comparisons accept an integer outside the dtype's range, and only its sign matters.
+        return np.float64(math.inf if operand > 0 else -math.inf)

@@ -1,0 +1,122 @@
+"""Learning what a kernel returns, by calling it on a small synthetic sample.
+
+A sample shrinks every axis that may be cut and keeps the others. Answers are remembered, since one
+slice can already be slow. A global or a closure may change behind a remembered answer, so runs
+check every result against it, and the pipeline samples afresh when one differs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from residency.core.costs import Side
+from residency.core.spec import Spec, resized
+from residency.core.trees import named_leaves
+from residency.core.units import MIB
+from residency.graph.calls import Arguments, Body
+from residency.graph.nodes import Value
+from residency.graph.splits import Axis
+
+Sampler = Callable[[str, Body, Side, Sequence[Spec]], Spec | tuple[Spec, ...] | None]
+"""Calls a named kernel on arrays of these specs, and describes the result.
+
+It gives None where that side cannot be reached now.
+"""
+
+_REMEMBERED_PER_KERNEL = 64
+_LENGTHS = (7, 11, 5, 13, 3, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    returns: Spec | tuple[Spec, ...]
+    places: tuple[tuple[int, ...], ...]
+    """For each axis that may be cut, its place in each output."""
+
+
+Memory = dict[object, Outputs]
+
+
+class Samples:
+    """The samples of one trace. With `fresh`, it ignores what earlier traces learned."""
+
+    def __init__(self, sampler: Sampler, *, fresh: bool) -> None:
+        self._sampler = sampler
+        self._fresh = fresh
+        self._taken: set[object] = set()
+        self.used_memory = False
+
+    def learn(
+        self, kernel: str, memory: Memory, body: Body, side: Side, axes: Sequence[Axis]
+    ) -> tuple[Outputs | None, bool]:
+        """A call's outputs, if a sample can tell, and whether they were only remembered."""
+        key = _key(body.arguments)
+        taken_here = (id(memory), key) in self._taken
+        if (taken_here or not self._fresh) and (known := memory.get(key)):
+            self.used_memory |= not taken_here
+            return known, not taken_here
+        outputs = self._take(kernel, body, side, axes)
+        if outputs is not None and key is not None:
+            if len(memory) >= _REMEMBERED_PER_KERNEL:
+                memory.clear()
+            memory[key] = outputs
+            self._taken.add((id(memory), key))
+        return outputs, False
+
+    def _take(self, kernel: str, body: Body, side: Side, axes: Sequence[Axis]) -> Outputs | None:
+        specs = [value.spec for value in body.arguments.values]
+        lengths = _sample_lengths(specs, axes)
+        for axis, length in zip(axes, lengths, strict=True):
+            specs = [resized(spec, at, length) for spec, at in zip(specs, axis.inputs, strict=True)]
+        if any(spec.size == 0 for spec in specs):
+            return None
+        result = self._sampler(kernel, body, side, specs)
+        if result is None:
+            return None
+        sampled = as_tuple(result)
+        places = locate(kernel, sampled, axes, lengths)
+        full = list(sampled)
+        for axis, place in zip(axes, places, strict=True):
+            full = [resized(spec, at, axis.length) for spec, at in zip(full, place, strict=True)]
+        return Outputs(tuple(full) if isinstance(result, tuple) else full[0], places)
+
+
+def as_tuple(returns: Spec | tuple[Spec, ...]) -> tuple[Spec, ...]:
+    return returns if isinstance(returns, tuple) else (returns,)
+
+
+def locate(
+    kernel: str, outputs: Sequence[Spec], axes: Sequence[Axis], lengths: Sequence[int]
+) -> tuple[tuple[int, ...], ...]:
+    """Each axis's place in each output of a call whose inputs had `lengths` along those axes."""
+    return tuple(
+        tuple(axis.locate(kernel, output, length) for output in outputs)
+        for axis, length in zip(axes, lengths, strict=True)
+    )
+
+
+def _sample_lengths(specs: Sequence[Spec], axes: Sequence[Axis]) -> list[int]:
+    """Short lengths unlike any other in the call, so that each axis is recognized in the result."""
+    used = {length for spec in specs for length in spec.shape}
+    slices = list(specs)
+    for axis in axes:
+        slices = [resized(spec, at, 1) for spec, at in zip(slices, axis.inputs, strict=True)]
+    costly = len(axes) > 4 or any(spec.nbytes > MIB for spec in slices)
+    unused = [length for length in (sorted(_LENGTHS) if costly else _LENGTHS) if length not in used]
+    offered = itertools.chain(unused, itertools.repeat(2))
+    return [min(axis.length or length, length) for axis, length in zip(axes, offered, strict=False)]
+
+
+def _key(arguments: Arguments) -> tuple[object, ...] | None:
+    """What a sample's result may depend on, or None if an argument cannot be hashed."""
+    key = tuple(
+        (name, leaf.spec) if isinstance(leaf, Value) else (name, type(leaf), leaf)
+        for name, leaf in named_leaves("", (arguments.args, arguments.kwargs))
+    )
+    try:
+        hash(key)
+    except TypeError:
+        return None
+    return key

@@ -1,0 +1,56 @@
+"""Running a pipeline's function on symbolic values."""
+
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import TraceError
+from residency.core.spec import Spec
+from residency.core.trees import map_named_leaves
+from residency.graph.context import active
+from residency.graph.inputs import host_array, looks_like_array
+from residency.graph.recording import Recording
+from residency.graph.samples import Samples
+from residency.graph.symbolic import Symbol, Tracer
+
+_PLAIN_RESULTS = (type(None), str, bytes, Number, np.generic, np.dtype)
+
+
+def trace(
+    fn: Callable[..., Any],
+    names: Sequence[str],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    samples: Samples,
+) -> Recording:
+    """Record what `fn` does with its arguments. `names` has a name for each of `args`."""
+    recording = Recording(samples)
+    tracer = Tracer(recording)
+
+    def symbolic(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, Symbol):
+            tracer.value_of(leaf)
+        if not looks_like_array(leaf):
+            return leaf
+        array = leaf if isinstance(leaf, Spec) else host_array(name, leaf)
+        return Symbol(tracer, recording.add_input(name, array))
+
+    def returned(name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, (Symbol, np.ndarray, *_PLAIN_RESULTS)):
+            raise TraceError(
+                f"The pipeline's {name} is a {type(leaf).__name__}.\n"
+                "Return a value, or a tuple, list or dict of values."
+            )
+        return tracer.value_of(leaf)
+
+    args = [map_named_leaves(symbolic, *named) for named in zip(names, args, strict=True)]
+    kwargs = {name: map_named_leaves(symbolic, name, arg) for name, arg in kwargs.items()}
+    token = active.set(tracer)
+    try:
+        recording.finish(map_named_leaves(returned, "result", fn(*args, **kwargs)))
+    finally:
+        tracer.finished = True
+        active.reset(token)
+    return recording
