@@ -1,0 +1,80 @@
+"""Which side each step runs on.
+
+The cheapest placement by summed cost is a minimum cut between the host (the source) and the GPU
+(the sink). A step on the GPU cuts its edge from the source, and one on the CPU its edge to the
+sink. Each value gets one node for its upload and one for its download, tied to all of its readers
+by unbounded edges, so it is charged at most once each way however many steps read it.
+
+Capacities are whole nanoseconds, because networkx can give a wrong partition with floats.
+"""
+
+import networkx as nx
+
+from residency.core.costs import Costs, Side
+from residency.graph.nodes import Graph, Step, Value, ValueId
+from residency.planner.estimates import step_seconds
+from residency.planner.schedule import Placed
+
+Placement = tuple[Placed, ...]
+"""One entry for each of a graph's steps, in their order."""
+
+_HOST, _GPU = -1, -2
+
+
+def all_on(side: Side, graph: Graph, reason: str) -> Placement:
+    """Every step on `side`, but for those that run only on the other."""
+    return tuple(_placed(step, side, reason) for step in graph.steps)
+
+
+def minimum_cut(graph: Graph, costs: Costs) -> Placement:
+    _, (_, on_gpu) = nx.minimum_cut(_network(graph, costs), _HOST, _GPU)
+    reason = "it is cheaper there, crossings included"
+    return tuple(
+        _placed(step, "gpu" if node in on_gpu else "cpu", reason)
+        for node, step in enumerate(graph.steps)
+    )
+
+
+def step_cost(step: Step, side: Side, costs: Costs) -> int:
+    return round(1e9 * step_seconds(step, side, costs))
+
+
+def crossing_cost(value: Value, costs: Costs) -> int:
+    return round(1e9 * costs.link_seconds(value.spec.nbytes))
+
+
+def _placed(step: Step, side: Side, reason: str) -> Placed:
+    traits = step.traits
+    if traits.only is None:
+        return Placed(step.name, side, reason)
+    return Placed(step.name, traits.only, traits.only_reason)
+
+
+def _network(graph: Graph, costs: Costs) -> "nx.DiGraph[int]":
+    """The flow network. An edge without a capacity is unbounded."""
+    network: nx.DiGraph[int] = nx.DiGraph()
+    network.add_nodes_from([_HOST, _GPU])
+    readers: dict[ValueId, list[int]] = {value.id: [_HOST] for value in graph.results}
+    for node, step in enumerate(graph.steps):
+        sides: tuple[tuple[Side, int, int], ...] = (("gpu", _HOST, node), ("cpu", node, _GPU))
+        for side, tail, head in sides:
+            if step.traits.only in (None, side):
+                network.add_edge(tail, head, capacity=step_cost(step, side, costs))
+            else:
+                network.add_edge(tail, head)
+        for value in step.inputs:
+            readers.setdefault(value.id, []).append(node)
+
+    on_both = set(graph.on_host) & set(graph.on_device)
+    makers = [(value, _HOST) for value in graph.on_host if value not in on_both]
+    makers += [(value, _GPU) for value in graph.on_device if value not in on_both]
+    makers += [(value, node) for node, step in enumerate(graph.steps) for value in step.outputs]
+    for number, (value, maker) in enumerate(makers):
+        if value.id in readers:
+            upload = len(graph.steps) + 2 * number
+            download = upload + 1
+            network.add_edge(maker, upload, capacity=crossing_cost(value, costs))
+            network.add_edge(download, maker, capacity=crossing_cost(value, costs))
+            network.add_edges_from((upload, reader) for reader in readers[value.id])
+            network.add_edges_from((reader, download) for reader in readers[value.id])
+    return network
