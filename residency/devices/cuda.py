@@ -1,0 +1,153 @@
+"""A CUDA GPU, through CuPy. Only this module imports CuPy, and only when a device opens."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from residency.core.costs import Gpu
+from residency.core.errors import DeviceError
+from residency.core.spec import HostArray, Spec
+from residency.devices.protocol import DeviceArray, Event, Meter, Session, Tally
+
+_REGISTER_PORTABLE = 1
+
+
+class _Past:
+    """An event that has already happened. Python's own hand-offs between threads order memory."""
+
+    def synchronize(self) -> None:
+        return
+
+
+class _Stream:
+    def __init__(self, cuda: Any, *, sleeps: bool) -> None:
+        self.native = cuda.Stream(non_blocking=True)
+        self._event = cuda.Event
+        self._sleeps = sleeps
+
+    def record(self) -> Event:
+        event: Event = self.native.record(self._event(block=self._sleeps, disable_timing=True))
+        return event
+
+    def wait(self, event: Any) -> None:
+        self.native.wait_event(event)
+
+    def synchronize(self) -> None:
+        self.native.synchronize()
+
+
+class CudaDevice:
+    def __init__(self, index: int, *, sleeps: bool = True) -> None:
+        """With `sleeps`, a thread that waits for an event yields its core instead of spinning."""
+        self._index = index
+        try:
+            self._cupy = cupy = importlib.import_module("cupy")
+            self._runtime = cupy.cuda.runtime
+            with cupy.cuda.Device(index):
+                properties = self._runtime.getDeviceProperties(index)
+                self.uploads, self.compute, self.downloads = (
+                    _Stream(cupy.cuda, sleeps=sleeps) for _ in range(3)
+                )
+        except (ImportError, RuntimeError) as error:
+            raise DeviceError(
+                f"CuPy could not start GPU {index}: {str(error).strip()}\n"
+                "Check that nvidia-smi runs, that CuPy's build (cuda12x or cuda13x) is no newer "
+                "than the CUDA version shown there, and that this process was not forked from one "
+                "that had already used CUDA."
+            ) from error
+        self.gpu = Gpu(properties["name"].decode(), properties["totalGlobalMem"])
+        self._hook_type = _metering_hook(cupy)
+
+    def session(self, meter: Meter) -> Session:
+        cuda = self._cupy.cuda
+        with cuda.Device(self._index):
+            # A kernel may use a device array that the caller is still computing.
+            self.compute.wait(cuda.get_current_stream().record(cuda.Event(disable_timing=True)))
+        return _CudaSession(cuda, self.compute.native, cuda.get_allocator(), self._hook_type(meter))
+
+    def bind_thread(self) -> None:
+        self._runtime.setDevice(self._index)
+
+    def mark(self) -> Event:
+        return _Past()
+
+    def empty(self, spec: Spec) -> DeviceArray:
+        return self._cupy.empty(spec.shape, spec.dtype)
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, self._cupy.ndarray)
+
+    def contiguous(self, array: DeviceArray) -> DeviceArray:
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    def guarded(self, array: DeviceArray, *, at_risk: bool) -> DeviceArray:
+        return array.copy() if at_risk else array  # CuPy has no read-only arrays.
+
+    def upload(self, target: DeviceArray, source: HostArray, tally: Tally) -> None:
+        kind, stream = self._runtime.memcpyHostToDevice, self.uploads.native.ptr
+        self._runtime.memcpyAsync(target.data.ptr, source.ctypes.data, source.nbytes, kind, stream)
+        tally.count("up", source.nbytes)
+
+    def download(self, target: HostArray, source: DeviceArray, tally: Tally) -> None:
+        kind, stream = self._runtime.memcpyDeviceToHost, self.downloads.native.ptr
+        self._runtime.memcpyAsync(target.ctypes.data, source.data.ptr, target.nbytes, kind, stream)
+        tally.count("down", target.nbytes)
+
+    def copy_on_host(self, target: HostArray, source: HostArray) -> None:
+        np.copyto(target, source)
+
+    def pin(self, memory: HostArray) -> bool:
+        try:
+            self._runtime.hostRegister(memory.ctypes.data, memory.nbytes, _REGISTER_PORTABLE)
+        except self._runtime.CUDARuntimeError:
+            return False
+        return True
+
+    def unpin(self, memory: HostArray) -> None:
+        with self._cupy.cuda.Device(self._index):
+            self._runtime.hostUnregister(memory.ctypes.data)
+
+    def is_pinned(self, array: HostArray) -> bool:
+        low, high = np.lib.array_utils.byte_bounds(array)
+        kinds = (self._runtime.pointerGetAttributes(end).type for end in (low, high - 1))
+        return all(kind == self._runtime.memoryTypeHost for kind in kinds)
+
+
+class _CudaSession:
+    """Carries the caller's allocator, which CuPy keeps per thread, to the issuing thread."""
+
+    def __init__(self, cuda: Any, stream: Any, allocator: Any, hook: Any) -> None:
+        self._cuda, self._stream, self._allocator, self._hook = cuda, stream, allocator, hook
+
+    @contextlib.contextmanager
+    def issuing(self) -> Iterator[None]:
+        with self._stream, self._cuda.using_allocator(self._allocator), self._hook:
+            yield
+
+
+def _metering_hook(cupy: Any) -> Any:
+    """A hook type that reports what a run takes from CuPy's memory pool and gives back."""
+
+    class Metering(cupy.cuda.MemoryHook):  # type: ignore[misc]
+        name = "residency"
+
+        def __init__(self, meter: Meter) -> None:
+            self._meter = meter
+            self._held: set[int] = set()
+
+        def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+            if mem_ptr:
+                self._held.add(mem_ptr)
+                self._meter.hold(mem_size)
+
+        def free_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
+            if mem_ptr in self._held:
+                self._held.remove(mem_ptr)
+                self._meter.hold(-mem_size)
+
+    return Metering

@@ -1,0 +1,110 @@
+"""Finding a GPU without starting CUDA.
+
+Starting CUDA takes a second, fixes which GPUs a process sees, and breaks it in forked children.
+Planning must not do that, so it asks the driver's management library (NVML) instead.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+
+from residency.core.costs import Gpu
+
+_WINDOWS = sys.platform == "win32"
+_SIMULATE = 'To try a pipeline without a GPU, use device="simulated".'
+
+
+@dataclass(frozen=True, slots=True)
+class Driver:
+    cuda_major: int
+    """The newest CUDA that it supports; 0 if it did not say."""
+    cards: tuple[Gpu, ...] | None
+    """None if the driver is there, but only CUDA itself can list its GPUs."""
+
+
+def find_gpu(index: int) -> Gpu | str:
+    """The GPU that CUDA would number `index`, or else what is missing and how to get it."""
+    driver = find_driver()
+    if driver is None:
+        return (
+            "No NVIDIA driver was found. If this machine has an NVIDIA GPU, install its driver "
+            "(in a container, pass the GPU in, as with docker run --gpus all), and check that "
+            f"nvidia-smi runs. {'' if _has_cupy() else _cupy_advice(None) + ' '}{_SIMULATE}"
+        )
+    if not _has_cupy():
+        return f"{_cupy_advice(driver)} {_SIMULATE}"
+    cards = _visible(driver.cards)
+    if cards is None:
+        return Gpu("a CUDA GPU", None)
+    if index >= len(cards):
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+        why = "" if hidden is None else f" with CUDA_VISIBLE_DEVICES={hidden!r}"
+        fix = f'Use "cuda:0" to "cuda:{len(cards) - 1}".' if cards else _SIMULATE
+        return f"There is no GPU {index}: the NVIDIA driver shows {len(cards)}{why}. {fix}"
+    return cards[index]
+
+
+@functools.cache
+def find_driver() -> Driver | None:
+    try:
+        return _ask_nvml(ctypes.CDLL("nvml.dll" if _WINDOWS else "libnvidia-ml.so.1"))
+    except (OSError, AttributeError):
+        pass
+    try:  # Some containers and embedded boards have CUDA and no NVML. Loading it starts nothing.
+        ctypes.CDLL("nvcuda.dll" if _WINDOWS else "libcuda.so.1")
+    except OSError:
+        return None
+    return Driver(0, None)
+
+
+def _ask_nvml(nvml: ctypes.CDLL) -> Driver | None:
+    if nvml.nvmlInit_v2() != 0:
+        return None
+    try:
+        version, count = ctypes.c_int(), ctypes.c_uint()
+        nvml.nvmlSystemGetCudaDriverVersion(ctypes.byref(version))
+        listed = nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)) == 0
+        cards = tuple(_card(nvml, index) for index in range(count.value)) if listed else None
+        return Driver(version.value // 1000, cards)
+    finally:
+        nvml.nvmlShutdown()
+
+
+def _card(nvml: ctypes.CDLL, index: int) -> Gpu:
+    handle, name = ctypes.c_void_p(), ctypes.create_string_buffer(96)
+    total_free_used = (ctypes.c_ulonglong * 3)()
+    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
+        nvml.nvmlDeviceGetName(handle, name, len(name))
+        nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
+    return Gpu(name.value.decode() or "a CUDA GPU", total_free_used[0] or None)
+
+
+def _visible(cards: tuple[Gpu, ...] | None) -> list[Gpu] | None:
+    """The cards that CUDA_VISIBLE_DEVICES leaves. CUDA stops at the first invalid entry."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if cards is None or setting is None:
+        return None if cards is None else list(cards)
+    visible = []
+    for entry in map(str.strip, setting.split(",")):
+        if entry.startswith(("GPU-", "MIG-")):
+            visible.append(Gpu("a CUDA GPU", None))
+        elif entry.isdecimal() and int(entry) < len(cards):
+            visible.append(cards[int(entry)])
+        else:
+            break
+    return visible
+
+
+def _has_cupy() -> bool:
+    return sys.modules.get("cupy") is not None or importlib.util.find_spec("cupy") is not None
+
+
+def _cupy_advice(driver: Driver | None) -> str:
+    major = 12 if driver is not None and 0 < driver.cuda_major < 13 else 13
+    other = ' (or "cupy-cuda12x[ctk]" for a CUDA 12 driver)' if driver is None else ""
+    return f'CuPy is not installed. Run: pip install "cupy-cuda{major}x[ctk]"{other}.'

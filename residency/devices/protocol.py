@@ -1,0 +1,136 @@
+"""The small interface that the runtime needs of a device.
+
+It keeps CUDA's rules. Work on one stream runs in order, and nothing else is ordered without an
+event. Copies return before they have happened. Device memory is allocated and reused in the order
+of the compute stream, so another stream must wait for that one before it touches a new array, and
+an array must stay referenced until other streams are done with it.
+"""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from residency.core.costs import Gpu
+from residency.core.crossings import Crossing, Crossings, Direction
+from residency.core.spec import HostArray, Spec
+
+DeviceArray = Any
+
+
+@dataclass(slots=True)
+class Tally:
+    """The copies that a device has made for one crossing."""
+
+    value: str
+    reason: str
+    direction: Direction = "up"
+    nbytes: int = 0
+    copies: int = 0
+
+    def count(self, direction: Direction, nbytes: int) -> None:
+        self.direction = direction
+        self.nbytes += nbytes
+        self.copies += 1
+
+
+@dataclass(slots=True)
+class Meter:
+    """One run's counters. Only a device adds to them."""
+
+    tallies: list[Tally] = field(default_factory=list)
+    held_bytes: int = 0
+    peak_bytes: int = 0
+    modelled_seconds: float = 0.0
+
+    def tally(self, value: str, reason: str) -> Tally:
+        self.tallies.append(Tally(value, reason))
+        return self.tallies[-1]
+
+    def hold(self, nbytes: int) -> None:
+        """Note an allocation, or with a negative size, its release."""
+        self.held_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+
+    @property
+    def crossings(self) -> Crossings:
+        copied = (t for t in self.tallies if t.copies)
+        return Crossings(
+            tuple(Crossing(t.value, t.direction, t.reason, t.nbytes, t.copies) for t in copied)
+        )
+
+
+class Event(Protocol):
+    def synchronize(self) -> None:
+        """Block this thread until the work before the event is done."""
+
+
+class Stream(Protocol):
+    def record(self) -> Event:
+        """An event that follows all work issued to this stream so far."""
+
+    def wait(self, event: Any) -> None:
+        """Hold this stream's later work back until `event`. The calling thread goes on."""
+
+    def synchronize(self) -> None:
+        """Block this thread until the stream is idle."""
+
+
+class Session(Protocol):
+    """One run's use of a device."""
+
+    def issuing(self) -> AbstractContextManager[None]:
+        """Send this thread's array operations to the compute stream, and meter their memory.
+
+        All streams must be idle when the block ends.
+        """
+
+
+class Device(Protocol):
+    @property
+    def gpu(self) -> Gpu: ...
+
+    @property
+    def uploads(self) -> Stream: ...
+
+    @property
+    def compute(self) -> Stream: ...
+
+    @property
+    def downloads(self) -> Stream: ...
+
+    def session(self, meter: Meter) -> Session:
+        """Start a run. Called on the caller's thread, whose pending work the run will follow."""
+
+    def bind_thread(self) -> None:
+        """Prepare a new thread to use this device."""
+
+    def mark(self) -> Event:
+        """An event that follows this thread's work so far, for handing work to another thread."""
+
+    def empty(self, spec: Spec) -> DeviceArray: ...
+
+    def owns(self, array: object) -> bool: ...
+
+    def contiguous(self, array: DeviceArray) -> DeviceArray:
+        """`array` in C order, copied only if it is not."""
+
+    def guarded(self, array: DeviceArray, *, at_risk: bool) -> DeviceArray:
+        """`array` as a kernel's input. If `at_risk`, no write to it may reach the original."""
+
+    def upload(self, target: DeviceArray, source: HostArray, tally: Tally) -> None:
+        """Start a copy from pinned memory on the upload stream. Both arrays are contiguous."""
+
+    def download(self, target: HostArray, source: DeviceArray, tally: Tally) -> None:
+        """Start a copy to pinned memory on the download stream. Both arrays are contiguous."""
+
+    def copy_on_host(self, target: HostArray, source: HostArray) -> None:
+        """Copy into or out of pinned memory on this thread."""
+
+    def pin(self, memory: HostArray) -> bool:
+        """Page-lock contiguous host memory. False if the system refuses."""
+
+    def unpin(self, memory: HostArray) -> None: ...
+
+    def is_pinned(self, array: HostArray) -> bool: ...

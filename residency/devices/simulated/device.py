@@ -1,0 +1,144 @@
+"""The simulated device: its streams, events and copies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from residency.core.costs import Costs, Gpu
+from residency.core.errors import DeviceError
+from residency.core.spec import HostArray, Spec
+from residency.core.units import GIB
+from residency.devices.protocol import Meter, Tally
+from residency.devices.simulated.arrays import SimulatedArray, data_of
+from residency.devices.simulated.memory import Memory, poison
+from residency.devices.simulated.races import Actor, Clock, Span
+
+
+class _Event:
+    def __init__(self, memory: Memory, actor: Actor) -> None:
+        self._memory = memory
+        with memory.lock:
+            self.clock = actor.clock.copy()
+
+    def synchronize(self) -> None:
+        with self._memory.lock:
+            self._memory.thread.clock.merge(self.clock)
+
+
+class _Stream:
+    def __init__(self, memory: Memory, actor: Actor) -> None:
+        self._memory = memory
+        self.actor = actor
+
+    def record(self) -> _Event:
+        return _Event(self._memory, self.actor)
+
+    def wait(self, event: _Event) -> None:
+        with self._memory.lock:
+            self.actor.clock.merge(event.clock)
+
+    def synchronize(self) -> None:
+        self.record().synchronize()
+
+
+class _Session:
+    def __init__(self, memory: Memory, meter: Meter, idle: Clock) -> None:
+        self._memory, self._meter, self._idle = memory, meter, idle
+
+    @contextlib.contextmanager
+    def issuing(self) -> Iterator[None]:
+        memory = self._memory
+        clock = memory.thread.clock
+        clock.merge(self._idle)
+        memory.meter, start = self._meter, clock.seconds
+        try:
+            yield
+        finally:
+            self._meter.modelled_seconds += clock.seconds - start
+            self._idle.merge(clock)
+            memory.settle()
+
+
+class SimulatedDevice:
+    def __init__(self, capacity: int = 16 * GIB) -> None:
+        self.gpu = Gpu("the simulated device", capacity, modelled=True)
+        self.memory = memory = Memory(capacity, Costs())
+        self.uploads = _Stream(memory, Actor("the upload stream"))
+        self.compute = _Stream(memory, memory.compute)
+        self.downloads = _Stream(memory, Actor("the download stream"))
+        self._pinned: set[Span] = set()
+        self._idle = Clock()
+
+    def session(self, meter: Meter) -> _Session:
+        return _Session(self.memory, meter, self._idle)
+
+    def bind_thread(self) -> None:
+        return
+
+    def mark(self) -> _Event:
+        return _Event(self.memory, self.memory.thread)
+
+    def empty(self, spec: Spec) -> SimulatedArray:
+        memory, data = self.memory, np.empty(spec.shape, spec.dtype)
+        memory.adopt(data)
+        with memory.lock:  # The block may be one that the compute stream has yet to finish with.
+            memory.issue(memory.compute, 0.0)
+            memory.device_history.access(memory.compute, byte_bounds(data), writes=True)
+        return SimulatedArray(memory, poison(data))
+
+    def owns(self, array: object) -> bool:
+        return isinstance(array, SimulatedArray) and self.memory.holds(data_of(array))
+
+    def contiguous(self, array: SimulatedArray) -> SimulatedArray:
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    def guarded(self, array: SimulatedArray, *, at_risk: bool) -> SimulatedArray:
+        view = data_of(array).view()
+        view.flags.writeable = False
+        return SimulatedArray(self.memory, view)
+
+    def upload(self, target: SimulatedArray, source: HostArray, tally: Tally) -> None:
+        self._link(self.uploads.actor, data_of(target), source, up=True)
+        tally.count("up", source.nbytes)
+
+    def download(self, target: HostArray, source: SimulatedArray, tally: Tally) -> None:
+        self._link(self.downloads.actor, data_of(source), target, up=False)
+        tally.count("down", target.nbytes)
+
+    def copy_on_host(self, target: HostArray, source: HostArray) -> None:
+        memory = self.memory
+        with memory.lock:
+            for array, writes in ((source, False), (target, True)):
+                # The bounds of strided views interleave, so they would seem to overlap.
+                if array.flags.c_contiguous:
+                    memory.host_history.access(memory.thread, byte_bounds(array), writes=writes)
+        np.copyto(target, source)
+
+    def pin(self, memory: HostArray) -> bool:
+        self._pinned.add(byte_bounds(memory))
+        return True
+
+    def unpin(self, memory: HostArray) -> None:
+        self._pinned.remove(byte_bounds(memory))
+
+    def is_pinned(self, array: HostArray) -> bool:
+        low, high = byte_bounds(array)
+        return any(start <= low and high <= stop for start, stop in self._pinned.copy())
+
+    def _link(self, stream: Actor, device: HostArray, host: HostArray, *, up: bool) -> None:
+        """Copy raw bytes, as the hardware does: it knows nothing of strides or byte order."""
+        if not (device.flags.c_contiguous and host.flags.c_contiguous and self.is_pinned(host)):
+            raise DeviceError("A copy over the link needs contiguous arrays and pinned memory.")
+        if device.nbytes != host.nbytes:
+            raise DeviceError(f"A copy between {host.nbytes} and {device.nbytes} bytes overruns.")
+        memory = self.memory
+        with memory.lock:
+            memory.issue(stream, memory.costs.link_seconds(host.nbytes))
+            memory.device_history.access(stream, byte_bounds(device), writes=up)
+            memory.host_history.access(stream, byte_bounds(host), writes=not up)
+        target, source = (device, host) if up else (host, device)
+        np.copyto(target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8))
