@@ -1,0 +1,1 @@
+"""What users hold: a pipeline that traces, plans, runs and compares."""

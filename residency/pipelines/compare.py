@@ -1,0 +1,70 @@
+"""Running one call under every strategy, and checking that the results agree."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import replace
+
+from residency.core.errors import PlanError
+from residency.pipelines.agreement import check_agreement, tolerance_for
+from residency.pipelines.call import Call
+from residency.planner.schedule import Strategy
+from residency.report.comparison import Comparison, Measurement
+from residency.report.run import Run
+from residency.runtime.registry import machine_for, try_station
+
+_STRATEGIES: tuple[Strategy, ...] = ("naive", "resident", "streamed", "cpu", "auto")
+_MOST_REPEATS = 5
+_SECONDS_OF_REPEATS = 1.0
+
+
+def compare(call: Call) -> Comparison:
+    device = call.options.device
+    if device == "auto" and (machine_for(device).gpu is None or try_station(device) is None):
+        call = replace(call, options=replace(call.options, device="simulated"))
+    operations = list(call.trace(fresh=True).operations.values())
+    tolerance = tolerance_for(v.spec.dtype for op in operations for v in (*op.inputs, *op.outputs))
+
+    rows: dict[str, Measurement] = {}
+    remarks: list[str] = []
+    refusals: list[PlanError] = []
+    reference: Run | None = None
+    for strategy in _STRATEGIES:
+        variant = replace(call, options=replace(call.options, strategy=strategy))
+        try:
+            run = variant.run()
+        except PlanError as error:
+            refusals.append(error)
+            remarks.append(f'"{strategy}" did not run: {error}')
+            continue
+        if reference is None:
+            reference = run
+        else:
+            names = (reference.plan.strategy, strategy)
+            remarks += check_agreement(names, reference.result, run.result, tolerance)
+        row = Measurement(
+            crossings=run.crossings,
+            seconds=run.seconds,
+            peak_device_bytes=run.peak_device_bytes,
+            plan=run.plan,
+        )
+        del run  # Its memory goes back to the pool, as it would in a loop.
+        rows[strategy] = row if reference.modelled else replace(row, seconds=_time(variant))
+    if reference is None:
+        raise refusals[-1]
+
+    gpu = machine_for(call.options.device).gpu
+    assert gpu is not None
+    verdict = ["The strategies' results agree."]
+    if gpu.modelled:
+        verdict.append("Crossings are observed. Times are modelled, not measured: no GPU ran.")
+    remarks = [" ".join(verdict), *dict.fromkeys(remarks)]
+    return Comparison(f"{call.title}\non {gpu.name}", rows, remarks, gpu.modelled)
+
+
+def _time(call: Call) -> float:
+    """The median time of a few runs. The run that was checked has warmed them up."""
+    times: list[float] = []
+    while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_OF_REPEATS:
+        times.append(call.run().seconds)
+    return statistics.median(times)

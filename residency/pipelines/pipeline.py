@@ -1,0 +1,101 @@
+"""Pipelines: functions that call kernels, and run as plans."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, Unpack, overload
+
+from residency.core.errors import OptionError, TraceError
+from residency.graph.context import active
+from residency.graph.kernel import function_name, signature_of
+from residency.pipelines.call import Call
+from residency.pipelines.compare import compare
+from residency.pipelines.options import Options, PipelineOptions
+from residency.report.comparison import Comparison
+from residency.report.plan import Plan
+from residency.report.run import Run
+
+
+@overload
+def pipeline(fn: Callable[..., Any], /, **options: Unpack[PipelineOptions]) -> Pipeline: ...
+@overload
+def pipeline(**options: Unpack[PipelineOptions]) -> Callable[[Callable[..., Any]], Pipeline]: ...
+def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[PipelineOptions]) -> Any:
+    """Declare a function that calls kernels as a pipeline.
+
+    Args:
+        strategy: "auto", "naive", "resident", "streamed" or "cpu".
+        device: "auto", "cuda", "cuda:N" or "simulated".
+        chunk_bytes: The size of a chunk of the largest cut input, such as "32MiB". By default
+            the planner chooses.
+    """
+    checked = Options().updated(options)
+    return functools.partial(pipeline, **options) if fn is None else Pipeline(fn, checked)
+
+
+class Pipeline:
+    """A declared pipeline. Its methods take the function's own arguments."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        if not callable(fn):
+            raise OptionError(
+                f"rs.pipeline needs a function, and got {fn!r}.\n"
+                'Give options by name, as in @rs.pipeline(strategy="streamed").'
+            )
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._options = fn, options
+        self._name = function_name(fn)
+        self._parameters = list(signature_of(fn).parameters.values())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The result. Inside another pipeline or a kernel, this is a plain call of the function."""
+        if active.get() is not None:
+            return self._fn(*args, **kwargs)
+        return self._call("", args, kwargs).run().result
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Run:
+        """The result, with the run's observed crossings, its time and its plan."""
+        if kwargs.pop("out", None) is not None:
+            raise OptionError(
+                "run reserves the keyword out, and does not write into given arrays.\n"
+                "Use the run's .result. Pass a pipeline's own out parameter by position."
+            )
+        return self._call("run", args, kwargs).run()
+
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+        """What would run where, and why. It reads no data, and an argument may be a `Spec`."""
+        return self._call("plan", args, kwargs).plan()
+
+    def compare(self, /, *args: Any, **kwargs: Any) -> Comparison:
+        """Run under every strategy, check that the results agree, and tabulate the cost."""
+        return compare(self._call("compare", args, kwargs))
+
+    def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
+        """The same pipeline with these options changed."""
+        return Pipeline(self._fn, self._options.updated(options))
+
+    def __get__(self, instance: object, owner: type | None = None) -> Pipeline:
+        if instance is None:
+            return self
+        return Pipeline(types.MethodType(self._fn, instance), self._options)
+
+    def __repr__(self) -> str:
+        return f"<pipeline {self._name}>"
+
+    def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if active.get() is not None:
+            raise TraceError(
+                f"{self._name}.{method}(...) was called inside a pipeline or a kernel.\n"
+                f"Call {self._name}(...) itself there: it becomes part of the outer run."
+            )
+        return Call(self._name, self._fn, self._names(len(args)), args, kwargs, self._options)
+
+    def _names(self, count: int) -> list[str]:
+        """A name for each of `count` positional arguments."""
+        kinds = inspect.Parameter
+        names = [p.name for p in self._parameters if p.kind < kinds.VAR_POSITIONAL][:count]
+        rest = next((p.name for p in self._parameters if p.kind is kinds.VAR_POSITIONAL), "args")
+        return names + [f"{rest}[{index}]" for index in range(count - len(names))]

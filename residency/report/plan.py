@@ -1,0 +1,119 @@
+"""A plan: what runs where, and each crossing with its reason, beside the naive plan."""
+
+from __future__ import annotations
+
+from residency.core.costs import Side
+from residency.core.crossings import Crossings
+from residency.core.units import format_bytes
+from residency.graph.nodes import Graph
+from residency.planner.schedule import Schedule, Stage
+from residency.planner.strategies import Request, naive_plan
+from residency.report.text import abridged, paragraph, sections, table
+
+
+class Plan:
+    """How a pipeline would run on given shapes and dtypes. Print it to see every decision."""
+
+    def __init__(self, call: str, graph: Graph, request: Request, schedule: Schedule) -> None:
+        self._call, self._graph, self._request, self._schedule = call, graph, request, schedule
+
+    @property
+    def strategy(self) -> str:
+        return self._request.strategy
+
+    @property
+    def crossings(self) -> Crossings:
+        """The crossings that a run is predicted to make."""
+        return self._schedule.crossings
+
+    @property
+    def naive_crossings(self) -> Crossings:
+        """Those of one round trip per step. None for a plan on the CPU, which claims no saving."""
+        if not self._schedule.uses_gpu:
+            return Crossings()
+        return naive_plan(self._graph, self._request.machine).crossings
+
+    @property
+    def placement(self) -> dict[str, Side]:
+        """Each step's name, and the side that it runs on."""
+        return {placed.step: placed.side for placed in self._schedule.placement}
+
+    @property
+    def peak_device_bytes(self) -> int:
+        """An estimate, which leaves out the temporaries inside kernels."""
+        return self._schedule.peak_device_bytes
+
+    def __repr__(self) -> str:
+        return sections(
+            heading(self),
+            beside_naive(self, "planned", self.crossings),
+            self._stages(),
+            crossing_list(self.crossings),
+            *map(paragraph, self._remarks()),
+        )
+
+    def _stages(self) -> str:
+        rows = [
+            [str(number), stage.side, abridged(stage.steps) or "(copies only)", _chunks(stage)]
+            for number, stage in enumerate(self._schedule.stages, 1)
+        ]
+        return table([["stage", "side", "steps", "chunks"], *rows], wrap=2) if rows else ""
+
+    def _remarks(self) -> list[str]:
+        schedule, machine = self._schedule, self._request.machine
+        remarks = []
+        kept = [a.value for stage in schedule.stages if stage.side == "gpu" for a in stage.keeps]
+        if kept:
+            sized = [f"{value.name} ({format_bytes(value.spec.nbytes)})" for value in kept]
+            remarks.append(f"Kept on the device for a later stage: {abridged(sized)}.")
+        why: dict[tuple[Side, str], list[str]] = {}
+        for placed in schedule.placement:
+            why.setdefault((placed.side, placed.reason), []).append(placed.step)
+        for (side, reason), steps in why.items():
+            named = "every step" if len(why) == 1 and len(steps) > 1 else abridged(steps)
+            remarks.append(f"On the {side.upper()}: {named}, because {reason}.")
+        if guessed := [op.name for op in self._graph.operations if op.traits.guessed]:
+            remarks.append(
+                f"Taken to return an array like the first argument: {abridged(guessed)}. "
+                "If one returns anything else, the rest is planned again."
+            )
+        if schedule.uses_gpu:
+            remarks.append(f"Estimated peak on the device: {format_bytes(self.peak_device_bytes)}.")
+        if machine.missing and self.strategy != "cpu":
+            remarks.append(machine.missing)
+        return remarks
+
+
+def heading(plan: Plan) -> str:
+    return f"{plan._call}\n{placed_on(plan)}"
+
+
+def placed_on(plan: Plan) -> str:
+    gpu = plan._request.machine.gpu
+    place = gpu.name if gpu and plan._schedule.uses_gpu else "the CPU"
+    return f'strategy "{plan.strategy}", on {place}'
+
+
+def beside_naive(plan: Plan, label: str, crossings: Crossings) -> str:
+    if not plan._schedule.uses_gpu:
+        return "  Nothing crosses: every step is on the CPU."
+    both = (plan.naive_crossings, crossings)
+    rows = [
+        ["", "naive", label],
+        ["crossings", *(str(each.count) for each in both)],
+        ["bytes", *(format_bytes(each.nbytes) for each in both)],
+    ]
+    return table(rows, right=(1, 2))
+
+
+def crossing_list(crossings: Crossings) -> str:
+    rows = [[c.direction, c.value, format_bytes(c.nbytes), c.reason] for c in crossings]
+    return table(rows, right=(2,), wrap=3) if rows else ""
+
+
+def _chunks(stage: Stage) -> str:
+    accesses = (access for instruction in stage.instructions for access in instruction.inputs)
+    cut = [access for access in accesses if access.axis is not None]
+    if not cut:
+        return "whole"
+    return f"{len(stage.chunks)} × axis {max(cut, key=lambda a: a.value.spec.ndim).axis}"

@@ -1,0 +1,1 @@
+"""Running a schedule: Dask tasks for stages, the conveyor on the GPU, and threads on the host."""

@@ -1,0 +1,172 @@
+"""A schedule as a Dask task graph, with one task for each stage.
+
+Chunks are not tasks: one takes about as long as Dask needs to schedule it. Tasks pass arrays
+through the run's store, and return only whether their results were as planned.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import dask.threaded
+from dask.task_spec import Task, TaskRef
+
+from residency.core.spec import HostArray, Spec, storage_of
+from residency.core.trees import map_leaves
+from residency.devices.protocol import Meter, Session
+from residency.graph.nodes import Graph, Value, ValueId
+from residency.graph.recording import Fact, Recording
+from residency.planner.estimates import stage_seconds
+from residency.planner.schedule import Schedule, Stage
+from residency.runtime.compute import Surprise
+from residency.runtime.conveyor import Conveyor
+from residency.runtime.host import run_on_host
+from residency.runtime.station import COSTS, Station
+from residency.runtime.store import Store
+from residency.runtime.threads import task_pool
+
+
+@dataclass(slots=True)
+class Progress:
+    """What came of running one schedule."""
+
+    stages: dict[int, Stage] = field(default_factory=dict)
+    """Those that ran, by position. A stage that depends on a wrong guess does not."""
+    facts: dict[int, Fact] = field(default_factory=dict)
+    """The real results of the operations that were guessed wrongly."""
+
+
+class Execution:
+    """One run. Leaving the `with` block stops its work, and only then frees its memory."""
+
+    def __init__(self) -> None:
+        self._store = Store()
+        self._held = contextlib.ExitStack()
+        self._on_device: tuple[Station, Session] | None = None
+        self._given: dict[ValueId, HostArray] = {}
+        self._done: set[int] = set()
+        self._host_readers: Counter[ValueId] = Counter()
+        self._lock = threading.Lock()
+        self._host_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        with self._held:
+            try:
+                self._store.gate.close()
+            finally:
+                self._store.host.clear()
+                self._store.device.clear()
+
+    @property
+    def meter(self) -> Meter:
+        return self._store.meter
+
+    @property
+    def modelled_seconds(self) -> float:
+        """The time on a simulated device, with the host's stages at their estimates."""
+        return self.meter.modelled_seconds + self._host_seconds
+
+    def use(self, station: Station) -> None:
+        """Hold this device for the rest of the run."""
+        if self._on_device is None:
+            self._held.enter_context(station.lock)
+            self._on_device = station, station.device.session(self.meter)
+
+    def remaining(self, recording: Recording, graph: Graph) -> Graph:
+        """Take on a recording, or its revision, and give the part of its graph still to run."""
+        store = self._store
+        store.bodies = recording.bodies
+        for key, array in recording.inputs.items():
+            if key not in self._given:
+                assert not isinstance(array, Spec)
+                self._given[key] = array
+        store.host.update(self._given)
+        if not self._done:
+            return graph
+        graph = graph.remainder(self._done, store.host, store.device)
+        store.host = {value.id: store.host[value.id] for value in graph.on_host}
+        store.device = {value.id: store.device[value.id] for value in graph.on_device}
+        return graph
+
+    def run(self, graph: Graph, schedule: Schedule) -> Progress:
+        stages, progress = schedule.stages, Progress()
+        read = [value for stage in stages for value in stage.host_inputs]
+        self._host_readers = Counter(value.id for value in (*read, *graph.results))
+        if len(stages) == 1 and len(stages[0].chunks) == 1:
+            self._store.gate.call(self._run_stage, 0, stages[0], progress)
+        elif stages:
+            tasks = self._tasks(stages, progress)
+            dask.threaded.get(tasks, list(tasks), pool=task_pool())
+        self._done.update(i.operation.id for s in progress.stages.values() for i in s.instructions)
+        return progress
+
+    def result(self, recording: Recording) -> Any:
+        """The pipeline's result, in which no array shares storage with an input or another."""
+        taken = {id(storage_of(array)) for array in self._given.values()}
+
+        def deliver(leaf: Any) -> Any:
+            if not isinstance(leaf, Value):
+                return leaf
+            array = self._store.host[leaf.id]
+            if not array.ndim:
+                return array[()]
+            if id(storage_of(array)) in taken or not array.flags.writeable:
+                return array.astype(leaf.spec.dtype, order="C")
+            taken.add(id(storage_of(array)))
+            return array
+
+        return map_leaves(deliver, recording.result)
+
+    def _tasks(self, stages: tuple[Stage, ...], progress: Progress) -> Mapping[str, Task]:
+        token = uuid.uuid4().hex
+        names = [stage.steps[-1] if stage.steps else "download" for stage in stages]
+        keys = [f"{name}-{token}-{position}" for position, name in enumerate(names)]
+
+        def task(position: int, *ready: bool) -> bool:
+            admit = self._store.gate.admit
+            return all(ready) and admit(self._run_stage, position, stages[position], progress)
+
+        return {
+            key: Task(key, task, position, *(TaskRef(keys[before]) for before in stage.after))
+            for position, (key, stage) in enumerate(zip(keys, stages, strict=True))
+        }
+
+    def _run_stage(self, position: int, stage: Stage, progress: Progress) -> bool:
+        """Run a stage, and tell whether those that follow it can run as planned."""
+        store = self._store
+        if stage.side == "cpu":
+            as_planned = self._attempt(progress, run_on_host, stage, store)
+        else:
+            assert self._on_device is not None
+            station, session = self._on_device
+            conveyor = Conveyor(stage, store, station)
+            as_planned = station.issue(store.gate, session, self._attempt, progress, conveyor.run)
+        with self._lock:
+            progress.stages[position] = stage if as_planned else replace(stage, downloads=())
+            if stage.side == "cpu":
+                self._host_seconds += stage_seconds(stage, COSTS)
+            for value in stage.host_inputs:
+                self._host_readers[value.id] -= 1
+                if not self._host_readers[value.id] and as_planned:
+                    del store.host[value.id]
+        return as_planned
+
+    def _attempt(self, progress: Progress, work: Any, *args: Any) -> bool:
+        try:
+            work(*args)
+        except Surprise as surprise:
+            progress.facts[surprise.operation] = surprise.fact
+            for place, (side, array) in enumerate(surprise.arrays):
+                stored = self._store.host if side == "cpu" else self._store.device
+                stored[surprise.operation, place] = array
+            return False
+        return True

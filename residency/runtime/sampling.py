@@ -1,0 +1,95 @@
+"""Calling a kernel on synthetic arrays, to learn what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from residency.core.costs import Side
+from residency.core.errors import KernelError
+from residency.core.namespaces import xp
+from residency.core.spec import HostArray, Spec
+from residency.devices.protocol import Meter
+from residency.graph.calls import Body
+from residency.graph.samples import Sampler
+from residency.runtime.compute import add_advice, describe
+from residency.runtime.sides import HOST, Arrays, DeviceArrays
+from residency.runtime.station import Station
+from residency.runtime.threads import Gate
+
+Returned = Spec | tuple[Spec, ...]
+
+_PATTERN_LENGTH = 1021
+
+
+def sampler(station: Callable[[], Station | None]) -> Sampler:
+    """A sampler that asks for a station only for a kernel that cannot run on the host."""
+
+    def sample(kernel: str, body: Body, side: Side, specs: Sequence[Spec]) -> Returned | None:
+        gate = Gate()
+        if side == "cpu":
+            return gate.call(_sample, kernel, body, specs, HOST)
+        if (opened := station()) is None:
+            return None
+        device = opened.device
+        with opened.lock:
+            try:
+                work = (kernel, body, specs, DeviceArrays(device))
+                return opened.issue(gate, device.session(Meter()), _then_wait, opened, *work)
+            finally:
+                gate.close()
+
+    return sample
+
+
+def _then_wait(station: Station, *work: Any) -> Returned:
+    try:
+        return _sample(*work)
+    finally:
+        station.device.compute.synchronize()
+
+
+def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returned:
+    """Integers are ones, which divide safely; failing that zeros, which index safely."""
+    try:
+        try:
+            result = _call(kernel, body, [_synthetic(spec, 1) for spec in specs], arrays)
+        except IndexError:
+            result = _call(kernel, body, [_synthetic(spec, 0) for spec in specs], arrays)
+    except Exception as error:
+        error.add_note(
+            f"Raised in kernel {kernel}, on the {arrays.side.upper()}, on a synthetic sample "
+            f"{describe(list(specs))} that was to show what it returns. If only real data will do, "
+            "declare the result with returns=, and no sample is taken."
+        )
+        add_advice(error, arrays.side)
+        raise
+    many = isinstance(result, tuple | list)
+    outputs = [arrays.own(item) for item in (result if many else [result])]
+    if not outputs or any(output is None for output in outputs):
+        raise KernelError(
+            f"{kernel} declares split, so it must return a plain array of the side that it runs "
+            f"on, or a tuple of them. On the {arrays.side.upper()} it returned {describe(result)} "
+            f"({type(result).__module__}.{type(result).__name__}).\n"
+            "Return arrays, with any mask filled, or remove split."
+        )
+    return tuple(map(Spec.of, outputs)) if many else Spec.of(outputs[0])
+
+
+def _call(kernel: str, body: Body, samples: Sequence[HostArray], arrays: Arrays) -> Any:
+    library = xp(arrays.from_scalar(0, Spec((), bool)))
+    inputs = [library.asarray(sample) for sample in samples]
+    with np.errstate(all="ignore"):
+        result = body.call(arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
+    if arrays.side == "gpu" and not all(map(np.array_equal, (x.get() for x in inputs), samples)):
+        raise KernelError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
+    return result
+
+
+def _synthetic(spec: Spec, integer: int) -> HostArray:
+    if spec.dtype.kind not in "fc":
+        return np.full(spec.shape, np.array(integer).astype(spec.dtype))
+    pattern = np.random.default_rng(0).uniform(0.25, 0.75, _PATTERN_LENGTH)
+    return np.resize(pattern.astype(spec.dtype), spec.shape)

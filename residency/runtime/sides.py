@@ -1,0 +1,69 @@
+"""How kernels get their inputs and hand over their results, on the host and on a device."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from residency.core.costs import Side
+from residency.core.spec import HostArray, Spec
+from residency.devices.protocol import Device, DeviceArray
+from residency.graph.inputs import is_plain_array
+
+
+class Arrays(Protocol):
+    """The arrays of one side."""
+
+    @property
+    def side(self) -> Side: ...
+
+    def own(self, result: object) -> Any:
+        """`result` as a contiguous array of this side, or None if it is anything else."""
+
+    def guarded(self, array: Any, *, at_risk: bool) -> Any: ...
+
+    def from_scalar(self, scalar: Any, spec: Spec) -> Any: ...
+
+
+class HostArrays:
+    side: Side = "cpu"
+
+    def own(self, result: object) -> HostArray | None:
+        array = np.asarray(result) if isinstance(result, np.generic) else result
+        return normalized(array) if is_plain_array(array) else None
+
+    def guarded(self, array: HostArray, *, at_risk: bool) -> HostArray:
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
+    def from_scalar(self, scalar: Any, spec: Spec) -> HostArray:
+        return np.array(scalar, spec.dtype)
+
+
+class DeviceArrays:
+    side: Side = "gpu"
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def own(self, result: object) -> DeviceArray:
+        return self._device.contiguous(result) if self._device.owns(result) else None
+
+    def guarded(self, array: DeviceArray, *, at_risk: bool) -> DeviceArray:
+        return self._device.guarded(array, at_risk=at_risk)
+
+    def from_scalar(self, scalar: Any, spec: Spec) -> DeviceArray:
+        array = self._device.empty(spec)
+        array.fill(scalar)
+        return array
+
+
+HOST = HostArrays()
+
+
+def normalized(array: Any) -> HostArray:
+    """A host array in C order and native byte order, copied only if it is not."""
+    dtype = array.dtype
+    return np.asarray(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")

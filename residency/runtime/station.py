@@ -1,0 +1,93 @@
+"""A device with what runs share on it: a lock, threads, staging memory and the result pool."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from residency.core.costs import Costs, Machine
+from residency.core.crossings import Direction
+from residency.core.errors import DeviceError
+from residency.core.spec import HostArray
+from residency.core.units import MIB, format_bytes
+from residency.devices.protocol import Device, Session
+from residency.runtime.pinned import Block, ResultPool, host_memory
+from residency.runtime.threads import CORES, Gate
+
+T = TypeVar("T")
+
+COSTS = Costs(threads=CORES)
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """The conveyor's dimensions."""
+
+    piece_bytes: int = 8 * MIB
+    """The largest single copy, and the size of a staging slot."""
+    slots: int = 16
+    """Staging slots in each direction."""
+    helpers: int = min(CORES, 14)
+    """Threads that copy to or from staging, in each direction."""
+    depth: int = 6
+    """Chunks on the device at once."""
+    lead: int = 2
+    """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
+    smallest_pooled: int = 4 * MIB
+    pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
+
+
+class Station:
+    def __init__(self, device: Device, tuning: Tuning | None = None) -> None:
+        self.device = device
+        self.tuning = tuning = tuning or Tuning()
+        self.machine = Machine(COSTS, device.gpu, tuning.piece_bytes, tuning.depth)
+        self.lock = threading.Lock()
+        threads = functools.partial(ThreadPoolExecutor, initializer=device.bind_thread)
+        self._issuer = threads(1, "residency-issue")
+        self.fillers = threads(tuning.helpers, "residency-fill")
+        self.drainers = threads(tuning.helpers, "residency-drain")
+        self.results = ResultPool(device, self.fillers, tuning.pool_bytes, tuning.smallest_pooled)
+        self._staging: dict[Direction, Block] = {}
+
+    @property
+    def staging_bytes(self) -> int:
+        return sum(block.nbytes for block in self._staging.values())
+
+    def issue(self, gate: Gate, session: Session, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` on the one thread that issues this device's work.
+
+        That thread outlives runs, so per-thread caches such as cuFFT's plans stay warm, and Ctrl-C
+        never lands in the middle of its work.
+        """
+
+        def issuing() -> T:
+            with session.issuing():
+                return function(*args)
+
+        return self._issuer.submit(gate.admit, issuing).result()
+
+    def slot(self, direction: Direction, index: int, like: HostArray) -> HostArray:
+        """A staging slot, viewed as an array of this shape and dtype in native byte order."""
+        size = self.tuning.piece_bytes
+        if direction not in self._staging:
+            block = Block(self.tuning.slots * size)
+            block.pin(self.device, self.fillers)
+            if not block.pinned:
+                raise DeviceError(
+                    f"The system refused to pin {format_bytes(block.nbytes)} of host memory for "
+                    'staging.\nFree some memory, or use strategy="cpu".'
+                )
+            self._staging[direction] = block
+        raw = self._staging[direction].memory[index * size : index * size + like.nbytes]
+        return raw.view(like.dtype.newbyteorder("=")).reshape(like.shape)
+
+    def release(self) -> None:
+        """Free the staging memory, and the pooled blocks that no result is using."""
+        with self.lock:
+            self._staging.clear()
+            self.results.release()

@@ -1,0 +1,23 @@
+"""What one run holds while it executes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from residency.core.spec import HostArray
+from residency.devices.protocol import DeviceArray, Meter
+from residency.graph.calls import Body
+from residency.graph.nodes import ValueId
+from residency.runtime.threads import Gate
+
+
+@dataclass(slots=True)
+class Store:
+    """The whole arrays that live between stages, on each side, and what stages need to run."""
+
+    bodies: Mapping[int, Body] = field(default_factory=dict)
+    host: dict[ValueId, HostArray] = field(default_factory=dict)
+    device: dict[ValueId, DeviceArray] = field(default_factory=dict)
+    gate: Gate = field(default_factory=Gate)
+    meter: Meter = field(default_factory=Meter)
