@@ -1,0 +1,35 @@
+"""What Residency is measured against: the link alone, and CuPy written by hand."""
+
+import cupy as cp
+import cupyx
+
+
+def pinned_like(x):
+    pinned = cupyx.empty_like_pinned(x)
+    pinned[...] = x
+    return pinned
+
+
+def link_alone(source, target, parts):
+    """A function that moves `source` up and `target` down at once, each in `parts` copies."""
+    hosts = source.reshape(parts, -1), target.reshape(parts, -1)
+    inbound, outbound = cp.asarray(hosts[0]), cp.asarray(hosts[0])
+    up, down = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)
+    cp.cuda.Device().synchronize()
+
+    def move():
+        for part in range(parts):
+            inbound[part].set(hosts[0][part], stream=up)
+            outbound[part].get(stream=down, out=hosts[1][part], blocking=False)
+        up.synchronize()
+        down.synchronize()
+
+    return move
+
+
+def naive(workload, arguments):
+    return workload.body(lambda kernel, *xs: kernel(*map(cp.asarray, xs)).get(), *arguments)
+
+
+def resident(workload, arguments, out=None):
+    return workload.plain(*map(cp.asarray, arguments)).get(out=out)

@@ -1,0 +1,35 @@
+import pytest
+
+from residency.devices.cuda import CudaDevice
+from residency.devices.discovery import find_gpu
+from residency.devices.simulated import SimulatedDevice
+from residency.runtime.station import Station
+from tests.helpers import TINY
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and isinstance(missing := find_gpu(0), str):
+        stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
+        stop(f"needs a GPU: {missing.partition('. ')[0]}")
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The `device` option, for tests that must pass on both devices."""
+    return request.param
+
+
+@pytest.fixture
+def hardware(device):
+    """A device of the test's own."""
+    return SimulatedDevice() if device == "simulated" else CudaDevice(0)
+
+
+@pytest.fixture
+def station(hardware):
+    """A `device` option whose rings are so small that small arrays wrap them many times."""
+    return Station(hardware, TINY)

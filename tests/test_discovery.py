@@ -1,0 +1,97 @@
+"""Finding a GPU, and doing without one."""
+
+import logging
+
+import pytest
+
+import residency as rs
+from residency.core.costs import Gpu
+from residency.devices import discovery
+from residency.devices.discovery import Driver
+from residency.runtime import registry
+from tests.helpers import STRATEGIES, add_one, assert_same, check, numbers, python
+
+CARDS = (Gpu("first", 2**34), Gpu("second", 2**35))
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Pretends that this machine has the given driver, and CuPy or not."""
+
+    def pretend(driver, cupy):
+        monkeypatch.setattr(discovery, "find_driver", lambda: driver)
+        monkeypatch.setattr(discovery, "_has_cupy", lambda: cupy)
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(registry, "_registries", [registry._Registry()])
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("driver", "cupy", "device", "message"),
+    [
+        (None, True, "cuda", "No NVIDIA driver.*nvidia-smi"),
+        (None, False, "cuda", "No NVIDIA driver.*CuPy is not installed"),
+        (Driver(12, CARDS), False, "cuda", r'pip install "cupy-cuda12x\[ctk\]"'),
+        (Driver(13, CARDS), False, "cuda", r'pip install "cupy-cuda13x\[ctk\]"'),
+        (Driver(13, CARDS), True, "cuda:2", 'no GPU 2.*"cuda:0" to "cuda:1"'),
+    ],
+)
+def test_asking_for_cuda_says_what_is_missing(driver, cupy, device, message, machine):
+    machine(driver, cupy)
+    with pytest.raises(rs.DeviceError, match=message):
+        rs.pipeline(add_one, device=device)(numbers(3))
+
+
+@pytest.mark.parametrize(
+    ("setting", "name"), [("1,0", "second"), ("0", "first"), ("", None), ("-1", None)]
+)
+def test_cuda_visible_devices_is_respected(setting, name, machine, monkeypatch):
+    machine(Driver(13, CARDS), True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert getattr(discovery.find_gpu(0), "name", None) == name
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_without_a_gpu_auto_is_the_cpu_alone(strategy, machine):
+    machine(None, False)
+    run = check(add_one, numbers(99), strategy=strategy, chunk_bytes=64)
+    assert run.plan.placement == {"add_one": "cpu"} and not run.modelled
+
+
+def test_without_a_gpu_compare_is_simulated(machine):
+    machine(None, False)
+    table = rs.pipeline(add_one).compare(numbers(99))
+    assert table.modelled and table["naive"].crossings.count == 2
+
+
+def test_without_a_gpu_a_gpu_only_kernel_is_an_error(machine):
+    machine(None, False)
+    with pytest.raises(rs.DeviceError, match=r"(?s)runs only on the GPU.*No NVIDIA driver"):
+        rs.pipeline(rs.kernel(abs, split=True, where="gpu"))(numbers(3))
+
+
+def test_auto_warns_once_and_goes_on_if_the_gpu_will_not_start(machine, monkeypatch, caplog):
+    def broken(index):
+        raise rs.DeviceError("the driver is too old")
+
+    machine(Driver(13, CARDS), True)
+    monkeypatch.setattr(registry, "CudaDevice", broken)
+    pipeline = rs.pipeline(add_one, strategy="streamed")
+    with pytest.raises(rs.DeviceError, match="too old"):
+        pipeline.options(device="cuda")(numbers(3))
+    with caplog.at_level(logging.WARNING, logger="residency"):
+        for _ in range(2):
+            assert_same(pipeline(numbers(3)), numbers(3) + 1)
+    assert caplog.messages == ["Running on the CPU. the driver is too old"]
+
+
+def test_importing_planning_and_small_calls_load_neither_cupy_nor_distributed():
+    code = """if True:
+        import sys, numpy as np, residency as rs
+        on_gpu = rs.kernel(lambda x: x + 1, split=True, where="gpu")
+        plan = rs.pipeline(on_gpu, device="cuda").plan(rs.Spec(2**30, "f4"))
+        rs.pipeline(lambda x: x + 1)(np.ones(9))
+        print(plan.crossings.count, {"cupy", "distributed"} & set(sys.modules))
+    """
+    assert python("-c", code).strip() == "2 set()"
