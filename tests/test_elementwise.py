@@ -61,6 +61,35 @@ def test_python_scalars_do_not_widen_arrays(name, dtype, device):
     agree(lambda x: function(3, x), [operand(dtype, 0)], device)
 
 
+def edges(dtype):
+    if np.dtype(dtype).kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.array([0, 1, 7, 70, limits.max, limits.min, limits.min // 3], dtype)
+    reals = [0, -0.0, 1, -1, 0.1, 2.5, -2.5, 1e3, np.inf, -np.inf, np.nan]
+    return np.array([0, 1j, 2] if np.dtype(dtype).kind == "c" else reals, dtype)
+
+
+@pytest.mark.parametrize(
+    ("ufunc", "dtype"),
+    [
+        *(
+            (ufunc, dtype)
+            for ufunc in (np.divmod, np.floor_divide, np.remainder)
+            for dtype in "efd"
+        ),
+        *((ufunc, "F") for ufunc in (np.logical_and, np.logical_or, np.logical_xor)),
+        (np.fmod, "l"),
+        (np.fmod, "L"),
+        (np.nextafter, "e"),
+    ],
+)
+def test_where_cupy_differs_numpy_is_followed(ufunc, dtype, device):
+    agree(ufunc, np.meshgrid(edges(dtype), edges(dtype)), device)
+    for scalar in edges(dtype)[:3]:
+        agree(lambda x, s=scalar: ufunc(x, s), [edges(dtype)], device)
+        agree(lambda x, s=scalar: ufunc(s, x), [edges(dtype)], device)
+
+
 def test_unary_operators_and_divmod(device):
     def work(x):
         return -x, +x, abs(x - 4), ~x, *divmod(x, 3), *divmod(20, x)

@@ -18,6 +18,7 @@ import numpy as np
 from residency.core.errors import PlanError
 from residency.core.spec import Spec, gpu_holds
 from residency.graph.calls import Arguments, Body, Description
+from residency.graph.corrections import CORRECTED
 from residency.graph.nodes import Traits, Value
 from residency.graph.samples import Samples, as_tuple
 from residency.graph.splits import ELEMENTWISE, cuts_along
@@ -99,6 +100,8 @@ class Elementwise:
         ufunc = self.ufunc
         if ufunc and (ufunc in _NOT_IN_CUPY or getattr(np, ufunc.__name__, None) is not ufunc):
             return f"{ufunc.__name__} is not among the NumPy ufuncs that CuPy has"
+        if ufunc is np.nextafter and outputs[0].dtype == np.float16:
+            return "CuPy's nextafter is wrong for float16"
         dtypes = [spec.dtype for spec in (*(value.spec for value in arguments.values), *outputs)]
         dtypes += [arg.dtype for arg in arguments.args if isinstance(arg, np.generic)]
         return next(
@@ -114,7 +117,7 @@ class Elementwise:
             if shortcut is not None and operands[0].dtype.kind in "fc":
                 ufunc, operands = shortcut, operands[:1]
         loop = _loop(ufunc, tuple(map(_promotion_type, operands)), self.dtype)
-        result = ufunc(*map(_cast, operands, loop))
+        result = CORRECTED.get((ufunc, loop[0].kind), ufunc)(*map(_cast, operands, loop))
         if isinstance(result, tuple):
             pairs = zip(result, outputs, strict=True)
             return tuple(item.astype(spec.dtype, copy=False) for item, spec in pairs)

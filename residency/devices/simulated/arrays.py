@@ -24,6 +24,7 @@ _UPLOADING = {"array", "asarray", "asanyarray"}
 #: Functions and methods that write into their first argument.
 _WRITING = {"at", "copyto", "fill", "fill_diagonal", "place", "put", "put_along_axis", "putmask"}
 _WRITING_METHODS = {"fill", "partition", "put", "sort"}
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _UNINITIALIZED = {"empty", "empty_like"}
 _METADATA = {"shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags"}
 _HOST_ONLY = {"base", "ctypes", "data", "flat", "setflags"}
@@ -47,6 +48,8 @@ class SimulatedArray(NDArrayOperatorsMixin):
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if ufunc in _COMPARISONS:  # A NumPy scalar on the left arrives as a 0-d array.
+            inputs = tuple(x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs)
         return _call(self._memory, method, getattr(ufunc, method), inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
