@@ -9,7 +9,7 @@ import residency as rs
 from tests.helpers import add_one, along_columns, along_rows, negate_on_cpu, numbers
 
 
-@rs.kernel(split=True)
+@rs.kernel(split=True, returns=lambda x: x)
 def mix(x, y, factor):
     return x * factor - y
 
@@ -19,7 +19,7 @@ def sum_and_difference(x, y):
     return x + y, x - y
 
 
-@rs.kernel(split=True, where="gpu", returns=lambda x: x)
+@rs.kernel(split=True, where="gpu")
 def triple_on_gpu(x):
     assert not isinstance(x, np.ndarray)
     return x * 3

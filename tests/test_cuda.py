@@ -111,6 +111,22 @@ def test_sampling_on_the_gpu_catches_a_write_to_an_input():
         rs.pipeline(bump, **STREAMED)(numbers(9))
 
 
+def test_a_write_reaches_neither_a_views_owner_nor_the_next_chunk():
+    view = rs.kernel(lambda x: x.reshape(x.shape), split=True)
+    bump = rs.kernel(lambda x: np.add(x, 1, out=x), split=True, returns=lambda x: x)
+    work = rs.pipeline(lambda x: bump(view(x)) * x, **STREAMED)
+    assert work(np.full(4, 3.0)).tolist() == [12] * 4
+
+    @rs.kernel(split=0, whole="gain", returns=lambda x: x)
+    def amplify(x, gain):
+        gain *= 2
+        return x * gain
+
+    assert (
+        rs.pipeline(amplify, **STREAMED, chunk_bytes=8)(np.ones(4), np.ones(1)).tolist() == [2] * 4
+    )
+
+
 def test_running_out_of_memory_names_the_kernel_and_recovers(cp):
     greedy = rs.kernel(lambda x: x + cp.empty(2**40, np.uint8)[0])
     with pytest.raises(MemoryError) as caught:

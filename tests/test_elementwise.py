@@ -138,5 +138,5 @@ def test_in_place_operators_keep_the_dtype_and_spare_the_input(device):
     assert_same(x, numbers(5))
     with pytest.raises(rs.PlanError, match="cannot be stored in place"):
         work(numbers(5, dtype="i4"), x)
-    with pytest.raises(rs.PlanError, match="cannot be stored in x"):
+    with pytest.raises(rs.PlanError, match="in an array of shape"):
         work(x, numbers(2, 5))

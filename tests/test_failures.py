@@ -50,9 +50,10 @@ def test_an_exception_keeps_its_type_and_names_the_kernel_and_chunk(at, options)
     check(lambda x: double(add_one(x)), X, **options)
 
 
-def test_ctrl_c_stops_the_run_before_it_returns(options):
+@pytest.mark.parametrize("lands_on", [threading.main_thread, threading.current_thread])
+def test_ctrl_c_stops_the_run_before_it_returns(lands_on, options):
     def press_and_linger():
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.pthread_kill(lands_on().ident, signal.SIGINT)
         time.sleep(0.3)
         lingered.append(True)
 
@@ -97,21 +98,48 @@ def test_a_failure_on_one_side_waits_for_the_other(station):
     assert finished
 
 
-def test_a_failed_run_holds_no_device_memory(station, device):
+def test_a_failed_run_holds_no_device_memory(station, device, request):
     def held():
-        gc.collect()
         if device == "cuda":
             return pytest.importorskip("cupy").get_default_memory_pool().used_bytes()
         return station.device.memory.used
 
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
     before = held()
-    wire, _ = tripwire(701, lambda: fail(KeyError("mine")))
+    wire, _ = tripwire(701, lambda: {}["mine"])
     uncut = rs.kernel(lambda x: x + 1)
-    with pytest.raises(KeyError):
-        rs.pipeline(lambda x: wire(uncut(x)), strategy="streamed", device=station, chunk_bytes=400)(
-            X
-        )
+    options = {"strategy": "streamed", "device": station, "chunk_bytes": 400}
+    for _ in range(3):
+        with pytest.raises(KeyError):
+            rs.pipeline(lambda x: wire(uncut(x)), **options)(X)
     assert held() == before
+    station.release()
+    assert station.results.nbytes == 0
+
+
+def test_ctrl_c_at_any_moment_leaves_the_next_call_working(options):
+    pipeline, chance = rs.pipeline(add_one, **options), np.random.default_rng(0)
+    for delay in chance.uniform(0, 0.005, 150):
+        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            while True:
+                pipeline(X[:200])
+        timer.join()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with ThreadPoolExecutor(1) as other_thread:
+        assert_same(other_thread.submit(pipeline, X).result(timeout=60), X + 1)
+
+
+def test_a_handler_that_does_not_raise_leaves_the_run_alone(options, request):
+    presses = []
+    previous = signal.signal(signal.SIGINT, lambda *_: presses.append(True))
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    wire, _ = tripwire(700, lambda: os.kill(os.getpid(), signal.SIGINT))
+    assert_same(rs.pipeline(wire, **options)(X), X + 1)
+    assert presses == [True]
 
 
 def test_the_callers_errstate_reaches_every_thread():

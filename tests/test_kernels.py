@@ -1,5 +1,6 @@
 """Declaring kernels, and what their options mean in a run."""
 
+import collections
 import functools
 
 import numpy as np
@@ -75,6 +76,16 @@ def test_results_may_change_rank_and_move_the_axis(streamed):
     pairs = rs.kernel(lambda x: np.stack([x, -x], axis=-1), split=True)
     first = rs.kernel(lambda x: np.stack([x, -x]), split=True)
     check(lambda x: (sums(x), last(x), pairs(x), first(x)), numbers(9, 10), **streamed)
+
+
+def test_a_short_axis_is_not_mistaken_for_a_new_one(streamed):
+    check(rs.kernel(lambda x: np.stack([x, -x]), split=True), numbers(2, 50), **streamed)
+
+
+def test_a_named_tuple_keeps_its_names(streamed):
+    bounds = collections.namedtuple("bounds", "low high")
+    around = rs.kernel(lambda x: bounds(x - 1, x + 1), split=True)
+    check(lambda x: around(x).high, numbers(40), **streamed)
 
 
 def test_tuple_results_cross_only_if_used(streamed):

@@ -148,17 +148,39 @@ def test_a_redefined_kernel_is_not_stale(options):
         assert rs.pipeline(step, **options)(np.array([99])).tolist() == [expected]
 
 
+def test_a_kernel_sees_its_closure_as_it_was_when_called(options):
+    def work(x):
+        for amount in range(3):
+            x = rs.kernel(lambda x: x + amount, split=True)(x)  # noqa: B023
+        return x
+
+    assert rs.pipeline(work, **options)(np.zeros(2)).tolist() == [3, 3]
+
+
+def test_nonlocal_variables_and_plain_arguments_stay_shared():
+    calls, log = 0, []
+
+    @rs.kernel
+    def counted(x):
+        nonlocal calls
+        calls += 1
+        return x
+
+    rs.pipeline(lambda x, log: log.append("traced") or counted(x))(numbers(3), log)
+    assert (calls, log) == (1, ["traced"])
+
+
 def test_a_constant_refilled_while_tracing():
     def work(x):
-        weights = np.empty(x.shape)
+        weights = np.ones(x.shape)
         for factor in (2, 3):
-            weights[:] = factor
+            weights[:, 1:] = factor
             x = x * weights
         return x
 
-    check(work, numbers(5))
+    check(work, numbers(5, 5))
     with pytest.raises(rs.TraceError, match="changed constant1 after using it"):
-        rs.pipeline(work)(numbers(2**18))
+        rs.pipeline(work)(numbers(1024, 1024))
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,13 @@ def test_work_on_a_small_input_does_not_break_the_stream():
     assert "256 × axis 0" in str(plan)
 
 
+def test_results_that_stream_one_input_share_a_stage():
+    plane = rs.Spec((1024, 1024), "f4")
+    frames = rs.Spec((8000, 1024, 1024), "f4")
+    plan = plan_of(lambda x, dark, flat: (x - dark, x / (flat - dark)), frames, plane, plane)
+    assert plan.peak_device_bytes < 2 * GIB
+
+
 def test_uncut_kernels_in_a_loop_are_not_all_held_at_once():
     uncut = rs.kernel(lambda x, shift: np.roll(x, shift), returns=lambda x: x)
     plan = plan_of(lambda x: sum(uncut(x, shift) for shift in range(40)), BIG)

@@ -1,9 +1,14 @@
 """An uncut kernel without `returns` may return anything: the rest is planned again."""
 
+import types
+
 import numpy as np
 import pytest
+import scipy.sparse
 
 import residency as rs
+from residency.devices.simulated import SimulatedDevice
+from residency.runtime.station import Station
 from tests.helpers import STRATEGIES, add_one, along_rows, check, double, moved, numbers
 
 
@@ -96,3 +101,45 @@ def test_reading_what_is_not_known_shows_the_returns_to_add(read):
     unknown = rs.kernel(lambda x: x)
     with pytest.raises(rs.TraceError, match=r"returns=rs.Spec\(\(9, 4\), 'float32'\)"):
         rs.pipeline(lambda x: read(unknown(x))).plan(numbers(9, 4))
+
+
+def test_a_gpu_only_kernel_is_sampled_again_in_mid_run(device):
+    total = rs.kernel(lambda x: x.sum(axis=0))
+    on_gpu = rs.kernel(lambda x: x * 2, split=True, where="gpu")
+    check(lambda x: on_gpu(total(x)), numbers(9, 4), strategy="streamed", device=device)
+
+
+def test_a_sample_taken_in_mid_run_does_not_go_stale(options):
+    wanted = {}
+    as_rows = rs.kernel(lambda x: x.reshape(-1, 4))
+    convert = rs.kernel(lambda x: np.cumsum(x, axis=1).astype(wanted["dtype"]), split=0)
+    for wanted["dtype"] in (np.float32, np.int64):
+        check(lambda x: convert(as_rows(x)), numbers(36), **options)
+
+
+def test_a_sparse_result_passes_to_the_next_kernel(options):
+    compress = rs.kernel(scipy.sparse.csr_array, where="cpu")
+    expand = rs.kernel(lambda table: table.toarray(), where="cpu")
+    check(lambda x: add_one(expand(compress(x))), numbers(9, 4), **options)
+
+
+def test_device_arrays_inside_an_object_are_refused(device):
+    boxed = rs.kernel(lambda x: types.SimpleNamespace(peaks=x.max(axis=0)))
+    with pytest.raises(rs.KernelError, match="SimpleNamespace that holds device arrays"):
+        rs.pipeline(boxed, strategy="resident", device=device)(numbers(9, 4))
+
+
+def test_working_in_place_cannot_grow_an_unknown_result():
+    def work(x, y):
+        same = rs.kernel(lambda x: x + 1)(x)
+        same += y
+        return same
+
+    with pytest.raises(rs.PlanError, match="cannot be stored in place"):
+        rs.pipeline(work)(numbers(4), numbers(3, 4))
+
+
+def test_a_guess_alone_never_refuses_a_run():
+    first_ten, ordered = rs.kernel(lambda x: x[:10], where="cpu"), rs.kernel(np.sort)
+    small = Station(SimulatedDevice(capacity=2**12))
+    check(lambda x: ordered(first_ten(x)), numbers(2**12), strategy="streamed", device=small)

@@ -100,6 +100,7 @@ def _visible(cards: tuple[Gpu, ...] | None) -> list[Gpu] | None:
     return visible
 
 
+@functools.cache
 def _has_cupy() -> bool:
     return sys.modules.get("cupy") is not None or importlib.util.find_spec("cupy") is not None
 

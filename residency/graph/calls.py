@@ -14,6 +14,8 @@ from residency.graph.nodes import Traits, Value
 if TYPE_CHECKING:
     from residency.graph.samples import Samples
 
+Returns = Spec | tuple[Spec, ...]
+
 
 class Arguments:
     """A call's arguments, with a `Value` in the place of each array."""
@@ -62,7 +64,7 @@ class Body:
 class Description:
     """A callee's account of one call."""
 
-    returns: Spec | tuple[Spec, ...] | None
+    returns: Returns | None
     """None if only the real result can tell."""
     traits: Traits
     body: Body

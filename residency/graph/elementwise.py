@@ -67,11 +67,8 @@ class Elementwise:
         axes = ELEMENTWISE.align(name, inputs, [False] * len(inputs))
         shape = tuple(axis.length for axis in axes)
         first = arguments.args[0]
-        if self.in_place and isinstance(first, Value) and first.spec.shape not in (shape, ()):
-            raise PlanError(
-                f"{name} has shape {shape}, so it cannot be stored in {first.name}, which is "
-                f"{first.spec}.\nAssign the result instead of working in place."
-            )
+        if self.in_place and isinstance(first, Value) and first.spec.shape:
+            _check_storable(shape, first.spec.shape)
         with np.errstate(all="ignore"):
             trial = [np.ones([1] * value.spec.ndim, value.spec.dtype) for value in inputs]
             result = arguments.call(self.evaluate, trial)
@@ -89,6 +86,7 @@ class Elementwise:
         result, target = self.function(*operands), operands[0]
         if not self.in_place or not getattr(target, "ndim", 0):
             return result
+        _check_storable(result.shape, target.shape)
         if not np.can_cast(result.dtype, target.dtype, "same_kind"):
             raise PlanError(
                 f"A result of dtype {result.dtype} cannot be stored in place in an array of "
@@ -161,6 +159,14 @@ UNREFLECTED = {
     "abs": Elementwise(abs, np.absolute, "abs({})"),
     "invert": Elementwise(operator.invert, np.invert, "~{}"),
 }
+
+
+def _check_storable(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
+    if shape != target:
+        raise PlanError(
+            f"A result of shape {shape} cannot be stored in place in an array of shape {target}.\n"
+            "Assign the result instead, as in x = x * y."
+        )
 
 
 def _show(scalar: Any) -> str:

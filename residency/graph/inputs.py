@@ -9,7 +9,8 @@ from residency.core.spec import ARRAY_KINDS, HostArray
 from residency.core.units import MIB
 
 _LARGEST_SNAPSHOT = 1 * MIB
-_PROBES = 1024
+#: Where a large constant is probed, as fractions of its size. A regular stride could miss columns.
+_PROBES = np.modf(np.arange(1024) * (5**0.5 - 1) / 2)[0]
 
 
 def looks_like_array(leaf: Any) -> bool:
@@ -89,4 +90,4 @@ class Constant:
     def _look(self) -> bytes:
         if self._copied:
             return self._live.tobytes()
-        return self._live.flat[:: self._live.size // _PROBES].tobytes()
+        return self._live.flat[(_PROBES * self._live.size).astype(np.intp)].tobytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import types
@@ -15,14 +16,13 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError, OptionError, choices
 from residency.core.spec import Spec, gpu_holds
 from residency.core.trees import map_leaves
-from residency.graph.calls import Arguments, Body, Description, values_in
+from residency.graph.calls import Arguments, Body, Description, Returns, values_in
+from residency.graph.closures import as_of_now
 from residency.graph.context import user_line
 from residency.graph.nodes import Traits, Value
 from residency.graph.samples import Memory, Outputs, Samples, as_tuple, locate
 from residency.graph.splits import Split, SplitOption, cuts_along
 from residency.graph.symbolic import tracer_for
-
-Returns = Spec | tuple[Spec, ...]
 
 
 class KernelOptions(TypedDict, total=False):
@@ -71,7 +71,8 @@ class Kernel:
         tracer = tracer_for(args, kwargs)
         if tracer is None:
             return declaration.fn(*args, **kwargs)
-        return tracer.call(declaration, args, declaration.with_array_defaults(args, kwargs))
+        kwargs = declaration.with_array_defaults(args, kwargs)
+        return tracer.call(declaration.as_of_now(), args, kwargs)
 
     def gpu(self, body: Callable[..., Any]) -> Self:
         """Add a second body, with the same parameters, that runs in its place on the GPU."""
@@ -119,6 +120,13 @@ class Declaration:
             )
         self._gpu_fn = body
         self._memory.clear()
+
+    def as_of_now(self) -> Declaration:
+        """This declaration, with its bodies held to what their closures contain now."""
+        held = copy.copy(self)
+        held.fn = as_of_now(self.fn)
+        held._gpu_fn = held.fn if self._gpu_fn is self.fn else as_of_now(self._gpu_fn)
+        return held
 
     def with_array_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """`kwargs`, and any omitted default that is an array, since it must cross like the rest."""

@@ -20,7 +20,7 @@ from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves, map_leaves, map_named_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description, values_in
 from residency.graph.elementwise import Elementwise
-from residency.graph.inputs import Constant, looks_like_array
+from residency.graph.inputs import Constant, is_plain_array, looks_like_array
 from residency.graph.nodes import Graph, Operation, Value, ValueId
 from residency.graph.samples import Samples
 from residency.graph.steps import build_graph, numbered
@@ -60,6 +60,7 @@ class Recording:
         self._guess_behind: dict[int, int] = {}
         self._constants: dict[int, tuple[Constant, Value]] = {}
         self._names: Counter[str] = Counter()
+        self._is_revision = False
 
     def add_input(self, name: str, array: HostArray | Spec) -> Value:
         value = Value((-1, len(self.inputs)), name, Spec.of(array))
@@ -82,7 +83,13 @@ class Recording:
                 self._calls.append(_Call(callee, Arguments(args, {}), source, result, None, None))
                 return result
             args = [_operand(arg) for arg in args]
-        arguments = Arguments(*map_leaves(self._lift, (args, kwargs)))
+        # In a revision, what is not a plain array is a kernel's result, and passes to the next.
+        opaque = self._is_revision and callee.is_kernel
+
+        def lift(leaf: Any) -> Any:
+            return leaf if opaque and not is_plain_array(leaf) else self._lift(leaf)
+
+        arguments = Arguments(*map_leaves(lift, (args, kwargs)))
         call = _Call(callee, arguments, source, None, fact, unpacked)
         self._add_operation(call, len(self._calls))
         self._calls.append(call)
@@ -116,7 +123,7 @@ class Recording:
     def revised(self, facts: Mapping[int, Fact]) -> Recording:
         """The same calls, given what some of them really returned."""
         new = Recording(self.samples)
-        new.inputs, new._constants = self.inputs, self._constants
+        new.inputs, new._constants, new._is_revision = self.inputs, self._constants, True
         now: dict[ValueId, Any] = {}
 
         def current(leaf: Any) -> Any:
@@ -125,7 +132,7 @@ class Recording:
         for number, call in enumerate(self._calls):
             given = map_leaves(current, (call.arguments.args, call.arguments.kwargs))
             fact = facts.get(number, call.fact)
-            count = len(call.result) if fact is None and type(call.result) is tuple else None
+            count = len(call.result) if fact is None and isinstance(call.result, tuple) else None
             result = new.add_call(call.callee, given, call.source, fact, call.unpacked or count)
             if call.fact is None and values_in(call.result):
                 now.update(self._matched(number, call.result, result))

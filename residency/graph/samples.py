@@ -15,11 +15,11 @@ from residency.core.costs import Side
 from residency.core.spec import Spec, resized
 from residency.core.trees import named_leaves
 from residency.core.units import MIB
-from residency.graph.calls import Arguments, Body
+from residency.graph.calls import Arguments, Body, Returns
 from residency.graph.nodes import Value
 from residency.graph.splits import Axis
 
-Sampler = Callable[[str, Body, Side, Sequence[Spec]], Spec | tuple[Spec, ...] | None]
+Sampler = Callable[[str, Body, Side, Sequence[Spec]], Returns | None]
 """Calls a named kernel on arrays of these specs, and describes the result.
 
 It gives None where that side cannot be reached now.
@@ -31,7 +31,7 @@ _LENGTHS = (7, 11, 5, 13, 3, 2)
 
 @dataclass(frozen=True, slots=True)
 class Outputs:
-    returns: Spec | tuple[Spec, ...]
+    returns: Returns
     places: tuple[tuple[int, ...], ...]
     """For each axis that may be cut, its place in each output."""
 
@@ -80,11 +80,19 @@ class Samples:
         full = list(sampled)
         for axis, place in zip(axes, places, strict=True):
             full = [resized(spec, at, axis.length) for spec, at in zip(full, place, strict=True)]
-        return Outputs(tuple(full) if isinstance(result, tuple) else full[0], places)
+        return Outputs(shaped_like(result, full), places)
 
 
-def as_tuple(returns: Spec | tuple[Spec, ...]) -> tuple[Spec, ...]:
+def as_tuple(returns: Returns) -> tuple[Spec, ...]:
     return returns if isinstance(returns, tuple) else (returns,)
+
+
+def shaped_like(result: object, specs: Sequence[Spec]) -> Returns:
+    """`specs` as one spec, a tuple or a named tuple, whichever `result` is."""
+    if not isinstance(result, tuple | list):
+        return specs[0]
+    make: Callable[[Sequence[Spec]], tuple[Spec, ...]] = getattr(result, "_make", tuple)
+    return make(specs)
 
 
 def locate(
@@ -105,8 +113,11 @@ def _sample_lengths(specs: Sequence[Spec], axes: Sequence[Axis]) -> list[int]:
         slices = [resized(spec, at, 1) for spec, at in zip(slices, axis.inputs, strict=True)]
     costly = len(axes) > 4 or any(spec.nbytes > MIB for spec in slices)
     unused = [length for length in (sorted(_LENGTHS) if costly else _LENGTHS) if length not in used]
-    offered = itertools.chain(unused, itertools.repeat(2))
-    return [min(axis.length or length, length) for axis, length in zip(axes, offered, strict=False)]
+    lengths = []
+    for axis, offered in zip(axes, itertools.chain(unused, itertools.repeat(2)), strict=False):
+        may_grow = axis.length == 0 or (axis.length > 1 and not costly)
+        lengths.append(offered if may_grow else min(offered, axis.length))
+    return lengths
 
 
 def _key(arguments: Arguments) -> tuple[object, ...] | None:

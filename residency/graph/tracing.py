@@ -45,8 +45,14 @@ def trace(
             )
         return tracer.value_of(leaf)
 
-    args = [map_named_leaves(symbolic, *named) for named in zip(names, args, strict=True)]
-    kwargs = {name: map_named_leaves(symbolic, name, arg) for name, arg in kwargs.items()}
+    def traced(name: str, argument: Any) -> Any:
+        """An argument without arrays is passed on as the very same object."""
+        inputs = len(recording.inputs)
+        rebuilt = map_named_leaves(symbolic, name, argument)
+        return rebuilt if len(recording.inputs) > inputs else argument
+
+    args = [traced(*named) for named in zip(names, args, strict=True)]
+    kwargs = {name: traced(name, argument) for name, argument in kwargs.items()}
     token = active.set(tracer)
     try:
         recording.finish(map_named_leaves(returned, "result", fn(*args, **kwargs)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from residency.core.errors import DeviceError, InputError
+from residency.core.errors import DeviceError, InputError, PlanError
 from residency.core.spec import Spec
 from residency.core.trees import leaves, named_leaves
 from residency.graph.inputs import looks_like_array
@@ -66,11 +66,11 @@ class Call:
         recording = self.trace(fresh=False)
         try:
             run = self._execute(recording, started)
-        except MismatchError as error:
-            if error.operation not in recording.remembered:
+        except (MismatchError, PlanError):
+            if not recording.samples.used_memory:
                 raise
             run = None
-        if run is None:  # The kernel has changed since it was sampled.
+        if run is None:  # A kernel may have changed since it was sampled.
             run = self._execute(self.trace(fresh=True), started)
         if _log.isEnabledFor(logging.INFO):
             _log.info("%s", log_line(self.name, run))

@@ -1,6 +1,7 @@
 """Estimated times and device memory. They follow from sizes alone."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from residency.core.costs import Costs, Side
 from residency.graph.nodes import Graph, Operation, Step
@@ -59,7 +60,7 @@ def _working_bytes(stage: Stage, depth: int) -> int:
     live = most = 0
     for instruction in stage.instructions:
         live += nbytes(instruction.outputs)
-        most = max(most, live)
+        most = max(most, live + nbytes(compress(instruction.inputs, instruction.at_risk)))
         live -= nbytes(access for access in instruction.frees if access.key in made)
     return rings + leaving + most
 

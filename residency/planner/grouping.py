@@ -4,8 +4,9 @@ An operation's level is the highest of its inputs' levels, plus one across a bar
 side or of cut axis, or a kernel that stands alone. One level's operations with the same side and
 length form a group. Levels only rise along an edge, so groups never form a cycle.
 
-An operation placed as early as it can go may end up a level before its reader, which would store
-its whole result. Such operations sink to their reader's level, unless that holds more bytes.
+An operation placed as early as it can go may end up a level before its reader, or before another
+operation that streams the same input. Either would store a whole array between the two. So it
+sinks to that level, unless that holds more bytes.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -15,6 +16,9 @@ import networkx as nx
 
 from residency.core.costs import Side
 from residency.graph.nodes import Cut, Operation, Value, distinct
+
+_Stream = tuple[Value, int, Side]
+"""A value as it is read in chunks: along one axis, on one side."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,7 @@ def group_operations(
         # Standing after all earlier work keeps the program's order, and so its use of memory.
         levels[op.id] = highest + 1 if op.id in alone else level
         highest = max(highest, levels[op.id])
-    _sink(levels, incoming)
+    _sink(levels, incoming, {op.id: _streams(op, sides, cuts) for op in operations})
 
     members: dict[tuple[int, Side, int, int], list[Operation]] = {}
     for op in sorted(operations, key=lambda op: (levels[op.id], op.id)):
@@ -77,8 +81,22 @@ def _edges_into(
     return edges
 
 
-def _sink(levels: dict[int, int], incoming: Mapping[int, Sequence[_Edge]]) -> None:
-    """Move each connected run of operations up to its first reader, where it can join that."""
+def _streams(op: Operation, sides: Mapping[int, Side], cuts: Mapping[int, Cut]) -> list[_Stream]:
+    axes = cuts[op.id].inputs if op.id in cuts else [None] * len(op.inputs)
+    pairs = zip(op.inputs, axes, strict=True)
+    return [(value, axis, sides[op.id]) for value, axis in pairs if axis is not None]
+
+
+def _sink(
+    levels: dict[int, int],
+    incoming: Mapping[int, Sequence[_Edge]],
+    streams: Mapping[int, Sequence[_Stream]],
+) -> None:
+    """Move each connected run of operations to a later level, where that joins it to others."""
+    last_read: dict[_Stream, int] = {}
+    for number, level in levels.items():
+        last_read.update({key: max(level, last_read.get(key, 0)) for key in streams[number]})
+    top = max(levels.values(), default=0)
     joined: nx.Graph[int] = nx.Graph()
     joined.add_nodes_from(levels)
     outgoing: dict[int, list[_Edge]] = {number: [] for number in levels}
@@ -94,7 +112,15 @@ def _sink(levels: dict[int, int], incoming: Mapping[int, Sequence[_Edge]]) -> No
     for run in sorted(nx.connected_components(joined), key=lambda run: -levels[min(run)]):
         leaving = [edge for number in run for edge in outgoing[number] if edge.reader not in run]
         entering = [edge for number in run for edge in incoming[number] if edge.maker not in run]
-        latest = min((levels[edge.reader] - edge.barrier for edge in leaving), default=0)
-        joins = any(not edge.barrier and levels[edge.reader] == latest for edge in leaving)
-        if joins and nbytes(entering) <= nbytes(leaving):
-            levels.update(dict.fromkeys(run, latest))
+        latest = min((levels[edge.reader] - edge.barrier for edge in leaving), default=top)
+        # For each level that it could join, the bytes that would then not be stored.
+        spared = {
+            last_read[key]: key[0].spec.nbytes
+            for number in sorted(run)
+            for key in streams[number]
+            if levels[number] < last_read[key] <= latest
+        }
+        if any(not edge.barrier and levels[edge.reader] == latest for edge in leaving):
+            spared[latest] = nbytes(leaving)
+        if worthwhile := [level for level, size in spared.items() if nbytes(entering) <= size]:
+            levels.update(dict.fromkeys(run, max(worthwhile)))

@@ -43,7 +43,7 @@ class _Router:
         self._host_inputs = {value.id for value in graph.on_host}
         self._results = {value.id for value in graph.results}
         self._step_of = {op.id: step.name for step in graph.steps for op in step.operations}
-        self._reads = Counter(value.id for op in graph.operations for value in op.inputs)
+        self._shared = _shared_values(graph)
         #: For each side and value, the last group that reads it there and the first step.
         self._last_group: dict[tuple[Side, ValueId], int] = {}
         self._first_step: dict[tuple[Side, ValueId], str] = {}
@@ -76,16 +76,16 @@ class _Router:
         after = {self._made_in[value.id] for value in values if value.id in self._made_in}
         uploads: tuple[Transfer, ...] = ()
         downloads: tuple[Transfer, ...] = ()
-        streamed: list[Access] = []
+        streamed: dict[Key, Access] = {}
         drops: tuple[Value, ...] = ()
         if group.side == "cpu":
             keeps = [a for a in made if self._wanted(a.value, position, "cpu", "gpu")]
         else:
             after.update(self._last_gpu_stage)
             uploads = self._uploads(wired, list(needed.values()), chunks)
-            streamed = [up.access for up in uploads if up.access.axis is not None]
+            streamed = {up.access.key: up.access for up in uploads if up.access.axis is not None}
             downloads = self._downloads(made, position, chunks, group.operations)
-            keeps = [a for a in (*streamed, *made) if self._stays(a.value, position)]
+            keeps = [a for a in (*streamed.values(), *made) if self._stays(a.value, position)]
             stored = [up.access for up in uploads if up.access.axis is None] + keeps
             self._on_device.update({access.value.id: access.value for access in stored})
             drops = self._drops(values, position)
@@ -96,7 +96,7 @@ class _Router:
             instructions=self._instructions(wired, outliving),
             chunks=chunks,
             uploads=uploads,
-            reads=tuple(access for access in needed.values() if access not in streamed),
+            reads=tuple(access for key, access in needed.items() if key not in streamed),
             downloads=downloads,
             keeps=tuple(keeps),
             drops=drops,
@@ -178,9 +178,25 @@ class _Router:
         for op, inputs, outputs in reversed(wired):
             frees = {access.key: access for access in (*inputs, *outputs) if access.key not in seen}
             seen.update(frees)
-            shared = tuple(self._reads[v.id] > 1 or v.id in self._results for v in op.inputs)
-            instructions.append(Instruction(op, inputs, outputs, shared, tuple(frees.values())))
+            chunked = any(access.axis is not None for access in inputs)
+            at_risk = tuple(
+                op.traits.may_write and (a.value.id in self._shared or (chunked and a.axis is None))
+                for a in inputs
+            )
+            instructions.append(Instruction(op, inputs, outputs, at_risk, tuple(frees.values())))
         return tuple(reversed(instructions))
+
+
+def _shared_values(graph: Graph) -> set[ValueId]:
+    """The values whose memory more than one reader may see. A kernel's result may be a view."""
+    reads = Counter(value.id for op in graph.operations for value in op.inputs)
+    shared = {key for key, count in reads.items() if count > 1} | {v.id for v in graph.results}
+    shared.update(value.id for value in graph.on_device)
+    for op in graph.operations:
+        sees_shared = not op.traits.may_write and any(value.id in shared for value in op.inputs)
+        if op.traits.is_kernel and (sees_shared or len(op.outputs) > 1):
+            shared.update(value.id for value in op.outputs)
+    return shared
 
 
 def _wire(group: Group, chunks: Chunking) -> list[_Wired]:

@@ -47,8 +47,8 @@ class Instruction:
     operation: Operation
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    shared: tuple[bool, ...]
-    """For each input, whether anything but this operation needs it."""
+    at_risk: tuple[bool, ...]
+    """For each input, whether the GPU body might write to it while something else needs it."""
     frees: tuple[Access, ...]
     """What the chunk no longer needs afterwards."""
 

@@ -13,6 +13,7 @@ from residency.core.costs import Costs, Machine
 from residency.core.errors import DeviceError, PlanError
 from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Graph
+from residency.planner.capacity import fits, refuse_too_large
 from residency.planner.cuts import choose_cuts
 from residency.planner.estimates import device_peaks, stage_seconds
 from residency.planner.grouping import Group, group_operations
@@ -41,8 +42,8 @@ def plan(graph: Graph, request: Request) -> Schedule:
         schedule = _fastest(graph, request)
     else:
         schedule = _schedule(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
-    if not _fits(schedule, machine):
-        raise _too_large(graph, schedule, request)
+    if not fits(schedule, machine):
+        refuse_too_large(graph, schedule, machine, strategy)
     return schedule
 
 
@@ -72,11 +73,11 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
     # No plan that uses the GPU beats the cost of starting one stage there.
     if candidates[0].seconds > machine.costs.stage_overhead:
         candidates.append(_schedule(graph, minimum_cut(graph, machine.costs), request))
-    best = min(candidates, key=lambda s: (not _fits(s, machine), s.seconds))
+    best = min(candidates, key=lambda s: (not fits(s, machine), s.seconds))
     on_gpu = candidates[1]
     if best.uses_gpu or not on_gpu.uses_gpu:
         return best
-    if _fits(on_gpu, machine):
+    if fits(on_gpu, machine):
         times = [format_seconds(schedule.seconds) for schedule in (best, on_gpu)]
         reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
     else:
@@ -115,11 +116,6 @@ def _groups(graph: Graph, placement: Placement, strategy: Strategy) -> list[Grou
     return group_operations(operations, sides, choose_cuts(operations, sides), alone)
 
 
-def _fits(schedule: Schedule, machine: Machine) -> bool:
-    memory = machine.gpu.memory if machine.gpu else None
-    return memory is None or schedule.peak_device_bytes <= memory
-
-
 def _refuse_gpu_only_steps(graph: Graph, request: Request) -> None:
     for step in graph.steps:
         if step.traits.only == "gpu":
@@ -130,28 +126,3 @@ def _refuse_gpu_only_steps(graph: Graph, request: Request) -> None:
                     "Choose another strategy, or give the kernel a body for each side with @k.gpu."
                 )
             raise DeviceError(f"{need}.\n{request.machine.missing}")
-
-
-def _too_large(graph: Graph, schedule: Schedule, request: Request) -> PlanError:
-    gpu = request.machine.gpu
-    assert gpu is not None and gpu.memory is not None
-    peaks = device_peaks(graph, schedule.stages, request.machine.depth)
-    stage = schedule.stages[peaks.index(schedule.peak_device_bytes)]
-    operations = [instruction.operation for instruction in stage.instructions]
-    uncut = [op for op in operations if op.traits.is_kernel and not op.traits.cuts]
-    if uncut:
-        way_out = (
-            f"{uncut[0].name} ({uncut[0].source}) cannot be cut. If its rows are independent, add "
-            'split=0. To run it on the host, add where="cpu".'
-        )
-    elif request.strategy in ("naive", "resident"):
-        way_out = f'Strategy "{request.strategy}" works on whole arrays. Use "streamed" or "auto".'
-    else:
-        way_out = (
-            "That counts its chunks, and the whole arrays that stay on the device between stages. "
-            'Lower chunk_bytes, pass the input in parts, or use strategy="cpu".'
-        )
-    return PlanError(
-        f"The stage with {', '.join(stage.steps)} needs {format_bytes(schedule.peak_device_bytes)} "
-        f"on the device, and {gpu.name} has {format_bytes(gpu.memory)}.\n{way_out}"
-    )

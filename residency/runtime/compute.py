@@ -10,7 +10,7 @@ import numpy as np
 from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.spec import Spec
-from residency.core.trees import map_leaves
+from residency.core.trees import leaves, map_leaves
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
 from residency.graph.recording import Fact
@@ -33,10 +33,6 @@ _ADVICE = {
 
 class MismatchError(KernelError):
     """A result is not what the plan expected of its operation."""
-
-    def __init__(self, message: str, operation: int | None = None) -> None:
-        super().__init__(message)
-        self.operation = operation
 
 
 class Surprise(Exception):
@@ -85,8 +81,8 @@ def _call(
     traits = operation.traits
     inputs = [live[access.key] for access in instruction.inputs]
     if traits.is_kernel:
-        pairs = zip(inputs, instruction.shared, strict=True)
-        inputs = [arrays.guarded(x, at_risk=shared and traits.may_write) for x, shared in pairs]
+        pairs = zip(inputs, instruction.at_risk, strict=True)
+        inputs = [arrays.guarded(x, at_risk=at_risk) for x, at_risk in pairs]
     try:
         return store.bodies[operation.id].call(arrays.side, inputs)
     except Exception as error:
@@ -145,9 +141,21 @@ def _surprise(operation: Operation, result: Any, arrays: Arrays) -> Surprise:
             if (array := owner.own(leaf)) is not None:
                 found.append((owner.side, array))
                 return Spec.of(array)
+        if arrays.side == "gpu" and any(arrays.own(part) is not None for part in _parts(leaf)):
+            raise KernelError(
+                f"{operation.name} ({operation.source}) returned a {type(leaf).__name__} that "
+                "holds device arrays, which cannot be downloaded from there.\n"
+                'Return them in a tuple, named tuple or dict, or declare it with where="cpu".'
+            )
         return leaf
 
     return Surprise(operation.id, Fact(map_leaves(spec_of, result)), found)
+
+
+def _parts(holder: object) -> list[Any]:
+    """What an object holds in its attributes."""
+    slots = [getattr(holder, name, None) for name in getattr(holder, "__slots__", ())]
+    return leaves([*getattr(holder, "__dict__", {}).values(), *slots])
 
 
 def _mismatch(instruction: Instruction, chunk: range, result: Any, arrays: Arrays) -> KernelError:
@@ -169,6 +177,5 @@ def _mismatch(instruction: Instruction, chunk: range, result: Any, arrays: Array
     return MismatchError(
         f"{operation.name} ({operation.source}) returned {describe(result)} "
         f"{_place(instruction, chunk, arrays)}, where the plan expects "
-        f"{describe(specs if len(specs) > 1 else specs[0])}.\n{fix}",
-        operation.id,
+        f"{describe(specs if len(specs) > 1 else specs[0])}.\n{fix}"
     )

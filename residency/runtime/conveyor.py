@@ -42,8 +42,8 @@ class Conveyor:
     def run(self) -> None:
         """Run the stage. However it ends, nothing is in flight afterwards."""
         device, store = self._device, self._store
-        uploader = Uploader(self._station, store.gate, self._pieces_to_upload())
-        downloader = Downloader(self._station, store.gate)
+        uploader = Uploader(self._station, self._stage, store.gate, self._pieces_to_upload())
+        downloader = Downloader(self._station, self._stage, store.gate)
         try:
             self._allocate()
             self._flow(uploader, downloader)
@@ -55,7 +55,8 @@ class Conveyor:
                     stream.synchronize()
                 self._in_flight.clear()
                 self._rings.clear()
-        store.host.update({lane.access.value.id: lane.host for lane in self._outbound})
+                landed, self._inbound, self._outbound = self._outbound, [], []
+        store.host.update({lane.access.value.id: lane.host for lane in landed})
         for value in self._stage.drops:
             del store.device[value.id]
 

@@ -12,6 +12,8 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from traceback import walk_tb
+from types import TracebackType
 from typing import Any, Self
 
 import dask.threaded
@@ -29,7 +31,7 @@ from residency.runtime.conveyor import Conveyor
 from residency.runtime.host import run_on_host
 from residency.runtime.station import COSTS, Station
 from residency.runtime.store import Store
-from residency.runtime.threads import task_pool
+from residency.runtime.threads import interruptible, scheduler_pool, task_pool
 
 
 @dataclass(slots=True)
@@ -47,7 +49,6 @@ class Execution:
 
     def __init__(self) -> None:
         self._store = Store()
-        self._held = contextlib.ExitStack()
         self._on_device: tuple[Station, Session] | None = None
         self._given: dict[ValueId, HostArray] = {}
         self._done: set[int] = set()
@@ -56,15 +57,14 @@ class Execution:
         self._host_seconds = 0.0
 
     def __enter__(self) -> Self:
+        self._store.gate.on_exit(self._store.clear)
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        with self._held:
-            try:
-                self._store.gate.close()
-            finally:
-                self._store.host.clear()
-                self._store.device.clear()
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        try:
+            self._store.gate.__exit__()
+        finally:
+            _forget_locals(traceback)
 
     @property
     def meter(self) -> Meter:
@@ -78,7 +78,7 @@ class Execution:
     def use(self, station: Station) -> None:
         """Hold this device for the rest of the run."""
         if self._on_device is None:
-            self._held.enter_context(station.lock)
+            self._store.gate.hold(station.lock)
             self._on_device = station, station.device.session(self.meter)
 
     def remaining(self, recording: Recording, graph: Graph) -> Graph:
@@ -104,8 +104,10 @@ class Execution:
         if len(stages) == 1 and len(stages[0].chunks) == 1:
             self._store.gate.call(self._run_stage, 0, stages[0], progress)
         elif stages:
+            self._store.gate.shield()
             tasks = self._tasks(stages, progress)
-            dask.threaded.get(tasks, list(tasks), pool=task_pool())
+            work = (dask.threaded.get, tasks, list(tasks))
+            interruptible(scheduler_pool().submit(*work, pool=task_pool()))
         self._done.update(i.operation.id for s in progress.stages.values() for i in s.instructions)
         return progress
 
@@ -170,3 +172,16 @@ class Execution:
                 stored[surprise.operation, place] = array
             return False
         return True
+
+
+def _forget_locals(traceback: TracebackType | None) -> None:
+    """Empty the runtime's frames in a traceback, and leave the user's for debugging.
+
+    They hold arrays, and futures that point back at the exception. That cycle would keep a failed
+    run's device memory until the next garbage collection.
+    """
+    for frame, _ in walk_tb(traceback):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("residency", "dask", "concurrent"):
+            with contextlib.suppress(RuntimeError):  # The frame is still running.
+                frame.clear()

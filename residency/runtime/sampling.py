@@ -12,14 +12,12 @@ from residency.core.errors import KernelError
 from residency.core.namespaces import xp
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Meter
-from residency.graph.calls import Body
-from residency.graph.samples import Sampler
+from residency.graph.calls import Body, Returns
+from residency.graph.samples import Sampler, shaped_like
 from residency.runtime.compute import add_advice, describe
 from residency.runtime.sides import HOST, Arrays, DeviceArrays
 from residency.runtime.station import Station
 from residency.runtime.threads import Gate
-
-Returned = Spec | tuple[Spec, ...]
 
 _PATTERN_LENGTH = 1021
 
@@ -27,31 +25,27 @@ _PATTERN_LENGTH = 1021
 def sampler(station: Callable[[], Station | None]) -> Sampler:
     """A sampler that asks for a station only for a kernel that cannot run on the host."""
 
-    def sample(kernel: str, body: Body, side: Side, specs: Sequence[Spec]) -> Returned | None:
-        gate = Gate()
+    def sample(kernel: str, body: Body, side: Side, specs: Sequence[Spec]) -> Returns | None:
         if side == "cpu":
-            return gate.call(_sample, kernel, body, specs, HOST)
+            return Gate().call(_sample, kernel, body, specs, HOST)
         if (opened := station()) is None:
             return None
-        device = opened.device
-        with opened.lock:
-            try:
-                work = (kernel, body, specs, DeviceArrays(device))
-                return opened.issue(gate, device.session(Meter()), _then_wait, opened, *work)
-            finally:
-                gate.close()
+        with Gate() as gate:
+            gate.hold(opened.lock)
+            work = (kernel, body, specs, DeviceArrays(opened.device))
+            return opened.issue(gate, opened.device.session(Meter()), _then_wait, opened, *work)
 
     return sample
 
 
-def _then_wait(station: Station, *work: Any) -> Returned:
+def _then_wait(station: Station, *work: Any) -> Returns:
     try:
         return _sample(*work)
     finally:
         station.device.compute.synchronize()
 
 
-def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returned:
+def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returns:
     """Integers are ones, which divide safely; failing that zeros, which index safely."""
     try:
         try:
@@ -75,7 +69,7 @@ def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> R
             f"({type(result).__module__}.{type(result).__name__}).\n"
             "Return arrays, with any mask filled, or remove split."
         )
-    return tuple(map(Spec.of, outputs)) if many else Spec.of(outputs[0])
+    return shaped_like(result, [Spec.of(output) for output in outputs])
 
 
 def _call(kernel: str, body: Body, samples: Sequence[HostArray], arrays: Arrays) -> Any:

@@ -13,13 +13,18 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from residency.core.crossings import Direction
 from residency.core.pieces import chunk_of, pieces
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import DeviceArray, Event, Tally
-from residency.planner.schedule import Transfer
+from residency.planner.schedule import Stage, Transfer
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import Gate, Job
+
+_ALIGNMENT = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,53 +58,81 @@ class Lane:
             start += part.size
 
 
+class Ring:
+    """The staging slots of one direction in one stage, each the size of its largest piece."""
+
+    def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
+        transfers = stage.uploads if direction == "up" else stage.downloads
+        chunk_bytes = (t.access.spec(stage.chunks.chunk_length).nbytes for t in transfers)
+        aligned = -(-max(chunk_bytes, default=0) // _ALIGNMENT) * _ALIGNMENT
+        self._slot_bytes = min(aligned, station.tuning.piece_bytes)
+        self.slots = min(sum(t.crossing.copies for t in transfers), station.tuning.slots)
+        self.turns = itertools.cycle(range(self.slots))
+        self._station, self._direction = station, direction
+
+    def view(self, slot: int, like: HostArray) -> HostArray:
+        """A slot as an array of this shape and dtype, in native byte order."""
+        memory = self._station.staging(self._direction, self.slots * self._slot_bytes)
+        start = slot * self._slot_bytes
+        return np.ndarray(like.shape, like.dtype.newbyteorder("="), memory, start)
+
+
 @dataclass(frozen=True, slots=True)
 class _Queued:
     chunk: int
     piece: Piece
     slot: int
     source: HostArray
-    fill: Job | None
+    fills: list[Job]
 
 
 class Uploader:
     """Sends a stage's pieces in order, with helpers filling slots ahead of the link."""
 
-    def __init__(self, station: Station, gate: Gate, source: Iterator[tuple[int, Piece]]) -> None:
+    def __init__(
+        self, station: Station, stage: Stage, gate: Gate, source: Iterator[tuple[int, Piece]]
+    ) -> None:
         """`source` gives each piece with the index of the first chunk that needs it."""
         self._station, self._gate, self._source = station, gate, source
+        self._ring = Ring(station, "up", stage)
         self._queue: deque[_Queued] = deque()
-        self._turns = itertools.cycle(range(station.tuning.slots))
         self._sent: dict[int, Event] = {}
 
     @property
     def jobs(self) -> list[Job]:
-        return [queued.fill for queued in self._queue if queued.fill is not None]
+        return [fill for queued in self._queue for fill in queued.fills]
 
     def send_through(self, chunk: int) -> Event:
         """Start the copies that chunks up to this one need. The event follows them."""
-        device = self._station.device
+        device, sent = self._station.device, None
         while self._top_up() and self._queue[0].chunk <= chunk:
             self._gate.check()
             queued = self._queue[0]
-            if queued.fill is not None:
-                queued.fill.join()
+            for fill in queued.fills:
+                fill.join()
             device.upload(queued.piece.device, queued.source, queued.piece.tally)
-            if queued.fill is not None:
-                self._sent[queued.slot] = device.uploads.record()
+            sent = self._sent[queued.slot] = device.uploads.record()
             self._queue.popleft()
-        return device.uploads.record()
+        return sent or device.uploads.record()
 
     def _top_up(self) -> bool:
         """Queue pieces until there is one for each slot. False if none are left at all."""
-        station = self._station
-        for chunk, piece in itertools.islice(self._source, station.tuning.slots - len(self._queue)):
-            slot, source, fill = next(self._turns), piece.host, None
+        station, ring = self._station, self._ring
+        for chunk, piece in itertools.islice(self._source, ring.slots - len(self._queue)):
+            slot = next(ring.turns)
+            source = piece.host if piece.direct else ring.view(slot, like=piece.host)
+            fills: list[Job] = []
+            self._queue.append(_Queued(chunk, piece, slot, source, fills))
             if not piece.direct:
-                source = station.slot("up", slot, like=piece.host)
-                work = (self._sent.get(slot), source, piece.host)
-                fill = Job(station.fillers, station.device, self._fill, *work)
-            self._queue.append(_Queued(chunk, piece, slot, source, fill))
+                sent = self._sent.get(slot)
+                parts = (
+                    station.tuning.parts
+                    if sent
+                    else max(station.tuning.parts, station.tuning.first_parts // (slot + 1))
+                )
+                for part in pieces(Spec.of(source), max(source.nbytes // parts, 2**20)):
+                    work = (sent, source[part], piece.host[part])
+                    fills.append(Job(station.fillers, station.device, self._fill, *work))
         return bool(self._queue)
 
     def _fill(self, sent: Event | None, slot: HostArray, host: HostArray) -> None:
@@ -111,9 +144,9 @@ class Uploader:
 class Downloader:
     """Receives pieces in order, with helpers draining slots behind the link."""
 
-    def __init__(self, station: Station, gate: Gate) -> None:
+    def __init__(self, station: Station, stage: Stage, gate: Gate) -> None:
         self._station, self._gate = station, gate
-        self._turns = itertools.cycle(range(station.tuning.slots))
+        self._ring = Ring(station, "down", stage)
         self._drains: dict[int, Job] = {}
 
     @property
@@ -126,10 +159,10 @@ class Downloader:
         if piece.direct:
             device.download(piece.host, piece.device, piece.tally)
             return
-        slot = next(self._turns)
+        slot = next(self._ring.turns)
         if slot in self._drains:
             self._drains[slot].join()
-        target = station.slot("down", slot, like=piece.host)
+        target = self._ring.view(slot, like=piece.host)
         device.download(target, piece.device, piece.tally)
         work = (device.downloads.record(), piece.host, target)
         self._drains[slot] = Job(station.drainers, device, self._drain, *work)

@@ -16,7 +16,7 @@ from residency.core.spec import HostArray
 from residency.core.units import MIB, format_bytes
 from residency.devices.protocol import Device, Session
 from residency.runtime.pinned import Block, ResultPool, host_memory
-from residency.runtime.threads import CORES, Gate
+from residency.runtime.threads import CORES, Gate, interruptible
 
 T = TypeVar("T")
 
@@ -27,16 +27,18 @@ COSTS = Costs(threads=CORES)
 class Tuning:
     """The conveyor's dimensions."""
 
-    piece_bytes: int = 8 * MIB
+    piece_bytes: int = 32 * MIB
     """The largest single copy, and the size of a staging slot."""
-    slots: int = 16
+    slots: int = 14
     """Staging slots in each direction."""
     helpers: int = min(CORES, 14)
     """Threads that copy to or from staging, in each direction."""
-    depth: int = 6
+    depth: int = 8
     """Chunks on the device at once."""
-    lead: int = 2
+    lead: int = 1
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
+    first_parts: int = 1
+    parts: int = 1
     smallest_pooled: int = 4 * MIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
@@ -46,7 +48,7 @@ class Station:
         self.device = device
         self.tuning = tuning = tuning or Tuning()
         self.machine = Machine(COSTS, device.gpu, tuning.piece_bytes, tuning.depth)
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         threads = functools.partial(ThreadPoolExecutor, initializer=device.bind_thread)
         self._issuer = threads(1, "residency-issue")
         self.fillers = threads(tuning.helpers, "residency-fill")
@@ -69,22 +71,22 @@ class Station:
             with session.issuing():
                 return function(*args)
 
-        return self._issuer.submit(gate.admit, issuing).result()
+        return interruptible(self._issuer.submit(gate.admit, issuing))
 
-    def slot(self, direction: Direction, index: int, like: HostArray) -> HostArray:
-        """A staging slot, viewed as an array of this shape and dtype in native byte order."""
-        size = self.tuning.piece_bytes
-        if direction not in self._staging:
-            block = Block(self.tuning.slots * size)
+    def staging(self, direction: Direction, nbytes: int) -> HostArray:
+        """At least this much pinned memory. Whatever it gave before must be out of use."""
+        if direction not in self._staging or self._staging[direction].nbytes < nbytes:
+            self._staging.pop(direction, None)
+            most = self.tuning.slots * self.tuning.piece_bytes
+            block = Block(min(1 << (nbytes - 1).bit_length(), most))
             block.pin(self.device, self.fillers)
             if not block.pinned:
                 raise DeviceError(
                     f"The system refused to pin {format_bytes(block.nbytes)} of host memory for "
-                    'staging.\nFree some memory, or use strategy="cpu".'
+                    'staging.\nFree some memory, lower chunk_bytes, or use strategy="cpu".'
                 )
             self._staging[direction] = block
-        raw = self._staging[direction].memory[index * size : index * size + like.nbytes]
-        return raw.view(like.dtype.newbyteorder("=")).reshape(like.shape)
+        return self._staging[direction].memory
 
     def release(self) -> None:
         """Free the staging memory, and the pooled blocks that no result is using."""

@@ -21,3 +21,7 @@ class Store:
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
     gate: Gate = field(default_factory=Gate)
     meter: Meter = field(default_factory=Meter)
+
+    def clear(self) -> None:
+        self.host.clear()
+        self.device.clear()

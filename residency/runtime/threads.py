@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import os
+import signal
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
 
 from dask.system import CPU_COUNT
 
@@ -20,16 +22,18 @@ T = TypeVar("T")
 #: The cores that affinity and container limits allow.
 CORES: int = CPU_COUNT
 
+_SIGNAL_POLL_SECONDS = 0.05
+_MOST_CONCURRENT_RUNS = 256
+
 
 class CancelledError(Exception):
     """Unwinds work whose run has ended. Nobody is waiting for it, so users never see it."""
 
 
 class Gate:
-    """All of a run's work on other threads passes through here.
+    """All of a run's work on other threads passes through here, so that it can be stopped.
 
-    Ctrl-C can strike the caller between any two lines, even before it has stored the future of a
-    job that it submitted. So a run waits for the gate to empty rather than for its futures.
+    Leaving the `with` block stops that work at its next check, and waits for it.
     """
 
     def __init__(self) -> None:
@@ -38,13 +42,53 @@ class Gate:
         self._changed = threading.Condition()
         self._inside = 0
         self._closed = False
+        self._handler: Any = None
+        self._interrupts: list[BaseException] = []
+        self._held = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._closed = True
+        try:
+            with self._held, self._changed:
+                self._changed.wait_for(lambda: not self._inside)
+        finally:
+            if self._handler is not None:
+                signal.signal(signal.SIGINT, self._handler)
+        if self._interrupts:
+            raise self._interrupts.pop() from None
+
+    def shield(self) -> None:
+        """From now on Ctrl-C stops the work, and is raised only when the block ends.
+
+        Raised at once, it could land between taking a lock and arranging to release it, here or
+        inside a thread pool, and every later run would hang.
+        """
+        if self._handler is None and threading.current_thread() is threading.main_thread():
+            handler = signal.getsignal(signal.SIGINT)
+            if callable(handler):
+                self._handler = handler
+                signal.signal(signal.SIGINT, self._on_interrupt)
+
+    def hold(self, lock: threading.RLock) -> None:
+        """Wait for `lock`, and keep it until the run's work has stopped."""
+        self.shield()
+        while not lock.acquire(timeout=_SIGNAL_POLL_SECONDS):
+            self.check()
+        self._held.callback(lock.release)
+
+    def on_exit(self, function: Callable[[], object]) -> None:
+        """Call `function` once the run's work has stopped."""
+        self._held.callback(function)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` with the context of the run's caller, such as its `np.errstate`."""
         return self._context.copy().run(function, *args)
 
     def admit(self, function: Callable[..., T], *args: Any) -> T:
-        """Like `call`, for other threads: `close` waits until it returns."""
+        """Like `call`, for other threads: the block does not end until it has returned."""
         with self._changed:
             self.check()
             self._inside += 1
@@ -59,19 +103,19 @@ class Gate:
         if self._closed:
             raise CancelledError
 
-    def close(self) -> None:
-        """Stop the work at its next check, and wait for that. Another Ctrl-C waits too."""
-        self._closed = True
-        interrupt = None
-        while True:
-            try:
-                with self._changed:
-                    self._changed.wait_for(lambda: not self._inside)
-                break
-            except KeyboardInterrupt as error:
-                interrupt = error
-        if interrupt is not None:
-            raise interrupt
+    def _on_interrupt(self, number: int, frame: object) -> None:
+        try:
+            self._handler(number, frame)
+        except BaseException as interrupt:
+            self._interrupts[:] = [interrupt]
+            self._closed = True
+
+
+def interruptible(future: Future[T]) -> T:
+    """A future's result. Ctrl-C may land on any thread, and then only a timeout wakes this one."""
+    while not wait([future], timeout=_SIGNAL_POLL_SECONDS).done:
+        pass
+    return future.result()
 
 
 class Job:
@@ -102,6 +146,12 @@ def join_all(jobs: Iterable[Job]) -> None:
 
 
 @functools.cache
+def scheduler_pool() -> ThreadPoolExecutor:
+    """Runs Dask's scheduler, whose own waits would keep the caller from seeing Ctrl-C."""
+    return ThreadPoolExecutor(_MOST_CONCURRENT_RUNS, "residency-scheduler")
+
+
+@functools.cache
 def task_pool() -> ThreadPoolExecutor:
     """Runs Dask's tasks. They mostly wait, for the chunk pool or a device's issuing thread."""
     return ThreadPoolExecutor(CORES + 1, "residency-task")
@@ -117,5 +167,6 @@ def in_forked_children(function: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=function)
 
 
+in_forked_children(scheduler_pool.cache_clear)
 in_forked_children(task_pool.cache_clear)
 in_forked_children(chunk_pool.cache_clear)
