@@ -1,6 +1,7 @@
 """What the runtime relies on, held against both devices."""
 
 import contextlib
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -131,3 +132,26 @@ def test_memory_is_metered(bench):
 def test_capacity_is_finite(bench):
     with pytest.raises(MemoryError):
         bench.device.empty(rs.Spec(bench.device.gpu.memory + 1, "u1"))
+
+
+def set_real_part(x):
+    z = rs.xp(x).zeros(x.shape, np.complex64)
+    z.real = x
+    return z
+
+
+@pytest.mark.parametrize(
+    "idiom",
+    [
+        lambda x: x * rs.xp(x).mgrid[:4, :6][0],
+        lambda x: rs.xp(x).r_[x[0], x[1]],
+        lambda x: x + (rs.xp(x).random.default_rng(0).random(x.shape) < 2),
+        lambda x: rs.scipy(x).sparse.csr_matrix(x) @ x[0],
+        lambda x: rs.xp(x).add.reduce(x, axis=1),
+        lambda x: x.astype(rs.xp(x).float64) * rs.xp(x).finfo(x.dtype).bits,
+        lambda x: copy.deepcopy(x) * len(f"{x.mean():.3f}"),
+        set_real_part,
+    ],
+)
+def test_idioms_that_serve_both_sides(bench, idiom):
+    assert_same(bench.down(idiom(bench.up(numbers(4, 6)))), idiom(numbers(4, 6)))

@@ -1,10 +1,12 @@
 """Declaring kernels, and what their options mean in a run."""
 
 import collections
+import ctypes
 import functools
 
 import numpy as np
 import pytest
+import skimage.transform
 
 import residency as rs
 from tests.helpers import STRATEGIES, add_one, assert_same, check, double, moved, notes, numbers
@@ -80,6 +82,32 @@ def test_results_may_change_rank_and_move_the_axis(streamed):
 
 def test_a_short_axis_is_not_mistaken_for_a_new_one(streamed):
     check(rs.kernel(lambda x: np.stack([x, -x]), split=True), numbers(2, 50), **streamed)
+
+
+@pytest.mark.parametrize("count", range(2, 14))
+def test_a_new_axis_as_long_as_the_sample_is_told_apart(count):
+    scales = rs.kernel(lambda x: np.stack([x * n for n in range(count)]), split=0)
+    check(scales, numbers(10 * count, 4), strategy="cpu", chunk_bytes=16 * count)
+
+
+def test_equal_lengths_in_a_declared_result_are_told_apart(streamed):
+    total = rs.kernel(lambda x: x.sum(axis=0), split=(1, 2), returns=rs.Spec((8, 8), "f4"))
+    check(total, numbers(3, 8, 8), **streamed)
+
+
+def test_a_library_that_insists_on_writable_input_gets_a_copy():
+    rotate = rs.kernel(lambda image: skimage.transform.rotate(image, 10), where="cpu")
+    frames = rs.kernel(lambda stack: np.stack([rotate(image) for image in stack]), split=0)
+    check(lambda x, stack: (rotate(x), frames(stack)), numbers(9, 9), numbers(4, 9, 9))
+
+
+def test_a_sample_shows_a_write_that_ignores_the_read_only_flag():
+    def sneaky(x):
+        ctypes.memset(x.ctypes.data, 0, x.nbytes)
+        return x
+
+    with pytest.raises(rs.KernelError, match="wrote to an input"):
+        rs.pipeline(rs.kernel(sneaky, split=True))(numbers(3))
 
 
 def test_a_named_tuple_keeps_its_names(streamed):

@@ -179,8 +179,17 @@ def test_a_constant_refilled_while_tracing():
         return x
 
     check(work, numbers(5, 5))
-    with pytest.raises(rs.TraceError, match="changed constant1 after using it"):
-        rs.pipeline(work)(numbers(1024, 1024))
+    check(work, numbers(1024, 1024))
+
+
+def test_a_constant_crosses_once_and_a_read_only_one_is_not_copied(device):
+    weights, seen = numbers(9), []
+    spy = rs.kernel(lambda x, w: seen.append(w) or x * w, where="cpu")
+    run = check(lambda x: x * weights + weights, numbers(9), strategy="resident", device=device)
+    assert run.crossings.uploads == 2
+    weights.flags.writeable = False
+    rs.pipeline(lambda x: spy(x, weights))(numbers(9))
+    assert np.shares_memory(seen[0], weights)
 
 
 @pytest.mark.parametrize(
@@ -201,6 +210,15 @@ def test_a_constant_refilled_while_tracing():
 def test_anything_else_says_how_to_wrap_it(use):
     with pytest.raises(rs.TraceError, match=r"@rs\.kernel"):
         rs.pipeline(use)(numbers(3))
+
+
+def test_shape_functions_need_no_data():
+    check(lambda x: x * np.shape(x)[0] + np.ndim(x) + np.size(x) + x.itemsize, numbers(3, 2))
+
+
+def test_adding_into_a_numpy_array_says_to_assign():
+    with pytest.raises(rs.TraceError, match=r"total = total \+ x"):
+        rs.pipeline(lambda x: np.zeros(3).__iadd__(x))(numbers(3))
 
 
 def test_a_name_for_an_overwritten_value_is_refused():

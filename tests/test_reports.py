@@ -108,6 +108,12 @@ def test_compare_raises_when_strategies_disagree(faulty, device):
         rs.pipeline(faulty, device=device, chunk_bytes=64).compare(numbers(99))
 
 
+def test_compare_sees_a_few_wrong_elements_at_chunk_borders(device):
+    blur = rs.kernel(lambda x: rs.scipy(x).ndimage.uniform_filter1d(x, 3), split=0)
+    with pytest.raises(rs.VerificationError, match='"naive" and "streamed" disagree: 2 of'):
+        rs.pipeline(blur, device=device, chunk_bytes="1MiB").compare(np.arange(2.0**18) % 2)
+
+
 def test_compare_leaves_out_what_cannot_run():
     on_gpu = rs.kernel(lambda x: x + 1, split=True, where="gpu")
     small = Station(SimulatedDevice(capacity=2**16))
@@ -118,7 +124,9 @@ def test_compare_leaves_out_what_cannot_run():
 
 def test_agreement_allows_rounding_and_nothing_more():
     def agreement(left, right, tolerance=1e-4):
-        return check_agreement(("a", "b"), np.array(left), np.array(right), tolerance)
+        return check_agreement(
+            ("a", "b"), np.array(left), np.array(right), tolerance, same_sides=True
+        )
 
     assert agreement([1.0, 2.0, 1e-9, np.nan, np.inf], [1.00001, 2.0, 0, np.nan, np.inf]) == []
     for wrong in ([1.0, 2.1], [1.0, np.nan], [1.0, np.inf], [1.0], [1, 2]):

@@ -4,13 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.errors import InputError, TraceError
-from residency.core.spec import ARRAY_KINDS, HostArray
-from residency.core.units import MIB
-
-_LARGEST_SNAPSHOT = 1 * MIB
-#: Where a large constant is probed, as fractions of its size. A regular stride could miss columns.
-_PROBES = np.modf(np.arange(1024) * (5**0.5 - 1) / 2)[0]
+from residency.core.errors import InputError
+from residency.core.spec import ARRAY_KINDS, HostArray, storage_of
 
 
 def looks_like_array(leaf: Any) -> bool:
@@ -61,33 +56,13 @@ def _objection(name: str, array: Any) -> str:
     return ""
 
 
-class Constant:
-    """An array that a pipeline uses without taking it as an argument.
+def snapshot(array: HostArray) -> HostArray:
+    """`array` as it is now. Kernels run later, and the pipeline's function may refill it first."""
+    can_change = array.flags.writeable or storage_of(array).flags.writeable
+    return array.copy() if can_change else array
 
-    Kernels run after the pipeline's function has returned, and the function may refill the array
-    in between. A small one is therefore copied. Copying a large one would cost more than the run,
-    so it is only probed for changes.
-    """
 
-    def __init__(self, name: str, original: Any) -> None:
-        self._name = name
-        self._original = original
-        self._live = host_array(name, original)
-        self._copied = self._live.nbytes <= _LARGEST_SNAPSHOT
-        self._seen = self._look()
-        self.array = self._live.copy() if self._copied else self._live
-
-    def is_current(self) -> bool:
-        """Whether `array` still has the original's contents. Raises if those are lost."""
-        current = self._look() == self._seen
-        if not current and not self._copied:
-            raise TraceError(
-                f"The pipeline changed {self._name} after using it, and kernels run only once the "
-                "pipeline's function has returned.\nMake a new array instead of writing into it."
-            )
-        return current
-
-    def _look(self) -> bytes:
-        if self._copied:
-            return self._live.tobytes()
-        return self._live.flat[(_PROBES * self._live.size).astype(np.intp)].tobytes()
+def same_bits(first: HostArray, second: HostArray) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return np.array_equal(np.ravel(first).view(np.uint8), np.ravel(second).view(np.uint8))

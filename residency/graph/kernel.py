@@ -20,8 +20,8 @@ from residency.graph.calls import Arguments, Body, Description, Returns, values_
 from residency.graph.closures import as_of_now
 from residency.graph.context import user_line
 from residency.graph.nodes import Traits, Value
-from residency.graph.samples import Memory, Outputs, Samples, as_tuple, locate
-from residency.graph.splits import Split, SplitOption, cuts_along
+from residency.graph.samples import Memory, Outputs, Samples, as_tuple
+from residency.graph.splits import Split, SplitOption, cuts_along, locate
 from residency.graph.symbolic import tracer_for
 
 

@@ -20,7 +20,7 @@ from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves, map_leaves, map_named_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description, values_in
 from residency.graph.elementwise import Elementwise
-from residency.graph.inputs import Constant, is_plain_array, looks_like_array
+from residency.graph.inputs import host_array, is_plain_array, looks_like_array, same_bits, snapshot
 from residency.graph.nodes import Graph, Operation, Value, ValueId
 from residency.graph.samples import Samples
 from residency.graph.steps import build_graph, numbered
@@ -58,7 +58,8 @@ class Recording:
         """The operations whose outputs come from an earlier trace's sample."""
         self._calls: list[_Call] = []
         self._guess_behind: dict[int, int] = {}
-        self._constants: dict[int, tuple[Constant, Value]] = {}
+        #: By id: the object itself, which keeps that id taken; its snapshot; and its value.
+        self._constants: dict[int, tuple[object, HostArray, Value]] = {}
         self._names: Counter[str] = Counter()
         self._is_revision = False
 
@@ -79,7 +80,12 @@ class Recording:
         args, kwargs = given
         if isinstance(callee, Elementwise):
             if not values_in(args):  # Its operands turned out to be plain, so it needs no plan.
-                result = callee.evaluate(*args)
+                try:
+                    result = callee.evaluate(*args)
+                except Exception as error:
+                    kinds = ", ".join(type(arg).__name__ for arg in args)
+                    error.add_note(f"Raised at {source}, on what kernels returned ({kinds}).")
+                    raise
                 self._calls.append(_Call(callee, Arguments(args, {}), source, result, None, None))
                 return result
             args = [_operand(arg) for arg in args]
@@ -97,8 +103,6 @@ class Recording:
 
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
-        for constant, _ in self._constants.values():
-            constant.is_current()
 
     def graph(self) -> Graph:
         return build_graph(list(self.operations.values()), values_in(self.result))
@@ -193,14 +197,15 @@ class Recording:
         """An array that is not symbolic becomes an input. Other leaves stay as they are."""
         if isinstance(leaf, Value | Spec) or not looks_like_array(leaf):
             return leaf
+        name = f"constant{len(self._constants) + 1}"
+        array = host_array(name, leaf)
         known = self._constants.get(id(leaf))
-        if known is None or not known[0].is_current():
-            name = f"constant{len(self._constants) + 1}"
-            constant = Constant(name, leaf)
-            if known is not None:  # Kept, under another key, so that the numbering goes on.
-                self._constants[id(known[0])] = known
-            known = self._constants[id(leaf)] = (constant, self.add_input(name, constant.array))
-        return known[1]
+        if known is None or not (
+            np.may_share_memory(known[1], array) or same_bits(known[1], array)
+        ):
+            held = snapshot(array)
+            known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
+        return known[2]
 
 
 def _operand(arg: Any) -> Any:

@@ -17,7 +17,7 @@ from residency.core.trees import named_leaves
 from residency.core.units import MIB
 from residency.graph.calls import Arguments, Body, Returns
 from residency.graph.nodes import Value
-from residency.graph.splits import Axis
+from residency.graph.splits import Axis, fitting_places, locate
 
 Sampler = Callable[[str, Body, Side, Sequence[Spec]], Returns | None]
 """Calls a named kernel on arrays of these specs, and describes the result.
@@ -65,9 +65,11 @@ class Samples:
             self._taken.add((id(memory), key))
         return outputs, False
 
-    def _take(self, kernel: str, body: Body, side: Side, axes: Sequence[Axis]) -> Outputs | None:
+    def _take(
+        self, kernel: str, body: Body, side: Side, axes: Sequence[Axis], avoid: Sequence[int] = ()
+    ) -> Outputs | None:
         specs = [value.spec for value in body.arguments.values]
-        lengths = _sample_lengths(specs, axes)
+        lengths = _sample_lengths(specs, axes, avoid)
         for axis, length in zip(axes, lengths, strict=True):
             specs = [resized(spec, at, length) for spec, at in zip(specs, axis.inputs, strict=True)]
         if any(spec.size == 0 for spec in specs):
@@ -76,6 +78,9 @@ class Samples:
         if result is None:
             return None
         sampled = as_tuple(result)
+        if not avoid and any(len(fitting_places(spec, axes, lengths)) > 1 for spec in sampled):
+            # The kernel makes an axis of its own, which happens to be as long as the sample's.
+            return self._take(kernel, body, side, axes, avoid=lengths)
         places = locate(kernel, sampled, axes, lengths)
         full = list(sampled)
         for axis, place in zip(axes, places, strict=True):
@@ -95,19 +100,9 @@ def shaped_like(result: object, specs: Sequence[Spec]) -> Returns:
     return make(specs)
 
 
-def locate(
-    kernel: str, outputs: Sequence[Spec], axes: Sequence[Axis], lengths: Sequence[int]
-) -> tuple[tuple[int, ...], ...]:
-    """Each axis's place in each output of a call whose inputs had `lengths` along those axes."""
-    return tuple(
-        tuple(axis.locate(kernel, output, length) for output in outputs)
-        for axis, length in zip(axes, lengths, strict=True)
-    )
-
-
-def _sample_lengths(specs: Sequence[Spec], axes: Sequence[Axis]) -> list[int]:
+def _sample_lengths(specs: Sequence[Spec], axes: Sequence[Axis], avoid: Sequence[int]) -> list[int]:
     """Short lengths unlike any other in the call, so that each axis is recognized in the result."""
-    used = {length for spec in specs for length in spec.shape}
+    used = {length for spec in specs for length in spec.shape} | set(avoid)
     slices = list(specs)
     for axis in axes:
         slices = [resized(spec, at, 1) for spec, at in zip(slices, axis.inputs, strict=True)]
@@ -115,7 +110,7 @@ def _sample_lengths(specs: Sequence[Spec], axes: Sequence[Axis]) -> list[int]:
     unused = [length for length in (sorted(_LENGTHS) if costly else _LENGTHS) if length not in used]
     lengths = []
     for axis, offered in zip(axes, itertools.chain(unused, itertools.repeat(2)), strict=False):
-        may_grow = axis.length == 0 or (axis.length > 1 and not costly)
+        may_grow = axis.length == 0 or (axis.length > 1 and (bool(avoid) or not costly))
         lengths.append(offered if may_grow else min(offered, axis.length))
     return lengths
 

@@ -26,21 +26,41 @@ class Axis:
     number: int
     length: int
     inputs: tuple[int | None, ...]
-    in_output: tuple[int, ...]
-    """Where it may lie in an output, likeliest first. Negatives count from the right."""
+    in_output: tuple[int, int]
+    """Where it lies in an output: as declared, and else counted from the other end."""
 
-    def locate(self, kernel: str, output: Spec, length: int) -> int:
-        """This axis in an output of a call whose inputs had `length` along it."""
-        for place in self.in_output:
-            if -output.ndim <= place < output.ndim and output.shape[place] == length:
-                return place % output.ndim
-        raise KernelError(
-            f"{kernel} may be cut along axis {self.number}, but for length {length} there it "
-            f"returns {output}, whose axis {self.in_output[0]} does not have that length.\n"
-            "A kernel that is cut gives one result slice for each input slice. If the axis moves, "
-            f"write split={{{self.number}: its place in the result}}. If the kernel reduces or "
-            "resizes that axis, leave it out of split."
-        )
+
+def fitting_places(
+    output: Spec, axes: Sequence[Axis], lengths: Sequence[int]
+) -> list[tuple[int, ...]]:
+    """Each way that the axes may lie in an output of a call that had `lengths` along them."""
+    ways: list[tuple[int, ...]] = []
+    for way in zip(*(axis.in_output for axis in axes), strict=True):
+        if all(-output.ndim <= place < output.ndim for place in way):
+            places = tuple(place % output.ndim for place in way)
+            found = [output.shape[place] for place in places]
+            if found == list(lengths) and len(set(places)) == len(places) and places not in ways:
+                ways.append(places)
+    return ways
+
+
+def locate(
+    kernel: str, outputs: Sequence[Spec], axes: Sequence[Axis], lengths: Sequence[int]
+) -> tuple[tuple[int, ...], ...]:
+    """Each axis's place in each output of a call that had `lengths` along those axes."""
+    by_output = []
+    for output in outputs if axes else ():
+        if not (ways := fitting_places(output, axes, lengths)):
+            pairs = zip(axes, lengths, strict=True)
+            given = ", ".join(f"length {length} along axis {axis.number}" for axis, length in pairs)
+            raise KernelError(
+                f"{kernel} does not keep the axes in its split: for {given}, it returns {output}.\n"
+                "A kernel that is cut gives one result slice for each input slice. If the axis "
+                "moves, write split={its place in the input: its place in the result}. If the "
+                "kernel reduces or resizes an axis, leave it out of split."
+            )
+        by_output.append(ways[0])
+    return tuple(zip(*by_output, strict=True))
 
 
 def cuts_along(axes: Sequence[Axis], places: Sequence[tuple[int, ...]]) -> tuple[Cut, ...]:
@@ -89,7 +109,8 @@ class Split:
             places = [place if (place := number - rank + own) >= 0 else None for own in ranks]
             length, places = _line_up(kernel, number, inputs, places)
             either = (axis, number - rank if axis >= 0 else number)
-            axes.append(Axis(number, length, tuple(places), either if moved is None else (moved,)))
+            in_output = either if moved is None else (moved, moved)
+            axes.append(Axis(number, length, tuple(places), in_output))
         return sorted(axes, key=lambda axis: axis.number)
 
 

@@ -88,12 +88,21 @@ class Symbol:
     def size(self) -> int:
         return self._spec("size").size
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
     def __len__(self) -> int:
         if not self.shape:
             raise TraceError(f"{self._value.name} has no axes, so it has no length.")
         return self.shape[0]
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True, **others: Any) -> Any:
+        if others:
+            self._refuse(f"astype with {next(iter(others))}=", "x.astype(...)")
+        known = self._tracer.recording.guess_behind(self._value) is None
+        if not copy and known and self.dtype == dtype:
+            return self
         return self._tracer.call(elementwise.cast_to(Spec((), dtype).dtype), [self], {})
 
     def copy(self) -> Symbol:
@@ -104,15 +113,22 @@ class Symbol:
         dtype = kwargs.pop("dtype", None)
         if method != "__call__":
             self._refuse(f"{name}.{method}", f"{name}.{method}(x)")
+        if "out" in kwargs:
+            raise TraceError(
+                f"{name} cannot store {self._value.name}, which is symbolic, in a given array "
+                f"({user_line()}).\nAssign the result instead, as in total = total + x."
+            )
         if ufunc.signature or kwargs:
             what = f"{name} with {next(iter(kwargs))}=" if kwargs else name
             self._refuse(what, f"{name}(x, ...)")
         callee = elementwise.ufunc_call(ufunc, None if dtype is None else np.dtype(dtype))
         return self._tracer.call(callee, inputs, {})
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in (np.shape, np.ndim, np.size) and len(args) == 1 and not kwargs:
+            return getattr(self, function.__name__)
         name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
-        self._refuse(name, f"{name}(x, ...)")
+        return self._refuse(name, f"{name}(x, ...)")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self._refuse("Conversion to a NumPy array", "the_function(x)")
@@ -122,6 +138,15 @@ class Symbol:
             raise AttributeError(f"A symbolic value has no attribute {name!r}.")
         use = f"x.{name}(...)" if callable(getattr(np.ndarray, name)) else f"x.{name}"
         self._refuse(f".{name}", use, _MissingAttributeError)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        culprit = self._tracer.recording.guess_behind(self._value)
+        if culprit is not None and culprit.outputs == (self._value,):
+            hint = (
+                f"If {culprit.name} returns a tuple, unpack it (a, b = ...) or declare returns=.\n"
+            )
+            self._refuse("Indexing", "x[...]", hint=hint)
+        self._refuse("Indexing", "x[...]")
 
     def __iter__(self) -> Iterator[Symbol]:
         """Serves `a, b = kernel(x)`, where only the unpacking tells how many results there are."""
@@ -153,12 +178,14 @@ class Symbol:
             f"returns=rs.{culprit.outputs[0].spec!r}, with a tuple of them for several results."
         )
 
-    def _refuse(self, what: str, use: str, error: type[TraceError] = TraceError) -> NoReturn:
+    def _refuse(
+        self, what: str, use: str, error: type[TraceError] = TraceError, hint: str = ""
+    ) -> NoReturn:
         self._tracer.value_of(self)
         raise error(
             f"{what} is not available on {self._value.name} ({user_line()}), which is symbolic: "
             "it has no data while the pipeline is traced.\n"
-            "Wrap that part as a kernel, and call it from the pipeline:\n\n"
+            f"{hint}Wrap that part as a kernel, and call it from the pipeline:\n\n"
             f"    @rs.kernel\n    def step(x):\n        return {use}"
         )
 
@@ -200,7 +227,7 @@ def _add_special_methods() -> None:
         methods[stem] = _refusal(f"{stem}()", f"{stem}(x)")
     methods["index"] = _refusal("Use as an integer", "int(x)")
     methods["bool"] = _refusal("A truth test (if, while, and, or)", "a if x else b")
-    methods["getitem"] = methods["setitem"] = _refusal("Indexing", "x[...]")
+    methods["setitem"] = _refusal("Assignment to an index", "changed_copy_of(x)")
     methods["matmul"] = methods["rmatmul"] = _refusal("@", "x @ ...")
     for stem, method in methods.items():
         setattr(Symbol, f"__{stem}__", method)

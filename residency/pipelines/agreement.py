@@ -18,6 +18,7 @@ from residency.graph.inputs import is_plain_array
 _COMPARED_AT_ONCE = 4 * MIB
 #: The share of elements that a different rounding may push over a threshold or a cast's edge.
 _STRAYS = 1e-4
+_STRAY_CAUSES = "Rounding at a threshold can explain so few, and so can a wrong split."
 
 
 def tolerance_for(dtypes: Iterable[np.dtype[Any]]) -> float:
@@ -27,7 +28,7 @@ def tolerance_for(dtypes: Iterable[np.dtype[Any]]) -> float:
 
 
 def check_agreement(
-    names: tuple[str, str], expected: Any, found: Any, tolerance: float
+    names: tuple[str, str], expected: Any, found: Any, tolerance: float, *, same_sides: bool
 ) -> list[str]:
     """Raise unless two results agree. Gives a remark on anything short of full agreement."""
     prefix = f'Strategies "{names[0]}" and "{names[1]}"'
@@ -46,10 +47,12 @@ def check_agreement(
             raise _disagreement(prefix, f"{name} is {Spec.of(left)} against {Spec.of(right)}")
         strays, example = _differences(left, right, tolerance)
         summary = f"{strays:,} of {left.size:,} elements of {name} differ ({example})"
-        if strays > (_STRAYS * left.size if tolerance else 0):
+        # A few wrong floats on the same sides are what a wrong split leaves at chunk borders.
+        excusable = tolerance and not (same_sides and left.dtype.kind in "fc")
+        if strays > (_STRAYS * left.size if excusable else 0):
             raise _disagreement(prefix, summary)
         if strays:
-            remarks.append(f"{prefix}: {summary}. Rounding at a threshold can explain so few.")
+            remarks.append(f"{prefix}: {summary}. {_STRAY_CAUSES}")
     return remarks
 
 

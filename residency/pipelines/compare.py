@@ -27,6 +27,7 @@ def compare(call: Call) -> Comparison:
 
     rows: dict[str, Measurement] = {}
     remarks: list[str] = []
+    caveats: list[str] = []
     refusals: list[PlanError] = []
     reference: Run | None = None
     for strategy in _STRATEGIES:
@@ -41,7 +42,9 @@ def compare(call: Call) -> Comparison:
             reference = run
         else:
             names = (reference.plan.strategy, strategy)
-            remarks += check_agreement(names, reference.result, run.result, tolerance)
+            same_sides = reference.plan.placement == run.plan.placement
+            results = (reference.result, run.result)
+            caveats += check_agreement(names, *results, tolerance, same_sides=same_sides)
         row = Measurement(
             crossings=run.crossings,
             seconds=run.seconds,
@@ -55,10 +58,10 @@ def compare(call: Call) -> Comparison:
 
     gpu = machine_for(call.options.device).gpu
     assert gpu is not None
-    verdict = ["The strategies' results agree."]
+    verdict = [f"The strategies' results agree{', except as noted below' * bool(caveats)}."]
     if gpu.modelled:
         verdict.append("Crossings are observed. Times are modelled, not measured: no GPU ran.")
-    remarks = [" ".join(verdict), *dict.fromkeys(remarks)]
+    remarks = [" ".join(verdict), *dict.fromkeys(caveats), *remarks]
     return Comparison(f"{call.title}\non {gpu.name}", rows, remarks, gpu.modelled)
 
 

@@ -11,6 +11,7 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
+from residency.graph.calls import Body
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
 from residency.graph.recording import Fact
@@ -57,6 +58,16 @@ def compute_chunk(
             del live[access.key]
 
 
+def call_body(body: Body, side: Side, inputs: list[Any]) -> Any:
+    """Call an operation. Compiled code often wants a writable buffer only to read it."""
+    try:
+        return body.call(side, inputs)
+    except ValueError as error:
+        if "buffer source array is read-only" not in str(error):
+            raise
+    return body.call(side, [array.copy() for array in inputs])
+
+
 def add_advice(error: BaseException, side: Side) -> None:
     for phrase, advice in _ADVICE.items():
         if phrase in str(error) and (side == "gpu" or advice is not _ON_THE_HOST):
@@ -84,7 +95,7 @@ def _call(
         pairs = zip(inputs, instruction.at_risk, strict=True)
         inputs = [arrays.guarded(x, at_risk=at_risk) for x, at_risk in pairs]
     try:
-        return store.bodies[operation.id].call(arrays.side, inputs)
+        return call_body(store.bodies[operation.id], arrays.side, inputs)
     except Exception as error:
         what = f"kernel {operation.name}" if traits.is_kernel else operation.name
         error.add_note(
@@ -171,8 +182,9 @@ def _mismatch(instruction: Instruction, chunk: range, result: Any, arrays: Array
         )
     else:
         fix = (
-            "A kernel's result must have the same dtype on both sides, and a shape that follows "
-            "from its inputs' shapes. Check split and returns, or fix the dtype with astype."
+            "A result's shape and dtype must follow from those of the inputs, on both sides, and "
+            "not from their values. Check returns, write split={from: to} for an axis that moves, "
+            "or fix the dtype with astype."
         )
     return MismatchError(
         f"{operation.name} ({operation.source}) returned {describe(result)} "

@@ -10,7 +10,6 @@ import contextlib
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from traceback import walk_tb
 from types import TracebackType
@@ -31,7 +30,7 @@ from residency.runtime.conveyor import Conveyor
 from residency.runtime.host import run_on_host
 from residency.runtime.station import COSTS, Station
 from residency.runtime.store import Store
-from residency.runtime.threads import interruptible, scheduler_pool, task_pool
+from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
 
 
 @dataclass(slots=True)
@@ -104,10 +103,7 @@ class Execution:
         if len(stages) == 1 and len(stages[0].chunks) == 1:
             self._store.gate.call(self._run_stage, 0, stages[0], progress)
         elif stages:
-            self._store.gate.shield()
-            tasks = self._tasks(stages, progress)
-            work = (dask.threaded.get, tasks, list(tasks))
-            interruptible(scheduler_pool().submit(*work, pool=task_pool()))
+            self._run_as_tasks(stages, progress)
         self._done.update(i.operation.id for s in progress.stages.values() for i in s.instructions)
         return progress
 
@@ -128,19 +124,27 @@ class Execution:
 
         return map_leaves(deliver, recording.result)
 
-    def _tasks(self, stages: tuple[Stage, ...], progress: Progress) -> Mapping[str, Task]:
-        token = uuid.uuid4().hex
+    def _run_as_tasks(self, stages: tuple[Stage, ...], progress: Progress) -> None:
+        gate, token = self._store.gate, uuid.uuid4().hex
         names = [stage.steps[-1] if stage.steps else "download" for stage in stages]
         keys = [f"{name}-{token}-{position}" for position, name in enumerate(names)]
+        failures: dict[int, BaseException] = {}
 
-        def task(position: int, *ready: bool) -> bool:
-            admit = self._store.gate.admit
-            return all(ready) and admit(self._run_stage, position, stages[position], progress)
+        def task(at: int, *ready: bool) -> bool:
+            try:
+                return all(ready) and gate.admit(self._run_stage, at, stages[at], progress)
+            except BaseException as error:  # Dask would raise it while other tasks still run.
+                failures[at] = error
+                gate.cancel()
+                return False
 
-        return {
+        tasks = {
             key: Task(key, task, position, *(TaskRef(keys[before]) for before in stage.after))
             for position, (key, stage) in enumerate(zip(keys, stages, strict=True))
         }
+        gate.shield()
+        interruptible(scheduler_pool().submit(dask.threaded.get, tasks, keys, pool=task_pool()))
+        raise_first(failures)
 
     def _run_stage(self, position: int, stage: Stage, progress: Progress) -> bool:
         """Run a stage, and tell whether those that follow it can run as planned."""
@@ -182,6 +186,6 @@ def _forget_locals(traceback: TracebackType | None) -> None:
     """
     for frame, _ in walk_tb(traceback):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in ("residency", "dask", "concurrent"):
+        if package in ("residency", "concurrent"):
             with contextlib.suppress(RuntimeError):  # The frame is still running.
                 frame.clear()

@@ -13,7 +13,7 @@ from residency.planner.schedule import Key, Stage
 from residency.runtime.compute import compute_chunk
 from residency.runtime.sides import HOST, normalized
 from residency.runtime.store import Store
-from residency.runtime.threads import CORES, chunk_pool
+from residency.runtime.threads import CORES, chunk_pool, raise_first
 
 
 def run_on_host(stage: Stage, store: Store) -> None:
@@ -47,7 +47,5 @@ def _run_chunks(stage: Stage, store: Store, uncut: dict[Key, Any]) -> None:
 
     workers = range(min(CORES, len(stage.chunks)))
     wait([chunk_pool().submit(store.gate.call, work) for _ in workers])
-    if failures:
-        # Chunks start in order, so the first that fails is the same whatever the timing.
-        raise failures[min(failures)]
+    raise_first(failures)  # Chunks start in order, so it is the same whatever the timing.
     store.host.update({access.value.id: target for access, target in targets.items()})

@@ -13,8 +13,9 @@ from residency.core.namespaces import xp
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Meter
 from residency.graph.calls import Body, Returns
+from residency.graph.inputs import same_bits
 from residency.graph.samples import Sampler, shaped_like
-from residency.runtime.compute import add_advice, describe
+from residency.runtime.compute import add_advice, call_body, describe
 from residency.runtime.sides import HOST, Arrays, DeviceArrays
 from residency.runtime.station import Station
 from residency.runtime.threads import Gate
@@ -74,10 +75,11 @@ def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> R
 
 def _call(kernel: str, body: Body, samples: Sequence[HostArray], arrays: Arrays) -> Any:
     library = xp(arrays.from_scalar(0, Spec((), bool)))
-    inputs = [library.asarray(sample) for sample in samples]
+    inputs = [library.array(sample) for sample in samples]
     with np.errstate(all="ignore"):
-        result = body.call(arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
-    if arrays.side == "gpu" and not all(map(np.array_equal, (x.get() for x in inputs), samples)):
+        result = call_body(body, arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
+    after = (x if arrays is HOST else x.get() for x in inputs)
+    if not all(map(same_bits, after, samples)):
         raise KernelError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
     return result
 

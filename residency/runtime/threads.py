@@ -50,7 +50,7 @@ class Gate:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._closed = True
+        self.cancel()
         try:
             with self._held, self._changed:
                 self._changed.wait_for(lambda: not self._inside)
@@ -99,6 +99,9 @@ class Gate:
                 self._inside -= 1
                 self._changed.notify_all()
 
+    def cancel(self) -> None:
+        self._closed = True
+
     def check(self) -> None:
         if self._closed:
             raise CancelledError
@@ -108,7 +111,16 @@ class Gate:
             self._handler(number, frame)
         except BaseException as interrupt:
             self._interrupts[:] = [interrupt]
-            self._closed = True
+            self.cancel()
+
+
+def raise_first(failures: dict[int, BaseException]) -> None:
+    """Raise the earliest failure by position, and forget them all, so that no cycle holds one."""
+    try:
+        if failures:
+            raise failures[min(failures, key=lambda at: (type(failures[at]) is CancelledError, at))]
+    finally:
+        failures.clear()
 
 
 def interruptible(future: Future[T]) -> T:

@@ -6,7 +6,6 @@ meeting one in an operation.
 
 from __future__ import annotations
 
-import functools
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -55,8 +54,8 @@ class SimulatedArray(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return _call(self._memory, function.__name__, function, args, kwargs)
 
-    def __residency_library__(self, module: types.ModuleType) -> Library:
-        return Library(self._memory, module)
+    def __residency_library__(self, module: types.ModuleType) -> OnDevice:
+        return OnDevice(self._memory, module)
 
     def __getattr__(self, name: str) -> Any:
         if name in _METADATA:
@@ -69,6 +68,22 @@ class SimulatedArray(NDArrayOperatorsMixin):
             return _call(self._memory, name, operator.attrgetter(name), [self], {})
         role = "fill" if name in _WRITING_METHODS else name
         return lambda *args, **kwargs: _call(self._memory, role, method, [self, *args], kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            object.__setattr__(self, name, value)
+        elif name == "shape":
+            self._data = self._data.reshape(value, copy=False)
+        else:
+            _call(self._memory, "put", setattr, [self, name, value], {})
+
+    def __copy__(self, memo: object = None) -> Any:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    def __format__(self, spec: str) -> str:
+        return format(self._fetch(), spec)
 
     def __getitem__(self, index: Any) -> Any:
         return _call(self._memory, "getitem", lambda a: a[_plain_index(index)], [self], {})
@@ -116,32 +131,40 @@ def data_of(array: SimulatedArray) -> HostArray:
     return array._data
 
 
-class Library:
-    """NumPy, SciPy or one of their submodules, working on the simulated device."""
+class OnDevice:
+    """NumPy, SciPy, or one of their functions or objects, working on the simulated device."""
 
-    def __init__(self, memory: Memory, module: types.ModuleType) -> None:
-        self._memory = memory
-        self._module = module
+    def __init__(self, memory: Memory, subject: Any, name: str = "") -> None:
+        self._memory, self._subject, self._name = memory, subject, name
 
     def __getattr__(self, name: str) -> Any:
-        if self._module is np and name == "ndarray":
+        if self._subject is np and name == "ndarray":
             return SimulatedArray
-        if self._module is np and name == "asnumpy":
+        if self._subject is np and name == "asnumpy":
             return lambda array: array.get() if isinstance(array, SimulatedArray) else array
-        member = getattr(self._module, name)
-        if isinstance(member, types.ModuleType):
-            return Library(self._memory, member)
-        if isinstance(member, type) or not callable(member):
-            return member
+        member = getattr(self._subject, name)
+        if isinstance(member, np.ndarray):
+            return _call(self._memory, name, lambda: member, [], {})
+        is_function = callable(member) and not isinstance(member, type)
+        if is_function or isinstance(member, types.ModuleType) or _works_on_arrays(member):
+            return OnDevice(self._memory, member, name)
+        return member
 
-        @functools.wraps(member, assigned=("__name__", "__doc__"), updated=())
-        def on_device(*args: Any, **kwargs: Any) -> Any:
-            return _call(self._memory, name, member, args, kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call(self._memory, self._name, self._subject, args, kwargs)
 
-        if isinstance(member, np.ufunc):
-            for method in ("reduce", "accumulate", "reduceat", "outer", "at"):
-                setattr(on_device, method, getattr(member, method))
-        return on_device
+    def __getitem__(self, index: Any) -> Any:
+        return _call(self._memory, "getitem", operator.getitem, [self, index], {})
+
+    def __matmul__(self, other: Any) -> Any:
+        return _call(self._memory, "matmul", operator.matmul, [self, other], {})
+
+
+def _works_on_arrays(thing: Any) -> bool:
+    """Whether this class or object of NumPy's or SciPy's takes or makes arrays, as `mgrid` does."""
+    kind = thing if isinstance(thing, type) else type(thing)
+    describes = (np.generic, np.dtype, np.finfo, np.iinfo, np.errstate, BaseException)
+    return kind.__module__.startswith(("numpy", "scipy")) and not issubclass(kind, describes)
 
 
 def _call(
@@ -155,6 +178,8 @@ def _call(
     reads: list[HostArray] = []
 
     def unwrap(leaf: Any) -> Any:
+        if isinstance(leaf, OnDevice):
+            return leaf._subject
         if isinstance(leaf, SimulatedArray):
             reads.append(leaf._data)
             return leaf._data
@@ -175,7 +200,7 @@ def _call(
 
     def wrap(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray | np.generic):
-            return leaf
+            return OnDevice(memory, leaf) if _works_on_arrays(leaf) else leaf
         data = np.asarray(leaf)
         if not memory.holds(data):
             memory.adopt(poison(data) if name in _UNINITIALIZED else data)
