@@ -79,7 +79,7 @@ def test_a_change_of_axis_stays_on_the_device():
 def test_elementwise_neighbours_follow_a_kernels_axis():
     plan = plan_of(lambda x: double(along_columns(add_one(x))), BIG)
     assert stages(plan) == [("gpu", "add_one", "along_columns", "double")]
-    assert "32 × axis 1" in str(plan)
+    assert "16 × axis 1" in str(plan)
 
 
 def test_work_on_a_small_input_does_not_break_the_stream():
@@ -88,8 +88,8 @@ def test_work_on_a_small_input_does_not_break_the_stream():
 
     plane = rs.Spec((1024, 1024), "f4")
     plan = plan_of(flat_field, rs.Spec((2048, 1024, 1024), "u2"), plane, plane)
-    assert plan.peak_device_bytes < 512 * MIB
-    assert "256 × axis 0" in str(plan)
+    assert plan.peak_device_bytes < 2 * GIB
+    assert "128 × axis 0" in str(plan)
 
 
 def test_results_that_stream_one_input_share_a_stage():
@@ -117,7 +117,7 @@ def test_a_thousand_steps_stay_resident(device):
 
 def test_a_short_leading_axis_gives_way_to_a_longer_one():
     plan = plan_of(add_one, rs.Spec((2, 2**33), "f4"))
-    assert "axis 1" in str(plan) and plan.peak_device_bytes < GIB
+    assert "axis 1" in str(plan) and plan.peak_device_bytes < 2 * GIB
 
 
 def test_chunks_stay_under_two_to_the_31_elements():
@@ -127,7 +127,7 @@ def test_chunks_stay_under_two_to_the_31_elements():
 
 def test_a_terabyte_plans_as_one_stage():
     plan = plan_of(chain5, rs.Spec(2**38, "f4"))
-    assert len(stages(plan)) == 1 and plan.peak_device_bytes < GIB
+    assert len(stages(plan)) == 1 and plan.peak_device_bytes < 2 * GIB
 
 
 def test_planning_reads_no_data():

@@ -22,10 +22,10 @@ strategy "streamed", on the simulated device
   bytes      8.0 GiB  4.0 GiB
 
   stage  side  steps                      chunks
-  1      gpu   frames - dark, along_rows  32 × axis 0
-  2      gpu   along_columns              32 × axis 1
+  1      gpu   frames - dark, along_rows  16 × axis 0
+  2      gpu   along_columns              16 × axis 1
   3      cpu   negate_on_cpu              1024 × axis 0
-  4      gpu   add_one                    32 × axis 0
+  4      gpu   add_one                    16 × axis 0
 
   up    frames          1.0 GiB  input of frames - dark
   up    dark           64.0 KiB  input of frames - dark

@@ -11,7 +11,7 @@ from residency.planner.schedule import Chunking
 #: On the GPU, larger chunks hide launches, and more chunks shorten the unoverlapped ends.
 _GPU_CHUNKS = 16
 _SMALLEST_GPU_CHUNK = 4 * MIB
-_LARGEST_CHUNK = 32 * MIB
+_LARGEST_CHUNK = 64 * MIB
 #: A chunk's share of the card, which holds several chunks and their temporaries at once.
 _SHARE_OF_MEMORY = 64
 #: On the CPU, a chunk's temporaries should stay in cache.

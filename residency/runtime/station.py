@@ -37,7 +37,7 @@ class Tuning:
     """Chunks on the device at once."""
     lead: int = 1
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
-    first_parts: int = 1
+    first_parts: int = 8
     parts: int = 1
     smallest_pooled: int = 4 * MIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
