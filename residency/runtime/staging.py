@@ -18,6 +18,7 @@ import numpy as np
 from residency.core.crossings import Direction
 from residency.core.pieces import chunk_of, pieces
 from residency.core.spec import HostArray, Spec
+from residency.core.units import MIB
 from residency.devices.protocol import DeviceArray, Event, Tally
 from residency.planner.schedule import Stage, Transfer
 from residency.runtime.station import Station
@@ -25,6 +26,7 @@ from residency.runtime.store import Store
 from residency.runtime.threads import Gate, Job
 
 _ALIGNMENT = 256
+_SMALLEST_SHARE = 2 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,23 +119,23 @@ class Uploader:
 
     def _top_up(self) -> bool:
         """Queue pieces until there is one for each slot. False if none are left at all."""
-        station, ring = self._station, self._ring
+        ring = self._ring
         for chunk, piece in itertools.islice(self._source, ring.slots - len(self._queue)):
             slot = next(ring.turns)
             source = piece.host if piece.direct else ring.view(slot, like=piece.host)
-            fills: list[Job] = []
-            self._queue.append(_Queued(chunk, piece, slot, source, fills))
+            queued = _Queued(chunk, piece, slot, source, fills=[])
+            self._queue.append(queued)
             if not piece.direct:
-                sent = self._sent.get(slot)
-                parts = (
-                    station.tuning.parts
-                    if sent
-                    else max(station.tuning.parts, station.tuning.first_parts // (slot + 1))
-                )
-                for part in pieces(Spec.of(source), max(source.nbytes // parts, 2**20)):
-                    work = (sent, source[part], piece.host[part])
-                    fills.append(Job(station.fillers, station.device, self._fill, *work))
+                self._start_filling(queued)
         return bool(self._queue)
+
+    def _start_filling(self, queued: _Queued) -> None:
+        """The link idles until the first pieces are staged, so several helpers share those."""
+        station, sent, slot = self._station, self._sent.get(queued.slot), queued.source
+        shares = 1 if sent else max(station.tuning.first_shares // (queued.slot + 1), 1)
+        for part in pieces(Spec.of(slot), max(slot.nbytes // shares, _SMALLEST_SHARE)):
+            work = (sent, slot[part], queued.piece.host[part])
+            queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
 
     def _fill(self, sent: Event | None, slot: HostArray, host: HostArray) -> None:
         if sent is not None:

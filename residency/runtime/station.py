@@ -37,8 +37,8 @@ class Tuning:
     """Chunks on the device at once."""
     lead: int = 1
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
-    first_parts: int = 8
-    parts: int = 1
+    first_shares: int = 8
+    """Helpers that share the first piece of a stage. The nth piece gets an nth as many."""
     smallest_pooled: int = 4 * MIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
