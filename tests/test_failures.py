@@ -16,6 +16,14 @@ from tests.helpers import add_one, assert_same, check, double, negate_on_cpu, no
 X = np.arange(4000, dtype=np.float32)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A process that a script starts in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 @pytest.fixture(params=["cpu", "streamed"])
 def options(request, station):
     return {"strategy": request.param, "device": station, "chunk_bytes": 400}
@@ -119,24 +127,33 @@ def test_a_failed_run_holds_no_device_memory(station, device, request):
     assert station.results.nbytes == 0
 
 
-def test_ctrl_c_at_any_moment_leaves_the_next_call_working(options):
-    pipeline, chance = rs.pipeline(add_one, **options), np.random.default_rng(0)
-    for delay in chance.uniform(0, 0.005, 150):
-        timer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT))
-        with pytest.raises(KeyboardInterrupt):
-            timer.start()
-            while True:
-                pipeline(X[:200])
-        timer.join()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    with ThreadPoolExecutor(1) as other_thread:
-        assert_same(other_thread.submit(pipeline, X).result(timeout=60), X + 1)
+@pytest.mark.parametrize("strategy", ["cpu", "streamed"])
+def test_ctrl_c_at_any_moment_leaves_the_next_call_working(strategy, device):
+    code = f"""if True:
+        import signal, numpy as np, residency as rs
+        from concurrent.futures import ThreadPoolExecutor
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        p = rs.pipeline(lambda x: x + 1, strategy={strategy!r}, device={device!r}, chunk_bytes=400)
+        x, interrupted = np.arange(100.0), 0
+        p(x)
+        for delay in np.random.default_rng(0).uniform(1e-5, 5e-3, 300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                for _ in range(1000):
+                    p(x)
+            except KeyboardInterrupt:
+                interrupted += 1
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert (ThreadPoolExecutor().submit(p, x).result() == x + 1).all()
+        print(interrupted)
+    """
+    assert int(python("-c", code)) > 290  # Python drops one that lands in a finalizer.
 
 
-def test_a_handler_that_does_not_raise_leaves_the_run_alone(options, request):
+def test_a_handler_that_does_not_raise_leaves_the_run_alone(options):
     presses = []
-    previous = signal.signal(signal.SIGINT, lambda *_: presses.append(True))
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    signal.signal(signal.SIGINT, lambda *_: presses.append(True))
     wire, _ = tripwire(700, lambda: os.kill(os.getpid(), signal.SIGINT))
     assert_same(rs.pipeline(wire, **options)(X), X + 1)
     assert presses == [True]
