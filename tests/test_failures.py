@@ -145,6 +145,7 @@ def test_ctrl_c_at_any_moment_leaves_the_next_call_working(strategy, device):
             except KeyboardInterrupt:
                 interrupted += 1
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert p.run(x).plan.strategy == {strategy!r}
         assert (ThreadPoolExecutor().submit(p, x).result() == x + 1).all()
         print(interrupted)
     """

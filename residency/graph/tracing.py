@@ -1,5 +1,6 @@
 """Running a pipeline's function on symbolic values."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any
@@ -53,10 +54,11 @@ def trace(
 
     args = [traced(*named) for named in zip(names, args, strict=True)]
     kwargs = {name: traced(name, argument) for name, argument in kwargs.items()}
-    token = active.set(tracer)
+    # In a context of its own, the tracer cannot stay active, wherever Ctrl-C strikes.
+    context = contextvars.copy_context()
+    context.run(active.set, tracer)
     try:
-        recording.finish(map_named_leaves(returned, "result", fn(*args, **kwargs)))
+        recording.finish(map_named_leaves(returned, "result", context.run(fn, *args, **kwargs)))
     finally:
         tracer.finished = True
-        active.reset(token)
     return recording
