@@ -70,13 +70,21 @@ def measure(workload, nbytes, repeats):
     pipeline = workload.pipeline()
     source, target = baselines.pinned_like(x), baselines.pinned_like(x)
 
-    def warm(function, count=repeats):
+    def warm(function, count):
         return timed(function, 1 + count, check)[1:]
 
-    moves = (baselines.link_alone(source, target, parts) for parts in (1, 64))
-    times = {FLOOR: min((timed(move, 1 + repeats)[1:] for move in moves), key=statistics.median)}
-    times[ORDINARY] = warm(lambda: pipeline(*arguments))
-    times[PINNED] = warm(lambda: pipeline(source, *small))
+    # These take turns, so that a change in the host's load reaches them all alike.
+    racing = {parts: baselines.link_alone(source, target, parts) for parts in (1, 64)}
+    racing |= {ORDINARY: lambda: pipeline(*arguments), PINNED: lambda: pipeline(source, *small)}
+    laps = {name: [] for name in racing}
+    for _ in range(1 + repeats):
+        for name, function in racing.items():
+            laps[name] += timed(function, 1, check if name in (ORDINARY, PINNED) else None)
+    times = {
+        FLOOR: min(laps[1][1:], laps[64][1:], key=statistics.median),
+        ORDINARY: laps[ORDINARY][1:],
+        PINNED: laps[PINNED][1:],
+    }
     run = pipeline.run(*arguments)
     facts = (
         f"{run.crossings.count} crossings (naive {run.plan.naive_crossings.count}), "
@@ -122,7 +130,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", choices=WORKLOADS, help="run one workload")
     parser.add_argument("--size", default="2GiB", help="the input's size, in whole MiB")
-    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     gpu = find_gpu(0)
     if isinstance(gpu, str):

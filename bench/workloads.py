@@ -69,6 +69,7 @@ def spectra(apply, x, window, response):
 
 def spectra_arguments(nbytes):
     response = 1 / (1 + 8j * np.fft.rfftfreq(ROW))
+    response[-1] = 0  # cuFFT and NumPy treat an imaginary part at this frequency differently.
     x = random_floats((nbytes // (4 * ROW), ROW))
     return x, np.hanning(ROW).astype(np.float32), response.astype(np.complex64)
 

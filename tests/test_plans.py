@@ -130,6 +130,11 @@ def test_a_terabyte_plans_as_one_stage():
     assert len(stages(plan)) == 1 and plan.peak_device_bytes < 2 * GIB
 
 
+def test_a_gpu_only_kernel_is_planned_in_chunks_without_a_gpu():
+    plan = plan_of(rs.kernel(lambda x: x + 1, split=0, where="gpu"), BIG, device="cuda")
+    assert "16 × axis 0" in str(plan) and "until a GPU samples it" in " ".join(str(plan).split())
+
+
 def test_planning_reads_no_data():
     unreadable = mmap.mmap(-1, 64 * MIB, prot=0)  # Touching it would end the process.
     x = np.frombuffer(unreadable, np.float32)

@@ -170,6 +170,9 @@ class Declaration:
             if learned is None:
                 return described
             outputs = learned
+            if learned.assumed:
+                unseen = "; until a GPU samples it, its result is taken to be like its argument"
+                traits = replace(traits, only_reason=traits.only_reason + unseen)
             described = replace(described, remembered=remembered)
             traits = replace(traits, may_write=side == "cpu" and self._gpu_fn is not self.fn)
         traits = replace(traits, cuts=cuts_along(axes, outputs.places))

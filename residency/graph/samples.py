@@ -34,6 +34,8 @@ class Outputs:
     returns: Returns
     places: tuple[tuple[int, ...], ...]
     """For each axis that may be cut, its place in each output."""
+    assumed: bool = False
+    """Whether no sample could be taken, since the kernel's side is out of reach."""
 
 
 Memory = dict[object, Outputs]
@@ -58,7 +60,7 @@ class Samples:
             self.used_memory |= not taken_here
             return known, not taken_here
         outputs = self._take(kernel, body, side, axes)
-        if outputs is not None and key is not None:
+        if outputs is not None and not outputs.assumed and key is not None:
             if len(memory) >= _REMEMBERED_PER_KERNEL:
                 memory.clear()
             memory[key] = outputs
@@ -76,7 +78,7 @@ class Samples:
             return None
         result = self._sampler(kernel, body, side, specs)
         if result is None:
-            return None
+            return _assumed(body.arguments.values, axes)
         sampled = as_tuple(result)
         if not avoid and any(len(fitting_places(spec, axes, lengths)) > 1 for spec in sampled):
             # The kernel makes an axis of its own, which happens to be as long as the sample's.
@@ -86,6 +88,15 @@ class Samples:
         for axis, place in zip(axes, places, strict=True):
             full = [resized(spec, at, axis.length) for spec, at in zip(full, place, strict=True)]
         return Outputs(shaped_like(result, full), places)
+
+
+def _assumed(inputs: Sequence[Value], axes: Sequence[Axis]) -> Outputs | None:
+    """A result like the first input that has every axis. It serves a plan that will not run."""
+    lengths = [axis.length for axis in axes]
+    for value in inputs:
+        if fitting_places(value.spec, axes, lengths):
+            return Outputs(value.spec, locate(value.name, [value.spec], axes, lengths), True)
+    return None
 
 
 def as_tuple(returns: Returns) -> tuple[Spec, ...]:

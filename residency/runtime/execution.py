@@ -100,7 +100,7 @@ class Execution:
         stages, progress = schedule.stages, Progress()
         read = [value for stage in stages for value in stage.host_inputs]
         self._host_readers = Counter(value.id for value in (*read, *graph.results))
-        if len(stages) == 1 and len(stages[0].chunks) == 1:
+        if len(stages) == 1 and (stages[0].side == "gpu" or len(stages[0].chunks) == 1):
             self._store.gate.call(self._run_stage, 0, stages[0], progress)
         elif stages:
             self._run_as_tasks(stages, progress)
