@@ -18,6 +18,7 @@ from residency.runtime.registry import open_station
 from residency.runtime.threads import CORES
 
 FLOOR = "floor: the link alone, both ways at once"
+STAGING = "the link, and a copy of the input to pinned memory"
 BY_HAND = "CuPy, resident by hand"
 ORDINARY = "Residency, from an ordinary array"
 PINNED = "Residency, from a pinned array"
@@ -75,6 +76,7 @@ def measure(workload, nbytes, repeats):
 
     # These take turns, so that a change in the host's load reaches them all alike.
     racing = {parts: baselines.link_alone(source, target, parts) for parts in (1, 64)}
+    racing[STAGING] = baselines.link_and_staging(racing[64], x)
     racing |= {ORDINARY: lambda: pipeline(*arguments), PINNED: lambda: pipeline(source, *small)}
     laps = {name: [] for name in racing}
     for _ in range(1 + repeats):
@@ -82,8 +84,7 @@ def measure(workload, nbytes, repeats):
             laps[name] += timed(function, 1, check if name in (ORDINARY, PINNED) else None)
     times = {
         FLOOR: min(laps[1][1:], laps[64][1:], key=statistics.median),
-        ORDINARY: laps[ORDINARY][1:],
-        PINNED: laps[PINNED][1:],
+        **{name: laps[name][1:] for name in (STAGING, ORDINARY, PINNED)},
     }
     run = pipeline.run(*arguments)
     facts = (
@@ -121,7 +122,7 @@ def report(times):
         ("pinned array within 1.1× the floor", pinned, pinned <= 1.1),
         (f"at least 10× faster than {BY_HAND}", speed_up, speed_up >= 10),
     ]
-    verdicts = [[name, f"{ratio:.2f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
+    verdicts = [[name, f"{ratio:.3f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
     print(table(rows, right=range(1, 6)), table(verdicts, right=[1]), sep="\n\n", flush=True)
     return all(met for _, _, met in targets)
 

@@ -1,7 +1,12 @@
 """What Residency is measured against: the link alone, and CuPy written by hand."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import cupy as cp
 import cupyx
+import numpy as np
+
+from residency.runtime.threads import CORES
 
 
 def pinned_like(x):
@@ -25,6 +30,24 @@ def link_alone(source, target, parts):
         down.synchronize()
 
     return move
+
+
+def link_and_staging(move, x):
+    """`move`, while the other cores copy `x` into pinned buffers. Neither waits for the other."""
+    parts = x.reshape(128, -1)
+    slots = pinned_like(parts[: min(max(CORES - 1, 1), len(parts))])
+    pool = ThreadPoolExecutor(len(slots))
+
+    def stage(slot):
+        for part in parts[slot :: len(slots)]:
+            np.copyto(slots[slot], part)
+
+    def both():
+        staged = pool.map(stage, range(len(slots)))
+        move()
+        list(staged)
+
+    return both
 
 
 def naive(workload, arguments):

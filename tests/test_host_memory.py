@@ -49,8 +49,8 @@ def test_past_the_cap_results_are_ordinary_memory(hardware):
 
 
 def test_a_result_that_cannot_be_pinned_is_staged(station, monkeypatch):
-    station.staging("up", 512)
-    station.staging("down", 512)
+    station.staging("up", 1024)
+    station.staging("down", 1024)
     monkeypatch.setattr(station.device, "pin", lambda memory: False)
     assert_same(streamed(station)(numbers(2000)), numbers(2000) + 1)
 

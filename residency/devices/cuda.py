@@ -25,13 +25,13 @@ class _Past:
 
 
 class _Stream:
-    def __init__(self, cuda: Any, *, sleeps: bool) -> None:
+    def __init__(self, cuda: Any) -> None:
         self.native = cuda.Stream(non_blocking=True)
         self._event = cuda.Event
-        self._sleeps = sleeps
 
     def record(self) -> Event:
-        event: Event = self.native.record(self._event(block=self._sleeps, disable_timing=True))
+        # A thread that waits for a blocking event yields its core instead of spinning.
+        event: Event = self.native.record(self._event(block=True, disable_timing=True))
         return event
 
     def wait(self, event: Any) -> None:
@@ -42,17 +42,14 @@ class _Stream:
 
 
 class CudaDevice:
-    def __init__(self, index: int, *, sleeps: bool = True) -> None:
-        """With `sleeps`, a thread that waits for an event yields its core instead of spinning."""
+    def __init__(self, index: int) -> None:
         self._index = index
         try:
             self._cupy = cupy = importlib.import_module("cupy")
             self._runtime = cupy.cuda.runtime
             with cupy.cuda.Device(index):
                 properties = self._runtime.getDeviceProperties(index)
-                self.uploads, self.compute, self.downloads = (
-                    _Stream(cupy.cuda, sleeps=sleeps) for _ in range(3)
-                )
+                self.uploads, self.compute, self.downloads = (_Stream(cupy.cuda) for _ in range(3))
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
                 f"CuPy could not start GPU {index}: {str(error).strip()}\n"

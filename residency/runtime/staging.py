@@ -18,15 +18,13 @@ import numpy as np
 from residency.core.crossings import Direction
 from residency.core.pieces import chunk_of, pieces
 from residency.core.spec import HostArray, Spec
-from residency.core.units import MIB
 from residency.devices.protocol import DeviceArray, Event, Tally
 from residency.planner.schedule import Stage, Transfer
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import Gate, Job
 
-_ALIGNMENT = 256
-_SMALLEST_SHARE = 2 * MIB
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +64,8 @@ class Ring:
     def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
         transfers = stage.uploads if direction == "up" else stage.downloads
         chunk_bytes = (t.access.spec(stage.chunks.chunk_length).nbytes for t in transfers)
-        aligned = -(-max(chunk_bytes, default=0) // _ALIGNMENT) * _ALIGNMENT
-        self._slot_bytes = min(aligned, station.tuning.piece_bytes)
+        largest = min(max(chunk_bytes, default=0), station.tuning.piece_bytes)
+        self._slot_bytes = (-(-largest // _CACHE_LINE) + 1) * _CACHE_LINE
         self.slots = min(sum(t.crossing.copies for t in transfers), station.tuning.slots)
         self.turns = itertools.cycle(range(self.slots))
         self._station, self._direction = station, direction
@@ -75,7 +73,8 @@ class Ring:
     def view(self, slot: int, like: HostArray) -> HostArray:
         """A slot as an array of this shape and dtype, in native byte order."""
         memory = self._station.staging(self._direction, self.slots * self._slot_bytes)
-        start = slot * self._slot_bytes
+        # Copies run faster between addresses that lie alike within a cache line.
+        start = slot * self._slot_bytes + like.ctypes.data % _CACHE_LINE
         return np.ndarray(like.shape, like.dtype.newbyteorder("="), memory, start)
 
 
@@ -130,10 +129,8 @@ class Uploader:
         return bool(self._queue)
 
     def _start_filling(self, queued: _Queued) -> None:
-        """The link idles until the first pieces are staged, so several helpers share those."""
         station, sent, slot = self._station, self._sent.get(queued.slot), queued.source
-        shares = 1 if sent else max(station.tuning.first_shares // (queued.slot + 1), 1)
-        for part in pieces(Spec.of(slot), max(slot.nbytes // shares, _SMALLEST_SHARE)):
+        for part in pieces(Spec.of(slot), station.tuning.job_bytes):
             work = (sent, slot[part], queued.piece.host[part])
             queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
 

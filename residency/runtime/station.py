@@ -31,14 +31,14 @@ class Tuning:
     """The largest single copy, and the size of a staging slot."""
     slots: int = 14
     """Staging slots in each direction."""
-    helpers: int = min(CORES, 14)
+    helpers: int = min(CORES, 15)
     """Threads that copy to or from staging, in each direction."""
     depth: int = 8
     """Chunks on the device at once."""
     lead: int = 1
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
-    first_shares: int = 8
-    """Helpers that share the first piece of a stage. The nth piece gets an nth as many."""
+    job_bytes: int = 11 * MIB
+    """The most that one helper stages at a time. Several share a piece, to get it ready sooner."""
     smallest_pooled: int = 4 * MIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
@@ -78,7 +78,7 @@ class Station:
         if direction not in self._staging or self._staging[direction].nbytes < nbytes:
             self._staging.pop(direction, None)
             most = self.tuning.slots * self.tuning.piece_bytes
-            block = Block(min(1 << (nbytes - 1).bit_length(), most))
+            block = Block(max(nbytes, min(1 << (nbytes - 1).bit_length(), most)))
             block.pin(self.device, self.fillers)
             if not block.pinned:
                 raise DeviceError(
