@@ -222,7 +222,7 @@ def test_a_kernel_that_fails_on_its_sample_is_told_about_returns():
         (lambda x, y: x + y, 2, rs.PlanError, "at most 2 axes"),
         (lambda x, y: x + y, (0, -2), rs.PlanError, "axis 0 twice"),
         (lambda x, y: x, 1, rs.PlanError, r"equal lengths along axis 1.*x is float32\[9,4\]"),
-        (lambda x, y: x.sum(axis=0), 0, rs.KernelError, "leave it out of split"),
+        (lambda x, y: x.sum(axis=0), 0, rs.KernelError, "leave the axis out of split"),
         (lambda x, y: x.T, 0, rs.KernelError, "If the axis moves"),
         (lambda x, y: {"x": x}, 0, rs.KernelError, "must return a plain array"),
         (lambda x, y: np.ma.masked_less(x, 2), 0, rs.KernelError, "mask filled"),
@@ -276,7 +276,7 @@ def test_a_write_to_an_input_never_reaches_another_branch(strategy, split, devic
     else:
         with pytest.raises(ValueError, match="read-only") as caught:
             pipeline(x)
-        assert "x = x.copy()" in notes(caught.value)
+        assert "mutates=" in notes(caught.value)
     assert x.tolist() == [1, 2]
 
 

@@ -203,7 +203,9 @@ def test_a_constant_crosses_once_and_a_read_only_one_is_not_copied(device):
         lambda x: x[x > 1],
         lambda x: 1 if x > 0 else 2,
         lambda x: float(x),
-        lambda x: list(x),
+        lambda x: x[[0, 1]],
+        lambda x: x.sum(where=x > 1),
+        lambda x: np.where(x > 1),
         lambda x: x + "1",
     ],
 )

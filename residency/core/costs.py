@@ -45,6 +45,8 @@ class Gpu:
     """Its capacity in bytes, where known."""
     modelled: bool = False
     """Whether its times come from a model instead of a clock."""
+    granule: int = 512
+    """Allocations round up to this many bytes."""
 
 
 @dataclass(frozen=True, slots=True)

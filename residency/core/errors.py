@@ -32,6 +32,10 @@ class DeviceError(ResidencyError, RuntimeError):
     """The device is missing or was used wrongly."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """Work needs more device memory than the limit, or the card, allows."""
+
+
 class VerificationError(ResidencyError):
     """Two ways of computing the same result disagree."""
 

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ class MissingLibraryError(ResidencyError, ImportError):
 
 def xp(x: Any) -> Any:
     """`cupy` for an array on the GPU, and `numpy` for one on the host."""
-    return sys.modules["cupy"] if _is_cupy(x) else _adapted(x, np)
+    return sys.modules["cupy"] if is_cupy(x) else _adapted(x, np)
 
 
 def scipy(x: Any) -> Any:
     """`cupyx.scipy` for an array on the GPU, and `scipy` for one on the host."""
-    if _is_cupy(x):
+    if is_cupy(x):
         return importlib.import_module("cupyx.scipy")
     try:
         module = importlib.import_module("scipy")
@@ -31,7 +32,12 @@ def scipy(x: Any) -> Any:
     return _adapted(x, module)
 
 
-def _is_cupy(x: Any) -> bool:
+def beside(x: Any, function: Callable[..., Any]) -> Any:
+    """A function of host arrays, or the same as one operation of the simulated device of `x`."""
+    return _adapted(x, function)
+
+
+def is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 

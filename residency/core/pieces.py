@@ -16,6 +16,25 @@ def chunk_of(array: Any, axis: int | None, chunk: range | None) -> Any:
     return array[(*[slice(None)] * axis, slice(chunk.start, chunk.stop))]
 
 
+def wrapped(window: range, length: int) -> list[range]:
+    """The ranges that `window` covers on an axis that wraps around, in order."""
+    laps = range(window.start // length * length, window.stop, length) if window else ()
+    return [range(max(window.start - lap, 0), min(window.stop - lap, length)) for lap in laps]
+
+
+def window_of(array: Any, axis: int, window: range) -> Any:
+    """Like `chunk_of`, but a window that passes an end wraps around, and is then a copy."""
+    parts = [chunk_of(array, axis, part) for part in wrapped(window, array.shape[axis])]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def part_of(array: Any, axis: int, held: range, wanted: range) -> Any:
+    """A view of the range `wanted`, in an array that holds the range `held`."""
+    if held == wanted:
+        return array
+    return chunk_of(array, axis, range(wanted.start - held.start, wanted.stop - held.start))
+
+
 def pieces(spec: Spec, limit: int) -> Iterator[tuple[Any, ...]]:
     """Indices that cover an array in C order, each selecting at most `limit` bytes."""
     if spec.nbytes > limit:

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 from residency.core.errors import OptionError
 
 HostArray = NDArray[Any]
+_Length = SupportsIndex | None
 
 #: Dtype kinds that a pipeline carries: booleans, numbers, dates and durations.
 ARRAY_KINDS = "biufcmM"
@@ -21,22 +22,29 @@ ARRAY_KINDS = "biufcmM"
 
 @dataclass(frozen=True, slots=True, init=False, repr=False)
 class Spec:
-    """Stands for an array of this shape and dtype. Byte order is always native."""
+    """Stands for an array of this shape and dtype. Byte order is always native.
+
+    In a kernel's `returns`, a length of None is one that is known only at run time.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: DTypeLike) -> None:
+    def __init__(self, shape: _Length | Iterable[_Length], dtype: DTypeLike) -> None:
         try:
-            lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+            given = shape if isinstance(shape, Iterable) else [shape]
+            lengths = tuple([None if n is None else operator.index(n) for n in given])
             kind = np.dtype(dtype)
         except TypeError as error:
             raise OptionError(
                 f"Spec({shape!r}, {dtype!r}) is not valid: {error}.\n"
                 "Give whole-number lengths and a NumPy dtype, as in Spec((512, 512), 'float32')."
             ) from None
-        if lengths and min(lengths) < 0:
-            raise OptionError(f"Spec's shape {lengths} has a negative length. Give every length.")
+        if min(filter(None, lengths), default=0) < 0:
+            raise OptionError(
+                f"Spec's shape {lengths} has a negative length.\n"
+                "Give every length, or None for one that is known only at run time."
+            )
         if kind.kind not in ARRAY_KINDS:
             raise OptionError(f"Spec's dtype {kind} is not supported. Use a numeric or bool dtype.")
         object.__setattr__(self, "shape", lengths)
@@ -64,6 +72,18 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {str(self.dtype)!r})"
+
+
+def is_ragged(spec: Spec) -> bool:
+    """Whether some length is known only at run time."""
+    return None in spec.shape
+
+
+def conforms(spec: Spec, declared: Spec) -> bool:
+    """Whether `spec` has the dtype, and every length, that `declared` states."""
+    lengths = zip(spec.shape, declared.shape, strict=False)
+    alike = (spec.dtype, spec.ndim) == (declared.dtype, declared.ndim)
+    return alike and all(stated in (None, length) for length, stated in lengths)
 
 
 def resized(spec: Spec, axis: int | None, length: int) -> Spec:

@@ -12,9 +12,12 @@ import numpy as np
 from residency.core.costs import Gpu
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray, Spec
+from residency.devices.cuda_memory import FftPlans, metered, pool_of
 from residency.devices.protocol import DeviceArray, Event, Meter, Session, Tally
 
 _REGISTER_PORTABLE = 1
+#: The rest of the free memory is left to libraries that allocate for themselves.
+_MOST = 0.9
 
 
 class _Past:
@@ -58,14 +61,20 @@ class CudaDevice:
                 "that had already used CUDA."
             ) from error
         self.gpu = Gpu(properties["name"].decode(), properties["totalGlobalMem"])
-        self._hook_type = _metering_hook(cupy)
+        self._plans = FftPlans(cupy)
 
     def session(self, meter: Meter) -> Session:
         cuda = self._cupy.cuda
         with cuda.Device(self._index):
             # A kernel may use a device array that the caller is still computing.
             self.compute.wait(cuda.get_current_stream().record(cuda.Event(disable_timing=True)))
-        return _CudaSession(cuda, self.compute.native, cuda.get_allocator(), self._hook_type(meter))
+        return _CudaSession(cuda, self.compute.native, self._plans, meter)
+
+    def spare_bytes(self) -> int:
+        with self._cupy.cuda.Device(self._index):
+            pool = pool_of(self._cupy.cuda.get_allocator())
+            free = self._runtime.memGetInfo()[0] + (pool.free_bytes() if pool else 0)
+        return int(free * _MOST)
 
     def bind_thread(self) -> None:
         self._runtime.setDevice(self._index)
@@ -118,33 +127,16 @@ class CudaDevice:
 class _CudaSession:
     """Carries the caller's allocator, which CuPy keeps per thread, to the issuing thread."""
 
-    def __init__(self, cuda: Any, stream: Any, allocator: Any, hook: Any) -> None:
-        self._cuda, self._stream, self._allocator, self._hook = cuda, stream, allocator, hook
+    def __init__(self, cuda: Any, stream: Any, plans: FftPlans, meter: Meter) -> None:
+        self._cuda, self._stream, self._plans, self._meter = cuda, stream, plans, meter
+        self._allocator = cuda.get_allocator()
 
     @contextlib.contextmanager
-    def issuing(self) -> Iterator[None]:
-        with self._stream, self._cuda.using_allocator(self._allocator), self._hook:
+    def issuing(self, work: object = None) -> Iterator[None]:
+        meter = self._meter
+        with (
+            self._stream,
+            self._plans.counted(work, meter),
+            metered(self._cuda, self._allocator, meter),
+        ):
             yield
-
-
-def _metering_hook(cupy: Any) -> Any:
-    """A hook type that reports what a run takes from CuPy's memory pool and gives back."""
-
-    class Metering(cupy.cuda.MemoryHook):  # type: ignore[misc]
-        name = "residency"
-
-        def __init__(self, meter: Meter) -> None:
-            self._meter = meter
-            self._held: set[int] = set()
-
-        def malloc_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
-            if mem_ptr:
-                self._held.add(mem_ptr)
-                self._meter.hold(mem_size)
-
-        def free_postprocess(self, *, mem_ptr: int, mem_size: int, **_: int) -> None:
-            if mem_ptr in self._held:
-                self._held.remove(mem_ptr)
-                self._meter.hold(-mem_size)
-
-    return Metering

@@ -8,13 +8,16 @@ an array must stay referenced until other streams are done with it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from residency.core.costs import Gpu
 from residency.core.crossings import Crossing, Crossings, Direction
+from residency.core.errors import OutOfMemoryError
 from residency.core.spec import HostArray, Spec
+from residency.core.units import format_bytes
 
 DeviceArray = Any
 
@@ -43,10 +46,28 @@ class Meter:
     held_bytes: int = 0
     peak_bytes: int = 0
     modelled_seconds: float = 0.0
+    limit: int | None = None
+    _interrupted: list[Tally] = field(default_factory=list)
 
-    def tally(self, value: str, reason: str) -> Tally:
-        self.tallies.append(Tally(value, reason))
+    def tally(self, value: str, reason: str, direction: Direction = "up") -> Tally:
+        for tally in self._interrupted:
+            if (tally.value, tally.direction) == (value, direction):
+                self._interrupted.remove(tally)
+                return tally
+        self.tallies.append(Tally(value, reason, direction))
         return self.tallies[-1]
+
+    def interrupt(self, tallies: Iterable[Tally]) -> None:
+        """Let the next attempt at these crossings add to their counts."""
+        self._interrupted.extend(tallies)
+
+    def check(self, nbytes: int) -> None:
+        """Raise if so many more bytes would pass the limit."""
+        if self.limit is not None and self.held_bytes + nbytes > self.limit:
+            raise OutOfMemoryError(
+                f"There is no room for {format_bytes(nbytes)}: the run holds "
+                f"{format_bytes(self.held_bytes)} of its {format_bytes(self.limit)}."
+            )
 
     def hold(self, nbytes: int) -> None:
         """Note an allocation, or with a negative size, its release."""
@@ -80,10 +101,11 @@ class Stream(Protocol):
 class Session(Protocol):
     """One run's use of a device."""
 
-    def issuing(self) -> AbstractContextManager[None]:
+    def issuing(self, work: object = None) -> AbstractContextManager[None]:
         """Send this thread's array operations to the compute stream, and meter their memory.
 
-        All streams must be idle when the block ends.
+        All streams must be idle when the block ends. Caches of device memory last only while
+        the same `work` repeats.
         """
 
 
@@ -102,6 +124,9 @@ class Device(Protocol):
 
     def session(self, meter: Meter) -> Session:
         """Start a run. Called on the caller's thread, whose pending work the run will follow."""
+
+    def spare_bytes(self) -> int:
+        """Most of the memory that is free now. Called on the caller's thread."""
 
     def bind_thread(self) -> None:
         """Prepare a new thread to use this device."""

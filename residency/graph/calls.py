@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Protocol
 from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
-from residency.graph.nodes import Traits, Value
+from residency.graph.nodes import Cut, Traits, Value
 
 if TYPE_CHECKING:
     from residency.graph.samples import Samples
 
 Returns = Spec | tuple[Spec, ...]
+Memory = dict[object, Any]
+"""What samples have shown of one kernel."""
 
 
 class Arguments:
@@ -55,8 +57,19 @@ class Body:
     arguments: Arguments
     cpu: Callable[..., Any]
     gpu: Callable[..., Any]
+    mutates: tuple[bool, ...] = ()
+    """For each array, whether the function overwrites it, and so gets a copy."""
+    on_chunk: Callable[[Cut, range], Body] | None = None
+    """The body for one window of a cut, where that differs from the body for whole arrays."""
+    merge: Callable[[Any, Any], Any] | None = None
+    finish: Callable[[Any], Any] | None = None
+    """From the merged partial results to the result."""
+    declared: tuple[Spec, ...] = ()
+    """What a result with unknown lengths must conform to."""
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
+        if self.mutates:
+            arrays = [x.copy() if own else x for x, own in zip(arrays, self.mutates, strict=True)]
         return self.arguments.call(self.cpu if side == "cpu" else self.gpu, arrays)
 
 
@@ -72,6 +85,8 @@ class Description:
     """Whether `returns` comes from a sample that an earlier call took."""
     fixed: bool = False
     """Whether `returns` holds whatever the inputs turn out to be."""
+    measured: Memory | None = None
+    """Where measurements of its scratch are remembered. None if it may not be sampled."""
 
 
 class Callee(Protocol):

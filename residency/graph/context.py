@@ -4,25 +4,32 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from residency.graph.symbolic import Tracer
 
 IN_KERNEL: Literal["in a kernel"] = "in a kernel"
 
-#: The tracer of the pipeline being traced, `IN_KERNEL` while a run calls a kernel, or None.
-active: ContextVar[Tracer | Literal["in a kernel"] | None] = ContextVar("active", default=None)
+#: The tracer of the pipeline being traced, `IN_KERNEL` while a run calls a kernel, a function that
+#: takes over each kernel call while a pipeline is verified, or None.
+active: ContextVar[Tracer | Literal["in a kernel"] | Callable[..., Any] | None] = ContextVar(
+    "active", default=None
+)
 
-_LAYER = os.path.dirname(__file__)
+_LAYERS = (
+    os.path.dirname(__file__),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "ndimage"),
+)
 
 
 def user_frame() -> FrameType:
-    """The innermost frame outside this layer."""
+    """The innermost frame outside this layer and the ready kernels."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LAYER):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LAYERS):
         frame = frame.f_back
     return frame
 

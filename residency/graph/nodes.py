@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from residency.core.costs import Side
 from residency.core.spec import Spec
@@ -20,13 +21,61 @@ class Value:
 
 
 @dataclass(frozen=True, slots=True)
+class Reach:
+    """Which input slices an operation reads for each output slice, along a cut axis."""
+
+    before: int = 0
+    after: int = 0
+    take: int = 1
+    give: int = 1
+    """`take` input slices make `give` output slices."""
+    offset: int = 0
+    """The input slice behind the first output slice."""
+    periodic: bool = False
+    trim: bool = True
+    """False if the operation drops its halo itself."""
+
+    @property
+    def halo(self) -> int:
+        return self.before + self.after
+
+
+ONE_TO_ONE = Reach()
+
+Gather = Literal["place", "merge", "join"]
+"""How the chunks' results become whole: each has its place, they reduce, or they are ragged."""
+
+
+@dataclass(frozen=True, slots=True)
 class Cut:
     """One way to cut an operation: the axis of each input and output that runs along `length`."""
 
     length: int
     inputs: tuple[int | None, ...]
     """None for an input that arrives uncut."""
-    outputs: tuple[int, ...]
+    outputs: tuple[int | None, ...]
+    """None for a result that is merged."""
+    span: int
+    """The outputs' length. To merge or join: how many input slices the chunks share out."""
+    reach: Reach = ONE_TO_ONE
+    gather: Gather = "place"
+
+    @property
+    def plain(self) -> bool:
+        """Whether each slice stands for itself alone."""
+        return self.span == self.length and self.reach == ONE_TO_ONE
+
+
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    """The device bytes that a call needs besides its inputs and outputs."""
+
+    fixed: int = 0
+    per_input: float = 0.0
+    """For each byte of the inputs that may be cut."""
+    per_output: float = 0.0
+    lasting: float = 0.0
+    """Like `per_input`, for what outlives the call, such as an FFT plan's work area."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +90,15 @@ class Traits:
     """Whether the outputs' specs are a guess, which the real result may correct."""
     may_write: bool = False
     """Whether its GPU body has yet to show that it leaves its inputs alone."""
+    loose: bool = False
+    """Whether the outputs are arrays whose lengths the real result may correct."""
+    pure: bool = True
+    scratch: Scratch = Scratch()
+
+    @property
+    def unsure(self) -> bool:
+        """Whether what follows may have to be planned again."""
+        return self.guessed or self.loose
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +110,12 @@ class Operation:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     traits: Traits
+
+    @property
+    def scaling(self) -> list[bool]:
+        """For each input, whether scratch grows with it."""
+        axes = zip(*(cut.inputs for cut in self.traits.cuts), strict=True)
+        return [set(each) != {None} for each in axes] or [True] * len(self.inputs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,13 +157,19 @@ class Graph:
     def remainder(
         self, done: Collection[int], on_host: Collection[ValueId], on_device: Collection[ValueId]
     ) -> Graph:
-        """The work that is left once the operations in `done` have run."""
+        """The work that is left after `done`, and any of it whose results were not stored."""
+        stored = {*on_host, *on_device}
+        left = {value.id[0] for value in self.results if value.id not in stored}
+        for op in reversed(list(self.operations)):
+            if op.id in left or not (op.traits.pure or op.id in done):
+                left.update([op.id], (v.id[0] for v in op.inputs if v.id not in stored))
         steps = [
-            replace(step, operations=left)
+            replace(step, operations=operations)
             for step in self.steps
-            if (left := tuple(op for op in step.operations if op.id not in done))
+            if (operations := tuple(op for op in step.operations if op.id in left))
         ]
-        needed = distinct([*(value for step in steps for value in step.inputs), *self.results])
+        read = distinct([*(value for step in steps for value in step.inputs), *self.results])
+        needed = [value for value in read if value.id[0] not in left]
         return Graph(
             tuple(steps),
             self.results,

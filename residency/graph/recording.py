@@ -1,8 +1,9 @@
 """The calls that a pipeline made, and the graph that follows from them.
 
-An uncut kernel without `returns` is taken to return an array like its first argument. When the
-real result differs, `revised` works through the same calls again with that fact. The user's
-function does not run again, and every call and input keeps its id.
+An uncut kernel without `returns` is taken to return an array like its first argument, and
+unknown lengths are guessed too. When the real result differs, `revised` works through the same
+calls again with that fact. The user's function does not run again, and every call and input keeps
+its id.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ import numpy as np
 from residency.core.errors import KernelError, TraceError
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves, map_leaves, map_named_leaves
-from residency.graph.calls import Arguments, Body, Callee, Description, values_in
-from residency.graph.elementwise import Elementwise
+from residency.graph.calls import Arguments, Body, Callee, Description, Memory, values_in
 from residency.graph.inputs import host_array, is_plain_array, looks_like_array, same_bits, snapshot
-from residency.graph.nodes import Graph, Operation, Value, ValueId
+from residency.graph.nodes import Graph, Operation, Traits, Value, ValueId
+from residency.graph.operations.builtin import Builtin
 from residency.graph.samples import Samples
 from residency.graph.steps import build_graph, numbered
 
@@ -56,8 +57,14 @@ class Recording:
         """What the pipeline returned, with a `Value` in the place of each array."""
         self.remembered: set[int] = set()
         """The operations whose outputs come from an earlier trace's sample."""
+        self.measured: dict[int, Memory] = {}
+        """For the kernels whose scratch may be measured, where the answers are remembered."""
         self._calls: list[_Call] = []
         self._guess_behind: dict[int, int] = {}
+        #: The operations of whose outputs not even the dtype and the rank are known.
+        self._opaque: set[int] = set()
+        #: What the pipeline's function has read of each value's spec.
+        self._read: dict[tuple[ValueId, str], Any] = {}
         #: By id: the object itself, which keeps that id taken; its snapshot; and its value.
         self._constants: dict[int, tuple[object, HostArray, Value]] = {}
         self._names: Counter[str] = Counter()
@@ -78,8 +85,8 @@ class Recording:
     ) -> Any:
         """Record a call, and give its result with a `Value` in the place of each array."""
         args, kwargs = given
-        if isinstance(callee, Elementwise):
-            if not values_in(args):  # Its operands turned out to be plain, so it needs no plan.
+        if isinstance(callee, Builtin):
+            if not callee.needs_a_plan(args):
                 try:
                     result = callee.evaluate(*args)
                 except Exception as error:
@@ -103,14 +110,33 @@ class Recording:
 
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
+        mutating = [op for op in self.operations.values() if any(self.bodies[op.id].mutates)]
+        read = (value for op in self.operations.values() for value in op.inputs)
+        used = {value.id[0] for value in (*read, *values_in(self.result))} if mutating else ()
+        for op in mutating:
+            if op.id not in used:
+                raise TraceError(
+                    f"The result of {op.name} ({op.source}) is discarded. It has mutates, so it "
+                    "works on a copy, and its argument stays as it was.\n"
+                    f"Return the changed array from the kernel, and use it: x = {op.name}(x)."
+                )
 
     def graph(self) -> Graph:
         return build_graph(list(self.operations.values()), values_in(self.result))
 
-    def guess_behind(self, value: Value) -> Operation | None:
-        """The operation whose unknown result makes this value's spec a guess."""
+    @property
+    def is_pure(self) -> bool:
+        return all(operation.traits.pure for operation in self.operations.values())
+
+    def guess_behind(self, value: Value, attribute: str = "shape") -> Operation | None:
+        """The operation whose unknown result makes this part of the value's spec a guess."""
         culprit = self._guess_behind.get(value.id[0])
-        return None if culprit is None else self.operations[culprit]
+        known = attribute in ("dtype", "ndim") and value.id[0] not in self._opaque
+        return None if culprit is None or known else self.operations[culprit]
+
+    def read(self, value: Value, attribute: str) -> Any:
+        """Part of a value's spec, for the pipeline's function. No revision may then change it."""
+        return self._read.setdefault((value.id, attribute), getattr(value.spec, attribute))
 
     def unpack(self, value: Value, count: int) -> tuple[Value, ...] | None:
         """Take a guessed result to be a tuple of `count` arrays, unless it was used as one."""
@@ -121,7 +147,8 @@ class Recording:
             return None
         call.unpacked = count
         call.result = _values(number, operation.name, (value.spec,) * count)
-        self.operations[number] = replace(operation, outputs=call.result)
+        traits = _for_outputs(operation.traits, count)
+        self.operations[number] = replace(operation, outputs=call.result, traits=traits)
         return tuple(call.result)
 
     def revised(self, facts: Mapping[int, Fact]) -> Recording:
@@ -138,8 +165,16 @@ class Recording:
             fact = facts.get(number, call.fact)
             count = len(call.result) if fact is None and isinstance(call.result, tuple) else None
             result = new.add_call(call.callee, given, call.source, fact, call.unpacked or count)
-            if call.fact is None and values_in(call.result):
+            if call.fact is None and number in self.operations and values_in(call.result):
                 now.update(self._matched(number, call.result, result))
+        new._read = self._read
+        for (key, attribute), read in self._read.items():
+            if isinstance(value := now.get(key), Value) and getattr(value.spec, attribute) != read:
+                raise KernelError(
+                    f"The pipeline read the {attribute} of {value.name} as {read}, which a sample "
+                    f"had suggested, and the real value is {value.spec}.\n"
+                    "Declare returns= on the kernel with reduce that it comes from."
+                )
         new.result = map_leaves(current, self.result)
         return new
 
@@ -169,9 +204,11 @@ class Recording:
         if call.fact is not None:
             returns = call.fact.returned
         elif returns is None:
-            returns = inputs[0].spec if inputs else Spec((), np.float64)
+            like_input = inputs and described.body.merge is None
+            returns = inputs[0].spec if like_input else Spec((), np.float64)
             returns = returns if call.unpacked is None else (returns,) * call.unpacked
-            traits = replace(traits, guessed=True)
+            traits = _for_outputs(replace(traits, guessed=True), call.unpacked or 1)
+        if call.fact is None and (traits.guessed or described.body.declared):
             culprits.append(number)
         call.result = _values(number, name, returns)
         outputs = tuple(values_in(call.result))
@@ -179,8 +216,13 @@ class Recording:
         self.bodies[number] = described.body
         if described.remembered:
             self.remembered.add(number)
-        if culprits and call.fact is None and (traits.guessed or not described.fixed):
+        if described.measured is not None:
+            self.measured[number] = described.measured
+        if culprits and call.fact is None and (traits.unsure or not described.fixed):
             self._guess_behind[number] = culprits[0]
+            unknown = any(value.id[0] in self._opaque for value in inputs)
+            if traits.guessed or (unknown and not described.fixed):
+                self._opaque.add(number)
 
     def _describe(self, call: _Call, *, trusted: bool) -> Description:
         if call.fact is not None:
@@ -206,6 +248,11 @@ class Recording:
             held = snapshot(array)
             known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
         return known[2]
+
+
+def _for_outputs(traits: Traits, count: int) -> Traits:
+    """A guessed result can be cut only to be merged, however many arrays it has."""
+    return replace(traits, cuts=tuple(replace(cut, outputs=(None,) * count) for cut in traits.cuts))
 
 
 def _operand(arg: Any) -> Any:

@@ -9,14 +9,17 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from residency.core.costs import Side
+from residency.core.errors import KernelError
 from residency.core.spec import Spec, resized
 from residency.core.trees import named_leaves
-from residency.core.units import MIB
-from residency.graph.calls import Arguments, Body, Returns
-from residency.graph.nodes import Value
+from residency.core.units import MIB, rounded_up
+from residency.graph.calls import Arguments, Body, Memory, Returns
+from residency.graph.nodes import ONE_TO_ONE, Reach, Value
 from residency.graph.splits import Axis, fitting_places, locate
 
 Sampler = Callable[[str, Body, Side, Sequence[Spec]], Returns | None]
@@ -29,6 +32,10 @@ _REMEMBERED_PER_KERNEL = 64
 _LENGTHS = (7, 11, 5, 13, 3, 2)
 
 
+class WrittenError(KernelError):
+    """A kernel wrote to an input that it does not name in `mutates`."""
+
+
 @dataclass(frozen=True, slots=True)
 class Outputs:
     returns: Returns
@@ -36,9 +43,6 @@ class Outputs:
     """For each axis that may be cut, its place in each output."""
     assumed: bool = False
     """Whether no sample could be taken, since the kernel's side is out of reach."""
-
-
-Memory = dict[object, Outputs]
 
 
 class Samples:
@@ -54,16 +58,14 @@ class Samples:
         self, kernel: str, memory: Memory, body: Body, side: Side, axes: Sequence[Axis]
     ) -> tuple[Outputs | None, bool]:
         """A call's outputs, if a sample can tell, and whether they were only remembered."""
-        key = _key(body.arguments)
+        key = key_of(body.arguments, *(axis.reach for axis in axes))
         taken_here = (id(memory), key) in self._taken
         if (taken_here or not self._fresh) and (known := memory.get(key)):
             self.used_memory |= not taken_here
             return known, not taken_here
         outputs = self._take(kernel, body, side, axes)
         if outputs is not None and not outputs.assumed and key is not None:
-            if len(memory) >= _REMEMBERED_PER_KERNEL:
-                memory.clear()
-            memory[key] = outputs
+            remember(memory, key, outputs)
             self._taken.add((id(memory), key))
         return outputs, False
 
@@ -76,6 +78,8 @@ class Samples:
             specs = [resized(spec, at, length) for spec, at in zip(specs, axis.inputs, strict=True)]
         if any(spec.size == 0 for spec in specs):
             return None
+        if body.merge is not None:
+            return self._take_partial(kernel, body, side, specs)
         result = self._sampler(kernel, body, side, specs)
         if result is None:
             return _assumed(body.arguments.values, axes)
@@ -85,17 +89,42 @@ class Samples:
             return self._take(kernel, body, side, axes, avoid=lengths)
         places = locate(kernel, sampled, axes, lengths)
         full = list(sampled)
-        for axis, place in zip(axes, places, strict=True):
-            full = [resized(spec, at, axis.length) for spec, at in zip(full, place, strict=True)]
+        for axis, length, place in zip(axes, lengths, places, strict=True):
+            more = (axis.length - length) // axis.reach.take * axis.reach.give
+            pairs = zip(full, place, strict=True)
+            full = [resized(spec, at, spec.shape[at] + more) for spec, at in pairs]
         return Outputs(shaped_like(result, full), places)
+
+    def _take_partial(
+        self, kernel: str, body: Body, side: Side, specs: Sequence[Spec]
+    ) -> Outputs | None:
+        """A partial result may be any object, and then only the real one can tell."""
+        try:
+            result = self._sampler(kernel, body, side, specs)
+        except WrittenError:
+            raise
+        except Exception:
+            return None
+        return None if result is None else Outputs(result, ())
+
+
+def remember(memory: Memory, key: object, answer: object) -> None:
+    if len(memory) >= _REMEMBERED_PER_KERNEL:
+        memory.clear()
+    memory[key] = answer
 
 
 def _assumed(inputs: Sequence[Value], axes: Sequence[Axis]) -> Outputs | None:
     """A result like the first input that has every axis. It serves a plan that will not run."""
     lengths = [axis.length for axis in axes]
     for value in inputs:
-        if fitting_places(value.spec, axes, lengths):
-            return Outputs(value.spec, locate(value.name, [value.spec], axes, lengths), True)
+        plain = [replace(axis, reach=ONE_TO_ONE) for axis in axes]
+        for places in fitting_places(value.spec, plain, lengths):
+            spec = value.spec
+            for axis, at in zip(axes, places, strict=True):
+                kept = max(axis.length - (0 if axis.reach.trim else axis.reach.halo), 0)
+                spec = resized(spec, at, -(-kept * axis.reach.give // axis.reach.take))
+            return Outputs(spec, tuple((at,) for at in places), assumed=True)
     return None
 
 
@@ -122,18 +151,29 @@ def _sample_lengths(specs: Sequence[Spec], axes: Sequence[Axis], avoid: Sequence
     lengths = []
     for axis, offered in zip(axes, itertools.chain(unused, itertools.repeat(2)), strict=False):
         may_grow = axis.length == 0 or (axis.length > 1 and (bool(avoid) or not costly))
-        lengths.append(offered if may_grow else min(offered, axis.length))
+        if axis.reach == ONE_TO_ONE:
+            lengths.append(offered if may_grow else min(offered, axis.length))
+        else:
+            lengths.append(like_the_last_chunk(axis.length, axis.reach, offered))
     return lengths
 
 
-def _key(arguments: Arguments) -> tuple[object, ...] | None:
-    """What a sample's result may depend on, or None if an argument cannot be hashed."""
+def like_the_last_chunk(length: int, reach: Reach, strides: int) -> int:
+    """A length of both halos and `strides` strides, which ends as the whole axis does."""
+    return min(
+        rounded_up(reach.halo, reach.take) + strides * reach.take + length % reach.take, length
+    )
+
+
+def key_of(arguments: Arguments, *more: object, floats: bool = True) -> tuple[object, ...] | None:
+    """What a sample may depend on, or None if an argument cannot be hashed."""
     key = tuple(
         (name, leaf.spec) if isinstance(leaf, Value) else (name, type(leaf), leaf)
         for name, leaf in named_leaves("", (arguments.args, arguments.kwargs))
+        if floats or not isinstance(leaf, float | np.floating)
     )
     try:
         hash(key)
     except TypeError:
         return None
-    return key
+    return (*key, *more)

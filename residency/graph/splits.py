@@ -14,9 +14,12 @@ from typing import Any, Literal
 
 from residency.core.errors import KernelError, OptionError, PlanError
 from residency.core.spec import Spec
-from residency.graph.nodes import Cut, Value
+from residency.core.units import rounded_up
+from residency.graph.nodes import ONE_TO_ONE, Cut, Gather, Reach, Value
 
 SplitOption = bool | int | Sequence[int] | Mapping[int, int] | None
+Follows = tuple[int | None, ...] | None
+"""The call's axis that each axis of an input follows. None if it lines up from the right."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +27,29 @@ class Axis:
     """One axis that a call permits cutting."""
 
     number: int
+    rank: int
     length: int
     inputs: tuple[int | None, ...]
     in_output: tuple[int, int]
     """Where it lies in an output: as declared, and else counted from the other end."""
+    reach: Reach = ONE_TO_ONE
+
+    def may_give(self, taken: int, found: int | None) -> bool:
+        """Whether `taken` slices may give `found`. An incomplete stride may count or not."""
+        reach = self.reach
+        least, most = taken, taken
+        if not reach.trim:
+            least, most = taken - rounded_up(reach.halo, reach.take), taken - 1
+        if found is None or (not reach.trim and taken <= reach.halo):
+            return True
+        return least // reach.take * reach.give <= found <= -(-most // reach.take) * reach.give
+
+    def cut(self, outputs: Sequence[int | None], span: int, gather: Gather = "place") -> list[Cut]:
+        """Its cut, unless it is too short to have one."""
+        shortest = 1 if self.reach.trim else self.reach.halo + self.reach.take
+        if self.length <= shortest or span < 1:
+            return []
+        return [Cut(self.length, self.inputs, tuple(outputs), span, self.reach, gather)]
 
 
 def fitting_places(
@@ -38,8 +60,8 @@ def fitting_places(
     for way in zip(*(axis.in_output for axis in axes), strict=True):
         if all(-output.ndim <= place < output.ndim for place in way):
             places = tuple(place % output.ndim for place in way)
-            found = [output.shape[place] for place in places]
-            if found == list(lengths) and len(set(places)) == len(places) and places not in ways:
+            found = map(Axis.may_give, axes, lengths, [output.shape[place] for place in places])
+            if all(found) and len(set(places)) == len(places) and places not in ways:
                 ways.append(places)
     return ways
 
@@ -55,18 +77,58 @@ def locate(
             given = ", ".join(f"length {length} along axis {axis.number}" for axis, length in pairs)
             raise KernelError(
                 f"{kernel} does not keep the axes in its split: for {given}, it returns {output}.\n"
-                "A kernel that is cut gives one result slice for each input slice. If the axis "
-                "moves, write split={its place in the input: its place in the result}. If the "
-                "kernel reduces or resizes an axis, leave it out of split."
+                f"{_advice(axes)}"
             )
         by_output.append(ways[0])
     return tuple(zip(*by_output, strict=True))
 
 
-def cuts_along(axes: Sequence[Axis], places: Sequence[tuple[int, ...]]) -> tuple[Cut, ...]:
+def _advice(axes: Sequence[Axis]) -> str:
+    if any(not axis.reach.trim for axis in axes):
+        return (
+            "With trim=False, the result is shorter than the input by the halo. Make halo add up "
+            "to what the kernel drops, or remove trim=False if it drops nothing."
+        )
+    return (
+        "A kernel that is cut gives one result slice for each input slice, or for each stride. If "
+        "the axis moves, write split={its place in the input: its place in the result}. If its "
+        "length changes, declare stride=, halo= with trim=False, reduce=, or returns= with None "
+        "for a length that depends on the data. Or leave the axis out of split."
+    )
+
+
+def placed_cuts(
+    axes: Sequence[Axis], places: Sequence[tuple[int, ...]], outputs: Sequence[Spec]
+) -> tuple[Cut, ...]:
     """The cuts for `axes`, given each one's place in every output."""
-    pairs = zip(axes, places, strict=True)
-    return tuple(Cut(axis.length, axis.inputs, place) for axis, place in pairs if axis.length > 1)
+    cuts: list[Cut] = []
+    for axis, place in zip(axes, places, strict=True):
+        spans = {spec.shape[at] for spec, at in zip(outputs, place, strict=True)}
+        cuts += axis.cut(place, spans.pop()) if len(spans) == 1 else []
+    return tuple(cuts)
+
+
+def merged_cuts(axes: Sequence[Axis], outputs: int) -> tuple[Cut, ...]:
+    """The cuts of a call whose chunks give partial results."""
+    spans = ((axis, axis.length - axis.reach.halo) for axis in axes)
+    return tuple(cut for axis, span in spans for cut in axis.cut([None] * outputs, span, "merge"))
+
+
+def joined_cuts(kernel: str, axes: Sequence[Axis], outputs: Sequence[Spec]) -> tuple[Cut, ...]:
+    """The cuts of a call with results of unknown length.
+
+    Where several axes run into one of the result, only the outermost keeps the order of the
+    elements. A halo cannot be trimmed from a piece of unknown length.
+    """
+    fitting = [a for a in axes if all(fitting_places(spec, [a], [a.length]) for spec in outputs)]
+    cuts: list[Cut] = []
+    taken: set[tuple[int, int]] = set()
+    for axis in fitting or axes:
+        (place,) = locate(kernel, outputs, [axis], [axis.length])
+        if taken.isdisjoint(enumerate(place)) and not (axis.reach.halo and axis.reach.trim):
+            cuts += axis.cut(place, axis.length - axis.reach.halo, "join")
+        taken.update(enumerate(place))
+    return tuple(cuts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +143,11 @@ class Split:
         if option is None or option is False:
             return cls(())
         if isinstance(option, Mapping):
-            if all(map(_is_axis, [*option, *option.values()])):
+            if all(map(is_whole_number, [*option, *option.values()])):
                 return cls(tuple((int(axis), int(to)) for axis, to in option.items()))
-        elif all(map(_is_axis, listed := option if isinstance(option, Sequence) else [option])):
+        elif all(
+            map(is_whole_number, listed := option if isinstance(option, Sequence) else [option])
+        ):
             return cls(tuple((int(axis), None) for axis in listed))
         raise OptionError(
             f"{kernel} has split={option!r}, which names no axes.\n"
@@ -91,10 +155,19 @@ class Split:
             "input axis to output axis such as {1: 0}."
         )
 
-    def align(self, kernel: str, inputs: Sequence[Value], whole: Sequence[bool]) -> list[Axis]:
-        """The axes that this call may be cut along. `whole` marks the inputs that never are."""
-        ranks = [0 if keep else value.spec.ndim for value, keep in zip(inputs, whole, strict=True)]
-        rank = max(ranks, default=0)
+    def align(
+        self, kernel: str, inputs: Sequence[Value], follows: Sequence[Follows] = ()
+    ) -> list[Axis]:
+        """The axes that this call may be cut along."""
+        pairs = list(zip(inputs, follows or [None] * len(inputs), strict=True))
+        named = [a + 1 if a >= 0 else -a for own in follows for a in own or () if a is not None]
+        ranks = [value.spec.ndim for value, own in pairs if own is None]
+        rank = max(ranks, default=0) or max(named, default=0)
+        if max(named, default=0) > rank:
+            raise PlanError(
+                f"{kernel}'s along names an axis that its other arguments lack: they have {rank}.\n"
+                "Axes number the highest-rank argument outside whole and along."
+            )
         declared = [(axis, None) for axis in range(rank)] if self.axes == "any" else self.axes
         axes: list[Axis] = []
         for axis, moved in declared:
@@ -106,19 +179,29 @@ class Split:
             number = axis % rank
             if any(number == other.number for other in axes):
                 raise PlanError(f"{kernel}'s split names axis {number} twice. Name it once.")
-            places = [place if (place := number - rank + own) >= 0 else None for own in ranks]
+            places = [_place(kernel, value, own, number, rank) for value, own in pairs]
             length, places = _line_up(kernel, number, inputs, places)
             either = (axis, number - rank if axis >= 0 else number)
             in_output = either if moved is None else (moved, moved)
-            axes.append(Axis(number, length, tuple(places), in_output))
+            axes.append(Axis(number, rank, length, tuple(places), in_output))
         return sorted(axes, key=lambda axis: axis.number)
 
 
 ELEMENTWISE = Split("any")
 
 
-def _is_axis(item: Any) -> bool:
+def is_whole_number(item: Any) -> bool:
     return isinstance(item, Integral) and not isinstance(item, bool)
+
+
+def _place(kernel: str, value: Value, follows: Follows, number: int, rank: int) -> int | None:
+    """Where an axis of the call lies in one input."""
+    if follows is None:
+        return place if (place := number - rank + value.spec.ndim) >= 0 else None
+    found = [at for at, axis in enumerate(follows) if axis is not None and axis % rank == number]
+    if len(found) > 1:
+        raise PlanError(f"{kernel}'s along names axis {number} twice for {value.name}.")
+    return found[0] if found else None
 
 
 def _line_up(
@@ -134,8 +217,9 @@ def _line_up(
         found = " and ".join(f"{value.name} is {value.spec}" for value in holders.values())
         raise PlanError(
             f"{kernel} needs equal lengths along axis {number}, but {found}.\n"
-            "Arrays line up from the right, as in broadcasting. Correct the shapes, or, for an "
-            "argument of a kernel that should never be cut, name its parameter in whole=."
+            "Arrays line up from the right, as in broadcasting. Correct the shapes. For a kernel's "
+            "argument that should never be cut, name its parameter in whole=; for one that lines "
+            "up in another way, use along=."
         )
     cut = [None if length == 1 else place for place, length in zip(places, lengths, strict=True)]
     return next(iter(holders), 1), cut

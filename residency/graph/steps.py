@@ -21,6 +21,7 @@ def numbered(name: str, seen: Counter[str]) -> str:
 
 def _needed_for(results: Sequence[Value], operations: Sequence[Operation]) -> list[Operation]:
     needed = {value.id[0] for value in results}
+    needed.update(operation.id for operation in operations if not operation.traits.pure)
     for operation in reversed(operations):
         if operation.id in needed:
             needed.update(value.id[0] for value in operation.inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,15 +14,26 @@ from numpy.typing import DTypeLike
 from residency.core.errors import TraceError
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
-from residency.graph import elementwise
 from residency.graph.calls import Callee
 from residency.graph.context import IN_KERNEL, active, user_line
 from residency.graph.nodes import Operation, Value
+from residency.graph.operations import elementwise, functions
+from residency.graph.operations.builtin import Builtin
+from residency.graph.operations.indexing import Index, is_basic
+from residency.graph.operations.matmul import MATMUL
 from residency.graph.recording import Recording
 
 
 class _MissingAttributeError(TraceError, AttributeError):
     """Lets `hasattr` answer False for what symbolic values lack."""
+
+
+@dataclass(slots=True)
+class _Storage:
+    """Shared by the symbols that would be views of one array in NumPy."""
+
+    retired: str = ""
+    """Why they may not be used any more."""
 
 
 class Tracer:
@@ -37,6 +48,12 @@ class Tracer:
         result = self.recording.add_call(callee, given, user_line())
         return map_leaves(lambda value: Symbol(self, value), result)
 
+    def record(self, operation: Builtin, /, *operands: Any, view: bool = False) -> Any:
+        result = self.call(operation, operands, {})
+        if view and (result._value.spec.shape or self.recording.guess_behind(result._value)):
+            result._storage = operands[0]._storage
+        return result
+
     def value_of(self, leaf: Any) -> Any:
         """The value behind a symbol that is still usable. Other leaves stay as they are."""
         if not isinstance(leaf, Symbol):
@@ -48,8 +65,8 @@ class Tracer:
                 "Pass it to a kernel as an argument (alone, or in a tuple, list or dict), or "
                 "return it from the pipeline."
             )
-        if leaf._retired:
-            raise TraceError(f"{name} {leaf._retired}")
+        if leaf._storage.retired:
+            raise TraceError(f"{name} {leaf._storage.retired}")
         return leaf._value
 
 
@@ -63,30 +80,31 @@ def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Tracer | None:
 
 
 class Symbol:
-    """An array that does not exist yet. It takes NumPy's operators and ufuncs, and `astype`."""
+    """An array that does not exist yet. It takes the operations in `graph.operations`."""
 
-    __slots__ = ("_retired", "_tracer", "_value")
+    __slots__ = ("_storage", "_tracer", "_value")
 
     def __init__(self, tracer: Tracer, value: Value) -> None:
         self._tracer = tracer
         self._value = value
-        self._retired = ""
+        self._storage = _Storage()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._spec("shape").shape
+        return tuple(self._read("shape"))
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._spec("dtype").dtype
+        dtype: np.dtype[Any] = self._read("dtype")
+        return dtype
 
     @property
     def ndim(self) -> int:
-        return self._spec("ndim").ndim
+        return int(self._read("ndim"))
 
     @property
     def size(self) -> int:
-        return self._spec("size").size
+        return int(self._read("size"))
 
     @property
     def itemsize(self) -> int:
@@ -100,16 +118,29 @@ class Symbol:
     def astype(self, dtype: DTypeLike, *, copy: bool = True, **others: Any) -> Any:
         if others:
             self._refuse(f"astype with {next(iter(others))}=", "x.astype(...)")
-        known = self._tracer.recording.guess_behind(self._value) is None
-        if not copy and known and self.dtype == dtype:
+        if not copy and self._known_dtype() == np.dtype(dtype).str:
             return self
         return self._tracer.call(elementwise.cast_to(Spec((), dtype).dtype), [self], {})
 
     def copy(self) -> Symbol:
         return Symbol(self._tracer, self._tracer.value_of(self))
 
+    def transpose(self, *axes: Any) -> Any:
+        order = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
+        return self._apply(np.transpose, self, *([] if order is None else [order]))
+
+    def conj(self) -> Any:
+        is_real = self._known_dtype()[1:2] not in ("", "c")
+        return self if is_real else self.__array_ufunc__(np.conjugate, "__call__", self)
+
+    conjugate = conj
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         name = f"np.{ufunc.__name__}"
+        if method == "reduce" and ufunc in functions.REDUCING:
+            return self._apply(functions.REDUCING[ufunc], *inputs, **{"axis": 0, **kwargs})
+        if method == "__call__" and ufunc is np.matmul and not kwargs:
+            return self._tracer.call(MATMUL, inputs, {})
         dtype = kwargs.pop("dtype", None)
         if method != "__call__":
             self._refuse(f"{name}.{method}", f"{name}.{method}(x)")
@@ -127,8 +158,7 @@ class Symbol:
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function in (np.shape, np.ndim, np.size) and len(args) == 1 and not kwargs:
             return getattr(self, function.__name__)
-        name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
-        return self._refuse(name, f"{name}(x, ...)")
+        return self._apply(function, *args, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         self._refuse("Conversion to a NumPy array", "the_function(x)")
@@ -139,62 +169,75 @@ class Symbol:
         use = f"x.{name}(...)" if callable(getattr(np.ndarray, name)) else f"x.{name}"
         self._refuse(f".{name}", use, _MissingAttributeError)
 
-    def __getitem__(self, index: object) -> NoReturn:
-        culprit = self._tracer.recording.guess_behind(self._value)
-        if culprit is not None and culprit.outputs == (self._value,):
-            hint = (
-                f"If {culprit.name} returns a tuple, unpack it (a, b = ...) or declare returns=.\n"
-            )
-            self._refuse("Indexing", "x[...]", hint=hint)
-        self._refuse("Indexing", "x[...]")
+    def __getitem__(self, index: Any) -> Any:
+        may_be_a_table = self._tracer.recording.guess_behind(self._value, "dtype") is not None
+        if not (is_basic(index) or (may_be_a_table and isinstance(index, str))):
+            self._refuse("Indexing by anything but integers, slices, None and ...", "x[index]")
+        return self._tracer.record(Index(index), self, view=True)
 
     def __iter__(self) -> Iterator[Symbol]:
         """Serves `a, b = kernel(x)`, where only the unpacking tells how many results there are."""
         value, recording = self._tracer.value_of(self), self._tracer.recording
         culprit = recording.guess_behind(value)
         if culprit is None:
-            self._refuse("Iteration", "[... for row in x]")
+            return iter([self[index] for index in range(len(self))])
         frame = sys._getframe(1)
         opcode, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
         parts = recording.unpack(value, count) if dis.opname[opcode] == "UNPACK_SEQUENCE" else None
         if parts is None:
             self._not_known("number of items", culprit)
-        self._retired = "has been unpacked.\nUse the names that it was unpacked into."
+        self._storage.retired = "has been unpacked.\nUse the names that it was unpacked into."
         return iter([Symbol(self._tracer, part) for part in parts])
 
     def __repr__(self) -> str:
         known = self._tracer.recording.guess_behind(self._value) is None
         return f"<symbolic {self._value.name}: {self._value.spec if known else 'not yet known'}>"
 
-    def _spec(self, wanted: str) -> Spec:
-        if culprit := self._tracer.recording.guess_behind(self._value):
-            self._not_known(wanted, culprit)
-        return self._value.spec
+    def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
+        what = name
+        if function in functions.FUNCTIONS:
+            try:
+                return functions.FUNCTIONS[function](self._tracer.record, *args, **kwargs)
+            except functions.UnsupportedError as error:
+                what = f"{name} with {error}"
+        return self._refuse(what, f"{name}(x, ...)")
+
+    def _known_dtype(self) -> str:
+        return "" if self._tracer.recording.guess_behind(self._value, "dtype") else self.dtype.str
+
+    def _read(self, attribute: str) -> Any:
+        if culprit := self._tracer.recording.guess_behind(self._value, attribute):
+            self._not_known(attribute, culprit)
+        return self._tracer.recording.read(self._value, attribute)
 
     def _not_known(self, wanted: str, culprit: Operation) -> NoReturn:
+        fix = (
+            f"Declare what that kernel returns, for example returns=rs.{culprit.outputs[0].spec!r}"
+            ", with a tuple of them for several results."
+        )
+        if culprit.traits.loose:
+            fix = "Give every length in its returns=, or pass the value to a kernel that reads it."
         raise TraceError(
             f"The {wanted} of {self._value.name} is not known until {culprit.name} has run "
-            f"({culprit.source}).\nDeclare what that kernel returns, for example "
-            f"returns=rs.{culprit.outputs[0].spec!r}, with a tuple of them for several results."
+            f"({culprit.source}).\n{fix}"
         )
 
-    def _refuse(
-        self, what: str, use: str, error: type[TraceError] = TraceError, hint: str = ""
-    ) -> NoReturn:
+    def _refuse(self, what: str, use: str, error: type[TraceError] = TraceError) -> NoReturn:
         self._tracer.value_of(self)
         raise error(
             f"{what} is not available on {self._value.name} ({user_line()}), which is symbolic: "
             "it has no data while the pipeline is traced.\n"
-            f"{hint}Wrap that part as a kernel, and call it from the pipeline:\n\n"
+            "Wrap that part as a kernel, and call it from the pipeline:\n\n"
             f"    @rs.kernel\n    def step(x):\n        return {use}"
         )
 
 
-def _forward(callee: elementwise.Elementwise) -> Callable[..., Any]:
+def _forward(callee: Builtin) -> Callable[..., Any]:
     return lambda self, *others: self._tracer.call(callee, [self, *others], {})
 
 
-def _reflected(callee: elementwise.Elementwise) -> Callable[..., Any]:
+def _reflected(callee: Builtin) -> Callable[..., Any]:
     return lambda self, other: self._tracer.call(callee, [other, self], {})
 
 
@@ -205,13 +248,18 @@ def _in_place(callee: elementwise.Elementwise) -> Callable[..., Any]:
     def method(self: Symbol, other: Any) -> Any:
         result = self._tracer.call(storing, [self, other], {})
         if self._value.spec.shape or self._tracer.recording.guess_behind(self._value):
-            self._retired = (
-                f"was overwritten in place ({user_line()}), and is used again under another name.\n"
+            self._storage.retired = (
+                f"was overwritten in place ({user_line()}), and is used again under another name "
+                "or through a view.\n"
                 "Write x = x + y instead of x += y, and use whichever of the two you mean."
             )
         return result
 
     return method
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self._apply(function, self, *args, **kwargs)
 
 
 def _refusal(what: str, use: str) -> Callable[..., Any]:
@@ -228,9 +276,14 @@ def _add_special_methods() -> None:
     methods["index"] = _refusal("Use as an integer", "int(x)")
     methods["bool"] = _refusal("A truth test (if, while, and, or)", "a if x else b")
     methods["setitem"] = _refusal("Assignment to an index", "changed_copy_of(x)")
-    methods["matmul"] = methods["rmatmul"] = _refusal("@", "x @ ...")
+    methods |= {"matmul": _forward(MATMUL), "rmatmul": _reflected(MATMUL)}
     for stem, method in methods.items():
         setattr(Symbol, f"__{stem}__", method)
+    for name in functions.METHODS:
+        setattr(Symbol, name, _method(getattr(np, name)))
+    views = {"T": np.transpose, "mT": np.matrix_transpose, "real": np.real, "imag": np.imag}
+    for name, function in views.items():
+        setattr(Symbol, name, property(_method(function)))
 
 
 _add_special_methods()

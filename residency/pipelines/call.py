@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from residency.core.errors import DeviceError, InputError, PlanError
-from residency.core.spec import Spec
+from residency.core.errors import DeviceError, InputError, OutOfMemoryError, PlanError
+from residency.core.spec import Spec, is_ragged
 from residency.core.trees import leaves, named_leaves
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Graph
@@ -17,16 +17,19 @@ from residency.graph.recording import Recording
 from residency.graph.samples import Samples
 from residency.graph.tracing import trace
 from residency.pipelines.options import Options
+from residency.planner.capacity import after_exhaustion, bound, subject, way_out
+from residency.planner.request import Request, Setbacks
 from residency.planner.schedule import Schedule, Stage
-from residency.planner.strategies import Request, joined, plan
+from residency.planner.strategies import joined, plan
 from residency.report.plan import Plan
 from residency.report.run import Run, log_line
 from residency.report.text import abridged
-from residency.runtime.compute import MismatchError
 from residency.runtime.execution import Execution
 from residency.runtime.registry import machine_for, try_station
+from residency.runtime.results import MismatchError
 from residency.runtime.sampling import sampler
-from residency.runtime.station import COSTS, Station
+from residency.runtime.scratch import measure_scratch
+from residency.runtime.station import Station
 
 _log = logging.getLogger("residency")
 
@@ -39,6 +42,8 @@ class Call:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     options: Options
+    forced: tuple[int, int] | None = None
+    """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
 
     @property
     def title(self) -> str:
@@ -46,11 +51,16 @@ class Call:
         return f"{self.name}({abridged(arrays)})"
 
     def plan(self) -> Plan:
-        graph = self.trace(fresh=True).graph()
-        request = self._request()
-        return Plan(self.title, graph, request, plan(graph, request))
+        for name, leaf in self._arrays():
+            if isinstance(leaf, Spec) and is_ragged(leaf):
+                raise InputError(
+                    f"{name} is {leaf}, and a plan needs every length.\nGive a number."
+                )
+        recording = self.trace(fresh=True)
+        graph = recording.graph()
+        return Plan(self.title, graph, *self._prepare(recording, graph, Setbacks(), None))
 
-    def run(self) -> Run:
+    def check_runnable(self) -> None:
         for name, leaf in self._arrays():
             if isinstance(leaf, Spec):
                 raise InputError(
@@ -62,6 +72,9 @@ class Call:
             raise DeviceError(
                 f"device={self.options.device!r} is not available.\n{machine.missing}"
             )
+
+    def run(self) -> Run:
+        self.check_runnable()
         started = time.perf_counter()
         recording = self.trace(fresh=False)
         try:
@@ -85,7 +98,9 @@ class Call:
             if not samples.used_memory:
                 raise
         else:
-            if recording.remembered <= {operation.id for operation in recording.graph().operations}:
+            # A run that proves a sample stale starts again, which an impure kernel must not.
+            checked = {op.id for op in recording.graph().operations} if recording.is_pure else set()
+            if recording.remembered <= checked:
                 return recording
         return self.trace(fresh=True)
 
@@ -93,18 +108,20 @@ class Call:
         with Execution() as execution:
             ran: list[Stage] = []
             account: Schedule | None = None
+            setbacks = Setbacks()
             while True:
                 graph = recording.graph()
                 remaining = execution.remaining(recording, graph)
-                schedule = self._prepare(remaining, execution)
-                account = schedule if account is None else joined(account, ran, schedule, COSTS)
+                request, schedule = self._prepare(recording, remaining, setbacks, execution)
+                account = schedule if account is None else joined(account, ran, schedule)
                 progress = execution.run(remaining, schedule)
-                if not progress.facts:
+                if progress.exhausted:
+                    setbacks = _retreat(*progress.exhausted, execution, remaining, request)
+                elif not progress.facts:
                     break
                 ran += [stage for _, stage in sorted(progress.stages.items())]
-                recording = recording.revised(progress.facts)
+                recording = recording.revised(progress.facts) if progress.facts else recording
             result = execution.result(recording)
-        request = self._request()
         modelled = request.machine.gpu is not None and request.machine.gpu.modelled
         return Run(
             result=result,
@@ -115,20 +132,39 @@ class Call:
             plan=Plan(self.title, graph, request, account),
         )
 
-    def _prepare(self, graph: Graph, execution: Execution) -> Schedule:
-        """Plan, and open the device only if the plan uses it."""
-        request = self._request()
+    def _prepare(
+        self, recording: Recording, graph: Graph, setbacks: Setbacks, execution: Execution | None
+    ) -> tuple[Request, Schedule]:
+        """Plan. Only if the plan uses the device, open it, and plan again with what that shows."""
+        request = self._request(setbacks)
         schedule = plan(graph, request)
         if not schedule.uses_gpu:
-            return schedule
-        if station := try_station(self.options.device):
-            execution.use(station)
+            return request, schedule
+        station = try_station(self.options.device) if execution else self._station_for_samples()
         # Opening a GPU can correct what was known of it, or show that it does not work.
-        return schedule if self._request() == request else plan(graph, self._request())
+        informed = self._request(setbacks)
+        if station is not None:
+            if execution is not None:
+                execution.use(station)
+            on_gpu = (op for s in schedule.stages if s.side == "gpu" for op in s.operations)
+            scratch = measure_scratch(on_gpu, recording, station, informed.limit)
+            informed = replace(informed, scratch=scratch)
+        if informed != request:
+            request, schedule = informed, plan(graph, informed)
+        if station is not None:
+            free = station.device.spare_bytes() + (execution.meter.held_bytes if execution else 0)
+            if schedule.peak_device_bytes > free:
+                request = replace(request, free_bytes=free)
+                schedule = plan(graph, request)
+        if execution is not None:
+            execution.meter.limit = request.memory_limit
+        return request, schedule
 
-    def _request(self) -> Request:
+    def _request(self, setbacks: Setbacks) -> Request:
         options = self.options
-        return Request(machine_for(options.device), options.strategy, options.chunk_bytes)
+        sizes = (options.chunk_bytes, options.memory_limit)
+        machine = machine_for(options.device)
+        return Request(machine, options.strategy, *sizes, setbacks=setbacks, forced=self.forced)
 
     def _station_for_samples(self) -> Station | None:
         """Planning from specs never starts CUDA, so that it works where the GPU is elsewhere."""
@@ -142,3 +178,17 @@ class Call:
         arguments = [*zip(self.arg_names, self.args, strict=True), *self.kwargs.items()]
         named = (item for name, argument in arguments for item in named_leaves(name, argument))
         return [(name, leaf) for name, leaf in named if looks_like_array(leaf)]
+
+
+def _retreat(
+    stage: Stage, error: str, execution: Execution, graph: Graph, request: Request
+) -> Setbacks:
+    """What to plan with now that a stage has run out of memory, if anything is left to try."""
+    setbacks = after_exhaustion(stage, execution.stored_on_device(graph), request)
+    if setbacks is None:
+        raise OutOfMemoryError(
+            f"{subject(stage)} ran out of device memory, and {bound(request)}.\n"
+            f"{error}\n{way_out(stage, request)}"
+        )
+    _log.info("%s ran out of device memory, and is planned again.", subject(stage))
+    return setbacks

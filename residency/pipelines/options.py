@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any, TypedDict, get_args
 
 from residency.core.errors import OptionError, choices
@@ -18,6 +20,9 @@ class PipelineOptions(TypedDict, total=False):
     strategy: Strategy
     device: str
     chunk_bytes: int | str | None
+    memory_limit: int | str | None
+    rtol: float | None
+    atol: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +30,9 @@ class Options:
     strategy: Strategy = "auto"
     device: DeviceOption = "auto"
     chunk_bytes: int | None = None
+    memory_limit: int | None = None
+    rtol: float | None = None
+    atol: float | None = None
 
     def updated(self, given: Mapping[str, Any]) -> Options:
         for name in given:
@@ -53,8 +61,21 @@ def _device(value: Any) -> Any:
     raise OptionError(f"There is no device {value!r}.\n{fix}")
 
 
-def _chunk_bytes(value: Any) -> Any:
-    return None if value is None else parse_bytes(value, "chunk_bytes")
+def _size(option: str, value: Any) -> Any:
+    return None if value is None else parse_bytes(value, option)
 
 
-_READERS = {"strategy": _strategy, "device": _device, "chunk_bytes": _chunk_bytes}
+def _tolerance(option: str, value: Any) -> Any:
+    if value is not None and not (isinstance(value, Real) and float(value) >= 0):
+        raise OptionError(
+            f"{option}={value!r} is not a tolerance.\nGive a number from 0, such as 1e-5."
+        )
+    return None if value is None else float(value)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "strategy": _strategy,
+    "device": _device,
+    **{option: functools.partial(_size, option) for option in ("chunk_bytes", "memory_limit")},
+    **{option: functools.partial(_tolerance, option) for option in ("rtol", "atol")},
+}

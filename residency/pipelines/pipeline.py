@@ -10,7 +10,7 @@ from typing import Any, Unpack, overload
 
 from residency.core.errors import OptionError, TraceError
 from residency.graph.context import active
-from residency.graph.kernel import function_name, signature_of
+from residency.graph.options import function_name, signature_of
 from residency.pipelines.call import Call
 from residency.pipelines.compare import compare
 from residency.pipelines.options import Options, PipelineOptions
@@ -31,6 +31,9 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
         device: "auto", "cuda", "cuda:N" or "simulated".
         chunk_bytes: The size of a chunk of the largest cut input, such as "32MiB". By default
             the planner chooses.
+        memory_limit: The device bytes that a run may hold, such as "2GiB". By default, most of
+            what is free.
+        rtol, atol: The tolerances of `verify`.
     """
     checked = Options().updated(options)
     return functools.partial(pipeline, **options) if fn is None else Pipeline(fn, checked)

@@ -1,53 +1,100 @@
-"""Holding a schedule to the device's memory, before any work is done."""
+"""Holding a schedule to the device's memory: before any work, and after running out of it."""
 
-from residency.core.costs import Machine
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
 from residency.core.errors import PlanError
 from residency.core.units import format_bytes
-from residency.graph.nodes import Graph, Operation
-from residency.planner.estimates import device_peaks
-from residency.planner.schedule import Schedule, Strategy
+from residency.graph.nodes import Graph, Value
+from residency.planner.request import Request, Setbacks
+from residency.planner.routing import evictable
+from residency.planner.schedule import Schedule, Stage
+
+_MOST_HALVINGS = 12
+#: After this many, the values stored beside the stage are the likelier cause.
+_HALVINGS_BEFORE_EVICTING = 4
 
 
-def fits(schedule: Schedule, machine: Machine) -> bool:
-    memory = machine.gpu.memory if machine.gpu else None
-    return memory is None or schedule.peak_device_bytes <= memory
-
-
-def refuse_too_large(
-    graph: Graph, schedule: Schedule, machine: Machine, strategy: Strategy
-) -> None:
-    """Raise for a stage that cannot fit, unless the sizes of its inputs are only guessed."""
-    gpu = machine.gpu
-    assert gpu is not None and gpu.memory is not None
-    guessed: set[int] = set()
-    after_a_guess: set[int] = set()
+def too_large(graph: Graph, schedule: Schedule, request: Request) -> list[Stage]:
+    """The stages that cannot fit, but for those whose sizes are only guessed."""
+    limit = request.limit
+    if limit is None or schedule.peak_device_bytes <= limit:
+        return []
+    unsure: set[int] = set()
+    excused: set[int] = set()
     for op in graph.operations:
-        if any(value.id[0] in guessed for value in op.inputs):
-            after_a_guess.add(op.id)
-        if op.traits.guessed or op.id in after_a_guess:
-            guessed.add(op.id)
-    peaks = device_peaks(graph, schedule.stages, machine.depth)
-    for peak, stage in sorted(zip(peaks, schedule.stages, strict=True), key=lambda pair: -pair[0]):
-        operations = [instruction.operation for instruction in stage.instructions]
-        if peak > gpu.memory and not any(op.id in after_a_guess for op in operations):
-            raise PlanError(
-                f"The stage with {', '.join(stage.steps)} needs {format_bytes(peak)} on the "
-                f"device, and {gpu.name} has {format_bytes(gpu.memory)}.\n"
-                f"{_way_out(operations, strategy)}"
-            )
+        if op.traits.loose or any(value.id[0] in unsure for value in op.inputs):
+            excused.add(op.id)
+        if op.traits.unsure or op.id in excused:
+            unsure.add(op.id)
+    over = (stage for stage in schedule.stages if stage.peak_bytes > limit)
+    return [stage for stage in over if excused.isdisjoint(op.id for op in stage.operations)]
 
 
-def _way_out(operations: list[Operation], strategy: Strategy) -> str:
-    for op in operations:
+def refusal(stages: Sequence[Stage], request: Request) -> PlanError:
+    stage = max(stages, key=lambda stage: stage.peak_bytes)
+    return PlanError(
+        f"{subject(stage)} needs {format_bytes(stage.peak_bytes)} on the device, and "
+        f"{bound(request)}.\n{way_out(stage, request)}"
+    )
+
+
+def subject(stage: Stage) -> str:
+    steps = stage.steps if len(stage.steps) <= 6 else (*stage.steps[:4], "...", stage.steps[-1])
+    return steps[0] if len(steps) == 1 else f"The stage with {', '.join(steps)}"
+
+
+def bound(request: Request) -> str:
+    gpu, limit = request.machine.gpu, request.limit
+    assert gpu is not None
+    if limit is None:
+        return f"{gpu.name} is full"
+    if limit == request.memory_limit:
+        return f"memory_limit is {format_bytes(limit)}"
+    return f"{gpu.name} has {format_bytes(limit)}{' to spare' * (limit == request.free_bytes)}"
+
+
+def way_out(stage: Stage, request: Request) -> str:
+    more = "Raise memory_limit" if request.limit == request.memory_limit else "Free some memory"
+    for op in stage.operations:
         if op.traits.is_kernel and not op.traits.cuts:
+            why = "it has pure=False" if not op.traits.pure else "no axis of it may be cut"
+            split = "If its rows are independent, add split=0. " * op.traits.pure
             less = " If it returns less than its input, declare returns=." * op.traits.guessed
             return (
-                f"{op.name} ({op.source}) cannot be cut. If its rows are independent, add split=0. "
+                f"{op.name} ({op.source}) runs on whole arrays, because {why}. {split}"
                 f'To run it on the host, add where="cpu".{less}'
             )
-    if strategy in ("naive", "resident"):
-        return f'Strategy "{strategy}" works on whole arrays. Use "streamed" or "auto".'
+    if request.strategy in ("naive", "resident"):
+        return f'Strategy "{request.strategy}" works on whole arrays. Use "streamed" or "auto".'
     return (
-        "That counts its chunks, and the whole arrays that stay on the device between stages. "
-        'Lower chunk_bytes, pass the input in parts, or use strategy="cpu".'
+        "That is with the shortest chunks, their halos and scratch, and the arrays that arrive "
+        f'uncut. {more}, let split name more axes, or use strategy="cpu".'
     )
+
+
+def after_exhaustion(stage: Stage, stored: Iterable[Value], request: Request) -> Setbacks | None:
+    """What to plan with after a stage ran out of memory. None if nothing is left to try."""
+    setbacks, operations = request.setbacks, stage.operations
+    if not all(op.traits.pure for op in operations):
+        return None
+    own = {op.id for op in operations}
+    halvings = len({fewest for number, fewest in setbacks.halved if number in own})
+    cut = [op.id for op in operations if op.traits.cuts]
+    can_shrink = len(stage.chunks) == 1 or stage.chunks.chunk_length > 1
+    fewest = 2 * len(stage.chunks)
+    halves = (
+        bool(cut and can_shrink)
+        and request.strategy in ("auto", "streamed")
+        and halvings < _MOST_HALVINGS
+        and (cut[0], fewest) not in setbacks.halved
+    )
+    if halves:
+        setbacks = replace(setbacks, halved=(*setbacks.halved, *((n, fewest) for n in cut)))
+    if not halves or halvings >= _HALVINGS_BEFORE_EVICTING:
+        values = {value.id for value in evictable(stage, stored)}
+        setbacks = replace(setbacks, evicted=setbacks.evicted | values)
+    if setbacks == request.setbacks and request.strategy == "auto":
+        movable = {op.id for op in operations if op.traits.only is None}
+        setbacks = replace(setbacks, on_cpu=setbacks.on_cpu | movable)
+    return None if setbacks == request.setbacks else setbacks

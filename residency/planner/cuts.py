@@ -2,7 +2,8 @@
 
 Neighbours that agree on an axis share a stage, so agreement comes first. A forward pass narrows
 each operation's cuts to those that its producers can match, and a backward pass picks the one that
-its readers chose. Among equals the outermost axis wins, since its chunks are contiguous.
+its readers chose. Among equals the outermost axis wins, since its chunks are contiguous. A cut
+that would hold too much at once is left out first, if there is a lighter one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,20 +15,24 @@ from residency.graph.nodes import Cut, Operation
 _HANDY_SLICE = 32 * MIB
 _LARGEST_SLICE = 256 * MIB
 _ENOUGH_SLICES = 16
+#: Input, output and temporaries, for a few chunks in flight.
+_SLICES_AT_ONCE = 8
 
 
-def choose_cuts(operations: Sequence[Operation], sides: Mapping[int, Side]) -> dict[int, Cut]:
+def choose_cuts(
+    operations: Sequence[Operation], sides: Mapping[int, Side], limit: int | None
+) -> dict[int, Cut]:
     """A cut for each operation that permits one, by id."""
     options: dict[int, list[Cut]] = {}
     for operation in operations:
-        cuts = _by_preference(operation)
+        cuts = _by_preference(operation, limit if sides[operation.id] == "gpu" else None)
         largest_first = sorted(enumerate(operation.inputs), key=lambda item: -item[1].spec.nbytes)
         for position, value in largest_first:
             maker, place = value.id
             if not cuts or cuts[0].inputs[position] is None:
                 continue  # A broadcast input has no say: it would drag the rest to an inner axis.
             if sides.get(maker) == sides[operation.id]:
-                offered = {cut.outputs[place] for cut in options[maker]}
+                offered = {cut.outputs[place] for cut in options[maker] if cut.gather == "place"}
                 cuts = [cut for cut in cuts if cut.inputs[position] in offered] or cuts
         options[operation.id] = cuts
 
@@ -38,21 +43,29 @@ def choose_cuts(operations: Sequence[Operation], sides: Mapping[int, Side]) -> d
         chosen[operation.id] = options[operation.id][0]
         for value, axis in zip(operation.inputs, chosen[operation.id].inputs, strict=True):
             maker, place = value.id
-            if sides.get(maker) == sides[operation.id]:
+            if sides.get(maker) == sides[operation.id] and axis is not None:
                 matching = [cut for cut in options[maker] if cut.outputs[place] == axis]
                 options[maker] = matching or options[maker]
     return chosen
 
 
-def _by_preference(operation: Operation) -> list[Cut]:
+def _by_preference(operation: Operation, limit: int | None) -> list[Cut]:
     """Outermost first, but axes whose slices are too large or too few to overlap come last."""
-    values = (*operation.inputs, *operation.outputs)
-
-    def coarseness(cut: Cut) -> int:
-        axes = (*cut.inputs, *cut.outputs)
-        sizes = [v.spec.nbytes for v, axis in zip(values, axes, strict=True) if axis is not None]
-        slice_bytes = max(sizes) // cut.length
-        limit = _LARGEST_SLICE if cut.length >= _ENOUGH_SLICES else _HANDY_SLICE
-        return 0 if slice_bytes <= limit else slice_bytes
-
-    return sorted(operation.traits.cuts, key=coarseness)
+    cuts = operation.traits.cuts
+    if len(cuts) < 2:
+        return list(cuts)
+    sizes = [value.spec.nbytes for value in (*operation.inputs, *operation.outputs)]
+    held: dict[Cut, int] = {}
+    coarseness: dict[Cut, int] = {}
+    for cut in cuts:
+        pairs = list(zip(sizes, (*cut.inputs, *cut.outputs), strict=True))
+        slice_bytes = max(size for size, axis in pairs if axis is not None) // cut.length
+        held[cut] = sum(size for size, axis in pairs if axis is None)
+        if limit is not None:
+            held[cut] += slice_bytes * min(1 + cut.reach.halo, cut.length) * _SLICES_AT_ONCE
+        handy = _LARGEST_SLICE if cut.length >= _ENOUGH_SLICES else _HANDY_SLICE
+        coarseness[cut] = 0 if slice_bytes <= handy else slice_bytes
+    bearable = max(_HANDY_SLICE, max(sizes) // 2) if limit is None else limit // 2
+    lightest = min(held.values())
+    light = [cut for cut in cuts if held[cut] <= max(bearable, lightest * 2)]
+    return sorted(light, key=coarseness.__getitem__)

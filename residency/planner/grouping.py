@@ -1,16 +1,20 @@
 """Which operations share a stage, and the order of the stages.
 
 An operation's level is the highest of its inputs' levels, plus one across a barrier: a change of
-side or of cut axis, or a kernel that stands alone. One level's operations with the same side and
-length form a group. Levels only rise along an edge, so groups never form a cycle.
+side or of cut axis, a merged or ragged result, or a kernel that stands alone. Halos add two more:
+a window that wraps around cannot pass back through an operation that stops at the array's edges,
+and halos may add up only to a given share of the axis. One level's connected operations form a
+group with any others of the same side and length. Levels only rise along an edge, so groups never
+form a cycle.
 
 An operation placed as early as it can go may end up a level before its reader, or before another
 operation that streams the same input. Either would store a whole array between the two. So it
 sinks to that level, unless that holds more bytes.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import networkx as nx
 
@@ -28,6 +32,39 @@ class Group:
     cuts: tuple[Cut, ...] = ()
     """One for each operation, or none if the group runs on whole arrays."""
 
+    @property
+    def length(self) -> int:
+        """The length that its chunks share out."""
+        return max((cut.length for cut in self.cuts), default=1)
+
+    @property
+    def reach(self) -> float:
+        """The most that halos add to a chunk, as a share of the axis."""
+        behind: dict[int, float] = {}
+        for op, cut in zip(self.operations, self.cuts, strict=False):
+            inherited = max((behind.get(value.id[0], 0.0) for value in op.inputs), default=0.0)
+            behind[op.id] = inherited + reach_of(cut)
+        return max(behind.values(), default=0.0)
+
+
+def reach_of(cut: Cut) -> float:
+    """The share of the axis that an operation's halo, or its cropping, adds to a window."""
+    return (cut.reach.halo + cropped(cut)) / cut.length
+
+
+def cropped(cut: Cut) -> int:
+    """How many of the input's slices lie outside all that an index selects."""
+    if cut.reach.halo:
+        return 0
+    covered = cut.span if cut.gather != "place" else -(-cut.span // cut.reach.give) * cut.reach.take
+    return max(cut.length - covered, 0)
+
+
+def stops_at_edges(cut: Cut) -> bool:
+    """Whether an operation could not make a window that wraps around."""
+    reach = cut.reach
+    return not cut.plain and not (reach.periodic and reach.take == reach.give == 1)
+
 
 @dataclass(frozen=True, slots=True)
 class _Edge:
@@ -42,9 +79,11 @@ def group_operations(
     sides: Mapping[int, Side],
     cuts: Mapping[int, Cut],
     alone: Collection[int],
+    most_reach: float = math.inf,
 ) -> list[Group]:
     """Groups in an order that they can run in. Each operation in `alone` gets its own."""
     incoming = {op.id: _edges_into(op, sides, cuts, alone) for op in operations}
+    _bound_windows(incoming, cuts, most_reach)
     levels: dict[int, int] = {}
     highest = 0
     for op in operations:
@@ -54,10 +93,13 @@ def group_operations(
         highest = max(highest, levels[op.id])
     _sink(levels, incoming, {op.id: _streams(op, sides, cuts) for op in operations})
 
+    lengths: dict[int, int] = {}
+    for run in _runs(levels, incoming):
+        longest = max(cuts[number].length if number in cuts else 0 for number in run)
+        lengths.update(dict.fromkeys(run, longest))
     members: dict[tuple[int, Side, int, int], list[Operation]] = {}
     for op in sorted(operations, key=lambda op: (levels[op.id], op.id)):
-        length = cuts[op.id].length if op.id in cuts else 0
-        key = (levels[op.id], sides[op.id], length, op.id if op.id in alone else -1)
+        key = (levels[op.id], sides[op.id], lengths[op.id], op.id if op.id in alone else -1)
         members.setdefault(key, []).append(op)
     return [
         Group(side, tuple(ops), tuple(cuts[op.id] for op in ops) if length else ())
@@ -73,12 +115,44 @@ def _edges_into(
         maker, place = value.id
         if maker in sides:
             if maker in cuts and op.id in cuts:
-                aligned = cuts[maker].outputs[place] == cuts[op.id].inputs[position]
+                same = cuts[maker].outputs[place] == cuts[op.id].inputs[position]
+                aligned = same and cuts[maker].gather == "place"
             else:
                 aligned = maker not in cuts and op.id not in cuts
             apart = sides[maker] != sides[op.id] or maker in alone or op.id in alone
             edges.append(_Edge(maker, op.id, value, barrier=apart or not aligned))
     return edges
+
+
+def _bound_windows(
+    incoming: dict[int, list[_Edge]], cuts: Mapping[int, Cut], most_reach: float
+) -> None:
+    """Turn the edges that windows cannot, or should not, pass back through into barriers."""
+    reach: dict[int, float] = {}
+    clamped: set[int] = set()
+    for number, edges in incoming.items():
+        if (cut := cuts.get(number)) is None:
+            continue
+        own = reach_of(cut)
+        for at, edge in enumerate(edges):
+            wraps_badly = cut.reach.periodic and edge.maker in clamped
+            if wraps_badly or (
+                own and reach.get(edge.maker) and reach[edge.maker] + own > most_reach
+            ):
+                edges[at] = replace(edge, barrier=True)
+        makers = [edge.maker for edge in edges if not edge.barrier]
+        reach[number] = own + max((reach[maker] for maker in makers), default=0.0)
+        if stops_at_edges(cut) or not clamped.isdisjoint(makers):
+            clamped.add(number)
+
+
+def _runs(levels: Mapping[int, int], incoming: Mapping[int, Sequence[_Edge]]) -> list[set[int]]:
+    """The sets of operations that are connected within a level."""
+    joined: nx.Graph[int] = nx.Graph()
+    joined.add_nodes_from(levels)
+    edges = (edge for edges in incoming.values() for edge in edges)
+    joined.add_edges_from((e.maker, e.reader) for e in edges if levels[e.maker] == levels[e.reader])
+    return list(nx.connected_components(joined))
 
 
 def _streams(op: Operation, sides: Mapping[int, Side], cuts: Mapping[int, Cut]) -> list[_Stream]:
@@ -97,19 +171,15 @@ def _sink(
     for number, level in levels.items():
         last_read.update({key: max(level, last_read.get(key, 0)) for key in streams[number]})
     top = max(levels.values(), default=0)
-    joined: nx.Graph[int] = nx.Graph()
-    joined.add_nodes_from(levels)
     outgoing: dict[int, list[_Edge]] = {number: [] for number in levels}
     for edges in incoming.values():
         for edge in edges:
             outgoing[edge.maker].append(edge)
-            if levels[edge.maker] == levels[edge.reader]:
-                joined.add_edge(edge.maker, edge.reader)
 
     def nbytes(edges: Sequence[_Edge]) -> int:
         return sum(value.spec.nbytes for value in distinct(edge.value for edge in edges))
 
-    for run in sorted(nx.connected_components(joined), key=lambda run: -levels[min(run)]):
+    for run in sorted(_runs(levels, incoming), key=lambda run: -levels[min(run)]):
         leaving = [edge for number in run for edge in outgoing[number] if edge.reader not in run]
         entering = [edge for number in run for edge in incoming[number] if edge.maker not in run]
         latest = min((levels[edge.reader] - edge.barrier for edge in leaving), default=top)

@@ -1,114 +1,176 @@
 """From groups of operations to stages: what each uploads, reads, downloads, keeps and drops.
 
 A value goes up in the first GPU stage that reads it, and stays until the last one has. It comes
-down in the stage that makes it, if the host needs it. So it crosses at most once each way. With
-`resident` off, nothing stays on the device, which gives the naive plan's round trips.
+down in the stage that makes it, if the host needs it. So it crosses at most once each way. An
+evicted value does not stay: it comes down if it must, and goes up for each stage that reads it.
+The naive plan evicts everything, which gives its round trips.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from residency.core.costs import Machine, Side
+from residency.core.costs import Side
 from residency.core.crossings import Crossing, Direction
-from residency.core.pieces import count_pieces
+from residency.core.units import rounded_up
 from residency.graph.nodes import Graph, Operation, Value, ValueId, distinct
-from residency.planner.chunks import choose_chunks
+from residency.planner.chunks import fitted, preferred_chunks
+from residency.planner.estimates import stage_seconds
 from residency.planner.grouping import Group
-from residency.planner.schedule import Access, Chunking, Instruction, Key, Stage, Transfer
+from residency.planner.peaks import working_bytes
+from residency.planner.request import Request
+from residency.planner.schedule import Access, Chunking, Stage, Transfer
+from residency.planner.transfers import counted
+from residency.planner.wiring import Wired, instructions, shared_values, wire
 
-_Wired = tuple[Operation, tuple[Access, ...], tuple[Access, ...]]
-"""An operation with its inputs and outputs."""
+
+@dataclass(frozen=True, slots=True)
+class Shortfall:
+    """A stage that lacks room, and the values that could make way."""
+
+    nbytes: int
+    evictable: tuple[Value, ...]
 
 
 def route(
-    graph: Graph,
-    groups: Sequence[Group],
-    machine: Machine,
-    chunk_bytes: int | None,
-    *,
-    resident: bool,
-) -> tuple[Stage, ...]:
-    router = _Router(graph, groups, machine.piece_bytes, resident)
+    graph: Graph, groups: Sequence[Group], request: Request, evicted: Collection[ValueId]
+) -> tuple[tuple[Stage, ...], list[Shortfall]]:
+    router = _Router(graph, groups, request, evicted)
     router.fetch_device_inputs()
     for position, group in enumerate(groups):
-        router.add(position, group, choose_chunks(group, machine, chunk_bytes))
-    return tuple(router.stages)
+        router.add(position, group)
+    return tuple(router.stages), router.shortfalls
+
+
+def evictable(stage: Stage, stored: Iterable[Value]) -> list[Value]:
+    """The values that take room on the device during a stage, which it does not need whole."""
+    whole = {a.value.id for i in stage.instructions for a in i.inputs if a.axis is None}
+    uploaded = [up.access.value for up in stage.uploads if up.access.axis is None]
+    kept = [access.value for access in stage.keeps if access.axis is not None]
+    return [value for value in distinct([*stored, *uploaded, *kept]) if value.id not in whole]
 
 
 class _Router:
-    def __init__(self, graph: Graph, groups: Sequence[Group], piece_bytes: int, resident: bool):
+    def __init__(
+        self, graph: Graph, groups: Sequence[Group], request: Request, evicted: Collection[ValueId]
+    ) -> None:
         self.stages: list[Stage] = []
-        self._piece_bytes = piece_bytes
-        self._resident = resident
-        self._host_inputs = {value.id for value in graph.on_host}
+        self.shortfalls: list[Shortfall] = []
+        self._request, self._evicted = request, evicted
+        self._naive = request.strategy == "naive"
+        self._scratch = dict(request.scratch)
+        self._granule = request.machine.gpu.granule if request.machine.gpu else 1
+        self._on_host = {value.id for value in graph.on_host}
         self._results = {value.id for value in graph.results}
         self._step_of = {op.id: step.name for step in graph.steps for op in step.operations}
-        self._shared = _shared_values(graph)
+        self._shared = shared_values(graph, groups)
         #: For each side and value, the last group that reads it there and the first step.
         self._last_group: dict[tuple[Side, ValueId], int] = {}
         self._first_step: dict[tuple[Side, ValueId], str] = {}
         for position, group in enumerate(groups):
+            own = {op.id for op in group.operations}
             for op in group.operations:
-                for value in op.inputs:
+                for value in (value for value in op.inputs if value.id[0] not in own):
                     self._last_group[group.side, value.id] = position
                     self._first_step.setdefault((group.side, value.id), self._step_of[op.id])
         self._on_device = {value.id: value for value in graph.on_device}
         self._made_in: dict[ValueId, int] = {}
         self._last_gpu_stage: list[int] = []
+        self._last_impure_stage: list[int] = []
 
     def fetch_device_inputs(self) -> None:
         """A first stage that downloads what starts on the device alone and the host needs."""
-        stored = [Access(value, None) for value in self._on_device.values()]
-        absent = [access for access in stored if access.value.id not in self._host_inputs]
-        downloads = self._downloads(absent, -1, Chunking())
-        drops = self._drops(self._on_device.values(), -1)
+        stored = list(self._on_device.values())
+        absent = [Access(value, None) for value in stored if value.id not in self._on_host]
+        downloads = self._downloads(absent, -1)
+        drops = self._spent(stored, -1)
         if downloads or drops:
             reads = tuple(download.access for download in downloads)
             stage = Stage("gpu", (), (), Chunking(), (), reads, downloads, (), drops, ())
             self._append(stage, [access.value for access in reads])
 
-    def add(self, position: int, group: Group, chunks: Chunking) -> None:
-        wired = _wire(group, chunks)
-        made = [access for _, _, outputs in wired for access in outputs]
+    def add(self, position: int, group: Group) -> None:
+        drafts: dict[bool, Stage] = {}
+
+        def draft(chunks: Chunking, depth: int) -> Stage:
+            if (chunked := len(chunks) > 1) not in drafts:
+                drafts[chunked] = self._draft(position, group, wire(group, chunked=chunked))
+            return replace(drafts[chunked], chunks=chunks, depth=depth)
+
+        def usage(chunks: Chunking, depth: int) -> tuple[int, int]:
+            stage = draft(chunks, depth)
+            return self._stored_bytes(stage), working_bytes(stage, self._scratch, self._granule)
+
+        if group.side == "cpu":
+            stage = draft(preferred_chunks(group, self._request), 1)
+        else:
+            fit = fitted(group, self._request, usage)
+            stage = replace(draft(fit.chunks, fit.depth), peak_bytes=fit.needed)
+            if fit.lacking:
+                most_cut = draft(Chunking(group.length, 1), 1)
+                values = evictable(most_cut, self._on_device.values())
+                self.shortfalls.append(Shortfall(fit.lacking, tuple(values)))
+        self._append(stage, [value for op in group.operations for value in op.outputs])
+
+    def _draft(self, position: int, group: Group, wired: Sequence[Wired]) -> Stage:
+        """The stage, but for the length of its chunks and what follows from that."""
+        # A value that is recomputed here has been handed on by the stage that first made it.
+        made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
         own = {op.id for op in group.operations}
-        needed = {a.key: a for _, inputs, _ in wired for a in inputs if a.value.id[0] not in own}
+        needed = {a.key: a for _, _, inputs, _ in wired for a in inputs if a.value.id[0] not in own}
         values = distinct(access.value for access in needed.values())
         after = {self._made_in[value.id] for value in values if value.id in self._made_in}
+        if not all(op.traits.pure for op in group.operations):
+            after.update(self._last_impure_stage)
         uploads: tuple[Transfer, ...] = ()
         downloads: tuple[Transfer, ...] = ()
-        streamed: dict[Key, Access] = {}
+        streamed: list[Access] = []
         drops: tuple[Value, ...] = ()
         if group.side == "cpu":
             keeps = [a for a in made if self._wanted(a.value, position, "cpu", "gpu")]
         else:
             after.update(self._last_gpu_stage)
-            uploads = self._uploads(wired, list(needed.values()), chunks)
-            streamed = {up.access.key: up.access for up in uploads if up.access.axis is not None}
-            downloads = self._downloads(made, position, chunks, group.operations)
-            keeps = [a for a in (*streamed.values(), *made) if self._stays(a.value, position)]
-            stored = [up.access for up in uploads if up.access.axis is None] + keeps
-            self._on_device.update({access.value.id: access.value for access in stored})
-            drops = self._drops(values, position)
+            uploads = self._uploads(wired, list(needed.values()))
+            streamed = [up.access for up in uploads if up.access.axis is not None]
+            downloads = self._downloads(made, position, group.operations)
+            keeps = [a for a in (*streamed, *made) if self._stays(a.value, position)]
+            stored = set(values) - {access.value for access in streamed}
+            drops = self._spent([value for value in values if value in stored], position)
         outliving = {access.key for access in (*keeps, *(down.access for down in downloads))}
-        stage = Stage(
+        return Stage(
             side=group.side,
             steps=tuple(dict.fromkeys(self._step_of[op.id] for op in group.operations)),
-            instructions=self._instructions(wired, outliving),
-            chunks=chunks,
+            instructions=instructions(wired, outliving, self._shared),
+            chunks=Chunking(),
             uploads=uploads,
-            reads=tuple(access for key, access in needed.items() if key not in streamed),
+            reads=tuple(access for access in needed.values() if access not in streamed),
             downloads=downloads,
             keeps=tuple(keeps),
             drops=drops,
             after=tuple(sorted(after)),
+            plain=all(cut is None or cut.plain for _, cut, _, _ in wired),
         )
-        self._append(stage, [access.value for access in made])
 
     def _append(self, stage: Stage, made: Iterable[Value]) -> None:
-        self._made_in.update({value.id: len(self.stages) for value in made})
+        position, machine = len(self.stages), self._request.machine
+        for value in made:
+            self._made_in.setdefault(value.id, position)
+        if not all(op.traits.pure for op in stage.operations):
+            self._last_impure_stage = [position]
         if stage.side == "gpu":
-            self._last_gpu_stage = [len(self.stages)]
-        self.stages.append(stage)
+            self._last_gpu_stage = [position]
+            stage = counted(stage, machine.piece_bytes)
+            stored = [up.access for up in stage.uploads if up.access.axis is None]
+            self._on_device.update({a.value.id: a.value for a in (*stored, *stage.keeps)})
+            for value in stage.drops:
+                del self._on_device[value.id]
+        self.stages.append(replace(stage, seconds=stage_seconds(stage, machine.costs)))
+
+    def _stored_bytes(self, stage: Stage) -> int:
+        values = [*self._on_device.values()]
+        values += [up.access.value for up in stage.uploads if up.access.axis is None]
+        values += [access.value for access in stage.keeps if access.axis is not None]
+        return sum(rounded_up(value.spec.nbytes, self._granule) for value in values)
 
     def _read_later(self, value: Value, position: int, side: Side) -> bool:
         return self._last_group.get((side, value.id), -1) > position
@@ -116,94 +178,52 @@ class _Router:
     def _wanted(self, value: Value, position: int, *sides: Side) -> bool:
         return value.id in self._results or any(self._read_later(value, position, s) for s in sides)
 
+    def _may_stay(self, value: Value) -> bool:
+        return not self._naive and value.id not in self._evicted
+
     def _stays(self, value: Value, position: int) -> bool:
-        return self._resident and self._read_later(value, position, "gpu")
+        return self._may_stay(value) and self._read_later(value, position, "gpu")
 
-    def _drops(self, values: Iterable[Value], position: int) -> tuple[Value, ...]:
-        spent = [v for v in values if v.id in self._on_device and not self._stays(v, position)]
-        return tuple(self._on_device.pop(value.id) for value in spent)
+    def _spent(self, values: Iterable[Value], position: int) -> tuple[Value, ...]:
+        return tuple(value for value in values if not self._stays(value, position))
 
-    def _uploads(
-        self, wired: Sequence[_Wired], needed: Sequence[Access], chunks: Chunking
-    ) -> tuple[Transfer, ...]:
-        reader = {a.value.id: op.id for op, inputs, _ in reversed(wired) for a in inputs}
+    def _uploads(self, wired: Sequence[Wired], needed: Sequence[Access]) -> tuple[Transfer, ...]:
+        reader = {a.value.id: op.id for op, _, inputs, _ in reversed(wired) for a in inputs}
         ways = Counter(access.value.id for access in needed)
-        uploads = {}
+        whole = {access.value.id for access in needed if access.axis is None}
+        uploads: dict[Access, Transfer] = {}
         for access in needed:
             value = access.value
             if value.id not in self._on_device:
                 # A value that is read along two different axes goes up whole, and is cut there.
-                moved = access if ways[value.id] == 1 else Access(value, None)
+                as_one = value.id in whole or (ways[value.id] > 1 and self._may_stay(value))
+                moved = Access(value, None) if as_one else access
                 reason = f"input of {self._step_of[reader[value.id]]}"
-                uploads[value.id] = self._transfer(moved, "up", reason, chunks)
+                uploads.setdefault(moved, _transfer(moved, "up", reason))
         return tuple(uploads.values())
 
     def _downloads(
-        self,
-        made: Iterable[Access],
-        position: int,
-        chunks: Chunking,
-        operations: Sequence[Operation] = (),
+        self, made: Iterable[Access], position: int, operations: Sequence[Operation] = ()
     ) -> tuple[Transfer, ...]:
         kernels = {op.id for op in operations if op.traits.is_kernel}
         downloads = []
         for access in made:
             value = access.value
+            on_gpu_later = self._read_later(value, position, "gpu")
             if value.id in self._results:
                 reason = "result of the pipeline"
             elif self._read_later(value, position, "cpu"):
                 reason = f"input of {self._first_step['cpu', value.id]}, on the CPU"
-            elif not self._resident and (
-                value.id[0] in kernels or self._read_later(value, position, "gpu")
-            ):
+            elif self._naive and (value.id[0] in kernels or on_gpu_later):
                 reason = "the naive plan downloads each step's outputs"
+            elif on_gpu_later and value.id in self._evicted:
+                reason = "spilled: there is no room to keep it on the device"
             else:
                 continue
-            downloads.append(self._transfer(access, "down", reason, chunks))
+            downloads.append(_transfer(access, "down", reason))
         return tuple(downloads)
 
-    def _transfer(self, access: Access, way: Direction, reason: str, chunks: Chunking) -> Transfer:
-        count = 1 if access.axis is None else len(chunks)
-        first, last = (access.spec(len(chunks[index])) for index in (0, count - 1))
-        copies = (count - 1) * count_pieces(first, self._piece_bytes)
-        copies += count_pieces(last, self._piece_bytes)
-        value = access.value
-        return Transfer(access, Crossing(value.name, way, reason, value.spec.nbytes, copies))
 
-    def _instructions(
-        self, wired: Sequence[_Wired], outliving: set[Key]
-    ) -> tuple[Instruction, ...]:
-        seen = set(outliving)
-        instructions = []
-        for op, inputs, outputs in reversed(wired):
-            frees = {access.key: access for access in (*inputs, *outputs) if access.key not in seen}
-            seen.update(frees)
-            chunked = any(access.axis is not None for access in inputs)
-            at_risk = tuple(
-                op.traits.may_write and (a.value.id in self._shared or (chunked and a.axis is None))
-                for a in inputs
-            )
-            instructions.append(Instruction(op, inputs, outputs, at_risk, tuple(frees.values())))
-        return tuple(reversed(instructions))
-
-
-def _shared_values(graph: Graph) -> set[ValueId]:
-    """The values whose memory more than one reader may see. A kernel's result may be a view."""
-    reads = Counter(value.id for op in graph.operations for value in op.inputs)
-    shared = {key for key, count in reads.items() if count > 1} | {v.id for v in graph.results}
-    shared.update(value.id for value in graph.on_device)
-    for op in graph.operations:
-        sees_shared = not op.traits.may_write and any(value.id in shared for value in op.inputs)
-        if op.traits.is_kernel and (sees_shared or len(op.outputs) > 1):
-            shared.update(value.id for value in op.outputs)
-    return shared
-
-
-def _wire(group: Group, chunks: Chunking) -> list[_Wired]:
-    wired = []
-    for index, op in enumerate(group.operations):
-        cut = group.cuts[index] if len(chunks) > 1 else None
-        inputs = map(Access, op.inputs, cut.inputs if cut else [None] * len(op.inputs))
-        outputs = map(Access, op.outputs, cut.outputs if cut else [None] * len(op.outputs))
-        wired.append((op, tuple(inputs), tuple(outputs)))
-    return wired
+def _transfer(access: Access, way: Direction, reason: str) -> Transfer:
+    """A transfer that has yet to be counted."""
+    return Transfer(access, Crossing(access.value.name, way, reason, 0, 0), 0)

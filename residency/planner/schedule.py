@@ -9,7 +9,7 @@ from typing import Literal
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings
 from residency.core.spec import Spec, resized
-from residency.graph.nodes import Operation, Value, ValueId
+from residency.graph.nodes import Cut, Operation, Value, ValueId
 
 Strategy = Literal["auto", "naive", "resident", "streamed", "cpu"]
 Key = tuple[ValueId, int | None]
@@ -38,6 +38,8 @@ class Access:
 class Transfer:
     access: Access
     crossing: Crossing
+    largest: int
+    """The most bytes that one chunk moves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +47,22 @@ class Instruction:
     """One operation within a stage."""
 
     operation: Operation
+    cut: Cut | None
+    """None in a stage on whole arrays."""
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     at_risk: tuple[bool, ...]
     """For each input, whether the GPU body might write to it while something else needs it."""
     frees: tuple[Access, ...]
     """What the chunk no longer needs afterwards."""
+
+    @property
+    def merges(self) -> bool:
+        return self.cut is not None and self.cut.gather == "merge"
+
+    @property
+    def joins(self) -> bool:
+        return self.cut is not None and self.cut.gather == "join"
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +103,27 @@ class Stage:
     """Values stored on the device that no later stage needs."""
     after: tuple[int, ...]
     """The stages that must finish first, by position."""
+    plain: bool = True
+    """Whether every operation takes and gives just the chunk's own range."""
+    depth: int = 1
+    """How many chunks are on the device at once."""
+    peak_bytes: int = 0
+    """Estimated, for the device, with the values that are stored there meanwhile."""
+    seconds: float = 0.0
+
+    @property
+    def operations(self) -> list[Operation]:
+        return [instruction.operation for instruction in self.instructions]
+
+    @property
+    def outliving(self) -> list[Access]:
+        """What is kept or downloaded."""
+        return list(dict.fromkeys([*self.keeps, *(down.access for down in self.downloads)]))
+
+    @property
+    def ragged(self) -> set[Access]:
+        """The values whose chunks have any length."""
+        return {access for i in self.instructions if i.joins for access in i.outputs}
 
     @property
     def host_inputs(self) -> list[Value]:
@@ -110,9 +143,17 @@ class Placed:
 class Schedule:
     placement: tuple[Placed, ...]
     stages: tuple[Stage, ...]
-    peak_device_bytes: int
-    seconds: float
-    """Estimated, with copies and compute overlapped where a stage has several chunks."""
+    remarks: tuple[str, ...] = ()
+    """The reasons for what the memory limit changed."""
+
+    @property
+    def peak_device_bytes(self) -> int:
+        return max((stage.peak_bytes for stage in self.stages), default=0)
+
+    @property
+    def seconds(self) -> float:
+        """Estimated, with copies and compute overlapped where a stage has several chunks."""
+        return sum(stage.seconds for stage in self.stages)
 
     @property
     def uses_gpu(self) -> bool:

@@ -6,29 +6,29 @@ time a maximum, so `auto` weighs the cut against all-CPU and all-GPU by overlapp
 """
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
-from residency.core.costs import Costs, Machine
+from residency.core.costs import Machine
 from residency.core.errors import DeviceError, PlanError
 from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Graph
-from residency.planner.capacity import fits, refuse_too_large
+from residency.planner.capacity import bound, refusal, too_large
 from residency.planner.cuts import choose_cuts
-from residency.planner.estimates import device_peaks, stage_seconds
-from residency.planner.grouping import Group, group_operations
+from residency.planner.grouping import Group, cropped, group_operations, reach_of
 from residency.planner.placement import Placement, all_on, minimum_cut
+from residency.planner.relief import route_within_limit
+from residency.planner.request import Request
 from residency.planner.routing import route
-from residency.planner.schedule import Schedule, Stage, Strategy
+from residency.planner.schedule import Placed, Schedule, Stage
+from residency.planner.windows import redundancy
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    machine: Machine
-    strategy: Strategy
-    chunk_bytes: int | None = None
+#: The shares of an axis that one stage's halos may add up to, tried in turn.
+_MOST_REACH = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
+#: Work done twice for halos that is not worth a barrier.
+_BEARABLE_REDUNDANCY = 1.5
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,78 +42,121 @@ def plan(graph: Graph, request: Request) -> Schedule:
         schedule = _fastest(graph, request)
     else:
         schedule = _schedule(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
-    if not fits(schedule, machine):
-        refuse_too_large(graph, schedule, machine, strategy)
+    if stages := too_large(graph, schedule, request):
+        raise refusal(stages, request)
     return schedule
 
 
 @functools.lru_cache(maxsize=256)
 def naive_plan(graph: Graph, machine: Machine) -> Schedule:
     """The naive schedule as a yardstick: it need not fit the device."""
-    return _schedule(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), Request(machine, "naive"))
+    placement, request = all_on("gpu", graph, _CAN_RUN_ON_GPU), Request(machine, "naive")
+    return Schedule(placement, route(graph, _groups(graph, placement, request), request, ())[0])
 
 
-def joined(first: Schedule, ran: Sequence[Stage], rest: Schedule, costs: Costs) -> Schedule:
+def joined(first: Schedule, ran: Sequence[Stage], rest: Schedule) -> Schedule:
     """The account of a run that was planned again after the stages in `ran`."""
     again = {placed.step for placed in rest.placement}
     done = {step for stage in ran for step in stage.steps} - again
     return Schedule(
         placement=(*(placed for placed in first.placement if placed.step in done), *rest.placement),
         stages=(*ran, *rest.stages),
-        peak_device_bytes=max(first.peak_device_bytes, rest.peak_device_bytes),
-        seconds=sum(stage_seconds(stage, costs) for stage in ran) + rest.seconds,
+        remarks=tuple(dict.fromkeys([*(first.remarks if ran else ()), *rest.remarks])),
     )
 
 
 def _fastest(graph: Graph, request: Request) -> Schedule:
-    machine = request.machine
-    reason = "the whole plan is estimated to be fastest so"
-    placements = [all_on("cpu", graph, reason), all_on("gpu", graph, reason)]
-    candidates = [_schedule(graph, placement, request) for placement in placements]
+    costs, reason = request.machine.costs, "the whole plan is estimated to be fastest so"
+    on_cpu = _fitted(graph, all_on("cpu", graph, reason), request)
+    on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
+    candidates = [on_cpu, on_gpu]
     # No plan that uses the GPU beats the cost of starting one stage there.
-    if candidates[0].seconds > machine.costs.stage_overhead:
-        candidates.append(_schedule(graph, minimum_cut(graph, machine.costs), request))
-    best = min(candidates, key=lambda s: (not fits(s, machine), s.seconds))
-    on_gpu = candidates[1]
-    if best.uses_gpu or not on_gpu.uses_gpu:
+    if on_cpu.seconds > costs.stage_overhead:
+        candidates.append(_fitted(graph, minimum_cut(graph, costs), request))
+    best = min(candidates, key=lambda s: (bool(too_large(graph, s, request)), s.seconds))
+    if best.uses_gpu:
         return best
-    if fits(on_gpu, machine):
-        times = [format_seconds(schedule.seconds) for schedule in (best, on_gpu)]
-        reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
-    else:
-        reason = f"the plan would need {format_bytes(on_gpu.peak_device_bytes)} on the GPU"
+    if not on_gpu.uses_gpu:
+        return on_gpu
+    times = [format_seconds(schedule.seconds) for schedule in (best, on_gpu)]
+    reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
     return replace(best, placement=all_on("cpu", graph, reason))
 
 
+def _fitted(graph: Graph, placement: Placement, request: Request) -> Schedule:
+    """The schedule of a placement, with the steps that the device cannot hold moved to the CPU."""
+    placement = _moved(graph, placement, request.setbacks.on_cpu, "it ran out of device memory")
+    while True:
+        schedule = _schedule(graph, placement, request)
+        moved = placement
+        for stage in too_large(graph, schedule, request):
+            needed = f"it would need {format_bytes(stage.peak_bytes)} on the GPU"
+            operations = {op.id for op in stage.operations}
+            moved = _moved(graph, moved, operations, f"{needed}, and {bound(request)}")
+        if moved == placement:
+            return schedule
+        placement = moved
+
+
+def _moved(graph: Graph, placement: Placement, operations: Collection[int], why: str) -> Placement:
+    return tuple(
+        Placed(step.name, "cpu", why)
+        if step.traits.only is None and any(op.id in operations for op in step.operations)
+        else placed
+        for step, placed in zip(graph.steps, placement, strict=True)
+    )
+
+
 def _schedule(graph: Graph, placement: Placement, request: Request) -> Schedule:
-    machine, strategy = request.machine, request.strategy
-    groups = _groups(graph, placement, strategy)
-    stages = route(graph, groups, machine, request.chunk_bytes, resident=strategy != "naive")
-    peak = max(device_peaks(graph, stages, machine.depth), default=0)
-    seconds = sum(stage_seconds(stage, machine.costs) for stage in stages)
-    return Schedule(placement, stages, peak, seconds)
+    """The fastest way to chain the halos: in long stages, or with barriers between them."""
+    tried: list[Schedule] = []
+    groups = None
+    for most_reach in _MOST_REACH:
+        if groups == (groups := _groups(graph, placement, request, most_reach)):
+            continue
+        stages, remarks = route_within_limit(graph, groups, request)
+        tried.append(Schedule(placement, stages, tuple(remarks)))
+        wasteful = any(max(redundancy(s), default=1) > _BEARABLE_REDUNDANCY for s in stages)
+        if request.forced or all(stage.plain for stage in stages):
+            break
+        if not (wasteful or too_large(graph, tried[-1], request)):
+            break
+    return min(tried, key=lambda s: (bool(too_large(graph, s, request)), s.seconds))
 
 
-def _groups(graph: Graph, placement: Placement, strategy: Strategy) -> list[Group]:
+def _groups(
+    graph: Graph, placement: Placement, request: Request, most_reach: float = math.inf
+) -> list[Group]:
     placed = list(zip(graph.steps, placement, strict=True))
-    if strategy == "naive":
+    if request.strategy == "naive":
         # A guess ends its stage, since what follows may be planned again.
         return [
             Group(at.side, operations)
             for step, at in placed
             for operations in (
                 [(op,) for op in step.operations]
-                if any(op.traits.guessed for op in step.operations)
+                if any(op.traits.unsure for op in step.operations)
                 else [step.operations]
             )
         ]
     operations = list(graph.operations)
     sides = {op.id: at.side for step, at in placed for op in step.operations}
-    alone = {op.id for op in operations if op.traits.guessed}
-    if strategy == "resident":
+    if request.strategy == "resident":
+        alone = {op.id for op in operations if op.traits.unsure or not op.traits.pure}
         return group_operations(operations, sides, {}, alone)
-    alone.update(op.id for op in operations if op.traits.is_kernel and not op.traits.cuts)
-    return group_operations(operations, sides, choose_cuts(operations, sides), alone)
+    if request.forced:
+        cuts = {op.id: op.traits.cuts[request.forced[0]] for op in operations}
+    else:
+        cuts = choose_cuts(operations, sides, request.limit)
+    alone = {
+        op.id
+        for op in operations
+        if (op.traits.is_kernel or op.traits.unsure) and op.id not in cuts
+    }
+    # An index that selects a far part of an axis would stretch its neighbours' windows to there.
+    far = min(most_reach, 1 / 4)
+    alone.update(number for number, cut in cuts.items() if cropped(cut) and reach_of(cut) > far)
+    return group_operations(operations, sides, cuts, alone, most_reach)
 
 
 def _refuse_gpu_only_steps(graph: Graph, request: Request) -> None:

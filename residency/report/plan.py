@@ -5,10 +5,13 @@ from __future__ import annotations
 from residency.core.costs import Side
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes
-from residency.graph.nodes import Graph
+from residency.graph.nodes import Graph, Operation
+from residency.planner.request import Request
 from residency.planner.schedule import Schedule, Stage
-from residency.planner.strategies import Request, naive_plan
+from residency.planner.strategies import naive_plan
 from residency.report.text import abridged, paragraph, sections, table
+
+_MOST_REMARKS = 8
 
 
 class Plan:
@@ -40,7 +43,7 @@ class Plan:
 
     @property
     def peak_device_bytes(self) -> int:
-        """An estimate, which leaves out the temporaries inside kernels."""
+        """An estimate, with the scratch of the kernels that could be measured."""
         return self._schedule.peak_device_bytes
 
     def __repr__(self) -> str:
@@ -66,6 +69,9 @@ class Plan:
         if kept:
             sized = [f"{value.name} ({format_bytes(value.spec.nbytes)})" for value in kept]
             remarks.append(f"Kept on the device for a later stage: {abridged(sized)}.")
+        remarks += schedule.remarks[:_MOST_REMARKS]
+        if (more := len(schedule.remarks) - _MOST_REMARKS) > 0:
+            remarks.append(f"There is no room to keep {more} more.")
         why: dict[tuple[Side, str], list[str]] = {}
         for placed in schedule.placement:
             why.setdefault((placed.side, placed.reason), []).append(placed.step)
@@ -77,8 +83,15 @@ class Plan:
                 f"Taken to return an array like the first argument: {abridged(guessed)}. "
                 "If one returns anything else, the rest is planned again."
             )
+        if ragged := [op.name for op in self._graph.operations if _is_ragged(op)]:
+            remarks.append(
+                f"Known only at run time: the length of {abridged(ragged)}. The sizes that follow "
+                "from it are a guess, and the rest is planned again."
+            )
         if schedule.uses_gpu:
-            remarks.append(f"Estimated peak on the device: {format_bytes(self.peak_device_bytes)}.")
+            peak, limit = format_bytes(self.peak_device_bytes), self._request.memory_limit
+            within = "" if limit is None else f", of a memory_limit of {format_bytes(limit)}"
+            remarks.append(f"Estimated peak on the device: {peak}{within}.")
         if machine.missing and self.strategy != "cpu":
             remarks.append(machine.missing)
         return remarks
@@ -116,4 +129,12 @@ def _chunks(stage: Stage) -> str:
     cut = [access for access in accesses if access.axis is not None]
     if not cut:
         return "whole"
-    return f"{len(stage.chunks)} × axis {max(cut, key=lambda a: a.value.spec.ndim).axis}"
+    text = f"{len(stage.chunks)} × axis {max(cut, key=lambda a: a.value.spec.ndim).axis}"
+    if any(i.cut and i.cut.reach.halo for i in stage.instructions):
+        text += ", halos"
+    return text + ", merged" * any(instruction.merges for instruction in stage.instructions)
+
+
+def _is_ragged(operation: Operation) -> bool:
+    traits = operation.traits
+    return traits.loose and all(cut.gather == "join" for cut in traits.cuts)

@@ -6,137 +6,219 @@ and earlier ones come down. Events order a chunk's way through them:
     upload  --arrived-->  compute  --computed-->  download  --left-->  retired
 
 Chunks arrive in a fixed ring of device buffers. A chunk's buffer is reused, and its results are
-dropped, only once it has retired. A stage on whole arrays is the same with a single chunk.
+dropped, only once it has retired. A stage on whole arrays is the same with a single chunk. Merged
+results come down after the last.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
-from residency.core.pieces import chunk_of
-from residency.core.spec import Spec
+import numpy as np
+
+from residency.core.pieces import chunk_of, part_of, window_of
+from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import DeviceArray, Event
+from residency.graph.recording import Fact
 from residency.planner.schedule import Access, Key, Stage
-from residency.runtime.compute import compute_chunk
+from residency.planner.windows import Arrival, Layout, arrivals
+from residency.runtime.compute import Computation
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.staging import Downloader, Lane, Piece, Uploader
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
 
+Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
+
 
 class Conveyor:
     def __init__(self, stage: Stage, store: Store, station: Station) -> None:
         self._stage, self._store, self._station = stage, store, station
         self._device = station.device
-        self._arrays = DeviceArrays(station.device)
-        self._depth = min(station.tuning.depth, len(stage.chunks))
+        self._computation = Computation(stage, DeviceArrays(station.device), store)
+        self._ragged = stage.ragged
         self._inbound: list[Lane] = []
         self._outbound: list[Lane] = []
         self._rings: dict[Access, list[DeviceArray]] = {}
+        self._carried: dict[Access, tuple[DeviceArray, range]] = {}
+        """The latest window of each upload, which holds the start of the next."""
+        self._kept: dict[Access, list[DeviceArray]] = {}
+        self._landed: dict[Access, list[HostArray]] = {}
+        """What stays and what came down: one whole array each, or a ragged value's pieces."""
         self._in_flight: deque[dict[Key, DeviceArray]] = deque()
         """The device arrays of each chunk that has not retired."""
         self._left: deque[Event] = deque()
 
-    def run(self) -> None:
+    def run(self) -> dict[int, Fact]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
         device, store = self._device, self._store
-        uploader = Uploader(self._station, self._stage, store.gate, self._pieces_to_upload())
+        to_upload, to_compute = itertools.tee(arrivals(self._stage))
+        uploader = Uploader(self._station, self._stage, store.gate, self._pieces(to_upload))
         downloader = Downloader(self._station, self._stage, store.gate)
         try:
             self._allocate()
-            self._flow(uploader, downloader)
+            self._flow(to_compute, uploader, downloader)
+            self._finish(downloader)
+        except MemoryError:
+            store.meter.interrupt(lane.tally for lane in (*self._inbound, *self._outbound))
+            raise
         finally:
             try:
                 join_all([*uploader.jobs, *downloader.jobs])
             finally:
                 for stream in (device.uploads, device.compute, device.downloads):
                     stream.synchronize()
-                self._in_flight.clear()
-                self._rings.clear()
-                landed, self._inbound, self._outbound = self._outbound, [], []
-        store.host.update({lane.access.value.id: lane.host for lane in landed})
+                landed, self._landed = self._landed, {}
+                for held in (self._in_flight, self._rings, self._carried, self._kept):
+                    held.clear()
+                self._computation.clear()
+        store.host.update({a.value.id: _whole(a, parts) for a, parts in landed.items()})
         for value in self._stage.drops:
             del store.device[value.id]
+        return self._computation.results.facts
 
     def _allocate(self) -> None:
         stage, store, station, device = self._stage, self._store, self._station, self._device
         for transfer in stage.uploads:
-            access = transfer.access
-            self._inbound.append(Lane(transfer, store.host[access.value.id], station, store))
-            spec = access.spec(stage.chunks.chunk_length)
+            access, spec = transfer.access, transfer.access.value.spec
+            self._inbound.append(Lane(transfer, station, store))
             if access.axis is None:
                 store.device[access.value.id] = device.empty(spec)
             else:
-                flat = Spec(spec.size, spec.dtype)
-                self._rings[access] = [device.empty(flat) for _ in range(self._depth)]
-        for access in stage.keeps:
-            if access.axis is not None:
-                store.device[access.value.id] = device.empty(access.value.spec)
+                flat = Spec(transfer.largest // spec.dtype.itemsize, spec.dtype)
+                self._rings[access] = [device.empty(flat) for _ in range(stage.depth)]
+        for access in filter(self._is_placed, stage.keeps):
+            self._kept[access] = [device.empty(access.value.spec)]
         for transfer in stage.downloads:
-            target = station.results.empty(transfer.access.value.spec)
-            self._outbound.append(Lane(transfer, target, station, store))
+            self._outbound.append(Lane(transfer, station, store))
+            if self._is_placed(transfer.access):
+                self._landed[transfer.access] = [station.results.empty(transfer.access.value.spec)]
         # The allocator may hand out a block that the compute stream is still using.
         device.uploads.wait(device.compute.record())
 
-    def _flow(self, uploader: Uploader, downloader: Downloader) -> None:
-        count = len(self._stage.chunks)
-        lead = min(self._station.tuning.lead, self._depth - 1)
-        arrivals: deque[Event] = deque()
+    def _flow(self, chunks: Chunks, uploader: Uploader, downloader: Downloader) -> None:
+        count, depth = len(self._stage.chunks), self._stage.depth
+        lead = min(self._station.tuning.lead, depth - 1)
+        arrived: deque[Event] = deque()
         for turn in range(count + lead):
             if turn < count:
-                if turn >= self._depth:
+                if turn >= depth:
                     self._retire_oldest()
-                arrivals.append(uploader.send_through(turn))
+                arrived.append(uploader.send_through(turn))
             if turn >= lead:
-                self._compute(turn - lead, arrivals.popleft())
-                self._download(turn - lead, downloader)
+                layout, arriving = next(chunks)
+                self._compute(layout, arriving, arrived.popleft())
+                self._hand_on(layout, downloader)
+
+    def _finish(self, downloader: Downloader) -> None:
+        if merged := self._computation.finish():
+            self._in_flight.append(merged)
+            self._hand_on(None, downloader)
+        self._store.device.update({a.value.id: _whole(a, parts) for a, parts in self._kept.items()})
 
     def _retire_oldest(self) -> None:
         left = self._left.popleft()
         left.synchronize()
         self._in_flight.popleft()
 
-    def _compute(self, index: int, arrived: Event) -> None:
-        stage, stored, device = self._stage, self._store.device, self._device
-        chunk = stage.chunks[index]
+    def _compute(self, layout: Layout, arriving: dict[Access, Arrival], arrived: Event) -> None:
+        stored, device = self._store.device, self._device
         device.compute.wait(arrived)
-        live = {access.key: self._buffer(access, index) for access in self._rings}
+        live: dict[Key, DeviceArray] = {}
         self._in_flight.append(live)
-        for access in stage.reads:
-            live[access.key] = device.contiguous(
-                chunk_of(stored[access.value.id], access.axis, chunk)
-            )
-        compute_chunk(stage, chunk, live, self._arrays, self._store)
-        for access in stage.keeps:
+        for access, arrival in arriving.items():
+            live[access.key] = self._assembled(access, layout, arrival)
+        for access in self._stage.reads:
             if access.axis is None:
-                stored[access.value.id] = live[access.key]
-            else:
-                chunk_of(stored[access.value.id], access.axis, chunk)[...] = live[access.key]
+                live[access.key] = stored[access.value.id]
+            elif held := layout.held(access):
+                live[access.key] = device.contiguous(
+                    window_of(stored[access.value.id], access.axis, held)
+                )
+        self._computation.chunk(layout, live)
 
-    def _download(self, index: int, downloader: Downloader) -> None:
+    def _assembled(self, access: Access, layout: Layout, arrival: Arrival) -> DeviceArray:
+        """A chunk's window of an upload. With halos it is a copy, which the next chunk reads."""
+        parts = self._buffers(access, layout.index, arrival)
+        if self._stage.plain:
+            return parts[0]
+        assert access.axis is not None
+        if arrival.carried:
+            previous, held = self._carried[access]
+            parts.insert(0, part_of(previous, access.axis, held, arrival.carried))
+        window = self._device.contiguous(np.concatenate(parts, access.axis))
+        self._carried[access] = window, layout.held(access)
+        return window
+
+    def _hand_on(self, layout: Layout | None, downloader: Downloader) -> None:
+        """Keep and download the newest chunk's share of each value, or else the merged results."""
         device, live = self._device, self._in_flight[-1]
-        device.downloads.wait(device.compute.record())
-        leaving = {lane.access.key: live[lane.access.key] for lane in self._outbound}
+        shares: dict[Access, DeviceArray] = {}
+        for access in (a for a in self._stage.outliving if a.key in live):
+            if layout is None or access.axis is None or access in self._ragged:
+                shares[access] = live[access.key]
+            elif owned := layout.owned(access):
+                shares[access] = part_of(live[access.key], access.axis, layout.held(access), owned)
+        for access in (a for a in self._stage.keeps if a in shares):
+            if layout is not None and self._is_placed(access):
+                chunk_of(self._kept[access][0], access.axis, layout.owned(access))[...] = shares[
+                    access
+                ]
+            else:  # A ragged piece may be a view of a buffer in the ring.
+                kept = shares[access].copy() if access in self._ragged else shares[access]
+                self._kept.setdefault(access, []).append(kept)
+        lanes = [lane for lane in self._outbound if lane.access in shares]
+        leaving = {lane.access.key: device.contiguous(shares[lane.access]) for lane in lanes}
         self._in_flight[-1] = leaving
-        for lane in self._outbound:
-            for piece in lane.pieces(self._stage.chunks[index], leaving[lane.access.key]):
+        device.downloads.wait(device.compute.record())
+        for lane in lanes:
+            source = leaving[lane.access.key]
+            for piece in lane.pieces(self._landing(lane.access, layout, source), source):
                 downloader.receive(piece)
         self._left.append(device.downloads.record())
 
-    def _buffer(self, access: Access, index: int) -> DeviceArray:
-        """Where a chunk of an input arrives."""
-        spec = access.spec(len(self._stage.chunks[index]))
-        return self._rings[access][index % self._depth][: spec.size].reshape(spec.shape)
+    def _landing(self, access: Access, layout: Layout | None, source: DeviceArray) -> HostArray:
+        if layout is not None and self._is_placed(access):
+            target: HostArray = chunk_of(self._landed[access][0], access.axis, layout.owned(access))
+            return target
+        if access in self._ragged:
+            target = np.empty(source.shape, source.dtype)
+        else:
+            target = self._station.results.empty(access.value.spec)
+        self._landed.setdefault(access, []).append(target)
+        return target
 
-    def _pieces_to_upload(self) -> Iterator[tuple[int, Piece]]:
-        for index, chunk in enumerate(self._stage.chunks):
+    def _is_placed(self, access: Access) -> bool:
+        """Whether each chunk has its own place in the whole array."""
+        return access.axis is not None and access not in self._ragged
+
+    def _buffers(self, access: Access, index: int, arrival: Arrival) -> list[DeviceArray]:
+        """Where the fresh ranges of a chunk arrive."""
+        flat, start, buffers = self._rings[access][index % self._stage.depth], 0, []
+        for fresh in arrival.fresh:
+            spec = access.spec(len(fresh))
+            buffers.append(flat[start : start + spec.size].reshape(spec.shape))
+            start += spec.size
+        return buffers
+
+    def _pieces(self, chunks: Chunks) -> Iterator[tuple[int, Piece]]:
+        """What there is to upload, with the first chunk that needs each piece."""
+        for layout, arriving in chunks:
             for lane in self._inbound:
-                if lane.access.axis is not None:
-                    target = self._buffer(lane.access, index)
-                elif index == 0:
-                    target = self._store.device[lane.access.value.id]
-                else:
-                    continue
-                yield from ((index, piece) for piece in lane.pieces(chunk, target))
+                access = lane.access
+                host, pairs = self._store.host[access.value.id], []
+                if access in arriving:
+                    sources = [chunk_of(host, access.axis, part) for part in arriving[access].fresh]
+                    buffers = self._buffers(access, layout.index, arriving[access])
+                    pairs = list(zip(sources, buffers, strict=True))
+                elif access.axis is None and layout.index == 0:
+                    pairs = [(host, self._store.device[access.value.id])]
+                for source, target in pairs:
+                    yield from ((layout.index, piece) for piece in lane.pieces(source, target))
+
+
+def _whole(access: Access, parts: list[DeviceArray]) -> DeviceArray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, access.axis)

@@ -11,7 +11,7 @@ import threading
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from traceback import walk_tb
+from traceback import clear_frames, walk_tb
 from types import TracebackType
 from typing import Any, Self
 
@@ -21,14 +21,12 @@ from dask.task_spec import Task, TaskRef
 from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.trees import map_leaves
 from residency.devices.protocol import Meter, Session
-from residency.graph.nodes import Graph, Value, ValueId
+from residency.graph.nodes import Graph, Value, ValueId, distinct
 from residency.graph.recording import Fact, Recording
-from residency.planner.estimates import stage_seconds
 from residency.planner.schedule import Schedule, Stage
-from residency.runtime.compute import Surprise
 from residency.runtime.conveyor import Conveyor
 from residency.runtime.host import run_on_host
-from residency.runtime.station import COSTS, Station
+from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
 
@@ -41,6 +39,8 @@ class Progress:
     """Those that ran, by position. A stage that depends on a wrong guess does not."""
     facts: dict[int, Fact] = field(default_factory=dict)
     """The real results of the operations that were guessed wrongly."""
+    exhausted: tuple[Stage, str] | None = None
+    """A stage that ran out of device memory and left nothing behind, with the error's text."""
 
 
 class Execution:
@@ -79,6 +79,10 @@ class Execution:
         if self._on_device is None:
             self._store.gate.hold(station.lock)
             self._on_device = station, station.device.session(self.meter)
+
+    def stored_on_device(self, graph: Graph) -> list[Value]:
+        values = (value for op in graph.operations for value in (*op.inputs, *op.outputs))
+        return distinct(value for value in values if value.id in self._store.device)
 
     def remaining(self, recording: Recording, graph: Graph) -> Graph:
         """Take on a recording, or its revision, and give the part of its graph still to run."""
@@ -149,33 +153,47 @@ class Execution:
     def _run_stage(self, position: int, stage: Stage, progress: Progress) -> bool:
         """Run a stage, and tell whether those that follow it can run as planned."""
         store = self._store
-        if stage.side == "cpu":
-            as_planned = self._attempt(progress, run_on_host, stage, store)
-        else:
-            assert self._on_device is not None
-            station, session = self._on_device
-            conveyor = Conveyor(stage, store, station)
-            as_planned = station.issue(store.gate, session, self._attempt, progress, conveyor.run)
+        facts = run_on_host(stage, store) if stage.side == "cpu" else self._convey(stage, progress)
+        if facts is None:
+            return False
         with self._lock:
-            progress.stages[position] = stage if as_planned else replace(stage, downloads=())
+            ragged = stage.ragged
+            made = (
+                d
+                for d in stage.downloads
+                if d.access.value.id[0] not in facts or d.access in ragged
+            )
+            progress.stages[position] = replace(stage, downloads=tuple(made)) if facts else stage
+            progress.facts.update(facts)
             if stage.side == "cpu":
-                self._host_seconds += stage_seconds(stage, COSTS)
+                self._host_seconds += stage.seconds
             for value in stage.host_inputs:
                 self._host_readers[value.id] -= 1
-                if not self._host_readers[value.id] and as_planned:
+                if not self._host_readers[value.id] and not facts:
                     del store.host[value.id]
-        return as_planned
+        return not facts
 
-    def _attempt(self, progress: Progress, work: Any, *args: Any) -> bool:
-        try:
-            work(*args)
-        except Surprise as surprise:
-            progress.facts[surprise.operation] = surprise.fact
-            for place, (side, array) in enumerate(surprise.arrays):
-                stored = self._store.host if side == "cpu" else self._store.device
-                stored[surprise.operation, place] = array
-            return False
-        return True
+    def _convey(self, stage: Stage, progress: Progress) -> dict[int, Fact] | None:
+        """Run a stage on the device. None if it ran out of memory."""
+        assert self._on_device is not None
+        station, session = self._on_device
+        store = self._store
+
+        def attempt() -> dict[int, Fact] | None:
+            before = set(store.device)
+            try:
+                return Conveyor(stage, store, station).run()
+            except MemoryError as error:
+                progress.exhausted = (
+                    stage,
+                    "\n".join([str(error), *getattr(error, "__notes__", ())]),
+                )
+                clear_frames(error.__traceback__)
+            for key in set(store.device) - before:
+                del store.device[key]
+            return None
+
+        return station.issue(store.gate, session, attempt, work=stage)
 
 
 def _forget_locals(traceback: TracebackType | None) -> None:

@@ -72,7 +72,7 @@ def try_station(option: DeviceOption) -> Station | None:
 
 
 def release_memory() -> None:
-    """Give back the pinned host memory kept for later runs. Results in use are not affected."""
+    """Give back the pinned memory and FFT plans kept for later runs. Results stay valid."""
     for station in list(_registries[-1].stations.values()):
         station.release()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Meter
 from residency.graph.calls import Body, Returns
 from residency.graph.inputs import same_bits
-from residency.graph.samples import Sampler, shaped_like
-from residency.runtime.compute import add_advice, call_body, describe
+from residency.graph.samples import Sampler, WrittenError, shaped_like
+from residency.runtime.compute import add_advice, call_body
+from residency.runtime.results import describe
 from residency.runtime.sides import HOST, Arrays, DeviceArrays
 from residency.runtime.station import Station
 from residency.runtime.threads import Gate
+
+T = TypeVar("T")
 
 _PATTERN_LENGTH = 1021
 
@@ -31,28 +34,37 @@ def sampler(station: Callable[[], Station | None]) -> Sampler:
             return Gate().call(_sample, kernel, body, specs, HOST)
         if (opened := station()) is None:
             return None
-        with Gate() as gate:
-            gate.hold(opened.lock)
-            work = (kernel, body, specs, DeviceArrays(opened.device))
-            return opened.issue(gate, opened.device.session(Meter()), _then_wait, opened, *work)
+        return on_device(opened, Meter(), _sample, kernel, body, specs, DeviceArrays(opened.device))
 
     return sample
 
 
-def _then_wait(station: Station, *work: Any) -> Returns:
-    try:
-        return _sample(*work)
-    finally:
-        station.device.compute.synchronize()
+def on_device(station: Station, meter: Meter, function: Callable[..., T], *args: Any) -> T:
+    """Call `function` as a run of its own on the device, and wait for its work."""
+
+    def then_wait() -> T:
+        try:
+            return function(*args)
+        finally:
+            station.device.compute.synchronize()
+
+    with Gate() as gate:
+        gate.hold(station.lock)
+        return station.issue(gate, station.device.session(meter), then_wait)
+
+
+def synthetic_inputs(specs: Sequence[Spec], arrays: Arrays, integer: int = 0) -> list[Any]:
+    library = xp(arrays.from_scalar(0, Spec((), bool)))
+    return [library.array(_synthetic(spec, integer)) for spec in specs]
 
 
 def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returns:
     """Integers are ones, which divide safely; failing that zeros, which index safely."""
     try:
         try:
-            result = _call(kernel, body, [_synthetic(spec, 1) for spec in specs], arrays)
+            result = _call(kernel, body, specs, 1, arrays)
         except IndexError:
-            result = _call(kernel, body, [_synthetic(spec, 0) for spec in specs], arrays)
+            result = _call(kernel, body, specs, 0, arrays)
     except Exception as error:
         error.add_note(
             f"Raised in kernel {kernel}, on the {arrays.side.upper()}, on a synthetic sample "
@@ -73,14 +85,13 @@ def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> R
     return shaped_like(result, [Spec.of(output) for output in outputs])
 
 
-def _call(kernel: str, body: Body, samples: Sequence[HostArray], arrays: Arrays) -> Any:
-    library = xp(arrays.from_scalar(0, Spec((), bool)))
-    inputs = [library.array(sample) for sample in samples]
+def _call(kernel: str, body: Body, specs: Sequence[Spec], integer: int, arrays: Arrays) -> Any:
+    inputs = synthetic_inputs(specs, arrays, integer)
     with np.errstate(all="ignore"):
         result = call_body(body, arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
     after = (x if arrays is HOST else x.get() for x in inputs)
-    if not all(map(same_bits, after, samples)):
-        raise KernelError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
+    if not all(map(same_bits, after, (_synthetic(spec, integer) for spec in specs))):
+        raise WrittenError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
     return result
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from residency.core.crossings import Direction
-from residency.core.pieces import chunk_of, pieces
+from residency.core.pieces import pieces
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import DeviceArray, Event, Tally
 from residency.planner.schedule import Stage, Transfer
@@ -41,21 +41,27 @@ class Piece:
 class Lane:
     """The host end of one crossing."""
 
-    def __init__(self, transfer: Transfer, host: HostArray, station: Station, store: Store) -> None:
+    def __init__(self, transfer: Transfer, station: Station, store: Store) -> None:
         self.access = transfer.access
-        self.host = host
-        self._piece_bytes = station.tuning.piece_bytes
-        self._tally = store.meter.tally(transfer.crossing.value, transfer.crossing.reason)
-        self._pinned = host.size > 0 and host.dtype.isnative and station.device.is_pinned(host)
+        self._device = station.device
+        self._piece_bytes = _piece_bytes(transfer, station)
+        crossing = transfer.crossing
+        self.tally = store.meter.tally(crossing.value, crossing.reason, crossing.direction)
 
-    def pieces(self, chunk: range, device: DeviceArray) -> Iterator[Piece]:
-        """The pieces of one chunk, whose place on the device is the contiguous array `device`."""
-        host, flat, start = chunk_of(self.host, self.access.axis, chunk), device.reshape(-1), 0
+    def pieces(self, host: HostArray, device: DeviceArray) -> Iterator[Piece]:
+        """The pieces of a host array whose place on the device is the contiguous array `device`."""
+        flat, start = device.reshape(-1), 0
+        pinned = host.size > 0 and host.dtype.isnative and self._device.is_pinned(host)
         for index in pieces(Spec.of(host), self._piece_bytes):
             part = host[index]
-            direct = self._pinned and part.flags.c_contiguous
-            yield Piece(part, flat[start : start + part.size], self._tally, direct)
+            direct = pinned and part.flags.c_contiguous
+            yield Piece(part, flat[start : start + part.size], self.tally, direct)
             start += part.size
+
+
+def _piece_bytes(transfer: Transfer, station: Station) -> int:
+    """A ragged chunk that is larger than its guess moves in more pieces."""
+    return min(max(transfer.largest, _CACHE_LINE), station.tuning.piece_bytes)
 
 
 class Ring:
@@ -63,10 +69,9 @@ class Ring:
 
     def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
         transfers = stage.uploads if direction == "up" else stage.downloads
-        chunk_bytes = (t.access.spec(stage.chunks.chunk_length).nbytes for t in transfers)
-        largest = min(max(chunk_bytes, default=0), station.tuning.piece_bytes)
+        largest = max((_piece_bytes(transfer, station) for transfer in transfers), default=0)
         self._slot_bytes = (-(-largest // _CACHE_LINE) + 1) * _CACHE_LINE
-        self.slots = min(sum(t.crossing.copies for t in transfers), station.tuning.slots)
+        self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), station.tuning.slots)
         self.turns = itertools.cycle(range(self.slots))
         self._station, self._direction = station, direction
 

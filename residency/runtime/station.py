@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from residency.core.costs import Costs, Machine
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
 from residency.core.units import MIB, format_bytes
-from residency.devices.protocol import Device, Session
+from residency.devices.protocol import Device, Meter, Session
 from residency.runtime.pinned import Block, ResultPool, host_memory
 from residency.runtime.threads import CORES, Gate, interruptible
 
@@ -60,7 +60,9 @@ class Station:
     def staging_bytes(self) -> int:
         return sum(block.nbytes for block in self._staging.values())
 
-    def issue(self, gate: Gate, session: Session, function: Callable[..., T], *args: Any) -> T:
+    def issue(
+        self, gate: Gate, session: Session, function: Callable[[], T], work: object = None
+    ) -> T:
         """Call `function` on the one thread that issues this device's work.
 
         That thread outlives runs, so per-thread caches such as cuFFT's plans stay warm, and Ctrl-C
@@ -68,8 +70,8 @@ class Station:
         """
 
         def issuing() -> T:
-            with session.issuing():
-                return function(*args)
+            with session.issuing(work):
+                return function()
 
         return interruptible(self._issuer.submit(gate.admit, issuing))
 
@@ -89,7 +91,9 @@ class Station:
         return self._staging[direction].memory
 
     def release(self) -> None:
-        """Free the staging memory, and the pooled blocks that no result is using."""
-        with self.lock:
+        """Free the staging memory, the device's caches, and the pooled blocks that are idle."""
+        with Gate() as gate:
+            gate.hold(self.lock)
+            self.issue(gate, self.device.session(Meter()), lambda: None)
             self._staging.clear()
             self.results.release()

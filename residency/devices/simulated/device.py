@@ -50,7 +50,7 @@ class _Session:
         self._memory, self._meter, self._idle = memory, meter, idle
 
     @contextlib.contextmanager
-    def issuing(self) -> Iterator[None]:
+    def issuing(self, work: object = None) -> Iterator[None]:
         memory = self._memory
         clock = memory.thread.clock
         clock.merge(self._idle)
@@ -65,7 +65,7 @@ class _Session:
 
 class SimulatedDevice:
     def __init__(self, capacity: int = 16 * GIB) -> None:
-        self.gpu = Gpu("the simulated device", capacity, modelled=True)
+        self.gpu = Gpu("the simulated device", capacity, modelled=True, granule=1)
         self.memory = memory = Memory(capacity, Costs())
         self.uploads = _Stream(memory, Actor("the upload stream"))
         self.compute = _Stream(memory, memory.compute)
@@ -75,6 +75,9 @@ class SimulatedDevice:
 
     def session(self, meter: Meter) -> _Session:
         return _Session(self.memory, meter, self._idle)
+
+    def spare_bytes(self) -> int:
+        return self.memory.capacity - self.memory.used
 
     def bind_thread(self) -> None:
         return

@@ -10,17 +10,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from residency.core.costs import Costs
-from residency.core.errors import DeviceError
+from residency.core.errors import OutOfMemoryError
 from residency.core.spec import HostArray, gpu_holds, storage_of
 from residency.core.units import format_bytes
 from residency.devices.protocol import Meter
 from residency.devices.simulated.races import Actor, Clock, History, RaceError, Span
 
 _EVERYTHING: Span = (0, 2**64)
-
-
-class OutOfMemoryError(DeviceError, MemoryError):
-    """The simulated device is full."""
 
 
 class Memory:
@@ -72,6 +68,7 @@ class Memory:
             raise TypeError(f"A GPU has no dtype {array.dtype}.")
         storage = storage_of(array)
         with self.lock:
+            self.meter.check(storage.nbytes)
             if self.used + storage.nbytes > self.capacity:
                 raise OutOfMemoryError(
                     f"The simulated device has no room for {format_bytes(storage.nbytes)}: "

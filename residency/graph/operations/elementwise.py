@@ -10,20 +10,20 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from residency.core.errors import PlanError
-from residency.core.spec import Spec, gpu_holds
+from residency.core.spec import Spec
 from residency.graph.calls import Arguments, Body, Description
-from residency.graph.corrections import CORRECTED
-from residency.graph.nodes import Traits, Value
+from residency.graph.nodes import Scratch, Value
+from residency.graph.operations.builtin import Builtin, described
+from residency.graph.operations.corrections import CORRECTED
 from residency.graph.samples import Samples, as_tuple
-from residency.graph.splits import ELEMENTWISE, cuts_along
+from residency.graph.splits import ELEMENTWISE, placed_cuts
 
-_LONGEST_LABEL = 40
 _NOT_IN_CUPY = (np.spacing, np.isnat)
 #: The exponents for which NumPy's `**` takes an exact and faster route.
 _POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
@@ -31,56 +31,38 @@ _POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
 Dtypes = tuple[np.dtype[Any], ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Elementwise:
+@dataclass(frozen=True)
+class Elementwise(Builtin):
     function: Callable[..., Any]
     """The operation as the user wrote it. It runs as it is on the host."""
     ufunc: np.ufunc | None
-    """What it comes down to. None for a plain cast."""
+    """What it comes down to. None for a plain cast, or if it has `on_gpu`."""
     pattern: str
     dtype: np.dtype[Any] | None = None
     """The dtype that the user asked for."""
     in_place: bool = False
     """Whether the result keeps the first operand's shape and dtype, as with `+=`."""
-
-    @property
-    def is_kernel(self) -> bool:
-        return False
-
-    def label(self, arguments: Arguments) -> str:
-        names = [arg.name if isinstance(arg, Value) else _show(arg) for arg in arguments.args]
-        if "({" not in self.pattern:
-            names = [f"({name})" if _is_compound(name) else name for name in names]
-        while len(label := self.pattern.format(*names)) > _LONGEST_LABEL:
-            longest = max(names, key=len)
-            if len(longest) <= len("..."):
-                break
-            names[names.index(longest)] = "..."
-        return label
-
-    def unplanned(self, arguments: Arguments) -> Description:
-        traits = Traits(is_kernel=False)
-        return Description(None, traits, Body(arguments, self.evaluate, self.evaluate))
+    on_gpu: Callable[..., Any] | None = None
+    """Takes the results' specs, then the operands."""
+    orders: bool = False
+    """Whether it compares its operands, which only NumPy does for complex numbers."""
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
-        name, inputs = self.label(arguments), arguments.values
-        axes = ELEMENTWISE.align(name, inputs, [False] * len(inputs))
+        axes = ELEMENTWISE.align(self.label(arguments), arguments.values)
         shape = tuple(axis.length for axis in axes)
         first = arguments.args[0]
         if self.in_place and isinstance(first, Value) and first.spec.shape:
             _check_storable(shape, first.spec.shape)
-        with np.errstate(all="ignore"):
-            trial = [np.ones([1] * value.spec.ndim, value.spec.dtype) for value in inputs]
-            result = arguments.call(self.evaluate, trial)
+        result = self.trial(arguments)
         many = isinstance(result, tuple)
         specs = tuple(Spec(shape, item.dtype) for item in (result if many else [result]))
         returns = specs if many else specs[0]
-        places = [(axis.number,) * len(specs) for axis in axes]
-        traits = Traits(is_kernel=False, cuts=cuts_along(axes, places))
-        if reason := self._why_not_on_gpu(arguments, specs):
-            traits = replace(traits, only="cpu", only_reason=reason)
-        on_gpu = functools.partial(self._evaluate_on_gpu, as_tuple(returns))
-        return Description(returns, traits, Body(arguments, self.evaluate, on_gpu))
+        cuts = placed_cuts(axes, [(axis.number,) * len(specs) for axis in axes], specs)
+        on_gpu = functools.partial(self.on_gpu or self._evaluate_on_gpu, as_tuple(returns))
+        body = Body(arguments, self.evaluate, on_gpu)
+        reason = self._why_not_on_gpu(specs)
+        scratch = Scratch() if reason else self._casts(arguments, specs[0])
+        return described(returns, cuts, body, scratch, reason)
 
     def evaluate(self, *operands: Any) -> Any:
         result, target = self.function(*operands), operands[0]
@@ -94,17 +76,31 @@ class Elementwise:
             )
         return result.astype(target.dtype, copy=False)
 
-    def _why_not_on_gpu(self, arguments: Arguments, outputs: Sequence[Spec]) -> str:
+    def _why_not_on_gpu(self, outputs: Sequence[Spec]) -> str:
         ufunc = self.ufunc
         if ufunc and (ufunc in _NOT_IN_CUPY or getattr(np, ufunc.__name__, None) is not ufunc):
             return f"{ufunc.__name__} is not among the NumPy ufuncs that CuPy has"
         if ufunc is np.nextafter and outputs[0].dtype == np.float16:
             return "CuPy's nextafter is wrong for float16"
-        dtypes = [spec.dtype for spec in (*(value.spec for value in arguments.values), *outputs)]
-        dtypes += [arg.dtype for arg in arguments.args if isinstance(arg, np.generic)]
-        return next(
-            (f"the GPU has no dtype {dtype}" for dtype in dtypes if not gpu_holds(dtype)), ""
+        return "CuPy orders complex numbers differently" * (
+            self.orders and outputs[0].dtype.kind == "c"
         )
+
+    def _casts(self, arguments: Arguments, output: Spec) -> Scratch:
+        """The room for operands that are cast first."""
+        operands = [arg.spec if isinstance(arg, Value) else arg for arg in arguments.args]
+        loop: Sequence[np.dtype[Any]] = [output.dtype] * len(operands)
+        if self.ufunc is not None:
+            loop = _loop(self.ufunc, tuple(map(_promotion_type, operands)), self.dtype)
+        elif len(operands) == 1:
+            return Scratch()
+        cast = sum(
+            operand.size * dtype.itemsize
+            for operand, dtype in zip(operands, loop, strict=False)
+            if isinstance(operand, Spec)
+            and operand.dtype not in (dtype, bool if self.on_gpu else dtype)
+        )
+        return Scratch(per_output=cast / max(output.nbytes, 1))
 
     def _evaluate_on_gpu(self, outputs: Sequence[Spec], *operands: Any) -> Any:
         ufunc = self.ufunc
@@ -167,20 +163,6 @@ def _check_storable(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
             f"A result of shape {shape} cannot be stored in place in an array of shape {target}.\n"
             "Assign the result instead, as in x = x * y."
         )
-
-
-def _show(scalar: Any) -> str:
-    return f"{scalar:.6g}" if isinstance(scalar, float | np.floating) else str(scalar)
-
-
-def _is_compound(name: str) -> bool:
-    """Whether a label has an operator outside all brackets."""
-    depth = 0
-    for character in name:
-        depth += (character == "(") - (character == ")")
-        if character == " " and depth == 0:
-            return True
-    return name.startswith(("-", "+", "~")) and not name[1:2].isdigit()
 
 
 def _promotion_type(operand: Any) -> Any:

@@ -1,0 +1,94 @@
+"""Counting and limiting a run's device memory, on top of whatever allocator CuPy has been given."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from residency.core.units import rounded_up
+from residency.devices.protocol import Meter
+
+GRANULE = 512
+
+
+class _Lease:
+    """Owns one allocation, and tells the meter when it goes."""
+
+    __slots__ = ("_meter", "_nbytes", "_pointer")
+
+    def __init__(self, pointer: Any, meter: Meter, nbytes: int) -> None:
+        self._pointer, self._meter, self._nbytes = pointer, meter, nbytes
+
+    def __del__(self) -> None:
+        self._meter.hold(-self._nbytes)
+
+
+def pool_of(allocator: Any) -> Any:
+    """The pool behind an allocator, if it is one of CuPy's."""
+    pool = getattr(allocator, "__self__", None)
+    return pool if hasattr(pool, "free_bytes") and hasattr(pool, "free_all_blocks") else None
+
+
+@contextlib.contextmanager
+def metered(cuda: Any, allocator: Any, meter: Meter) -> Iterator[None]:
+    """Send this thread's allocations to `allocator`, through the meter."""
+
+    def allocate(size: int) -> Any:
+        if not size:
+            return allocator(size)
+        nbytes = rounded_up(size, GRANULE)
+        meter.check(nbytes)
+        pointer = allocator(size)
+        meter.hold(nbytes)
+        lease = _Lease(pointer, meter, nbytes)
+        return cuda.MemoryPointer(
+            cuda.UnownedMemory(pointer.ptr, size, lease, pointer.device_id), 0
+        )
+
+    with cuda.using_allocator(allocate), _trimming(cuda, pool_of(allocator), meter):
+        yield
+
+
+def _trimming(cuda: Any, pool: Any, meter: Meter) -> Any:
+    """A pool keeps freed blocks, which the driver still counts. They go before it grows too far."""
+    if pool is None or (limit := meter.limit) is None:
+        return contextlib.nullcontext()
+
+    class Trimming(cuda.MemoryHook):  # type: ignore[misc]
+        name = "residency"
+
+        def alloc_preprocess(self, *, mem_size: int, **_: int) -> None:
+            if meter.held_bytes + pool.free_bytes() + mem_size > limit:
+                pool.free_all_blocks()
+
+    return Trimming()
+
+
+class FftPlans:
+    """The issuing thread's cached FFT plans, whose work areas are device memory.
+
+    They are kept while the same work repeats, and then count as held. Other work drops them.
+    """
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy = cupy
+        self._work: object = None
+
+    @contextlib.contextmanager
+    def counted(self, work: object, meter: Meter) -> Iterator[None]:
+        repeats, self._work = work is not None and work is self._work, work
+        nbytes = 0
+        if (
+            "cupy.cuda.cufft" in sys.modules
+        ):  # Loading cuFFT is slow, and without it there are none.
+            cache = self._cupy.fft.config.get_plan_cache()
+            if not repeats and cache.get_curr_memsize():
+                cache.clear()
+            nbytes = cache.get_curr_memsize()
+        meter.hold(nbytes)
+        try:
+            yield
+        finally:
+            meter.hold(-nbytes)

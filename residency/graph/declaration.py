@@ -1,0 +1,200 @@
+"""What a kernel's options mean for one call: its results, its cuts and its side."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from residency.core.costs import Side
+from residency.core.errors import KernelError, OptionError, PlanError
+from residency.core.spec import Spec, gpu_holds, is_ragged
+from residency.core.trees import map_leaves
+from residency.graph.calls import Arguments, Body, Description, Memory, Returns, values_in
+from residency.graph.closures import as_of_now
+from residency.graph.context import user_line
+from residency.graph.nodes import Cut, Traits, Value
+from residency.graph.options import Checked
+from residency.graph.samples import Samples, as_tuple, shaped_like
+from residency.graph.splits import Axis, Follows, joined_cuts, locate, merged_cuts, placed_cuts
+
+
+class Declaration:
+    is_kernel = True
+
+    def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        self.fn = self.gpu_fn = fn
+        self.options = Checked(fn, options)
+        self.name = self.options.name
+        self.source = user_line()
+        self.takes_samples = not self.options.has("returns")
+        """Whether it may be called on synthetic data."""
+        self._memory: Memory = {}
+
+    def add_gpu_body(self, body: Callable[..., Any]) -> None:
+        if not callable(body):
+            raise OptionError(f"@{self.name}.gpu needs a function, and got {body!r}.")
+        if self.options.where == "cpu":
+            raise OptionError(
+                f'{self.name} has where="cpu", so a GPU body would never run.\n'
+                "Remove where: the first body then serves the CPU, and the second the GPU."
+            )
+        self.gpu_fn = body
+        self._memory.clear()
+
+    def as_of_now(self) -> Declaration:
+        """This declaration, with its bodies held to what their closures contain now."""
+        held = copy.copy(self)
+        held.fn = as_of_now(self.fn)
+        held.gpu_fn = held.fn if self.gpu_fn is self.fn else as_of_now(self.gpu_fn)
+        return held
+
+    def with_array_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """`kwargs`, and any omitted default that is an array, since it must cross like the rest."""
+        defaults = {
+            name: parameter.default
+            for name, parameter in self.options.signature.parameters.items()
+            if isinstance(parameter.default, np.ndarray)
+        }
+        if not defaults:
+            return kwargs
+        given = self.bind(*args, **kwargs).arguments
+        return kwargs | {name: array for name, array in defaults.items() if name not in given}
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> inspect.BoundArguments:
+        try:
+            return self.options.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{self.name}(): {error}") from None
+
+    def label(self, arguments: Arguments) -> str:
+        return self.name
+
+    def unplanned(self, arguments: Arguments) -> Description:
+        options = self.options
+        traits = Traits(is_kernel=True, may_write=True, pure=options.pure)
+        if options.where is not None:
+            reason = f'it has where="{options.where}" ({self.source})'
+            traits = replace(traits, only=options.where, only_reason=reason)
+        elif not arguments.values and self.gpu_fn is self.fn:
+            traits = replace(traits, only="cpu", only_reason="it takes no array")
+        names = self._parameter_of_each(arguments) if options.mutates else []
+        mutates = tuple(name in options.mutates for name in names)
+        body = Body(arguments, self.fn, self.gpu_fn, mutates, merge=options.reduce)
+        described = Description(None, traits, body)
+        return self._within_gpu_dtypes(described, [value.spec for value in arguments.values])
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        described, options = self.unplanned(arguments), self.options
+        may_cut = bool(options.split.axes) and options.pure
+        if not may_cut and not options.has("returns"):
+            return described
+        parameters = functools.partial(self._parameters_as_specs, arguments)
+        axes: list[Axis] = []
+        if may_cut:
+            axes = options.split.align(self.name, arguments.values, self._follows(arguments))
+            axes = options.with_reach(axes, parameters)
+            described = replace(described, measured=self._memory if self.takes_samples else None)
+        if options.has("returns"):
+            described = self._declared(described, axes, options.value("returns", parameters))
+        else:
+            described = self._sampled(described, axes, samples)
+        return self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
+
+    def _declared(self, described: Description, axes: list[Axis], returns: Returns) -> Description:
+        specs, cuts = as_tuple(returns), tuple[Cut, ...]()
+        loose = any(map(is_ragged, specs))
+        if self.options.reduce is not None:
+            cuts = merged_cuts(axes, len(specs))
+        elif loose:
+            cuts = joined_cuts(self.name, axes, specs)
+        else:
+            places = locate(self.name, specs, axes, [axis.length for axis in axes])
+            cuts = placed_cuts(axes, places, specs)
+        traits = replace(described.traits, cuts=cuts, loose=loose)
+        if self.takes_samples:
+            traits = replace(traits, may_write=False)
+        if loose:
+            described = replace(described, body=replace(described.body, declared=specs))
+            inputs = described.body.arguments.values
+            returns = shaped_like(returns, [_filled_in(spec, inputs) for spec in specs])
+        fixed = not self.options.varies("returns")
+        return replace(described, returns=returns, traits=traits, fixed=fixed)
+
+    def _sampled(self, described: Description, axes: list[Axis], samples: Samples) -> Description:
+        traits, merges = described.traits, self.options.reduce is not None
+        side: Side = "gpu" if traits.only == "gpu" else "cpu"
+        learned, remembered = samples.learn(self.name, self._memory, described.body, side, axes)
+        if learned is None:
+            cuts = merged_cuts(axes, 1) if merges else ()
+            return replace(described, traits=replace(traits, cuts=cuts))
+        if learned.assumed:
+            unseen = "; until a GPU samples it, its result is taken to be like its argument"
+            traits = replace(traits, only_reason=traits.only_reason + unseen)
+        specs = as_tuple(learned.returns)
+        traits = replace(
+            traits,
+            cuts=merged_cuts(axes, len(specs))
+            if merges
+            else placed_cuts(axes, learned.places, specs),
+            may_write=side == "cpu" and self.gpu_fn is not self.fn,
+            loose=merges,  # The length of a merged result often depends on the data.
+        )
+        return replace(described, returns=learned.returns, traits=traits, remembered=remembered)
+
+    def _within_gpu_dtypes(self, described: Description, specs: Sequence[Spec]) -> Description:
+        for spec in specs:
+            if not gpu_holds(spec.dtype):
+                reason = f"the GPU has no dtype {spec.dtype}"
+                if self.options.where == "gpu":
+                    raise KernelError(
+                        f'{self.name} has where="gpu", but {reason}.\n'
+                        "Convert the array with astype, or remove where."
+                    )
+                traits = replace(described.traits, only="cpu", only_reason=reason)
+                return replace(described, traits=traits)
+        return described
+
+    def _parameter_of_each(self, arguments: Arguments) -> list[str]:
+        """For each array argument, the parameter that it is passed in."""
+        # One value may be passed twice, so each occurrence is told apart by its position.
+        numbered = [replace(value, id=(0, at)) for at, value in enumerate(arguments.values)]
+        bound = arguments.call(self.bind, numbered).arguments
+        names = {value: name for name, given in bound.items() for value in values_in(given)}
+        return [names[value] for value in numbered]
+
+    def _follows(self, arguments: Arguments) -> list[Follows]:
+        options = self.options
+        if not (options.whole or options.along):
+            return []
+        follows: list[Follows] = []
+        for value, name in zip(arguments.values, self._parameter_of_each(arguments), strict=True):
+            axes = () if name in options.whole else options.along.get(name)
+            if axes and len(axes) != value.spec.ndim:
+                raise PlanError(
+                    f"{self.name}'s along gives {name!r} the axes {axes}, but {value.name} is "
+                    f"{value.spec}.\nGive one entry for each of its axes, with None for any that "
+                    "follows no axis."
+                )
+            follows.append(axes)
+        return follows
+
+    def _parameters_as_specs(self, arguments: Arguments) -> dict[str, Any]:
+        bound = self.bind(*arguments.args, **arguments.kwargs)
+        bound.apply_defaults()
+        named = dict(bound.arguments)
+        return dict(map_leaves(lambda leaf: leaf.spec if isinstance(leaf, Value) else leaf, named))
+
+
+def _filled_in(spec: Spec, inputs: Sequence[Value]) -> Spec:
+    """A guess to plan with: as many elements as the largest input has."""
+    known = math.prod(filter(None, spec.shape))
+    guesses = [max([known, *(value.spec.size for value in inputs)]) // known]
+    lengths = [(guesses.pop() if guesses else 1) if n is None else n for n in spec.shape]
+    return Spec(lengths, spec.dtype)

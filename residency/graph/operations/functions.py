@@ -1,0 +1,126 @@
+"""The NumPy functions that take symbolic values, and the operations that each call comes to."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from residency.core.errors import PlanError
+from residency.graph.operations import reductions, selection
+from residency.graph.operations.builtin import Builtin
+from residency.graph.operations.histogram import Histogram
+from residency.graph.operations.indexing import Transpose
+from residency.graph.splits import is_whole_number
+
+
+class Record(Protocol):
+    def __call__(self, operation: Builtin, /, *operands: Any, view: bool = False) -> Any:
+        """Add an operation to the trace. With `view`, NumPy's result shares the first's memory."""
+
+
+class UnsupportedError(Exception):
+    """A call has an argument that cannot be traced. The message names it."""
+
+
+def _reduction(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    positional = list(inspect.signature(function).parameters)[1:]
+
+    def handler(record: Record, a: Any, *args: Any, **kwargs: Any) -> Any:
+        inspect.signature(function).bind(a, *args, **kwargs)
+        given = dict(zip(positional, args, strict=False)) | kwargs
+        options = {_SYNONYMS.get(k, k): value for k, value in given.items() if value is not None}
+        for option, value in options.items():
+            if option not in ("axis", "keepdims", "dtype", "ddof") or type(value) is type(a):
+                raise UnsupportedError(f"{option}=")
+        return record(reductions.Reduction(name, options), a)
+
+    return handler
+
+
+_SYNONYMS = {"correction": "ddof"}
+
+
+def _reordering(function: Callable[..., Any]) -> Callable[..., Any]:
+    def handler(record: Record, a: Any, *args: Any, **kwargs: Any) -> Any:
+        pattern = f"{function.__name__}({{}})" if args or kwargs else "{}.T"
+        if function is np.matrix_transpose:
+            pattern = "{}.mT"
+        return record(Transpose(lambda x: function(x, *args, **kwargs), pattern), a, view=True)
+
+    return handler
+
+
+def _where(record: Record, condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise UnsupportedError("a condition alone")
+    return record(selection.WHERE, condition, *choices)
+
+
+def _clip(
+    record: Record, a: Any, a_min: Any = None, a_max: Any = None, *out: Any, **more: Any
+) -> Any:
+    a_min, a_max = more.pop("min", a_min), more.pop("max", a_max)
+    for option, value in [*(("out", value) for value in out), *more.items()]:
+        if value is not None:
+            raise UnsupportedError(f"{option}=")
+    bounds = [bound for bound in (a_min, a_max) if bound is not None]
+    if not bounds:
+        return a.copy()
+    return record(selection.clip(a_min is not None, a_max is not None), a, *bounds)
+
+
+def _histogram(
+    record: Record,
+    a: Any,
+    bins: Any = 10,
+    range: Any = None,
+    density: Any = None,
+    weights: Any = None,
+) -> Any:
+    if isinstance(bins, str):
+        raise UnsupportedError(f"bins={bins!r}")
+    count, limits = None, [bins]
+    if np.isscalar(bins):
+        if not is_whole_number(bins) or operator.index(bins) < 1:  # type: ignore[arg-type]
+            raise PlanError(
+                f"np.histogram has bins={bins!r}. Give a whole number from 1, or edges."
+            )
+        count = operator.index(bins)  # type: ignore[arg-type]
+        low, high = (np.min(a), np.max(a)) if range is None else range
+        limits = [low, high]
+    operation = Histogram(count, weights is not None, bool(density))
+    return record(operation, a, *limits, *([] if weights is None else [weights]))
+
+
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{getattr(np, name): _reduction(getattr(np, name), name) for name in reductions.NAMES},
+    np.amin: _reduction(np.amin, "min"),
+    np.amax: _reduction(np.amax, "max"),
+    **{f: _reordering(f) for f in (np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose)},
+    np.where: _where,
+    np.clip: _clip,
+    np.histogram: _histogram,
+    np.real: lambda record, val: record(selection.REAL, val, view=True),
+    np.imag: lambda record, val: record(selection.IMAG, val, view=True),
+    np.astype: lambda record, x, dtype, copy=True: x.astype(dtype, copy=copy),
+    np.copy: lambda record, a: a.copy(),
+}
+
+#: The array methods that are one of those functions, with the array as its first argument.
+METHODS = [*(name for name in reductions.NAMES if not name.startswith("nan")), "clip", "swapaxes"]
+
+#: The ufuncs whose `reduce` is one of those functions.
+REDUCING: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.minimum: np.min,
+    np.maximum: np.max,
+    np.fmin: np.nanmin,
+    np.fmax: np.nanmax,
+    np.logical_or: np.any,
+    np.logical_and: np.all,
+}

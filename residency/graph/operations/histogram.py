@@ -1,0 +1,162 @@
+"""`np.histogram`. Chunks give counts, which add up; the edges are made on the side that counts."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import PlanError
+from residency.core.namespaces import beside, is_cupy, xp
+from residency.core.spec import Spec
+from residency.graph.calls import Arguments, Body, Description
+from residency.graph.nodes import Cut, Scratch, Value
+from residency.graph.operations.builtin import Builtin, described
+from residency.graph.operations.fold import fold, widened
+from residency.graph.samples import Samples
+
+#: Threads spread their additions over copies of the histogram, so that few wait for one another.
+_MOST_COPIES = 256
+_MOST_COUNTERS = 2**16
+COUNTING = """
+const E v = E(x);
+if (v >= edges[0] && v <= edges[bins]) {
+    long long low = 0, high = bins;
+    while (high - low > 1) {
+        const long long middle = (low + high) / 2;
+        if (edges[middle] <= v) low = middle; else high = middle;
+    }
+    atomicAdd((unsigned long long*)&counts[i % copies * bins + low], 1ULL);
+}
+"""
+
+
+@dataclass(frozen=True)
+class Histogram(Builtin):
+    """Its operands are the data; the edges, or the range's two ends; and any weights."""
+
+    bins: int | None
+    """None if the edges are given."""
+    weighted: bool
+    density: bool
+    pattern = "histogram({})"
+
+    def evaluate(self, *operands: Any) -> Any:
+        return self._with_numpy(*operands, density=self.density)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        data, *limits = arguments.args[: 2 if self.bins is None else 3]
+        weights = arguments.args[-1] if self.weighted else data
+        if not isinstance(weights, Value) or weights.spec.shape != data.spec.shape:
+            raise PlanError("np.histogram needs weights of the data's shape. Give one for each.")
+        if self.bins is None and (limits[0].spec.ndim != 1 or limits[0].spec.size < 2):
+            raise PlanError(f"np.histogram needs at least two edges in a row: {limits[0].spec}.")
+        # With one element, ends that come from the data would leave no room for many bins.
+        counts, edges = Histogram(self.bins and 1, self.weighted, self.density).trial_of(arguments)
+        bins = self.bins or limits[0].spec.size - 1
+        returns = Spec(bins, counts.dtype), Spec(bins + 1, edges.dtype)
+        streams = [True, *(False for limit in limits if isinstance(limit, Value))]
+        streams += [True] * self.weighted
+        cuts = [
+            Cut(n, tuple(axis if cut else None for cut in streams), (None, None), n, gather="merge")
+            for axis, n in enumerate(data.spec.shape)
+            if n > 1
+        ]
+        partial = functools.partial(self._partial, edges.dtype)
+        finish = functools.partial(self._finish, counts.dtype)
+
+        def whole(*operands: Any) -> Any:
+            return finish(partial(*operands))
+
+        body = Body(
+            arguments,
+            whole,
+            whole,
+            on_chunk=lambda cut, window: Body(arguments, partial, partial),
+            merge=lambda a, b: (a[0] + b[0], a[1]),
+            finish=finish,
+        )
+        reason = "its weights add up in a fixed order only there" * self.weighted
+        if data.spec.dtype.kind == "c" or np.float16 in (data.spec.dtype, edges.dtype):
+            reason = f"only NumPy takes the histogram of {data.spec.dtype}"
+        scratch = Scratch(fixed=8 * bins * _copies(bins, data.spec.size))
+        return described(returns, cuts, body, scratch, reason)
+
+    def trial_of(self, arguments: Arguments) -> Any:
+        """NumPy's result for the smallest operands that are valid."""
+        specs = [value.spec for value in arguments.values]
+        tiny = [np.ones([1] * spec.ndim, spec.dtype) for spec in specs]
+        if self.bins is None:
+            tiny[1] = np.arange(2).astype(specs[1].dtype)
+        given = [isinstance(arg, Value) for arg in arguments.args[1:3]]
+        if self.bins is not None and given[0] != given[1]:  # The other end is any number.
+            args = [arg if isinstance(arg, Value) else type(arg)(1) for arg in arguments.args]
+            arguments = Arguments(args, {})
+        with np.errstate(all="ignore"):
+            return arguments.call(self.evaluate, tiny)
+
+    def _with_numpy(self, x: Any, *others: Any, density: bool = False) -> Any:
+        weights = others[-1] if self.weighted else None
+        x = x.astype(np.uint8) if np.result_type(x).kind == "b" else x
+        if self.bins is None:
+            return np.histogram(x, others[0], weights=weights, density=density)
+        ends: list[Any] = [end[()] if isinstance(end, np.ndarray) else end for end in others[:2]]
+        ends = [np.uint8(end) if isinstance(end, np.bool_) else end for end in ends]
+        return np.histogram(x, self.bins, (ends[0], ends[1]), weights=weights, density=density)
+
+    def _partial(self, edge_type: np.dtype[Any], x: Any, *others: Any) -> Any:
+        if self.weighted:
+            others = (*others[:-1], others[-1].astype(widened(others[-1].dtype), copy=False))
+        if not is_cupy(x):
+            counts, edges = beside(x, self._with_numpy)(x, *others)
+            return counts, edges.copy()
+        cupy = xp(x)
+        if self.bins is None:
+            edges = others[0].copy()
+        else:
+            edges = even_edges(cupy, self.bins, others[0], others[1], edge_type)
+        bins = edges.size - 1
+        copies = _copies(bins, x.size)
+        counts = cupy.zeros(copies * bins, np.int64)
+        compared = edges.astype(np.promote_types(x.dtype, edges.dtype), copy=False)
+        _counter(cupy)(x, compared, bins, copies, counts)
+        return fold(counts.reshape(1, copies, bins), "add", counts.dtype).reshape(bins), edges
+
+    def _finish(self, dtype: np.dtype[Any], partial: Any) -> Any:
+        counts, edges = partial
+        rising = edges[1:] >= edges[:-1] if self.bins is None else edges[1:] > edges[:-1]
+        if is_cupy(edges) and not bool(rising.all()):  # NumPy has checked its own.
+            raise ValueError(
+                "The histogram's edges do not rise: its range is not finite, is reversed, or is "
+                "too narrow for so many bins."
+            )
+        if self.density:
+            counts = counts / (edges[1:] - edges[:-1]).astype(np.float64) / counts.sum()
+        return counts.astype(dtype, copy=False), edges
+
+
+def even_edges(library: Any, bins: int, low: Any, high: Any, dtype: np.dtype[Any]) -> Any:
+    """NumPy's edges, to the last bit, for ends that may be on the device."""
+    inexact = [getattr(end, "dtype", end) for end in (low + 0.0, high + 0.0)]
+    working = np.result_type(*inexact)
+    low, high = (
+        library.full((), end, working) if np.isscalar(end) else end.astype(working)
+        for end in (low, high)
+    )
+    margin = (low == high).astype(working) / 2
+    low, high = low - margin, high + margin
+    edges = library.arange(bins + 1, dtype=working) * ((high - low) / working.type(bins)) + low
+    edges[-1] = high
+    return edges.astype(dtype, copy=False)
+
+
+def _copies(bins: int, size: int) -> int:
+    return max(min(_MOST_COPIES, min(_MOST_COUNTERS, size // 64) // bins), 1)
+
+
+@functools.cache
+def _counter(cupy: Any) -> Any:
+    parameters = "T x, raw E edges, int64 bins, int64 copies"
+    return cupy.ElementwiseKernel(parameters, "raw int64 counts", COUNTING, "residency_histogram")

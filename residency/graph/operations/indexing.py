@@ -1,0 +1,120 @@
+"""Basic indexing and transposes.
+
+On the GPU each gives a copy, since a view would keep its whole base on the device.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import Spec
+from residency.graph.calls import Arguments, Body, Description
+from residency.graph.nodes import Cut, Reach, Value
+from residency.graph.operations.builtin import Builtin, described
+from residency.graph.samples import Samples
+from residency.graph.splits import is_whole_number
+
+
+def is_basic(index: Any) -> bool:
+    """Whether an index has only integers, slices of plain integers, None and an ellipsis."""
+
+    def basic(item: Any) -> bool:
+        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+        return item is Ellipsis or all(part is None or is_whole_number(part) for part in parts)
+
+    return all(map(basic, index if isinstance(index, tuple) else [index]))
+
+
+@dataclass(frozen=True)
+class Index(Builtin):
+    index: Any
+
+    @property
+    def pattern(self) -> str:  # type: ignore[override]
+        shown = ", ".join(map(_show, self._items)).replace("{", "{{").replace("}", "}}")
+        return f"{{}}[{shown}]"
+
+    @property
+    def _items(self) -> tuple[Any, ...]:
+        return self.index if isinstance(self.index, tuple) else (self.index,)
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands[0][self.index]
+
+    def needs_a_plan(self, operands: Sequence[Any]) -> bool:
+        """A kernel's result may turn out to be a tuple or a table, and this picks from it."""
+        return isinstance(operands[0], Value)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        spec = arguments.values[0].spec
+        shape = np.shape(self.evaluate(_without_data(spec)))
+        items = self._for_every_axis(spec.ndim)
+        selecting = [at for at, item in enumerate(items) if item is not None]
+        cuts = []
+        for axis, (at, length) in enumerate(zip(selecting, spec.shape, strict=True)):
+            chosen = range(length)[items[at]]
+            if length > 1 and isinstance(chosen, int):  # One chunk has the whole result.
+                cuts.append(Cut(length, (axis,), (None,), 1, Reach(offset=chosen), "merge"))
+            elif length > 1 and chosen and chosen.step > 0:
+                place = sum(not is_whole_number(item) for item in items[:at])
+                reach = Reach(take=chosen.step, offset=chosen.start)
+                cuts.append(Cut(length, (axis,), (place,), len(chosen), reach))
+
+        def on_chunk(cut: Cut, window: range) -> Body:
+            at = selecting[operator.index(cut.inputs[0] or 0)]
+            within = 0 if cut.gather == "merge" else slice(None, None, cut.reach.take)
+            return _copying(arguments, operator.itemgetter((*items[:at], within, *items[at + 1 :])))
+
+        body = _copying(arguments, self.evaluate, on_chunk)
+        return described(Spec(shape, spec.dtype), cuts, body)
+
+    def _for_every_axis(self, rank: int) -> list[Any]:
+        items = list(self._items) + [Ellipsis] * (Ellipsis not in self._items)
+        at = items.index(Ellipsis)
+        missing = rank - sum(item is not None for item in items) + 1
+        return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
+
+
+@dataclass(frozen=True)
+class Transpose(Builtin):
+    function: Callable[[Any], Any]
+    """Any of NumPy's ways to reorder axes."""
+    pattern: str
+
+    def evaluate(self, *operands: Any) -> Any:
+        return self.function(operands[0])
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        spec = arguments.values[0].spec
+        order = self.function(_without_data(Spec(range(spec.ndim), bool))).shape
+        cuts = [
+            Cut(length, (axis,), (order.index(axis),), length)
+            for axis, length in enumerate(spec.shape)
+            if length > 1
+        ]
+        body = _copying(arguments, operator.methodcaller("transpose", order))
+        return described(Spec([spec.shape[axis] for axis in order], spec.dtype), cuts, body)
+
+
+def _copying(
+    arguments: Arguments,
+    view: Callable[[Any], Any],
+    on_chunk: Callable[[Cut, range], Body] | None = None,
+) -> Body:
+    return Body(arguments, view, lambda x: view(x).copy(order="C"), on_chunk=on_chunk)
+
+
+def _without_data(spec: Spec) -> Any:
+    return np.broadcast_to(np.zeros((), bool), spec.shape)
+
+
+def _show(item: Any) -> str:
+    if isinstance(item, slice):
+        parts = (item.start, item.stop, item.step)
+        return ":".join("" if part is None else str(part) for part in parts).removesuffix(":")
+    return "..." if item is Ellipsis else repr(item) if isinstance(item, str) else str(item)

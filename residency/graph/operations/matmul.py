@@ -1,0 +1,70 @@
+"""The matrix product. It may be cut along a batch axis, rows, columns or the summed axis."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import PlanError
+from residency.core.spec import Spec
+from residency.graph.calls import Arguments, Body, Description
+from residency.graph.nodes import Cut, Scratch, Value
+from residency.graph.operations.builtin import Builtin, described
+from residency.graph.operations.fold import widened
+from residency.graph.samples import Samples
+from residency.graph.splits import ELEMENTWISE
+
+
+class Matmul(Builtin):
+    pattern = "{} @ {}"
+
+    def evaluate(self, *operands: Any) -> Any:
+        return np.matmul(*operands)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        name, values = self.label(arguments), arguments.values
+        if len(values) < 2 or not all(value.spec.ndim for value in values):
+            raise PlanError(f"{name} has a scalar operand.\nUse * to scale an array.")
+        a, b = (value.spec for value in values)
+        summed = (a.ndim - 1, max(b.ndim - 2, 0))
+        if a.shape[summed[0]] != b.shape[summed[1]]:
+            raise PlanError(
+                f"{name} needs as many columns on the left as rows on the right, and has {a} and "
+                f"{b}.\nCorrect the shapes, or transpose an operand."
+            )
+        dtype = self.trial(arguments).dtype
+        stacks = [Value(v.id, v.name, Spec(v.spec.shape[:-2], dtype)) for v in values]
+        kept = [(axis.length, axis.inputs) for axis in ELEMENTWISE.align(name, stacks)]
+        kept += [(a.shape[-2], (a.ndim - 2, None))] if a.ndim > 1 else []
+        kept += [(b.shape[-1], (None, b.ndim - 1))] if b.ndim > 1 else []
+        cuts = [Cut(length, inputs, (at,), length) for at, (length, inputs) in enumerate(kept)]
+        inner = a.shape[-1]
+        cuts.append(Cut(inner, summed, (None,), inner, gather="merge"))
+
+        def product(a: Any, b: Any) -> Any:
+            return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+
+        def partial(a: Any, b: Any) -> Any:
+            return product(a, b).astype(widened(dtype))
+
+        def on_chunk(cut: Cut, window: range) -> Body:
+            function = partial if cut.gather == "merge" else product
+            return Body(arguments, function, function)
+
+        body = Body(
+            arguments,
+            self.evaluate,
+            product,
+            on_chunk=on_chunk,
+            merge=operator.add,
+            finish=lambda total: total.astype(dtype),
+        )
+        cast = sum(spec.size * dtype.itemsize for spec in (a, b) if spec.dtype != dtype)
+        returns = Spec([length for length, _ in kept], dtype)
+        scratch = Scratch(per_input=cast / max(a.nbytes + b.nbytes, 1))
+        return described(returns, [cut for cut in cuts if cut.length > 1], body, scratch)
+
+
+MATMUL = Matmul()

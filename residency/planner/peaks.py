@@ -1,0 +1,116 @@
+"""The device memory that a stage holds at most. It mirrors what the conveyor allocates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import compress
+
+from residency.core.units import rounded_up
+from residency.graph.nodes import Scratch
+from residency.planner.schedule import Access, Instruction, Stage
+from residency.planner.windows import Layout, probes
+
+
+def working_bytes(stage: Stage, measured: Mapping[int, Scratch], granule: int) -> int:
+    """What the stage holds besides the whole arrays that are stored while it runs."""
+    peak = _Peak(stage, measured, granule)
+    layouts = probes(stage)
+    return max(map(peak.during, layouts)) + peak.lasting(layouts)
+
+
+class _Peak:
+    def __init__(self, stage: Stage, measured: Mapping[int, Scratch], granule: int) -> None:
+        self._stage, self._granule = stage, granule
+        self._scratch = [measured.get(op.id, op.traits.scratch) for op in stage.operations]
+
+    def during(self, layout: Layout) -> int:
+        """The most that is held while this chunk is computed."""
+        stage = self._stage
+
+        def held(accesses: Iterable[Access]) -> dict[Access, int]:
+            return {a: self._nbytes(a, len(layout.held(a))) for a in accesses if a.axis is not None}
+
+        streamed = held(up.access for up in stage.uploads)
+        # Beside the ring, a window with a halo is assembled, and kept for the next chunk's.
+        carried = 0 if stage.plain else sum(streamed.values())
+        rings = sum(
+            self._nbytes(a, len(layout.owned(a)) + self._lead_in(a, layout)) for a in streamed
+        )
+        leaving = sum(held(down.access for down in stage.downloads).values())
+        merged = [
+            self._with_scratch(scratch, self._total(i.outputs, 0))
+            for i, scratch in zip(stage.instructions, self._scratch, strict=True)
+            if i.merges
+        ]
+        steady = stage.depth * rings + (stage.depth - 1) * leaving + carried + sum(merged)
+
+        live = held(a for a in stage.reads if self._is_copied(a, layout.held(a)))
+        level = sum(live.values())
+        most = level + carried
+        for position, instruction in enumerate(stage.instructions):
+            window = layout.window(position)
+            made = {a: self._nbytes(a, len(layout.held(a))) for a in instruction.outputs}
+            if window:
+                extra = self._extra(position, instruction, layout, sum(made.values()))
+                most = max(most, level + sum(made.values()) + extra)
+            if not instruction.merges:
+                live.update(made)
+                level += sum(made.values())
+            level -= sum(live.pop(access, 0) for access in instruction.frees)
+        return steady + most
+
+    def lasting(self, layouts: list[Layout]) -> int:
+        """Each length of window that a kernel meets leaves a plan of its own."""
+        stage, total = self._stage, 0.0
+        if any(scratch.lasting for scratch in self._scratch):
+            layouts = [*layouts, Layout(stage, len(stage.chunks) - 1)]
+        for position, (instruction, scratch) in enumerate(
+            zip(stage.instructions, self._scratch, strict=True)
+        ):
+            if scratch.lasting:
+                scaling = list(compress(instruction.inputs, instruction.operation.scaling))
+                lengths = {len(layout.window(position)) for layout in layouts}
+                total += scratch.lasting * sum(self._total(scaling, n) for n in lengths if n)
+        return round(total)
+
+    def _extra(self, position: int, instruction: Instruction, layout: Layout, made: int) -> int:
+        """Scratch, and the inputs that are copied for the call."""
+        scratch, window, inputs = (
+            self._scratch[position],
+            layout.window(position),
+            instruction.inputs,
+        )
+        copied = [
+            access
+            for access, at_risk in zip(inputs, instruction.at_risk, strict=True)
+            if at_risk or (access.axis and layout.held(access) != window)
+        ]
+        scaling = self._total(compress(inputs, instruction.operation.scaling), len(window))
+        needed = scratch.fixed + scratch.per_input * scaling + scratch.per_output * made
+        merging = self._with_scratch(scratch, made) if instruction.merges else 0
+        return rounded_up(round(needed), self._granule) + self._total(copied, len(window)) + merging
+
+    def _lead_in(self, access: Access, layout: Layout) -> int:
+        """The first chunk has nothing carried over, so its halo needs room in the ring too."""
+        held, owned = layout.held(access), layout.owned(access)
+        return 0 if self._stage.plain else max(-held.start, 0) + max(held.stop - owned.stop, 0)
+
+    def _is_copied(self, access: Access, window: range) -> bool:
+        """A window of a stored array is a view, unless it is strided or wraps around."""
+        if access.axis is None:
+            return False
+        shape = access.value.spec.shape
+        strided = any(length > 1 for length in shape[: access.axis])
+        return strided or window.start < 0 or window.stop > shape[access.axis]
+
+    def _with_scratch(self, scratch: Scratch, nbytes: int) -> int:
+        return round(nbytes * max(scratch.per_output, 1))
+
+    def _total(self, accesses: Iterable[Access], length: int) -> int:
+        return sum(self._nbytes(access, length) for access in accesses)
+
+    def _nbytes(self, access: Access, length: int) -> int:
+        spec = access.value.spec
+        if access.axis is None:
+            return rounded_up(spec.nbytes, self._granule)
+        return rounded_up(spec.nbytes // max(spec.shape[access.axis], 1) * length, self._granule)

@@ -1,0 +1,41 @@
+"""What a plan is made for: the machine, the options, and what is known beyond the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from residency.core.costs import Machine
+from residency.graph.nodes import Scratch, ValueId
+from residency.planner.schedule import Strategy
+
+
+@dataclass(frozen=True, slots=True)
+class Setbacks:
+    """What a run has learned from running out of memory."""
+
+    halved: tuple[tuple[int, int], ...] = ()
+    """For each halving, an operation and the fewest chunks that its stage may have."""
+    evicted: frozenset[ValueId] = frozenset()
+    on_cpu: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    machine: Machine
+    strategy: Strategy
+    chunk_bytes: int | None = None
+    memory_limit: int | None = None
+    free_bytes: int | None = None
+    """What the card can spare now, where that is less than the plan would otherwise use."""
+    scratch: tuple[tuple[int, Scratch], ...] = ()
+    """Measured, by operation."""
+    setbacks: Setbacks = Setbacks()
+    forced: tuple[int, int] | None = None
+    """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
+
+    @property
+    def limit(self) -> int | None:
+        """The device bytes that the plan may hold, if any bound is known."""
+        gpu = self.machine.gpu
+        bounds = (self.memory_limit, self.free_bytes, gpu.memory if gpu else None)
+        return min((bound for bound in bounds if bound is not None), default=None)

@@ -1,0 +1,161 @@
+"""Which range of each value a chunk touches.
+
+Whatever leaves a stage is shared out among its chunks in proportion. From there, ranges propagate
+backward: each operation widens what its readers need by its halo and aligns it to its stride,
+which gives its window. A window stops at the array's true edges, so the kernel's own boundary rule
+applies there and nowhere else. A periodic one runs past them, and is read around the wrap.
+
+A result is wrong near the ends of its window. No reader ever asks for that part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from residency.core.pieces import wrapped
+from residency.core.units import rounded_up
+from residency.graph.nodes import Cut
+from residency.planner.schedule import Access, Key, Stage
+
+_NOTHING = range(0)
+
+
+class Layout:
+    """The ranges of one chunk. An empty window means that the operation sits this chunk out."""
+
+    def __init__(self, stage: Stage, index: int) -> None:
+        self.index = index
+        self.chunk = stage.chunks[index]
+        self._stage = stage
+        self._windows = [self.chunk] * len(stage.instructions)
+        self._held: dict[Key, range] = {}
+        if not stage.plain:
+            self._propagate()
+
+    def window(self, position: int) -> range:
+        """What the stage's operation at this position gets of its cut inputs."""
+        return self._windows[position]
+
+    def held(self, access: Access) -> range:
+        """The range that the chunk's array of this value stands for."""
+        return self.chunk if self._stage.plain else self._held.get(access.key, _NOTHING)
+
+    def owned(self, access: Access) -> range:
+        """This chunk's share of a value that leaves the stage."""
+        if self._stage.plain or access.axis is None:
+            return self.chunk
+        length, total = access.value.spec.shape[access.axis], self._stage.chunks.length
+        return range(self.chunk.start * length // total, self.chunk.stop * length // total)
+
+    def _propagate(self) -> None:
+        stage, held = self._stage, self._held
+        held.update({a.key: self.owned(a) for a in stage.outliving if a.axis is not None})
+        for position in reversed(range(len(stage.instructions))):
+            instruction = stage.instructions[position]
+            cut = instruction.cut
+            assert cut is not None
+            if cut.gather == "place":
+                wanted = _hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
+                window = _window(cut, wanted) if wanted else _NOTHING
+                made = _made(cut, window, wanted) if wanted else _NOTHING
+            else:
+                made = window = _share(cut, self.chunk, stage.chunks.length)
+            self._windows[position] = window
+            held.update({a.key: made for a in instruction.outputs})
+            for access in instruction.inputs:
+                if access.axis is not None:
+                    held[access.key] = _hull(held.get(access.key, _NOTHING), window)
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """How a chunk's range of an uploaded value is put together on the device."""
+
+    carried: range
+    """Its first part, which the previous chunk already had."""
+    fresh: list[range]
+    """The rest, as ranges of the host array."""
+
+
+def arrivals(stage: Stage) -> Iterator[tuple[Layout, dict[Access, Arrival]]]:
+    """Each chunk, with its arrivals. Where windows overlap, a slice still goes up only once."""
+    streamed = {up.access: up.access.axis for up in stage.uploads if up.access.axis is not None}
+    previous = dict.fromkeys(streamed, _NOTHING)
+    for index in range(len(stage.chunks)):
+        layout, arriving = Layout(stage, index), {}
+        for access, axis in streamed.items():
+            if held := layout.held(access):
+                known = min(previous[access].stop, held.stop)
+                middle = known if held.start in previous[access] else held.start
+                fresh = wrapped(range(middle, held.stop), access.value.spec.shape[axis])
+                arriving[access] = Arrival(range(held.start, middle), fresh)
+                previous[access] = held
+        yield layout, arriving
+
+
+def probes(stage: Stage) -> list[Layout]:
+    """A few chunks that stand for all: those at the ends, and one in the middle."""
+    count = len(stage.chunks)
+    indices = [0] if stage.plain else {0, 1, count // 2, count - 2, count - 1}
+    return [Layout(stage, index) for index in sorted(indices) if 0 <= index < count]
+
+
+def redundancy(stage: Stage) -> list[float]:
+    """For each operation, how many times over it processes its input."""
+    if stage.plain:
+        return [1.0] * len(stage.instructions)
+    count = len(stage.chunks)
+    middle = Layout(stage, (count - 1) // 2)
+    lengths = [i.cut.length if i.cut else 1 for i in stage.instructions]
+    return [len(middle.window(at)) * count / length for at, length in enumerate(lengths)]
+
+
+def _hull(*ranges: range) -> range:
+    filled = [each for each in ranges if each]
+    return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else _NOTHING
+
+
+def _window(cut: Cut, wanted: range) -> range:
+    """The input range that makes the output range `wanted`."""
+    if cut.plain:
+        return wanted
+    reach, take = cut.reach, cut.reach.take
+    before, after = (reach.before, reach.after) if reach.trim else (0, reach.halo)
+    start = reach.offset + wanted.start // reach.give * take - rounded_up(before, take)
+    stop = reach.offset + -(-wanted.stop // reach.give) * take + rounded_up(after, take)
+    if reach.periodic:
+        return range(start, stop)
+    start, shortest = max(start, reach.offset), rounded_up(reach.halo + take, take)
+    stop = min(max(stop, start + shortest), cut.length)
+    lacking = max(reach.halo + take - (stop - start), 0)
+    return range(max(start - rounded_up(lacking, take), reach.offset), stop)
+
+
+def _made(cut: Cut, window: range, wanted: range) -> range:
+    """The output range that a window gives. A kernel that drops its halo may give more."""
+    if cut.plain:
+        return window
+    reach = cut.reach
+    start, stop = (
+        (end - reach.offset) // reach.take * reach.give for end in (window.start, window.stop)
+    )
+    if window.stop == cut.length and not reach.periodic:
+        return range(start, cut.span)
+    return range(start, stop if reach.trim else wanted.stop)
+
+
+def _share(cut: Cut, chunk: range, total: int) -> range:
+    """The window of an operation that must see each slice in just one chunk, halo apart."""
+    reach = cut.reach
+
+    def boundary(position: int) -> int:
+        if position == total:
+            return cut.span
+        latest = max(cut.span - reach.take, 0)
+        return min(position * cut.span // total, latest) // reach.take * reach.take
+
+    start, stop = boundary(chunk.start), boundary(chunk.stop)
+    return (
+        range(reach.offset + start, reach.offset + stop + reach.halo) if stop > start else _NOTHING
+    )

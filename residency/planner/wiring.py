@@ -1,0 +1,53 @@
+"""A group's operations as a stage's instructions: what each reads, makes, guards and frees."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from residency.graph.nodes import Cut, Graph, Operation, ValueId
+from residency.planner.grouping import Group
+from residency.planner.schedule import Access, Instruction, Key
+
+Wired = tuple[Operation, Cut | None, tuple[Access, ...], tuple[Access, ...]]
+"""An operation with its cut, its inputs and its outputs."""
+
+
+def wire(group: Group, *, chunked: bool) -> list[Wired]:
+    wired: list[Wired] = []
+    for index, op in enumerate(group.operations):
+        cut = group.cuts[index] if chunked else None
+        inputs = map(Access, op.inputs, cut.inputs if cut else [None] * len(op.inputs))
+        outputs = map(Access, op.outputs, cut.outputs if cut else [None] * len(op.outputs))
+        wired.append((op, cut, tuple(inputs), tuple(outputs)))
+    return wired
+
+
+def instructions(
+    wired: Sequence[Wired], outliving: Collection[Key], shared: Collection[ValueId]
+) -> tuple[Instruction, ...]:
+    seen = set(outliving)
+    overlapping = not all(cut is None or cut.plain for _, cut, _, _ in wired)
+    listed = []
+    for op, cut, inputs, outputs in reversed(wired):
+        frees = {access.key: access for access in (*inputs, *outputs) if access.key not in seen}
+        seen.update(frees)
+        # Another chunk reads an uncut input too, and so it does a halo.
+        reused = [cut is not None and (overlapping or a.axis is None) for a in inputs]
+        at_risk = tuple(
+            op.traits.may_write and (again or a.value.id in shared)
+            for a, again in zip(inputs, reused, strict=True)
+        )
+        listed.append(Instruction(op, cut, inputs, outputs, at_risk, tuple(frees.values())))
+    return tuple(reversed(listed))
+
+
+def shared_values(graph: Graph, groups: Sequence[Group]) -> set[ValueId]:
+    """The values whose memory more than one reader may see. A kernel's result may be a view."""
+    operations = [op for group in groups for op in group.operations]
+    reads = Counter(value.id for op in operations for value in op.inputs)
+    shared = {key for key, count in reads.items() if count > 1} | {v.id for v in graph.results}
+    shared.update(value.id for value in graph.on_device)
+    for op in operations:
+        sees_shared = not op.traits.may_write and any(value.id in shared for value in op.inputs)
+        if op.traits.is_kernel and (sees_shared or len(op.outputs) > 1):
+            shared.update(value.id for value in op.outputs)
+    return shared

@@ -1,0 +1,206 @@
+"""Holding each result to the plan. Where the plan only guessed, the real result becomes a fact."""
+
+from __future__ import annotations
+
+import threading
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from residency.core.costs import Side
+from residency.core.errors import KernelError
+from residency.core.pieces import chunk_of
+from residency.core.spec import Spec, conforms, resized
+from residency.core.trees import leaves, map_leaves
+from residency.graph.inputs import looks_like_array
+from residency.graph.nodes import Operation
+from residency.graph.recording import Fact
+from residency.graph.samples import as_tuple, shaped_like
+from residency.planner.schedule import Access, Instruction, Key
+from residency.planner.windows import Layout
+from residency.runtime.sides import HOST, Arrays
+from residency.runtime.store import Store
+
+_WHOLE = range(0)
+
+
+class MismatchError(KernelError):
+    """A result is not what the plan expected of its operation."""
+
+
+class Results:
+    def __init__(self, arrays: Arrays, store: Store) -> None:
+        self.facts: dict[int, Fact] = {}
+        """What was guessed wrongly. Unless they were joined, its arrays are in the store."""
+        self._arrays, self._store = arrays, store
+        self._lock = threading.Lock()
+        self._joined: dict[Operation, Spec | tuple[Spec, ...]] = {}
+
+    def accept(
+        self,
+        instruction: Instruction,
+        result: Any,
+        layout: Layout | None = None,
+        window: range = _WHOLE,
+    ) -> dict[Key, Any]:
+        """The outputs of one call, or of all chunks merged. None if they became a fact."""
+        operation, planned = instruction.operation, instruction.outputs
+        traits = operation.traits
+        items = result if isinstance(result, tuple | list) else [result]
+        lengths = [len(layout.held(access)) if layout else 0 for access in planned]
+        # A guess of one array is also wrong if that array comes in a tuple.
+        wrapped = traits.guessed and items is result and len(items) == 1
+        outputs: list[Any] = [None]
+        if len(items) == len(planned) and not wrapped:
+            outputs = [
+                self._own(*pair, traits.guessed) for pair in zip(items, planned, strict=True)
+            ]
+        if all(output is not None for output in outputs):
+            if instruction.joins:
+                as_planned = self._join(instruction, result, outputs)
+            else:
+                outputs = _without_surplus(instruction, outputs, lengths, window)
+                as_planned = all(map(_has_spec, outputs, planned, lengths))
+            if as_planned:
+                return {access.key: x for access, x in zip(planned, outputs, strict=True)}
+            if traits.loose and not instruction.joins and self._conforming(operation, outputs):
+                return self._record(operation, shaped_like(result, outputs))
+        if traits.guessed:
+            return self._record(operation, result)
+        expected = [access.spec(length) for access, length in zip(planned, lengths, strict=True)]
+        expected = list(self._store.bodies[operation.id].declared or expected)
+        raise self._mismatch(instruction, result, expected, window)
+
+    def close(self) -> None:
+        """Note the lengths that ragged results came to."""
+        for operation, joined in self._joined.items():
+            specs = as_tuple(joined)
+            if not self._conforming(operation, specs):
+                raise MismatchError(
+                    f"The pieces from {operation.name} ({operation.source}) come to "
+                    f"{describe(joined)}, which is not what its returns says.\n"
+                    "Write None for the length along the cut axis."
+                )
+            if specs != tuple(value.spec for value in operation.outputs):
+                self.facts[operation.id] = Fact(joined)
+
+    def _own(self, item: Any, access: Access, guessed: bool) -> Any:
+        """An item as an array of this side, or None. A number may stand for a declared one."""
+        spec, array = access.value.spec, self._arrays.own(item)
+        is_scalar = not guessed and not spec.shape and isinstance(item, Number | np.generic)
+        if array is None and is_scalar and np.result_type(item, spec.dtype) == spec.dtype:
+            return self._arrays.from_scalar(item, spec)
+        return array
+
+    def _conforming(self, operation: Operation, arrays: Any) -> bool:
+        return all(map(conforms, map(Spec.of, arrays), self._store.bodies[operation.id].declared))
+
+    def _join(self, instruction: Instruction, result: Any, pieces: list[Any]) -> bool:
+        """Add pieces to the running total, if they fit the declaration and the earlier ones."""
+        operation, totals = instruction.operation, []
+        declared = self._store.bodies[operation.id].declared
+        with self._lock:
+            so_far = as_tuple(self._joined.get(operation, declared))
+            for piece, access, total in zip(pieces, instruction.outputs, so_far, strict=True):
+                axis = access.axis
+                assert axis is not None
+                if piece.ndim != total.ndim:
+                    return False
+                spec, length = Spec.of(piece), piece.shape[axis]
+                if not conforms(spec, resized(total, axis, length)):
+                    return False
+                before = total.shape[axis] if operation in self._joined else 0
+                totals.append(resized(spec, axis, before + length))
+            self._joined[operation] = shaped_like(result, totals)
+        return True
+
+    def _record(self, operation: Operation, result: Any) -> dict[Key, Any]:
+        arrays, store = self._arrays, self._store
+        found: list[tuple[Side, Any]] = []
+
+        def spec_of(leaf: Any) -> Any:
+            owners = [arrays] if isinstance(leaf, np.generic) else [arrays, HOST]
+            for owner in owners:
+                if (array := owner.own(leaf)) is not None:
+                    found.append((owner.side, array))
+                    return Spec.of(array)
+            if arrays.side == "gpu" and any(arrays.own(part) is not None for part in _parts(leaf)):
+                raise KernelError(
+                    f"{operation.name} ({operation.source}) returned a {type(leaf).__name__} that "
+                    "holds device arrays, which cannot be downloaded from there.\n"
+                    'Return them in a tuple, named tuple or dict, or declare it with where="cpu".'
+                )
+            return leaf
+
+        self.facts[operation.id] = Fact(map_leaves(spec_of, result))
+        for at, (side, array) in enumerate(found):
+            (store.host if side == "cpu" else store.device)[operation.id, at] = array
+        return {}
+
+    def _mismatch(
+        self, instruction: Instruction, result: Any, expected: list[Spec], window: range
+    ) -> KernelError:
+        operation, arrays = instruction.operation, self._arrays
+        items = result if isinstance(result, tuple | list) else [result]
+        strangers = [item for item in items if looks_like_array(item) and arrays.own(item) is None]
+        if strangers:
+            kind = f"{type(strangers[0]).__module__}.{type(strangers[0]).__name__}"
+            fix = (
+                f"It is a {kind}, and a kernel must return plain arrays of the side that it runs "
+                'on. Make them with rs.xp(x), fill any mask, or declare it with where="cpu".'
+            )
+        elif instruction.joins:
+            fix = "Pieces may differ in length along the cut axis only. Check returns and split."
+        else:
+            fix = (
+                "A result's shape and dtype must follow from those of the inputs, on both sides. "
+                "Check returns, stride and trim, write split={from: to} for an axis that moves, or "
+                "fix the dtype with astype. For a length that depends on the data, put None in "
+                "returns."
+            )
+        return MismatchError(
+            f"{operation.name} ({operation.source}) returned {describe(result)} "
+            f"{place(instruction, window, arrays.side)}, where the plan expects "
+            f"{describe(expected if len(expected) > 1 else expected[0])}.\n{fix}"
+        )
+
+
+def describe(result: Any) -> str:
+    if isinstance(result, tuple | list):
+        return f"({', '.join(map(describe, result))})"
+    if looks_like_array(result):
+        return f"{result.dtype}[{','.join(map(str, result.shape))}]"
+    return "None" if result is None else f"a {type(result).__name__}"
+
+
+def place(instruction: Instruction, window: range, side: Side) -> str:
+    cut = [access for access in instruction.inputs if access.axis is not None]
+    if not cut or not window:
+        return f"on the {side.upper()}, {'from its chunks merged' if cut else 'on whole arrays'}"
+    access = max(cut, key=lambda access: access.value.spec.ndim)
+    where = f"chunk {window.start}:{window.stop} along axis {access.axis} of {access.value.name}"
+    return f"on the {side.upper()}, on {where}"
+
+
+def _has_spec(array: Any, access: Access, length: int) -> bool:
+    return bool(array.shape == access.shape(length) and array.dtype == access.value.spec.dtype)
+
+
+def _without_surplus(
+    instruction: Instruction, outputs: list[Any], lengths: list[int], window: range
+) -> list[Any]:
+    """A kernel that drops its own halo may give more than was asked of it, but for the end."""
+    cut = instruction.cut
+    if cut is None or cut.reach.trim or cut.gather != "place" or window.stop == cut.length:
+        return outputs
+    return [
+        chunk_of(x, access.axis, range(length)) if x.ndim == access.value.spec.ndim else x
+        for x, access, length in zip(outputs, instruction.outputs, lengths, strict=True)
+    ]
+
+
+def _parts(holder: object) -> list[Any]:
+    """What an object holds in its attributes."""
+    slots = [getattr(holder, name, None) for name in getattr(holder, "__slots__", ())]
+    return leaves([*getattr(holder, "__dict__", {}).values(), *slots])
