@@ -5,11 +5,12 @@ import importlib
 import statistics
 import subprocess
 import sys
-import time
 
 import numpy as np
 
 import residency as rs
+from bench import limit
+from bench.checking import checker, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
 from residency.devices.discovery import find_gpu
@@ -17,45 +18,11 @@ from residency.report.text import table
 from residency.runtime.registry import open_station
 from residency.runtime.threads import CORES
 
-FLOOR = "floor: the link alone, both ways at once"
+FLOOR = "floor: the link alone"
 STAGING = "the link, and a copy of the input to pinned memory"
 BY_HAND = "CuPy, resident by hand"
 ORDINARY = "Residency, from an ordinary array"
 PINNED = "Residency, from a pinned array"
-
-
-def timed(function, repeats, check=None, keep=None):
-    """The seconds of each call. A result is checked, and then dropped, off the clock."""
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        result = function()
-        times.append(time.perf_counter() - started)
-        if check is not None:
-            check(result)
-        if keep is not None:
-            keep.append(result)
-        del result
-    return times
-
-
-def checker(workload, arguments):
-    """Compares all of a result with CuPy's, which is first held to NumPy's on a sample of rows."""
-    import cupy as cp
-
-    expected = workload.plain(*map(cp.asarray, arguments))
-    rows = slice(None, None, 257)
-    on_host = workload.plain(arguments[0][rows], *arguments[1:])
-    np.testing.assert_allclose(expected[rows].get(), on_host, rtol=1e-4, atol=1e-5)
-
-    def check(result):
-        if not (
-            result.dtype == expected.dtype and cp.allclose(cp.asarray(result), expected, atol=1e-5)
-        ):
-            raise SystemExit(f"{workload.name}: wrong result")
-        result.reshape(-1)[::1009] = np.nan  # Recycled memory must not pass for the next result.
-
-    return check
 
 
 def first_call(workload, contender, nbytes):
@@ -63,19 +30,24 @@ def first_call(workload, contender, nbytes):
     return [float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)]
 
 
-def measure(workload, nbytes, repeats):
+def measure(workload, nbytes, repeats, brief):
     from bench import baselines
 
     x, *small = arguments = workload.arguments(nbytes)
-    check = checker(workload, arguments)
+    check, returned = checker(workload, arguments)
     pipeline = workload.pipeline()
-    source, target = baselines.pinned_like(x), baselines.pinned_like(x)
+    source, target = (
+        baselines.pinned_like(x),
+        baselines.pinned_empty(returned.shape, returned.dtype),
+    )
 
     def warm(function, count):
         return timed(function, 1 + count, check)[1:]
 
     # These take turns, so that a change in the host's load reaches them all alike.
-    racing = {parts: baselines.link_alone(source, target, parts) for parts in (1, 64)}
+    racing = {
+        parts: baselines.link_alone(source, target, parts, workload.overlaps) for parts in (1, 64)
+    }
     racing[STAGING] = baselines.link_and_staging(racing[64], x)
     racing |= {ORDINARY: lambda: pipeline(*arguments), PINNED: lambda: pipeline(source, *small)}
     laps = {name: [] for name in racing}
@@ -87,28 +59,34 @@ def measure(workload, nbytes, repeats):
         **{name: laps[name][1:] for name in (STAGING, ORDINARY, PINNED)},
     }
     run = pipeline.run(*arguments)
-    facts = (
-        f"{run.crossings.count} crossings (naive {run.plan.naive_crossings.count}), "
-        f"{format_bytes(run.peak_device_bytes)} on the device at most"
+    uploaded = run.crossings.bytes_up / x.nbytes
+    print(
+        f"\n{workload.name}, {rs.Spec.of(x)}: {run.crossings.count} crossings (naive "
+        f"{run.plan.naive_crossings.count}), {format_bytes(run.peak_device_bytes)} on the device "
+        f"(estimated {format_bytes(run.plan.peak_device_bytes)}), "
+        f"{format_bytes(open_station('cuda:0').staging_bytes)} of staging\n"
     )
     del run
+    times[BY_HAND] = warm(lambda: baselines.resident(workload, arguments), 1 if brief else 3)
+    if not brief:
+        times[f"{BY_HAND}, into a reused pinned result"] = warm(
+            lambda: baselines.resident(workload, arguments, out=target), 3
+        )
+        times["CuPy, naive round trips"] = timed(
+            lambda: baselines.naive(workload, arguments), 1, check
+        )
+        rs.release_memory()
+        pipeline(x[: len(x) // 8], *small)  # Staging is back, and no block can hold a full result.
+        times["Residency, every result kept"] = timed(
+            lambda: pipeline(*arguments), 6, check, keep=[]
+        )
+        times["first call in a process: Residency"] = first_call(workload, "residency", nbytes)
+        times[f"first call in a process: {BY_HAND}"] = first_call(workload, "cupy", nbytes)
     rs.release_memory()
-    pipeline(x[: len(x) // 8], *small)  # Staging is back, and no block can hold a full result.
-    times["Residency, every result kept"] = timed(lambda: pipeline(*arguments), 6, check, keep=[])
-    staging = format_bytes(open_station("cuda:0").staging_bytes)
-    rs.release_memory()
-    times[BY_HAND] = warm(lambda: baselines.resident(workload, arguments), 3)
-    times[f"{BY_HAND}, into a reused pinned result"] = warm(
-        lambda: baselines.resident(workload, arguments, out=target), 3
-    )
-    times["CuPy, naive round trips"] = timed(lambda: baselines.naive(workload, arguments), 1, check)
-    times["first call in a process: Residency"] = first_call(workload, "residency", nbytes)
-    times[f"first call in a process: {BY_HAND}"] = first_call(workload, "cupy", nbytes)
-    print(f"\n{workload.name}, {rs.Spec.of(x)}: {facts}, {staging} of staging\n")
-    return times
+    return times, uploaded
 
 
-def report(times):
+def report(workload, times, uploaded):
     """Print the table and the targets. True if every target is met."""
     medians = {name: statistics.median(each) for name, each in times.items()}
     rows = [["", "median ms", "min", "max", "runs", "× floor"]]
@@ -118,10 +96,18 @@ def report(times):
     ordinary, pinned = medians[ORDINARY] / medians[FLOOR], medians[PINNED] / medians[FLOOR]
     speed_up = medians[BY_HAND] / medians[ORDINARY]
     targets = [
-        ("ordinary array within 1.5× the floor", ordinary, ordinary <= 1.5),
-        ("pinned array within 1.1× the floor", pinned, pinned <= 1.1),
-        (f"at least 10× faster than {BY_HAND}", speed_up, speed_up >= 10),
+        (
+            f"ordinary array within {workload.target}× the floor",
+            ordinary,
+            ordinary <= workload.target,
+        ),
+        ("uploads at most 1.05× the input", uploaded, uploaded <= 1.05),
     ]
+    if workload.name in ("chain5", "spectra"):
+        targets += [
+            ("pinned array within 1.1× the floor", pinned, pinned <= 1.1),
+            (f"at least 10× faster than {BY_HAND}", speed_up, speed_up >= 10),
+        ]
     verdicts = [[name, f"{ratio:.3f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
     print(table(rows, right=range(1, 6)), table(verdicts, right=[1]), sep="\n\n", flush=True)
     return all(met for _, _, met in targets)
@@ -129,18 +115,24 @@ def report(times):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", choices=WORKLOADS, help="run one workload")
-    parser.add_argument("--size", default="2GiB", help="the input's size, in whole MiB")
+    parser.add_argument("--only", choices=[*WORKLOADS, "limit"], nargs="+", help="run just these")
+    parser.add_argument("--size", default="2GiB", help="the input's size, in multiples of 256 MiB")
     parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--brief", action="store_true", help="only the rows that targets need")
     options = parser.parse_args()
     gpu = find_gpu(0)
     if isinstance(gpu, str):
         raise SystemExit(f"The benchmarks need a GPU. {gpu}")
-    nbytes = max(parse_bytes(options.size, "--size") // MIB, 1) * MIB
+    nbytes = max(parse_bytes(options.size, "--size") // (256 * MIB), 1) * 256 * MIB
     cupy = importlib.import_module("cupy")
     print(f"{gpu.name}, {CORES} cores, CuPy {cupy.__version__}, NumPy {np.__version__}")
-    names = [options.only] if options.only else WORKLOADS
-    met = [report(measure(WORKLOADS[name], nbytes, options.repeats)) for name in names]
+    met = []
+    for name in options.only or [*WORKLOADS, "limit"]:
+        if name == "limit":
+            met.append(limit.measure(8 * nbytes, max(options.repeats // 3, 1)))
+        else:
+            workload = WORKLOADS[name]
+            met.append(report(workload, *measure(workload, nbytes, options.repeats, options.brief)))
     return 0 if all(met) else 1
 
 

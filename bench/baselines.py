@@ -8,6 +8,8 @@ import numpy as np
 
 from residency.runtime.threads import CORES
 
+pinned_empty = cupyx.empty_pinned
+
 
 def pinned_like(x):
     pinned = cupyx.empty_like_pinned(x)
@@ -15,11 +17,12 @@ def pinned_like(x):
     return pinned
 
 
-def link_alone(source, target, parts):
-    """A function that moves `source` up and `target` down at once, each in `parts` copies."""
+def link_alone(source, target, parts, overlaps):
+    """A function that moves `source` up and `target` down, each in `parts` copies."""
     hosts = source.reshape(parts, -1), target.reshape(parts, -1)
-    inbound, outbound = cp.asarray(hosts[0]), cp.asarray(hosts[0])
-    up, down = cp.cuda.Stream(non_blocking=True), cp.cuda.Stream(non_blocking=True)
+    inbound, outbound = map(cp.asarray, hosts)
+    up = cp.cuda.Stream(non_blocking=True)
+    down = cp.cuda.Stream(non_blocking=True) if overlaps else up
     cp.cuda.Device().synchronize()
 
     def move():

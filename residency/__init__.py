@@ -1,5 +1,6 @@
 """Run DAGs of NumPy/CuPy kernels so that data crosses the host-device link as seldom as it can."""
 
+from residency import ndimage
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import (
     DeviceError,
@@ -43,6 +44,7 @@ __all__ = [
     "TraceError",
     "VerificationError",
     "kernel",
+    "ndimage",
     "pipeline",
     "release_memory",
     "scipy",

@@ -33,3 +33,11 @@ def hardware(device):
 def station(hardware):
     """A `device` option whose rings are so small that small arrays wrap them many times."""
     return Station(hardware, TINY)
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def chunked(request):
+    """Options that run a pipeline in chunks: on the CPU, and on each device."""
+    if request.param == "cpu":
+        return {"strategy": "cpu"}
+    return {"strategy": "streamed", "device": request.param}

@@ -63,6 +63,19 @@ def check(fn, *args, **options):
     return run
 
 
+def assert_close(found, expected, rtol=1e-5):
+    """Like `assert_same`, but floats may differ by `rtol` of the largest."""
+    found, expected = (dict(named_leaves("result", tree)) for tree in (found, expected))
+    assert list(found) == list(expected)
+    for name, wanted in expected.items():
+        wanted = np.asarray(wanted)
+        if wanted.dtype.kind in "fc":
+            atol = rtol * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(found[name], wanted, 0, atol, err_msg=name, strict=True)
+        else:
+            np.testing.assert_array_equal(found[name], wanted, err_msg=name, strict=True)
+
+
 def moved(crossings):
     return [(crossing.direction, crossing.value) for crossing in crossings]
 

@@ -9,7 +9,7 @@ import pytest
 import residency as rs
 from residency.cli.demo import chain5
 from residency.devices.simulated import SimulatedDevice
-from residency.pipelines.agreement import check_agreement
+from residency.pipelines.agreement import Tolerance, check_agreement
 from residency.runtime.station import Station
 from tests.helpers import STRATEGIES, add_one, along_columns, along_rows, negate_on_cpu, numbers
 
@@ -125,7 +125,7 @@ def test_compare_leaves_out_what_cannot_run():
 def test_agreement_allows_rounding_and_nothing_more():
     def agreement(left, right, tolerance=1e-4):
         return check_agreement(
-            ("a", "b"), np.array(left), np.array(right), tolerance, same_sides=True
+            ("a", "b"), np.array(left), np.array(right), Tolerance(tolerance), same_sides=True
         )
 
     assert agreement([1.0, 2.0, 1e-9, np.nan, np.inf], [1.00001, 2.0, 0, np.nan, np.inf]) == []

@@ -20,14 +20,16 @@ active: ContextVar[Tracer | Literal["in a kernel"] | Callable[..., Any] | None] 
     "active", default=None
 )
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LAYERS = (
     os.path.dirname(__file__),
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), "ndimage"),
+    os.path.join(_PACKAGE, "ndimage"),
+    os.path.join(_PACKAGE, "pipelines", "verify"),
 )
 
 
 def user_frame() -> FrameType:
-    """The innermost frame outside this layer and the ready kernels."""
+    """The innermost frame outside the code that a kernel call passes through."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LAYERS):
         frame = frame.f_back

@@ -35,7 +35,7 @@ class Declaration:
         self.source = user_line()
         self.takes_samples = not self.options.has("returns")
         """Whether it may be called on synthetic data."""
-        self._memory: Memory = {}
+        self.memory: Memory = {}
 
     def add_gpu_body(self, body: Callable[..., Any]) -> None:
         if not callable(body):
@@ -46,7 +46,7 @@ class Declaration:
                 "Remove where: the first body then serves the CPU, and the second the GPU."
             )
         self.gpu_fn = body
-        self._memory.clear()
+        self.memory.clear()
 
     def as_of_now(self) -> Declaration:
         """This declaration, with its bodies held to what their closures contain now."""
@@ -100,7 +100,7 @@ class Declaration:
         if may_cut:
             axes = options.split.align(self.name, arguments.values, self._follows(arguments))
             axes = options.with_reach(axes, parameters)
-            described = replace(described, measured=self._memory if self.takes_samples else None)
+            described = replace(described, measured=self.memory if self.takes_samples else None)
         if options.has("returns"):
             described = self._declared(described, axes, options.value("returns", parameters))
         else:
@@ -130,7 +130,7 @@ class Declaration:
     def _sampled(self, described: Description, axes: list[Axis], samples: Samples) -> Description:
         traits, merges = described.traits, self.options.reduce is not None
         side: Side = "gpu" if traits.only == "gpu" else "cpu"
-        learned, remembered = samples.learn(self.name, self._memory, described.body, side, axes)
+        learned, remembered = samples.learn(self.name, self.memory, described.body, side, axes)
         if learned is None:
             cuts = merged_cuts(axes, 1) if merges else ()
             return replace(described, traits=replace(traits, cuts=cuts))

@@ -128,6 +128,10 @@ class Recording:
     def is_pure(self) -> bool:
         return all(operation.traits.pure for operation in self.operations.values())
 
+    def kernel_arguments(self) -> list[Arguments]:
+        """Those of each kernel call, in order."""
+        return [call.arguments for call in self._calls if call.callee.is_kernel]
+
     def guess_behind(self, value: Value, attribute: str = "shape") -> Operation | None:
         """The operation whose unknown result makes this part of the value's spec a guess."""
         culprit = self._guess_behind.get(value.id[0])

@@ -47,7 +47,8 @@ class Axis:
     def cut(self, outputs: Sequence[int | None], span: int, gather: Gather = "place") -> list[Cut]:
         """Its cut, unless it is too short to have one."""
         shortest = 1 if self.reach.trim else self.reach.halo + self.reach.take
-        if self.length <= shortest or span < 1:
+        sees_all = self.reach.trim and min(self.reach.before, self.reach.after) >= self.length
+        if self.length <= shortest or span < 1 or sees_all:
             return []
         return [Cut(self.length, self.inputs, tuple(outputs), span, self.reach, gather)]
 

@@ -1,8 +1,10 @@
-"""Whether two strategies gave the same result, to within rounding."""
+"""Whether two ways of computing gave the same result, to within rounding."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
@@ -21,70 +23,116 @@ _STRAYS = 1e-4
 _STRAY_CAUSES = "Rounding at a threshold can explain so few, and so can a wrong split."
 
 
-def tolerance_for(dtypes: Iterable[np.dtype[Any]]) -> float:
-    """Half the digits of the coarsest floating-point type that the work passes through."""
-    epsilons = [float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind in "fc"]
-    return float(np.sqrt(max(epsilons, default=0.0)))
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    relative: float
+    absolute: float | None = None
+    """By default `relative` times the typical value, which is what cancellation leaves."""
+
+    @classmethod
+    def of(cls, dtypes: Iterable[np.dtype[Any]], digits: float = 0.5) -> Tolerance:
+        """A share of the digits of the coarsest float type that the work passes through."""
+        epsilons = [float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind in "fc"]
+        return cls(max(epsilons, default=0.0) ** digits)
+
+
+@dataclass(frozen=True, slots=True)
+class _Difference:
+    text: str
+    share: float | None = 1.0
+    """Of an array's elements. None for a value that could not be compared."""
+    inexact: bool = False
 
 
 def check_agreement(
-    names: tuple[str, str], expected: Any, found: Any, tolerance: float, *, same_sides: bool
+    names: tuple[str, str], expected: Any, found: Any, tolerance: Tolerance, *, same_sides: bool
 ) -> list[str]:
-    """Raise unless two results agree. Gives a remark on anything short of full agreement."""
+    """Raise unless two strategies agree. Gives a remark on anything short of full agreement."""
     prefix = f'Strategies "{names[0]}" and "{names[1]}"'
-    pairs = [dict(named_leaves("result", result)) for result in (expected, found)]
-    if list(pairs[0]) != list(pairs[1]):
-        raise _disagreement(prefix, f"one gives {list(pairs[0])}, and the other {list(pairs[1])}")
     remarks = []
-    for name, left in pairs[0].items():
-        right = pairs[1][name]
+    for difference in _compared(expected, found, tolerance, at_least_rounding=True):
+        # A few wrong floats on the same sides are what a wrong split leaves at chunk borders.
+        excusable = tolerance.relative and not (same_sides and difference.inexact)
+        if difference.share is None:
+            remarks.append(f"{difference.text}.")
+        elif difference.share > (_STRAYS if excusable else 0):
+            raise _disagreement(prefix, difference.text)
+        else:
+            remarks.append(f"{prefix}: {difference.text}. {_STRAY_CAUSES}")
+    return remarks
+
+
+def disagreement(expected: Any, found: Any, tolerance: Tolerance) -> str:
+    """The first difference between two results, however few elements it concerns."""
+    return next((each.text for each in _compared(expected, found, tolerance) if each.share), "")
+
+
+def _compared(
+    expected: Any, found: Any, tolerance: Tolerance, *, at_least_rounding: bool = False
+) -> Iterator[_Difference]:
+    ours, theirs = (dict(named_leaves("result", result)) for result in (expected, found))
+    if set(ours) != set(theirs):
+        yield _Difference(f"one gives {list(ours)}, and the other {list(theirs)}")
+        return
+    for name, left in ours.items():
+        right = theirs[name]
         if not (_is_numeric(left) and _is_numeric(right)):
-            if not (isinstance(left, str | bytes | np.dtype | None) and left == right):
-                remarks.append(f"{name} is a {type(left).__name__}, and was not compared.")
+            if not isinstance(left, str | bytes | np.dtype | set | Counter | None):
+                yield _Difference(f"{name} is a {type(left).__name__}, and was not compared", None)
+            elif left != right:
+                yield _Difference(f"{name} is {left!r} against {right!r}")
             continue
+        if not (hasattr(left, "dtype") and hasattr(right, "dtype")):  # Python's numbers have none.
+            left, right = (np.asarray(x, np.result_type(left, right)) for x in (left, right))
         left, right = np.asarray(left), np.asarray(right)
         if (left.shape, left.dtype) != (right.shape, right.dtype):
-            raise _disagreement(prefix, f"{name} is {Spec.of(left)} against {Spec.of(right)}")
-        strays, example = _differences(left, right, tolerance)
-        summary = f"{strays:,} of {left.size:,} elements of {name} differ ({example})"
-        # A few wrong floats on the same sides are what a wrong split leaves at chunk borders.
-        excusable = tolerance and not (same_sides and left.dtype.kind in "fc")
-        if strays > (_STRAYS * left.size if excusable else 0):
-            raise _disagreement(prefix, summary)
+            yield _Difference(f"{name} is {Spec.of(left)} against {Spec.of(right)}")
+            continue
+        own = Tolerance.of([left.dtype])
+        coarser = at_least_rounding and own.relative > tolerance.relative
+        strays, example = _differences(left, right, own if coarser else tolerance)
         if strays:
-            remarks.append(f"{prefix}: {summary}. {_STRAY_CAUSES}")
-    return remarks
+            text = f"{strays:,} of {left.size:,} elements of {name} differ ({example})"
+            yield _Difference(text, strays / left.size, left.dtype.kind in "fc")
 
 
 def _is_numeric(leaf: Any) -> bool:
     return is_plain_array(np.asarray(leaf) if isinstance(leaf, Number | np.generic) else leaf)
 
 
-def _differences(left: HostArray, right: HostArray, tolerance: float) -> tuple[int, str]:
+def _differences(left: HostArray, right: HostArray, tolerance: Tolerance) -> tuple[int, str]:
     """How many elements differ, and the first pair. It works in pieces, to bound its memory."""
     count, example = 0, ""
-    tolerance = max(tolerance, tolerance_for([left.dtype]))
     for index in pieces(Spec.of(left), _COMPARED_AT_ONCE):
         a, b = left[index].reshape(-1), right[index].reshape(-1)
         differs = a != b
         if differs.any():
             differs &= ~(np.isnan(a) & np.isnan(b))
-        if a.dtype.kind in "fc" and differs.any():
-            with np.errstate(all="ignore"):
-                # Cancellation leaves errors in proportion to the typical value, not to each one.
-                finite = np.abs(a[np.isfinite(a)][:: max(1, a.size // 1024)])
-                typical = np.median(finite) if finite.size else 0.0
-                close = np.abs(a - b) <= tolerance * (np.abs(a) + typical)
-            differs &= ~(close & np.isfinite(a))
+        # Integers must be equal, unless the caller has set a tolerance.
+        if differs.any() and a.dtype.kind in ("fc" if tolerance.absolute is None else "iufc"):
+            differs &= ~_close(a, b, tolerance)
         if differs.any():
             count += int(np.count_nonzero(differs))
             example = example or f"first {a[differs][0]} against {b[differs][0]}"
     return count, example
 
 
+def _close(a: HostArray, b: HostArray, tolerance: Tolerance) -> HostArray:
+    if a.dtype.kind in "iu":
+        a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(all="ignore"):
+        absolute = tolerance.absolute
+        if absolute is None:
+            finite = np.abs(a[np.isfinite(a)][:: max(1, a.size // 1024)])
+            finite = finite[finite > 0]
+            absolute = tolerance.relative * float(np.median(finite)) if finite.size else 0.0
+        close: HostArray = np.abs(a - b) <= tolerance.relative * np.abs(a) + absolute
+    return close & np.isfinite(a)
+
+
 def _disagreement(prefix: str, detail: str) -> VerificationError:
     return VerificationError(
         f"{prefix} disagree: {detail}.\n"
-        "Look for a kernel that declares split along an axis whose slices are not independent, one "
-        "that is random or keeps state, or one that computes differently on the CPU and the GPU."
+        "The pipeline's verify(...) names a kernel with a wrong split or a short halo, one that is "
+        "random or keeps state, or one that computes differently on the CPU and the GPU."
     )

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import replace
 
 from residency.core.errors import PlanError
-from residency.pipelines.agreement import check_agreement, tolerance_for
+from residency.pipelines.agreement import Tolerance, check_agreement
 from residency.pipelines.call import Call
 from residency.planner.schedule import Strategy
 from residency.report.comparison import Comparison, Measurement
@@ -23,7 +23,8 @@ def compare(call: Call) -> Comparison:
     if device == "auto" and (machine_for(device).gpu is None or try_station(device) is None):
         call = replace(call, options=replace(call.options, device="simulated"))
     operations = list(call.trace(fresh=True).operations.values())
-    tolerance = tolerance_for(v.spec.dtype for op in operations for v in (*op.inputs, *op.outputs))
+    is_pure = all(op.traits.pure for op in operations)
+    tolerance = Tolerance.of(v.spec.dtype for op in operations for v in (*op.inputs, *op.outputs))
 
     rows: dict[str, Measurement] = {}
     remarks: list[str] = []
@@ -40,7 +41,7 @@ def compare(call: Call) -> Comparison:
             continue
         if reference is None:
             reference = run
-        else:
+        elif is_pure:
             names = (reference.plan.strategy, strategy)
             same_sides = reference.plan.placement == run.plan.placement
             results = (reference.result, run.result)
@@ -59,6 +60,8 @@ def compare(call: Call) -> Comparison:
     gpu = machine_for(call.options.device).gpu
     assert gpu is not None
     verdict = [f"The strategies' results agree{', except as noted below' * bool(caveats)}."]
+    if not is_pure:
+        verdict = ["The strategies' results were not compared, because a kernel has pure=False."]
     if gpu.modelled:
         verdict.append("Crossings are observed. Times are modelled, not measured: no GPU ran.")
     remarks = [" ".join(verdict), *dict.fromkeys(caveats), *remarks]

@@ -14,6 +14,7 @@ from residency.graph.options import function_name, signature_of
 from residency.pipelines.call import Call
 from residency.pipelines.compare import compare
 from residency.pipelines.options import Options, PipelineOptions
+from residency.pipelines.verify import verify
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
 from residency.report.run import Run
@@ -75,6 +76,15 @@ class Pipeline:
     def compare(self, /, *args: Any, **kwargs: Any) -> Comparison:
         """Run under every strategy, check that the results agree, and tabulate the cost."""
         return compare(self._call("compare", args, kwargs))
+
+    def verify(self, /, *args: Any, **kwargs: Any) -> None:
+        """Check each kernel's declaration on these arguments, or raise `VerificationError`.
+
+        The keywords `rtol` and `atol` set the tolerances, unless the function has such parameters.
+        """
+        own = {parameter.name for parameter in self._parameters}
+        given = {name: kwargs.pop(name) for name in {"rtol", "atol"} & set(kwargs) - own}
+        verify(self.options(**given)._call("verify", args, kwargs))
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
         """The same pipeline with these options changed."""

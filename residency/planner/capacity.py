@@ -81,7 +81,7 @@ def after_exhaustion(stage: Stage, stored: Iterable[Value], request: Request) ->
     own = {op.id for op in operations}
     halvings = len({fewest for number, fewest in setbacks.halved if number in own})
     cut = [op.id for op in operations if op.traits.cuts]
-    can_shrink = len(stage.chunks) == 1 or stage.chunks.chunk_length > 1
+    can_shrink = len(stage.chunks) == 1 or stage.chunks.chunk_length > 1 or stage.depth > 1
     fewest = 2 * len(stage.chunks)
     halves = (
         bool(cut and can_shrink)

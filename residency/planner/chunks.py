@@ -70,16 +70,17 @@ def fitted(
     preferred, limit = preferred_chunks(group, request), request.limit
     limit = sys.maxsize if limit is None else limit
     own = {op.id for op in group.operations}
-    retried = any(operation in own for operation, _ in request.setbacks.halved)
-    deepest = min(request.machine.depth, _OVERLAPPING if retried else request.machine.depth)
-    length = group.length
+    length, deepest = group.length, request.machine.depth
+    for operation, fewest in request.setbacks.halved:
+        if operation in own:  # Once chunks cannot be shorter, fewer are in flight.
+            deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
     shortest = max(round(group.reach * length / 4), 1)
     chunks, least = preferred, math.inf
     while True:
         slices = chunks.chunk_length if len(chunks) > 1 else length
         last = slices <= shortest or request.forced is not None
         as_asked = last or (chunks == preferred and request.chunk_bytes is not None)
-        depths = (deepest, _OVERLAPPING, 2, 1) if as_asked else (deepest, _OVERLAPPING)
+        depths = (deepest, (deepest + _OVERLAPPING) // 2, _OVERLAPPING, *([2, 1] * as_asked))
         for depth in dict.fromkeys(min(depth, deepest, len(chunks)) for depth in depths):
             stored, working = usage(chunks, depth)
             least = min(least, stored + working)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping
-from itertools import compress
 
 from residency.core.units import rounded_up
 from residency.graph.nodes import Scratch
@@ -15,13 +15,28 @@ def working_bytes(stage: Stage, measured: Mapping[int, Scratch], granule: int) -
     """What the stage holds besides the whole arrays that are stored while it runs."""
     peak = _Peak(stage, measured, granule)
     layouts = probes(stage)
-    return max(map(peak.during, layouts)) + peak.lasting(layouts)
+    return peak.rings(layouts) + max(map(peak.during, layouts)) + peak.lasting(layouts)
 
 
 class _Peak:
     def __init__(self, stage: Stage, measured: Mapping[int, Scratch], granule: int) -> None:
         self._stage, self._granule = stage, granule
         self._scratch = [measured.get(op.id, op.traits.scratch) for op in stage.operations]
+
+    def rings(self, layouts: list[Layout]) -> int:
+        """The first chunk has nothing carried over, so its whole window must fit a buffer."""
+        total = 0
+        for access in (up.access for up in self._stage.uploads if up.access.axis is not None):
+            lengths = [len(layouts[0].held(access))]
+            for before, layout in itertools.pairwise(layouts):
+                held = layout.held(access)
+                follows = layout.index == before.index + 1
+                fresh = (
+                    held.stop - before.held(access).stop if follows else len(layout.owned(access))
+                )
+                lengths.append(min(fresh, len(held)))
+            total += self._stage.depth * self._nbytes(access, max(lengths))
+        return total
 
     def during(self, layout: Layout) -> int:
         """The most that is held while this chunk is computed."""
@@ -33,16 +48,13 @@ class _Peak:
         streamed = held(up.access for up in stage.uploads)
         # Beside the ring, a window with a halo is assembled, and kept for the next chunk's.
         carried = 0 if stage.plain else sum(streamed.values())
-        rings = sum(
-            self._nbytes(a, len(layout.owned(a)) + self._lead_in(a, layout)) for a in streamed
-        )
         leaving = sum(held(down.access for down in stage.downloads).values())
         merged = [
             self._with_scratch(scratch, self._total(i.outputs, 0))
             for i, scratch in zip(stage.instructions, self._scratch, strict=True)
             if i.merges
         ]
-        steady = stage.depth * rings + (stage.depth - 1) * leaving + carried + sum(merged)
+        steady = (stage.depth - 1) * leaving + carried + sum(merged)
 
         live = held(a for a in stage.reads if self._is_copied(a, layout.held(a)))
         level = sum(live.values())
@@ -68,7 +80,9 @@ class _Peak:
             zip(stage.instructions, self._scratch, strict=True)
         ):
             if scratch.lasting:
-                scaling = list(compress(instruction.inputs, instruction.operation.scaling))
+                scaling = list(
+                    itertools.compress(instruction.inputs, instruction.operation.scaling)
+                )
                 lengths = {len(layout.window(position)) for layout in layouts}
                 total += scratch.lasting * sum(self._total(scaling, n) for n in lengths if n)
         return round(total)
@@ -85,15 +99,12 @@ class _Peak:
             for access, at_risk in zip(inputs, instruction.at_risk, strict=True)
             if at_risk or (access.axis and layout.held(access) != window)
         ]
-        scaling = self._total(compress(inputs, instruction.operation.scaling), len(window))
+        scaling = self._total(
+            itertools.compress(inputs, instruction.operation.scaling), len(window)
+        )
         needed = scratch.fixed + scratch.per_input * scaling + scratch.per_output * made
         merging = self._with_scratch(scratch, made) if instruction.merges else 0
         return rounded_up(round(needed), self._granule) + self._total(copied, len(window)) + merging
-
-    def _lead_in(self, access: Access, layout: Layout) -> int:
-        """The first chunk has nothing carried over, so its halo needs room in the ring too."""
-        held, owned = layout.held(access), layout.owned(access)
-        return 0 if self._stage.plain else max(-held.start, 0) + max(held.stop - owned.stop, 0)
 
     def _is_copied(self, access: Access, window: range) -> bool:
         """A window of a stored array is a view, unless it is strided or wraps around."""

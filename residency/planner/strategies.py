@@ -117,7 +117,7 @@ def _schedule(graph: Graph, placement: Placement, request: Request) -> Schedule:
         stages, remarks = route_within_limit(graph, groups, request)
         tried.append(Schedule(placement, stages, tuple(remarks)))
         wasteful = any(max(redundancy(s), default=1) > _BEARABLE_REDUNDANCY for s in stages)
-        if request.forced or all(stage.plain for stage in stages):
+        if request.forced or not any(group.reach for group in groups):
             break
         if not (wasteful or too_large(graph, tried[-1], request)):
             break

@@ -1,0 +1,47 @@
+"""Timing calls, and checking each result off the clock."""
+
+import time
+
+import numpy as np
+
+import residency as rs
+
+
+def timed(function, repeats, check=None, keep=None):
+    """The seconds of each call. A result is checked, and then dropped."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = function()
+        times.append(time.perf_counter() - started)
+        if check is not None:
+            check(result)
+        if keep is not None:
+            keep.append(result)
+        del result
+    return times
+
+
+def checker(workload, arguments):
+    """A function that compares all of a result with the reference, and the result's spec."""
+    import cupy as cp
+
+    expected = (workload.reference or workload.plain)(*map(cp.asarray, arguments))
+    if workload.reference is None:
+        rows = slice(None, None, 257)
+        on_host = workload.plain(arguments[0][rows], *arguments[1:])
+        np.testing.assert_allclose(expected[rows].get(), on_host, rtol=1e-4, atol=1e-5)
+
+    def is_right(found):
+        if expected.dtype.kind == "f":
+            return cp.allclose(found, expected, atol=1e-5)
+        # Rounding may tip a value over the edge of a cast.
+        steps = cp.maximum(found, expected) - cp.minimum(found, expected)
+        return steps.max() <= 1 and cp.count_nonzero(steps) < 1e-3 * steps.size
+
+    def check(result):
+        if not (rs.Spec.of(result) == rs.Spec.of(expected) and is_right(cp.asarray(result))):
+            raise SystemExit(f"{workload.name}: wrong result")
+        result.reshape(-1)[::1009] = 127  # Recycled memory must not pass for the next result.
+
+    return check, rs.Spec.of(expected)

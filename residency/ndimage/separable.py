@@ -1,0 +1,181 @@
+"""The filters that are a series of passes along one axis each, and their CUDA kernel.
+
+It does SciPy's arithmetic in SciPy's order, in float64, so both sides round alike. That matters
+most for integers, where each pass truncates and CuPy's own filters are off by one.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from residency.core.errors import OptionError
+from residency.core.namespaces import scipy, xp
+from residency.ndimage.arguments import MODES, Given, by_axis, delivered, modes_of, output_dtype
+
+_LEAST_SIGMA = 1e-15
+
+_CODE = """
+const {index} position = ({index})i / ({index})inner % ({index})length;
+const T* here = &x[0] + i;
+double sum;
+if (position >= {before} && position + {after} < ({index})length) {{
+    auto at = [&](int k) {{ return (double)here[k * inner]; }};
+    {sum}
+}} else {{
+    auto at = [&](int k) {{
+        const long long q = source((long long)position + k, length, mode);
+        return q < 0 ? (double)fill : (double)here[(q - (long long)position) * inner];
+    }};
+    {sum}
+}}
+y = {result};
+"""
+_SOURCE = """
+__device__ inline long long source(long long q, long long length, int mode) {
+    if (q >= 0 && q < length) return q;
+    if (mode == 0) return -1;
+    if (mode == 1 || length == 1) return q < 0 ? 0 : length - 1;
+    const long long period = mode == 2 ? length : mode == 3 ? 2 * length : 2 * length - 2;
+    q = (q % period + period) % period;
+    return q < length ? q : period - q - (mode == 3);
+}
+"""
+_CASTS = {"f": "Y({})", "b": "((long long)({}) % 256 != 0)"}
+_SUM = """sum = __dmul_rn(at({first}), weight[{first} + {before}]);
+    #pragma unroll 16
+    for (int k = -{before}; k < {first}; ++k)
+        sum = __dadd_rn(sum, __dmul_rn({term}, weight[k + {before}]));"""
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    axis: int
+    weights: tuple[float, ...]
+    origin: int = 0
+    divisor: int = 1
+    adds: bool = False
+    """Whether it filters the input and adds to the result, instead of filtering the result."""
+
+
+def _gaussian(given: Given) -> list[Pass]:
+    orders, radii = by_axis(given, "order"), by_axis(given, "radius")
+    return [
+        Pass(axis, _gaussian_weights(float(sigma), orders[axis], given["truncate"], radii[axis]))
+        for axis, sigma in by_axis(given, "sigma").items()
+        if sigma > _LEAST_SIGMA
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def _gaussian_weights(
+    sigma: float, order: int, truncate: float, radius: int | None
+) -> tuple[float, ...]:
+    """SciPy's own weights, read from its response to an impulse."""
+    radius = int(truncate * sigma + 0.5) if radius is None else radius
+    impulse = (np.arange(-radius, radius + 1) == 0).astype(np.float64)
+    blur = scipy(impulse).ndimage.gaussian_filter1d
+    return tuple(blur(impulse, sigma, order=order, mode="constant", radius=radius)[::-1].tolist())
+
+
+def _uniform(given: Given) -> list[Pass]:
+    origins, passes = by_axis(given, "origin"), []
+    for axis, size in by_axis(given, "size").items():
+        if size > 1:
+            if not 0 <= size // 2 + origins[axis] < size:
+                raise OptionError(
+                    f"origin={given['origin']!r} lies outside a box of size {size}.\n"
+                    f"Give one from {-(size // 2)} to {(size - 1) // 2}."
+                )
+            passes.append(Pass(axis, (1.0,) * int(size), int(origins[axis]), divisor=int(size)))
+    return passes
+
+
+def _sobel(given: Given) -> list[Pass]:
+    rank = given["input"].ndim
+    along = normalize_axis_index(given["axis"], rank)
+    across = [Pass(axis, (1.0, 2.0, 1.0)) for axis in range(rank) if axis != along]
+    return [Pass(along, (-1.0, 0.0, 1.0)), *across]
+
+
+def _laplace(given: Given) -> list[Pass]:
+    return [Pass(axis, (1.0, -2.0, 1.0), adds=at > 0) for at, axis in enumerate(modes_of(given))]
+
+
+FILTERS: dict[str, Callable[[Given], list[Pass]]] = {
+    "gaussian_filter": _gaussian,
+    "uniform_filter": _uniform,
+    "sobel": _sobel,
+    "laplace": _laplace,
+}
+
+
+def on_gpu(name: str, given: Given) -> Any:
+    x, dtype, fill = given["input"], output_dtype(name, given), complex(given["cval"])
+    filtered = functools.partial(_filtered, FILTERS[name](given), modes_of(given))
+    if x.dtype.kind != "c" and dtype.kind != "c":
+        return delivered(filtered(x, dtype, fill.real), given)
+    if dtype.kind != "c":
+        raise OptionError(
+            f"{name} cannot store a complex result as {dtype}.\nGive a complex dtype."
+        )
+    result = xp(x).empty(x.shape, dtype)
+    result.real = filtered(x.real, result.real.dtype, fill.real)
+    result.imag = filtered(x.imag, result.real.dtype, fill.imag)
+    return delivered(result, given)
+
+
+def _filtered(
+    passes: list[Pass], modes: dict[int, str], x: Any, dtype: np.dtype[Any], fill: float
+) -> Any:
+    if not passes or not x.size:
+        return x.astype(dtype)
+    cupy = xp(x)
+    result = x = cupy.ascontiguousarray(x)
+    for each in passes:
+        source, result = (x, result) if each.adds else (result, cupy.empty(x.shape, dtype))
+        code = (each.weights, each.origin, each.divisor, each.adds, dtype.kind, x.size < 2**31)
+        geometry = (x.shape[each.axis], math.prod(x.shape[each.axis + 1 :]))
+        border = (MODES.index(modes[each.axis]), fill)
+        _kernel(cupy, *code)(source.ravel(), *geometry, *border, result.ravel())
+        del source
+    return result
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel(
+    cupy: Any,
+    weights: tuple[float, ...],
+    origin: int,
+    divisor: int,
+    adds: bool,
+    kind: str,
+    is_small: bool,
+) -> Any:
+    """The weights are part of the code: an upload would queue behind the chunks on the link."""
+    before = len(weights) // 2 + origin
+    after = len(weights) - 1 - before
+    first, term = after, "at(k)"
+    for sign in "+-" if before == after and divisor == 1 else "":
+        if weights[:before] == tuple(w if sign == "+" else -w for w in weights[:before:-1]):
+            first, term = 0, f"at(k) {sign} at(-k)"
+    value = "sum" if divisor == 1 else f"sum / {divisor}.0"
+    value = _CASTS.get(kind, "Y((long long)({}))").format(value)
+    code = _CODE.format(
+        index="unsigned" if is_small else "long long",
+        before=before,
+        after=after,
+        sum=_SUM.format(first=first, before=before, term=term),
+        result=f"Y(y + {value})" if adds else value,
+    )
+    table = f"__device__ const double weight[] = {{{', '.join(map(repr, weights))}}};"
+    parameters = "raw T x, int64 length, int64 inner, int32 mode, float64 fill"
+    return cupy.ElementwiseKernel(
+        parameters, "Y y", code, "residency_pass", preamble=_SOURCE + table
+    )

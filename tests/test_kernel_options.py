@@ -1,0 +1,121 @@
+"""Options that contradict each other, and kernels that overwrite or keep state."""
+
+import numpy as np
+import pytest
+
+import residency as rs
+from tests.helpers import STRATEGIES, add_one, assert_same, check, double, numbers
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"halo": 1}, "no split"),
+        ({"stride": 2}, "no split"),
+        ({"reduce": np.add}, "no split"),
+        ({"split": 0, "hallo": 1}, "Did you mean 'halo'"),
+        ({"split": 0, "halo": (1, 2)}, "could mean"),
+        ({"split": 0, "halo": -1}, "whole number from 0"),
+        ({"split": 0, "halo": 1.5}, "whole number from 0"),
+        ({"split": 0, "halo": True}, "whole number from 0"),
+        ({"split": 0, "halo": {"x": 1}}, "dict from axis"),
+        ({"split": (0, 1), "halo": {0: 1}}, "Add 1: 0"),
+        ({"split": 0, "halo": lambda size: size}, "not one of its parameters"),
+        ({"split": 0, "stride": 0}, "whole number from 1"),
+        ({"split": 0, "stride": (1, 2, 3)}, "inputs, outputs"),
+        ({"split": 0, "periodic": True}, "no halo"),
+        ({"split": 0, "halo": 1, "periodic": "yes"}, "Give True"),
+        ({"split": 0, "halo": 1, "periodic": True, "trim": False}, "drops nothing"),
+        ({"split": 0, "trim": False}, "no halo"),
+        ({"split": 0, "halo": 1, "trim": "no"}, "True or False"),
+        ({"split": 0, "reduce": "sum"}, "function of two"),
+        ({"split": 0, "along": {"z": 0}}, "not one of its parameters"),
+        ({"split": 0, "along": {"y": (0, 0)}}, "Name an axis once"),
+        ({"split": 0, "along": "y"}, "dict from parameter"),
+        ({"split": 0, "along": {"y": 0}, "whole": "y"}, "both whole and along"),
+        ({"mutates": "z"}, "not one of its parameters"),
+        ({"pure": 0}, "True or False"),
+    ],
+)
+def test_a_bad_option_fails_when_it_is_declared(options, message):
+    with pytest.raises(rs.OptionError, match=message):
+        rs.kernel(lambda x, y: x, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"split": True, "halo": {0: 1}}, "Add 1: 0"),
+        ({"split": 0, "halo": lambda y: (1, 1)}, "could mean"),
+        ({"split": 0, "along": {"y": 0}}, "one entry for each"),
+        ({"split": 0, "along": {"y": (0, 2)}}, "names an axis that"),
+        ({"split": 0, "along": {"y": (1, 0)}}, "equal lengths"),
+    ],
+)
+def test_what_only_a_call_can_show_fails_at_planning(options, message):
+    with pytest.raises(rs.ResidencyError, match=message):
+        rs.pipeline(rs.kernel(lambda x, y: x, **options)).plan(numbers(6, 4), numbers(6, 4))
+
+
+def test_options_as_functions_follow_each_call(chunked):
+    @rs.kernel(split=0, halo=lambda lag: {0: (lag, 0)}, stride=lambda step: step, trim=False)
+    def change(x, lag, step=1):
+        return (x[lag:] - x[:-lag])[::step]
+
+    check(lambda x: (change(x, 1), change(x, 5, step=3)), numbers(50), chunk_bytes=28, **chunked)
+
+
+@pytest.mark.parametrize("split", [True, False])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_declared_mutation_reaches_no_other_branch(strategy, split, device):
+    @rs.kernel(split=split, mutates="x")
+    def bump(x):
+        x += 1
+        return x
+
+    x = np.array([1.0, 2.0])
+    pipeline = rs.pipeline(lambda x: (bump(x), double(x)), strategy=strategy, device=device)
+    assert [part.tolist() for part in pipeline.options(chunk_bytes=8)(x)] == [[2, 3], [2, 4]]
+    assert x.tolist() == [1, 2]
+    with pytest.raises(rs.TraceError, match=r"discarded.*\n.*x = bump\(x\)"):
+        rs.pipeline(lambda x: (bump(x), double(x))[1])(x)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_an_impure_kernel_runs_once_per_call_uncut_and_in_order(strategy, device):
+    calls = []
+
+    @rs.kernel(split=True, pure=False)
+    def note(x, tag):
+        calls.append((tag, x.shape))
+        return x + len(calls)
+
+    logged = rs.kernel(lambda x: calls.append(("log", x.shape)), where="cpu", pure=False)
+
+    @rs.pipeline(strategy=strategy, device=device, chunk_bytes=8)
+    def work(x):
+        first = note(add_one(x), "first")
+        logged(x)
+        return first, note(x, "second")
+
+    x = numbers(9)
+    work.plan(x)
+    for _ in range(2):
+        assert_same(work(x), (x + 2, x + 3))
+        assert calls == [("first", (9,)), ("log", (9,)), ("second", (9,))]
+        calls.clear()
+
+
+def test_a_stale_sample_does_not_run_an_impure_kernel_again():
+    calls, wanted = [], {}
+    count = rs.kernel(lambda x: calls.append(1) or x + 0, pure=False, returns=lambda x: x)
+    convert = rs.kernel(lambda x: x.astype(wanted["dtype"]), split=True)
+    for wanted["dtype"] in (np.int8, np.float64):
+        assert rs.pipeline(lambda x: convert(count(x)))(numbers(9)).dtype == wanted["dtype"]
+    assert len(calls) == 2
+
+
+def test_compare_does_not_hold_a_random_kernel_to_one_result():
+    rng = np.random.default_rng(0)
+    noisy = rs.kernel(lambda x: x + rng.random(), pure=False)
+    assert "not compared" in str(rs.pipeline(noisy, device="simulated").compare(numbers(9)))

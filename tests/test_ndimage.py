@@ -1,0 +1,148 @@
+"""The ready filters in chunks, against SciPy on the whole array."""
+
+import inspect
+
+import numpy as np
+import pytest
+import scipy.ndimage
+
+import residency as rs
+from tests.helpers import assert_close, assert_same, python
+
+RNG = np.random.default_rng(0)
+IMAGE = RNG.integers(0, 200, (23, 17)).astype(np.float32)
+MASK = RNG.random(IMAGE.shape) < 0.8
+WEIGHTS = RNG.integers(-2, 4, (4, 3)).astype(np.float64)
+FOOTPRINT = np.array([[1, 0, 1], [0, 1, 1], [1, 0, 0], [1, 1, 0]], bool)
+MODES = ["reflect", "constant", "nearest", "mirror", "wrap"]
+MODES += ["grid-wrap", "grid-constant", "grid-mirror"]
+WITH_MODES = {
+    "gaussian_filter": {"sigma": 1.2},
+    "uniform_filter": {"size": (4, 3), "origin": (1, 0)},
+    "sobel": {"axis": 0},
+    "laplace": {},
+    "correlate": {"weights": WEIGHTS, "origin": (-2, 1)},
+    "convolve": {"weights": WEIGHTS},
+    "median_filter": {"size": (4, 3)},
+    "minimum_filter": {"size": 4, "origin": -1},
+    "maximum_filter": {"footprint": FOOTPRINT},
+    "grey_erosion": {"structure": WEIGHTS},
+    "grey_dilation": {"size": (2, 5)},
+}
+by_columns = rs.kernel(lambda x: x[::-1][::-1], split=1)
+
+
+def check_filter(name, x, arguments, options):
+    """Cut along the rows, and along the columns."""
+    ready = getattr(rs.ndimage, name)
+    expected = getattr(scipy.ndimage, name)(x, **arguments)
+    for first in (lambda x: x, by_columns):
+        work = rs.pipeline(lambda x, first=first: ready(first(x), **arguments), **options)
+        assert_close(work.options(chunk_bytes=x.nbytes // 4)(x), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", rs.ndimage.__all__)
+def test_the_parameters_are_scipys(name):
+    def parameters(module):
+        listed = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.kind, each.default) for each in listed]
+
+    ours = parameters(rs.ndimage)
+    assert ours == parameters(scipy.ndimage)[: len(ours)]
+
+
+@pytest.mark.parametrize("name", WITH_MODES)
+def test_every_boundary_mode(name, chunked):
+    for mode in MODES:
+        check_filter(name, IMAGE, {**WITH_MODES[name], "mode": mode, "cval": 7}, chunked)
+
+
+@pytest.mark.parametrize("name", WITH_MODES)
+@pytest.mark.parametrize("dtype", ["u1", "i2"])
+def test_integers_are_exact(name, dtype, chunked):
+    x = np.repeat(IMAGE[:, :4], 4, axis=1).astype(dtype)
+    check_filter(name, x, WITH_MODES[name], chunked)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("gaussian_filter", {"sigma": (2, 0), "order": 1, "truncate": 2.5}),
+        ("gaussian_filter", {"sigma": np.array([1, 1.5]), "order": (2, 0), "radius": (2, 30)}),
+        ("gaussian_filter", {"sigma": (1, 2), "axes": (-1, 0), "mode": ("wrap", "mirror")}),
+        ("gaussian_filter", {"sigma": 0, "output": np.float64}),
+        ("uniform_filter", {"size": 5, "axes": 0, "output": "i4"}),
+        ("sobel", {"mode": ["nearest", "wrap"], "output": np.float64}),
+        ("laplace", {"axes": (1,)}),
+        ("correlate", {"weights": [1, 2, 4, 1], "axes": (0,), "origin": 1}),
+        ("convolve", {"weights": WEIGHTS * (1 + 2j), "origin": (1, -1)}),
+        ("median_filter", {"footprint": FOOTPRINT, "origin": (1, 0)}),
+        ("median_filter", {"size": 5, "axes": (0,)}),
+        ("minimum_filter", {"size": (5, 3), "mode": ("wrap", "constant"), "cval": 50}),
+        ("maximum_filter", {"size": (5, 2), "axes": (1, 0), "origin": (2, 0)}),
+        ("grey_erosion", {"footprint": FOOTPRINT, "origin": (0, 1)}),
+        ("grey_dilation", {"footprint": FOOTPRINT, "structure": WEIGHTS, "origin": (1, 0)}),
+    ],
+)
+def test_the_other_arguments(name, arguments, chunked):
+    check_filter(name, IMAGE, arguments, chunked)
+
+
+@pytest.mark.parametrize("name", ["binary_erosion", "binary_dilation"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"iterations": 3, "border_value": 1},
+        {"structure": FOOTPRINT, "origin": (1, 0), "iterations": 2, "brute_force": True},
+        {"iterations": -1, "mask": MASK},
+        {"iterations": 2, "mask": MASK, "output": np.uint8},
+        {"axes": (0,), "iterations": 2},
+    ],
+    ids=lambda arguments: ",".join(arguments),
+)
+def test_binary_morphology(name, arguments, chunked):
+    check_filter(name, (IMAGE > 6) ^ (name == "binary_dilation"), arguments, chunked)
+
+
+def test_volumes_complex_numbers_and_short_axes(chunked):
+    volume = RNG.random((12, 2, 9))
+    check_filter("laplace", volume, {"mode": "mirror"}, chunked)
+    check_filter("gaussian_filter", volume * (1 - 3j), {"sigma": 1.2, "mode": "wrap"}, chunked)
+    check_filter("gaussian_filter", volume[:1], {"sigma": 1.2, "mode": "mirror"}, chunked)
+
+
+def test_outside_a_pipeline_a_filter_is_scipys():
+    target = np.empty_like(IMAGE)
+    rs.ndimage.gaussian_filter(IMAGE, 2, output=target)
+    assert_same(target, scipy.ndimage.gaussian_filter(IMAGE, 2))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: rs.ndimage.laplace(x, mode="reflected"), "Did you mean 'reflect'"),
+        (lambda x: rs.ndimage.gaussian_filter(x, (1, 2, 3)), "one for each axis"),
+        (lambda x: rs.ndimage.gaussian_filter(x, x.std()), "one plain value"),
+        (lambda x: rs.ndimage.uniform_filter(x, 3, origin=2), "from -1 to 1"),
+        (lambda x: rs.ndimage.median_filter(x), "size or a footprint"),
+        (lambda x: rs.ndimage.convolve(x, [1, 2]), "one axis for each"),
+        (lambda x: rs.ndimage.sobel(x, output=x), "give output a dtype"),
+    ],
+)
+def test_a_mistake_fails_at_planning(call, message):
+    with pytest.raises(rs.OptionError, match=message):
+        rs.pipeline(call).plan(rs.Spec.of(IMAGE))
+
+
+def test_scipy_is_needed_only_to_run_a_filter():
+    program = """
+import sys
+sys.modules["scipy"] = None
+import numpy as np, residency as rs
+try:
+    rs.pipeline(rs.ndimage.laplace)(np.ones(9))
+except ImportError as error:
+    print(error)
+"""
+    assert "pip install scipy" in python("-c", program)
