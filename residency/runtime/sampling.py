@@ -96,6 +96,8 @@ def _call(kernel: str, body: Body, specs: Sequence[Spec], integer: int, arrays: 
 
 
 def _synthetic(spec: Spec, integer: int) -> HostArray:
+    if spec.dtype.kind == "b":  # A mask that selects nothing is seldom valid.
+        return np.ones(spec.shape, bool)
     if spec.dtype.kind not in "fc":
         return np.full(spec.shape, np.array(integer).astype(spec.dtype))
     pattern = np.random.default_rng(0).uniform(0.25, 0.75, _PATTERN_LENGTH)
