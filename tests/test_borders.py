@@ -54,7 +54,8 @@ def test_no_chunk_is_shorter_than_the_taps(length, chunked):
         halo=lambda taps: taps.shape[0] // 2,
         trim=False,
     )
-    assert in_chunks_of(length, valid, range(11), np.ones(3), **chunked) == list(range(3, 28, 3))
+    result = in_chunks_of(length, valid, range(11), np.ones(3), **chunked)
+    assert result == pytest.approx(range(3, 28, 3))  # CuPy convolves by FFT.
 
 
 def test_labels_are_cut_with_their_rows(chunked):

@@ -117,7 +117,7 @@ def test_a_cast_out_of_range_is_named():
     def to_bytes(x):
         return x.astype(np.uint8)
 
-    with pytest.raises(rs.VerificationError, match=r"^to_bytes .* first 254 against 0"):
+    with pytest.raises(rs.VerificationError, match=r"^to_bytes \(test_verify.*first 254 against 0"):
         rs.pipeline(to_bytes, device="cuda").verify(np.full(8, -2.0))
 
 

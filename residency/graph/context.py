@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FrameType
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -20,22 +19,17 @@ active: ContextVar[Tracer | Literal["in a kernel"] | Callable[..., Any] | None] 
     "active", default=None
 )
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LAYERS = (
-    os.path.dirname(__file__),
-    os.path.join(_PACKAGE, "ndimage"),
-    os.path.join(_PACKAGE, "pipelines", "verify"),
-)
-
-
-def user_frame() -> FrameType:
-    """The innermost frame outside the code that a kernel call passes through."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LAYERS):
-        frame = frame.f_back
-    return frame
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_COMMAND = os.path.join(_PACKAGE, "cli")
 
 
 def user_line() -> str:
-    frame = user_frame()
+    """The file and line of the innermost call from outside the library. The command is a user."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(_PACKAGE) and not path.startswith(_COMMAND)

@@ -181,14 +181,17 @@ class Call:
 
 
 def _retreat(
-    stage: Stage, error: str, execution: Execution, graph: Graph, request: Request
+    stage: Stage, said: list[str], execution: Execution, graph: Graph, request: Request
 ) -> Setbacks:
     """What to plan with now that a stage has run out of memory, if anything is left to try."""
     setbacks = after_exhaustion(stage, execution.stored_on_device(graph), request)
     if setbacks is None:
-        raise OutOfMemoryError(
+        error = OutOfMemoryError(
             f"{subject(stage)} ran out of device memory, and {bound(request)}.\n"
-            f"{error}\n{way_out(stage, request)}"
+            f"{said[0]}\n{way_out(stage, request)}"
         )
+        for note in said[1:]:
+            error.add_note(note)
+        raise error
     _log.info("%s ran out of device memory, and is planned again.", subject(stage))
     return setbacks

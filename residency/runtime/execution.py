@@ -39,8 +39,8 @@ class Progress:
     """Those that ran, by position. A stage that depends on a wrong guess does not."""
     facts: dict[int, Fact] = field(default_factory=dict)
     """The real results of the operations that were guessed wrongly."""
-    exhausted: tuple[Stage, str] | None = None
-    """A stage that ran out of device memory and left nothing behind, with the error's text."""
+    exhausted: tuple[Stage, list[str]] | None = None
+    """A stage that ran out of memory and left nothing behind, with the error's text and notes."""
 
 
 class Execution:
@@ -184,10 +184,7 @@ class Execution:
             try:
                 return Conveyor(stage, store, station).run()
             except MemoryError as error:
-                progress.exhausted = (
-                    stage,
-                    "\n".join([str(error), *getattr(error, "__notes__", ())]),
-                )
+                progress.exhausted = stage, [str(error), *getattr(error, "__notes__", ())]
                 clear_frames(error.__traceback__)
             for key in set(store.device) - before:
                 del store.device[key]
