@@ -21,37 +21,51 @@ from residency.ndimage.arguments import MODES, Given, by_axis, delivered, modes_
 
 _LEAST_SIGMA = 1e-15
 
+#: Each thread makes this many neighbouring outputs, which share most of their inputs.
+_STRIP = 4
+_MOST_UNROLLED = 32
+
 _CODE = """
-const {index} position = ({index})i / ({index})inner % ({index})length;
-const T* here = &x[0] + i;
-double sum;
-if (position >= {before} && position + {after} < ({index})length) {{
+const {index} line = ({index})i / ({index})inner, strips = (length + {strip} - 1) / {strip};
+const long long position = (long long)(line % strips) * {strip};
+const long long start = (line / strips * length + position) * inner + (i - line * inner);
+const T* here = &x[0] + start;
+double sum[{strip}];
+if (position >= {before} && position + {strip} + {after} <= length) {{
     auto at = [&](int k) {{ return (double)here[k * inner]; }};
     {sum}
 }} else {{
     auto at = [&](int k) {{
-        const long long q = source((long long)position + k, length, mode);
-        return q < 0 ? (double)fill : (double)here[(q - (long long)position) * inner];
+        long long q = position + k;
+        if (q < 0 || q >= length) q = source(q, length, mode);
+        return q < 0 ? (double)fill : (double)here[(q - position) * inner];
     }};
     {sum}
 }}
-y = {result};
+Y* out = &y[0] + start;
+#pragma unroll
+for (int r = 0; r < {strip}; ++r)
+    if (position + r < length) out[r * inner] = {result};
 """
 _SOURCE = """
 __device__ inline long long source(long long q, long long length, int mode) {
-    if (q >= 0 && q < length) return q;
     if (mode == 0) return -1;
     if (mode == 1 || length == 1) return q < 0 ? 0 : length - 1;
     const long long period = mode == 2 ? length : mode == 3 ? 2 * length : 2 * length - 2;
-    q = (q % period + period) % period;
+    while (q < 0) q += period;
+    while (q >= period) q -= period;
     return q < length ? q : period - q - (mode == 3);
 }
 """
 _CASTS = {"f": "Y({})", "b": "((long long)({}) % 256 != 0)"}
-_SUM = """sum = __dmul_rn(at({first}), weight[{first} + {before}]);
-    #pragma unroll 16
-    for (int k = -{before}; k < {first}; ++k)
-        sum = __dadd_rn(sum, __dmul_rn({term}, weight[k + {before}]));"""
+_SUM = """
+    #pragma unroll
+    for (int r = 0; r < {strip}; ++r) {{
+        sum[r] = __dmul_rn(at(r + {first}), weight[{first} + {before}]);
+        #pragma unroll {unrolled}
+        for (int k = -{before}; k < {first}; ++k)
+            sum[r] = __dadd_rn(sum[r], __dmul_rn({term}, weight[k + {before}]));
+    }}"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,10 +155,11 @@ def _filtered(
     for each in passes:
         source, result = (x, result) if each.adds else (result, cupy.empty(x.shape, dtype))
         code = (each.weights, each.origin, each.divisor, each.adds, dtype.kind, x.size < 2**31)
-        geometry = (x.shape[each.axis], math.prod(x.shape[each.axis + 1 :]))
-        border = (MODES.index(modes[each.axis]), fill)
-        _kernel(cupy, *code)(source.ravel(), *geometry, *border, result.ravel())
-        del source
+        length, inner = x.shape[each.axis], math.prod(x.shape[each.axis + 1 :])
+        arguments = (source.ravel(), length, inner, MODES.index(modes[each.axis]), fill)
+        threads = x.size // length * -(-length // _STRIP)
+        _kernel(cupy, *code)(*arguments, result.ravel(), size=threads)
+        del source, arguments
     return result
 
 
@@ -161,21 +176,23 @@ def _kernel(
     """The weights are part of the code: an upload would queue behind the chunks on the link."""
     before = len(weights) // 2 + origin
     after = len(weights) - 1 - before
-    first, term = after, "at(k)"
+    first, term = after, "at(r + k)"
     for sign in "+-" if before == after and divisor == 1 else "":
         if weights[:before] == tuple(w if sign == "+" else -w for w in weights[:before:-1]):
-            first, term = 0, f"at(k) {sign} at(-k)"
-    value = "sum" if divisor == 1 else f"sum / {divisor}.0"
+            first, term = 0, f"at(r + k) {sign} at(r - k)"
+    value = "sum[r]" if divisor == 1 else f"sum[r] / {divisor}.0"
     value = _CASTS.get(kind, "Y((long long)({}))").format(value)
+    unrolled = "" if before + first <= _MOST_UNROLLED else 4
     code = _CODE.format(
         index="unsigned" if is_small else "long long",
         before=before,
         after=after,
-        sum=_SUM.format(first=first, before=before, term=term),
-        result=f"Y(y + {value})" if adds else value,
+        strip=_STRIP,
+        sum=_SUM.format(first=first, before=before, term=term, strip=_STRIP, unrolled=unrolled),
+        result=f"Y(out[r * inner] + {value})" if adds else value,
     )
     table = f"__device__ const double weight[] = {{{', '.join(map(repr, weights))}}};"
     parameters = "raw T x, int64 length, int64 inner, int32 mode, float64 fill"
     return cupy.ElementwiseKernel(
-        parameters, "Y y", code, "residency_pass", preamble=_SOURCE + table
+        parameters, "raw Y y", code, "residency_pass", preamble=_SOURCE + table
     )
