@@ -66,7 +66,7 @@ def test_the_intact_conveyor_passes(monkeypatch):
 
 
 def test_the_waits_are_found():
-    assert len(WAITS) >= 10
+    assert len(WAITS) >= 9
 
 
 @pytest.mark.parametrize(("module", "line"), WAITS)

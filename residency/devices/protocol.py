@@ -8,6 +8,7 @@ an array must stay referenced until other streams are done with it.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -31,11 +32,13 @@ class Tally:
     direction: Direction = "up"
     nbytes: int = 0
     copies: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def count(self, direction: Direction, nbytes: int) -> None:
-        self.direction = direction
-        self.nbytes += nbytes
-        self.copies += 1
+        with self._lock:
+            self.direction = direction
+            self.nbytes += nbytes
+            self.copies += 1
 
 
 @dataclass(slots=True)

@@ -17,55 +17,52 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from residency.core.errors import OptionError
 from residency.core.namespaces import scipy, xp
-from residency.ndimage.arguments import MODES, Given, by_axis, delivered, modes_of, output_dtype
+from residency.ndimage.arguments import WRAPPING, Given, by_axis, delivered, modes_of, output_dtype
 
 _LEAST_SIGMA = 1e-15
 
-#: Each thread makes this many neighbouring outputs, which share most of their inputs.
+#: For a short filter, each thread makes several neighbouring outputs from inputs in registers.
 _STRIP = 4
-_MOST_UNROLLED = 32
+_MOST_IN_REGISTERS = 40
 
 _CODE = """
 const {index} line = ({index})i / ({index})inner, strips = (length + {strip} - 1) / {strip};
 const long long position = (long long)(line % strips) * {strip};
 const long long start = (line / strips * length + position) * inner + (i - line * inner);
 const T* here = &x[0] + start;
-double sum[{strip}];
-if (position >= {before} && position + {strip} + {after} <= length) {{
-    auto at = [&](int k) {{ return (double)here[k * inner]; }};
-    {sum}
-}} else {{
-    auto at = [&](int k) {{
-        long long q = position + k;
-        if (q < 0 || q >= length) q = source(q, length, mode);
-        return q < 0 ? (double)fill : (double)here[(q - position) * inner];
-    }};
-    {sum}
-}}
+auto load = [&](int k) {{
+    long long q = position + k;
+    if (filled && (q < 0 || q >= length)) return (double)fill;
+    #pragma unroll 1
+    while (q < 0 || q >= length) q = (q < 0 ? below : above) + sign * q;
+    return (double)here[(q - position) * inner];
+}};
+{reading}
 Y* out = &y[0] + start;
 #pragma unroll
-for (int r = 0; r < {strip}; ++r)
+for (int r = 0; r < {strip}; ++r) {{
+    double sum = __dmul_rn(at(r + {first}), weight[{first} + {before}]);
+    #pragma unroll {unrolled}
+    for (int k = -{before}; k < {first}; ++k)
+        sum = __dadd_rn(sum, __dmul_rn({term}, weight[k + {before}]));
     if (position + r < length) out[r * inner] = {result};
+}}
 """
-_SOURCE = """
-__device__ inline long long source(long long q, long long length, int mode) {
-    if (mode == 0) return -1;
-    if (mode == 1 || length == 1) return q < 0 ? 0 : length - 1;
-    const long long period = mode == 2 ? length : mode == 3 ? 2 * length : 2 * length - 2;
-    while (q < 0) q += period;
-    while (q >= period) q -= period;
-    return q < length ? q : period - q - (mode == 3);
-}
-"""
-_CASTS = {"f": "Y({})", "b": "((long long)({}) % 256 != 0)"}
-_SUM = """
+_FROM_MEMORY = "auto at = load;"
+_FROM_REGISTERS = """
+double held[{count}];
+if (position >= {before} && position - {before} + {count} <= length) {{
     #pragma unroll
-    for (int r = 0; r < {strip}; ++r) {{
-        sum[r] = __dmul_rn(at(r + {first}), weight[{first} + {before}]);
-        #pragma unroll {unrolled}
-        for (int k = -{before}; k < {first}; ++k)
-            sum[r] = __dadd_rn(sum[r], __dmul_rn({term}, weight[k + {before}]));
-    }}"""
+    for (int k = 0; k < {count}; ++k) held[k] = (double)here[(k - {before}) * inner];
+}} else {{
+    #pragma unroll
+    for (int k = 0; k < {count}; ++k) held[k] = load(k - {before});
+}}
+auto at = [&](int k) {{ return held[k + {before}]; }};
+"""
+_PARAMETERS = """raw T x, int64 length, int64 inner,
+    bool filled, float64 fill, int64 below, int64 above, int64 sign"""
+_CASTS = {"f": "Y({})", "b": "((long long)({}) % 256 != 0)"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,8 +153,16 @@ def _filtered(
         source, result = (x, result) if each.adds else (result, cupy.empty(x.shape, dtype))
         code = (each.weights, each.origin, each.divisor, each.adds, dtype.kind, x.size < 2**31)
         length, inner = x.shape[each.axis], math.prod(x.shape[each.axis + 1 :])
-        arguments = (source.ravel(), length, inner, MODES.index(modes[each.axis]), fill)
-        threads = x.size // length * -(-length // _STRIP)
+        mode = modes[each.axis]
+        arguments = (
+            source.ravel(),
+            length,
+            inner,
+            mode == "constant",
+            fill,
+            *_folding(mode, length),
+        )
+        threads = x.size // length * -(-length // _strip_for(each.weights))
         _kernel(cupy, *code)(*arguments, result.ravel(), size=threads)
         del source, arguments
     return result
@@ -180,19 +185,34 @@ def _kernel(
     for sign in "+-" if before == after and divisor == 1 else "":
         if weights[:before] == tuple(w if sign == "+" else -w for w in weights[:before:-1]):
             first, term = 0, f"at(r + k) {sign} at(r - k)"
-    value = "sum[r]" if divisor == 1 else f"sum[r] / {divisor}.0"
+    value = "sum" if divisor == 1 else f"sum / {divisor}.0"
     value = _CASTS.get(kind, "Y((long long)({}))").format(value)
-    unrolled = "" if before + first <= _MOST_UNROLLED else 4
+    strip = _strip_for(weights)
+    in_registers = _FROM_REGISTERS.format(count=len(weights) + strip - 1, before=before)
     code = _CODE.format(
         index="unsigned" if is_small else "long long",
+        strip=strip,
+        reading=in_registers if strip > 1 else _FROM_MEMORY,
+        unrolled="" if strip > 1 else 4,
         before=before,
-        after=after,
-        strip=_STRIP,
-        sum=_SUM.format(first=first, before=before, term=term, strip=_STRIP, unrolled=unrolled),
+        first=first,
+        term=term,
         result=f"Y(out[r * inner] + {value})" if adds else value,
     )
     table = f"__device__ const double weight[] = {{{', '.join(map(repr, weights))}}};"
-    parameters = "raw T x, int64 length, int64 inner, int32 mode, float64 fill"
-    return cupy.ElementwiseKernel(
-        parameters, "raw Y y", code, "residency_pass", preamble=_SOURCE + table
-    )
+    parameters = " ".join(_PARAMETERS.split())
+    return cupy.ElementwiseKernel(parameters, "raw Y y", code, "residency_pass", preamble=table)
+
+
+def _strip_for(weights: tuple[float, ...]) -> int:
+    return _STRIP if len(weights) <= _MOST_IN_REGISTERS else 1
+
+
+def _folding(mode: str, length: int) -> tuple[int, int, int]:
+    """A position q outside the axis moves to `below + sign * q` or `above + sign * q`."""
+    rules = {
+        WRAPPING: (length, -length, 1),
+        "reflect": (-1, 2 * length - 1, -1),
+        "mirror": (0, 2 * length - 2, -1),
+    }
+    return rules[mode] if mode in rules and length > 1 else (0, length - 1, 0)
