@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,10 @@ const long long start = (line / strips * length + position) * inner + (i - line 
 const T* here = &x[0] + start;
 auto load = [&](int k) {{
     long long q = position + k;
-    if (filled && (q < 0 || q >= length)) return (double)fill;
-    #pragma unroll 1
-    while (q < 0 || q >= length) q = (q < 0 ? below : above) + sign * q;
-    return (double)here[(q - position) * inner];
+    const bool outside = q < 0 || q >= length;
+    {folds} (q < 0 || q >= length) q = (q < 0 ? below : above) + sign * q;
+    const double value = here[(q - position) * inner];
+    return filled && outside ? (double)fill : value;
 }};
 {reading}
 Y* out = &y[0] + start;
@@ -151,8 +151,10 @@ def _filtered(
     result = x = cupy.ascontiguousarray(x)
     for each in passes:
         source, result = (x, result) if each.adds else (result, cupy.empty(x.shape, dtype))
-        code = (each.weights, each.origin, each.divisor, each.adds, dtype.kind, x.size < 2**31)
         length, inner = x.shape[each.axis], math.prod(x.shape[each.axis + 1 :])
+        strip = _STRIP if len(each.weights) <= _MOST_IN_REGISTERS else 1
+        is_short = length <= len(each.weights) + strip
+        kernel = _kernel(cupy, replace(each, axis=0), dtype.kind, strip, is_short, x.size < 2**31)
         mode = modes[each.axis]
         arguments = (
             source.ravel(),
@@ -162,23 +164,16 @@ def _filtered(
             fill,
             *_folding(mode, length),
         )
-        threads = x.size // length * -(-length // _strip_for(each.weights))
-        _kernel(cupy, *code)(*arguments, result.ravel(), size=threads)
+        threads = x.size // length * -(-length // strip)
+        kernel(*arguments, result.ravel(), size=threads)
         del source, arguments
     return result
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(
-    cupy: Any,
-    weights: tuple[float, ...],
-    origin: int,
-    divisor: int,
-    adds: bool,
-    kind: str,
-    is_small: bool,
-) -> Any:
+def _kernel(cupy: Any, each: Pass, kind: str, strip: int, is_short: bool, is_small: bool) -> Any:
     """The weights are part of the code: an upload would queue behind the chunks on the link."""
+    weights, origin, divisor, adds = each.weights, each.origin, each.divisor, each.adds
     before = len(weights) // 2 + origin
     after = len(weights) - 1 - before
     first, term = after, "at(r + k)"
@@ -187,13 +182,14 @@ def _kernel(
             first, term = 0, f"at(r + k) {sign} at(r - k)"
     value = "sum" if divisor == 1 else f"sum / {divisor}.0"
     value = _CASTS.get(kind, "Y((long long)({}))").format(value)
-    strip = _strip_for(weights)
+    fits = len(weights) <= _MOST_IN_REGISTERS
     in_registers = _FROM_REGISTERS.format(count=len(weights) + strip - 1, before=before)
     code = _CODE.format(
         index="unsigned" if is_small else "long long",
         strip=strip,
-        reading=in_registers if strip > 1 else _FROM_MEMORY,
-        unrolled="" if strip > 1 else 4,
+        reading=in_registers if fits else _FROM_MEMORY,
+        unrolled="" if fits else 4,
+        folds="while" if is_short else "if",
         before=before,
         first=first,
         term=term,
@@ -202,10 +198,6 @@ def _kernel(
     table = f"__device__ const double weight[] = {{{', '.join(map(repr, weights))}}};"
     parameters = " ".join(_PARAMETERS.split())
     return cupy.ElementwiseKernel(parameters, "raw Y y", code, "residency_pass", preamble=table)
-
-
-def _strip_for(weights: tuple[float, ...]) -> int:
-    return _STRIP if len(weights) <= _MOST_IN_REGISTERS else 1
 
 
 def _folding(mode: str, length: int) -> tuple[int, int, int]:
