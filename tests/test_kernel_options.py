@@ -1,7 +1,10 @@
 """Options that contradict each other, and kernels that overwrite or keep state."""
 
+import types
+
 import numpy as np
 import pytest
+import scipy.signal
 
 import residency as rs
 from tests.helpers import STRATEGIES, add_one, assert_same, check, double, numbers
@@ -47,6 +50,7 @@ def test_a_bad_option_fails_when_it_is_declared(options, message):
     [
         ({"split": True, "halo": {0: 1}}, "Add 1: 0"),
         ({"split": 0, "halo": lambda y: (1, 1)}, "could mean"),
+        ({"split": 0, "halo": 1, "periodic": 2}, "Axes count from 0"),
         ({"split": 0, "along": {"y": 0}}, "one entry for each"),
         ({"split": 0, "along": {"y": (0, 2)}}, "names an axis that"),
         ({"split": 0, "along": {"y": (1, 0)}}, "equal lengths"),
@@ -119,3 +123,44 @@ def test_compare_does_not_hold_a_random_kernel_to_one_result():
     rng = np.random.default_rng(0)
     noisy = rs.kernel(lambda x: x + rng.random(), pure=False)
     assert "not compared" in str(rs.pipeline(noisy, device="simulated").compare(numbers(9)))
+
+
+def test_an_options_function_sees_what_goes_into_kwargs(chunked):
+    @rs.kernel(split=0, halo=lambda shift=1: shift, periodic=True)
+    def rolled(x, **given):
+        return np.roll(x, given.get("shift", 1), axis=0)
+
+    check(lambda x: (rolled(x), rolled(x, shift=5)), numbers(40), chunk_bytes=32, **chunked)
+
+
+def test_a_declared_axis_that_could_be_either_of_two_is_found(chunked):
+    pair = rs.kernel(
+        lambda x: np.stack([x, -x]), split=0, returns=lambda x: rs.Spec((2, *x.shape), x.dtype)
+    )
+    check(pair, numbers(2, 9), chunk_bytes=4, **chunked)
+
+
+def test_samples_suit_kernels_that_check_their_small_arguments():
+    sections = scipy.signal.butter(2, 0.3, output="sos")
+    filtered = rs.kernel(lambda x, sos: scipy.signal.sosfilt(sos, x), split=0, whole="sos")
+    binned = rs.kernel(lambda x, edges: np.digitize(x, edges), split=True, whole="edges")
+    work = lambda x: binned(filtered(x, sections), np.linspace(0, 9, 30))  # noqa: E731
+    check(work, numbers(9, 20), strategy="cpu", chunk_bytes=160)
+
+
+def test_changing_what_a_kernel_reads_after_its_call_is_refused():
+    settings = types.SimpleNamespace(gain=1, calls=0)
+
+    def amplify(x, given):
+        given.calls += 1
+        return x * given.gain
+
+    def sweep(x, gains):
+        results = []
+        for settings.gain in gains:
+            results.append(rs.kernel(amplify, split=True)(x, settings))
+        return results
+
+    check(sweep, numbers(9), [3, 3])
+    with pytest.raises(rs.TraceError, match="changes gain after calling amplify"):
+        rs.pipeline(sweep)(numbers(9), [2, 3])

@@ -232,3 +232,67 @@ def test_the_callers_allocator_is_used_and_limited(kind):
     if kind == "own pool":
         assert 0 < pool.total_bytes() <= 1.25 * MIB and pool.used_bytes() == 0
     assert bool(sizes) == (pool is None)
+
+
+def plan_of(fn, spec, limit):
+    return rs.pipeline(fn, strategy="streamed", device="simulated", memory_limit=limit).plan(spec)
+
+
+def test_halos_are_spilled_between_when_recomputing_would_not_fit():
+    step = rs.kernel(lambda x: x + np.roll(x, 1, 0), split=True, halo=1)
+    plan = plan_of(lambda x: step(step(x)), rs.Spec((2048,) * 3, "f4"), "256MiB")
+    assert plan.peak_device_bytes <= 256 * MIB and plan.crossings.count == 4
+
+
+def test_a_reduction_is_cut_across_if_that_spares_an_upload(streamed):
+    run = check(lambda x: (x - x.min(axis=0)) * x.max(axis=0), X, memory_limit="256KiB", **streamed)
+    assert run.crossings.bytes_up == X.nbytes and "axis 1" in text(run.plan)
+
+
+@pytest.mark.parametrize("returns", [None, lambda x: x], ids=["measured", "unmeasured"])
+def test_another_axis_is_cut_when_one_slices_scratch_is_too_large(returns, streamed):
+    heavy = rs.kernel(lambda x: wasteful(np.stack([x, x]))[0], split=True, returns=returns)
+    x = X.reshape(16, -1)
+    assert_same(rs.pipeline(heavy, memory_limit=MIB, **streamed)(x), wasteful(x))
+
+
+def test_what_follows_a_right_guess_is_still_refused_before_it_runs(streamed):
+    calls, same = [], rs.kernel(lambda x: x + 0)
+    tripled = rs.kernel(
+        lambda x: calls.append(1) or np.concatenate([x, x, x]),
+        pure=False,
+        returns=rs.Spec((1536, 512), "f4"),
+    )
+    with pytest.raises(rs.PlanError, match=r"needs 5\.0 MiB"):
+        rs.pipeline(lambda x: tripled(same(x)), memory_limit=3 * MIB, **streamed)(X)
+    assert not calls
+
+
+def test_a_ragged_value_that_cannot_stay_is_spilled_without_retries(streamed):
+    select = rs.kernel(lambda x: x[x > 0], split=0, returns=rs.Spec(None, "f4"))
+    run = rs.pipeline(
+        lambda x: select(x) * 2, memory_limit=2 * MIB, chunk_bytes="64KiB", **streamed
+    ).run(X.ravel())
+    assert_same(run.result, X.ravel() * 2)
+    assert run.crossings.bytes_up == 2 * X.nbytes
+
+
+def test_a_loop_runs_out_on_its_first_turn_only(streamed, caplog):
+    caplog.set_level(logging.INFO, "residency")
+    unmeasured = rs.kernel(wasteful, split=0, returns=lambda x: x)
+
+    def loop(x):
+        for _ in range(10):
+            x = unmeasured(x) % 7
+            x = x - x.min()
+        return x
+
+    assert_same(rs.pipeline(loop, memory_limit=6 * MIB, **streamed)(X), loop(X))
+    assert 0 < caplog.text.count("ran out") < 8
+
+
+def test_a_full_host_is_not_blamed_on_the_device():
+    huge = np.broadcast_to(np.float32(1), (2**28, 2**21))
+    with pytest.raises(MemoryError, match="Unable to allocate") as caught:
+        rs.pipeline(add_one, strategy="streamed", device="simulated")(huge)
+    assert not isinstance(caught.value, rs.OutOfMemoryError)

@@ -77,7 +77,7 @@ def test_integers_are_exact(name, dtype, chunked):
         ("correlate", {"weights": [1, 2, 4, 1], "axes": (0,), "origin": 1}),
         ("convolve", {"weights": WEIGHTS * (1 + 2j), "origin": (1, -1)}),
         ("median_filter", {"footprint": FOOTPRINT, "origin": (1, 0)}),
-        ("median_filter", {"size": 5, "axes": (0,)}),
+        ("median_filter", {"size": 5, "axes": (0,), "output": "i4"}),
         ("minimum_filter", {"size": (5, 3), "mode": ("wrap", "constant"), "cval": 50}),
         ("maximum_filter", {"size": (5, 2), "axes": (1, 0), "origin": (2, 0)}),
         ("grey_erosion", {"footprint": FOOTPRINT, "origin": (0, 1)}),
@@ -127,6 +127,9 @@ def test_outside_a_pipeline_a_filter_is_scipys():
         (lambda x: rs.ndimage.uniform_filter(x, 3, origin=2), "from -1 to 1"),
         (lambda x: rs.ndimage.median_filter(x), "size or a footprint"),
         (lambda x: rs.ndimage.convolve(x, [1, 2]), "one axis for each"),
+        (lambda x: rs.ndimage.convolve(x, WEIGHTS, axes=(1, 0)), "rising order"),
+        (lambda x: rs.ndimage.median_filter(x, (3, 5), axes=(1, 0)), "rising order"),
+        (lambda x: rs.ndimage.gaussian_filter(x, x[0, :2]), "one plain value"),
         (lambda x: rs.ndimage.sobel(x, output=x), "give output a dtype"),
     ],
 )

@@ -204,6 +204,7 @@ def test_a_constant_crosses_once_and_a_read_only_one_is_not_copied(device):
         lambda x: 1 if x > 0 else 2,
         lambda x: float(x),
         lambda x: x[[0, 1]],
+        lambda x: x.__imatmul__(x),
         lambda x: x.sum(where=x > 1),
         lambda x: np.where(x > 1),
         lambda x: x + "1",

@@ -168,3 +168,11 @@ def test_a_histogram_leaves_out_nans_or_refuses_them_as_numpy_does(chunked):
     check(lambda x: np.histogram(x, 2, (0, 4)), x, chunk_bytes=16, **chunked)
     with pytest.raises(ValueError, match="not finite"), warnings.catch_warnings(action="ignore"):
         rs.pipeline(np.histogram, chunk_bytes=16, **chunked)(x)
+
+
+def test_a_histogram_of_nothing_has_numpys_range(chunked):
+    nothing = rs.kernel(lambda x: x[x < 0], split=0, returns=rs.Spec(None, "f4"))
+    work = lambda x: np.histogram(nothing(x), np.array(4))  # noqa: E731
+    assert_same(rs.pipeline(work, chunk_bytes=16, **chunked)(numbers(9)), work(numbers(9)))
+    with pytest.raises(rs.PlanError, match="plain whole number"):
+        rs.pipeline(lambda x: np.histogram(x, x.argmax())).plan(numbers(9))

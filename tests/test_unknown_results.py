@@ -1,5 +1,6 @@
 """An uncut kernel without `returns` may return anything: the rest is planned again."""
 
+import collections
 import types
 
 import numpy as np
@@ -8,6 +9,7 @@ import scipy.sparse
 
 import residency as rs
 from residency.devices.simulated import SimulatedDevice
+from residency.graph.recording import Recording
 from residency.runtime.station import Station
 from tests.helpers import STRATEGIES, add_one, along_rows, check, double, moved, numbers
 
@@ -143,3 +145,40 @@ def test_a_guess_alone_never_refuses_a_run():
     first_ten, ordered = rs.kernel(lambda x: x[:10], where="cpu"), rs.kernel(np.sort)
     small = Station(SimulatedDevice(capacity=2**12))
     check(lambda x: ordered(first_ten(x)), numbers(2**12), strategy="streamed", device=small)
+
+
+def test_an_array_is_unpacked_into_its_rows(options):
+    ends = rs.kernel(lambda x: np.stack([x.min(), x.max()]))
+
+    def work(x):
+        low, high = ends(x)
+        return (x - low) * high
+
+    check(work, numbers(9, 4), **options)
+
+
+def test_a_loop_learns_from_its_first_wrong_guess(monkeypatch):
+    revisions, revised = [], Recording.revised
+    monkeypatch.setattr(Recording, "revised", lambda *args: revisions.append(1) or revised(*args))
+    top = rs.kernel(lambda x: x.max())
+
+    def loop(x):
+        for _ in range(20):
+            x = top(x) - x
+        return x
+
+    check(loop, numbers(9, 4))
+    assert len(revisions) == 1
+
+
+def test_a_masked_result_does_not_alias_the_input():
+    x = numbers(9)
+    assert not np.shares_memory(rs.pipeline(rs.kernel(np.ma.array, where="cpu"))(x), x)
+
+
+def test_a_named_tuples_fields_need_a_declaration():
+    Pair = collections.namedtuple("Pair", "low high")
+    with pytest.raises(rs.TraceError, match="named tuple of Specs"):
+        rs.pipeline(lambda x: rs.kernel(lambda x: Pair(x, -x))(x).high)(numbers(9))
+    declared = rs.kernel(lambda x: Pair(x, -x), returns=lambda x: Pair(x, x))
+    check(lambda x: declared(x).high, numbers(9))

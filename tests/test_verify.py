@@ -5,6 +5,8 @@ import pytest
 import scipy.sparse
 
 import residency as rs
+from residency.devices.simulated import SimulatedDevice
+from residency.runtime.station import Station
 from tests.helpers import add_one, along_rows, notes, numbers
 from tests.random_chains import random_chain
 
@@ -145,3 +147,40 @@ def test_a_library_for_the_host_is_told_about_where(library, device):
     assert 'where="cpu"' in notes(caught.value)
     with pytest.raises(rs.VerificationError, match='where="cpu"'):
         pipeline.verify(numbers(5, 5))
+
+
+def test_an_input_larger_than_the_device_is_checked_in_chunks_that_fit():
+    small = Station(SimulatedDevice(capacity=30_000))
+    assert rs.pipeline(add_one, device=small).verify(numbers(200, 200)) is None
+    with pytest.raises(rs.VerificationError, match="on the GPU, in chunks"):
+        rs.pipeline(rs.kernel(centre, split=1).gpu(np.flip), device=small).verify(numbers(200, 200))
+
+
+def test_rounding_around_zero_raises_no_alarm(verify):
+    smear = rs.kernel(lambda x: np.fft.irfft(np.fft.rfft(x), len(x)), split=0, halo=2, where="cpu")
+    verify(smear, (np.arange(4000) % 500 == 0).astype(float))
+    x = np.random.default_rng(0).standard_normal(100_000, np.float32)
+    assert verify(rs.kernel(total, split=0, reduce=np.add), x - x.mean()) is None
+
+
+@pytest.mark.parametrize("data", [X + 100, X.astype("f2")], ids=["offset", "half precision"])
+def test_the_data_does_not_hide_a_short_halo(data):
+    short = rs.kernel(lambda x: blur(x.astype(np.promote_types(x.dtype, "f4"))), split=0, halo=2)
+    with pytest.raises(rs.VerificationError, match="halo is too short"):
+        rs.pipeline(short).verify(data)
+
+
+@pytest.mark.parametrize("length", [75, 98, 99, 255, 999])
+def test_a_kernel_that_depends_on_its_position_is_caught(length):
+    alternating = rs.kernel(lambda x: x * (-1) ** rs.xp(x).arange(len(x)), split=0)
+    with pytest.raises(rs.VerificationError, match="not independent"):
+        rs.pipeline(alternating).verify(numbers(length))
+
+
+def test_state_and_an_impure_kernels_declaration_are_checked():
+    kept = np.zeros_like(X)
+    accumulate = rs.kernel(lambda x: np.add(kept, x, out=kept), where="cpu")
+    with pytest.raises(rs.VerificationError, match="keeps state"):
+        rs.pipeline(accumulate).verify(X)
+    with pytest.raises(rs.VerificationError, match="the plan expects"):
+        rs.pipeline(rs.kernel(total, pure=False, returns=lambda x: x)).verify(X)

@@ -16,6 +16,7 @@ import residency as rs
 from residency.devices.simulated import RaceError, SimulatedDevice
 from residency.runtime import conveyor, execution, staging
 from residency.runtime.station import Station
+from residency.runtime.threads import Job
 from tests.helpers import TINY, add_one, along_columns, along_rows, check, double, numbers
 
 WAITING = {"wait", "synchronize", "join", "join_all"}
@@ -36,6 +37,17 @@ WAITS = [
 ]
 
 
+class PromptJob(Job):
+    """Its work is over before its thread goes on, unknown to that thread's clock.
+
+    So a race with it is seen whatever the timing.
+    """
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.future.exception()
+
+
 def rebuild(monkeypatch, module, line):
     """Put a copy of the conveyor in place, without the statement at `line` of `module`."""
 
@@ -50,6 +62,7 @@ def rebuild(monkeypatch, module, line):
         tree = Remover().visit(tree) if original is module else tree
         exec(compile(tree, original.__file__, "exec"), vars(copy))
     monkeypatch.setattr(execution, "Conveyor", copy.Conveyor)
+    monkeypatch.setattr(sys.modules[staging.__name__], "Job", PromptJob)
 
 
 def exercise():

@@ -70,11 +70,13 @@ class CudaDevice:
             self.compute.wait(cuda.get_current_stream().record(cuda.Event(disable_timing=True)))
         return _CudaSession(cuda, self.compute.native, self._plans, meter)
 
-    def spare_bytes(self) -> int:
+    def spare_bytes(self, wanted: int) -> int:
         with self._cupy.cuda.Device(self._index):
             pool = pool_of(self._cupy.cuda.get_allocator())
-            free = self._runtime.memGetInfo()[0] + (pool.free_bytes() if pool else 0)
-        return int(free * _MOST)
+            cached: int = pool.free_bytes() if pool else 0
+            if cached >= wanted:  # Asking the driver is slow.
+                return cached
+            return int((self._runtime.memGetInfo()[0] + cached) * _MOST)
 
     def bind_thread(self) -> None:
         self._runtime.setDevice(self._index)

@@ -128,8 +128,11 @@ class Device(Protocol):
     def session(self, meter: Meter) -> Session:
         """Start a run. Called on the caller's thread, whose pending work the run will follow."""
 
-    def spare_bytes(self) -> int:
-        """Most of the memory that is free now. Called on the caller's thread."""
+    def spare_bytes(self, wanted: int) -> int:
+        """Most of the memory that is free, or any figure from `wanted` up if there is so much.
+
+        Called on the caller's thread.
+        """
 
     def bind_thread(self) -> None:
         """Prepare a new thread to use this device."""

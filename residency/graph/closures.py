@@ -1,15 +1,19 @@
 """Holding a function to the values that its closure has now.
 
 Kernels run after the pipeline's function has returned. By then a loop variable that a kernel
-closes over has moved on, and every call would see its last value.
+closes over has moved on, and every call would see its last value. Globals and objects' attributes
+cannot be held in that way, so changing one after a kernel's call is refused.
 """
 
 import contextlib
 import dis
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Number
 from typing import Any
+
+from residency.core.errors import TraceError
 
 
 def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,3 +36,57 @@ def _assigned(code: types.CodeType) -> frozenset[str]:
     own = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
     inner = (_assigned(const) for const in code.co_consts if isinstance(const, types.CodeType))
     return frozenset(own.union(*inner))
+
+
+@functools.lru_cache(maxsize=1024)
+def _only_read(code: types.CodeType) -> frozenset[str]:
+    """The globals and attributes that code names and never assigns, as a counter of calls would."""
+    stores = ("STORE_GLOBAL", "STORE_ATTR")
+    assigned = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
+    return frozenset(code.co_names) - assigned
+
+
+class Witness:
+    """Remembers the globals and attributes that kernels could see when they were called."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[int, str], tuple[str, dict[str, Any], Any]] = {}
+
+    @contextlib.contextmanager
+    def calling(
+        self, kernel: str, fn: Callable[..., Any], arguments: Iterable[Any]
+    ) -> Iterator[None]:
+        """Record a kernel's call. What changes inside the block is the doing of its sample."""
+        self.check()
+        yield
+        self._seen = {k: (by, scope, scope.get(k[1])) for k, (by, scope, _) in self._seen.items()}
+        self._note_all(kernel, fn, arguments)
+
+    def _note_all(self, kernel: str, fn: Callable[..., Any], arguments: Iterable[Any]) -> None:
+        function = getattr(fn, "__func__", fn)
+        if not isinstance(function, types.FunctionType):
+            return
+        names = _only_read(function.__code__)
+        holders = [*arguments, getattr(fn, "__self__", None), *map(function.__globals__.get, names)]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                holders.append(cell.cell_contents)
+        self._note(kernel, function.__globals__, names)
+        for holder in holders:
+            if type(attributes := getattr(holder, "__dict__", None)) is dict:
+                self._note(kernel, attributes, names)
+
+    def check(self) -> None:
+        for (_, name), (kernel, scope, then) in self._seen.items():
+            now = scope.get(name)
+            if now is not then and not (isinstance(now, Number | str) and repr(now) == repr(then)):
+                raise TraceError(
+                    f"The pipeline changes {name} after calling {kernel}, which reads it. Kernels "
+                    "run once the pipeline's function has returned, so every call would see the "
+                    f"last value.\nPass {name} to the kernel as an argument."
+                )
+
+    def _note(self, kernel: str, scope: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if name in scope:
+                self._seen.setdefault((id(scope), name), (kernel, scope, scope[name]))

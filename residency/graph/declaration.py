@@ -14,7 +14,7 @@ import numpy as np
 
 from residency.core.costs import Side
 from residency.core.errors import KernelError, OptionError, PlanError
-from residency.core.spec import Spec, gpu_holds, is_ragged
+from residency.core.spec import Spec, gpu_holds, is_ragged, resized
 from residency.core.trees import map_leaves
 from residency.graph.calls import Arguments, Body, Description, Memory, Returns, values_in
 from residency.graph.closures import as_of_now
@@ -22,7 +22,15 @@ from residency.graph.context import user_line
 from residency.graph.nodes import Cut, Traits, Value
 from residency.graph.options import Checked
 from residency.graph.samples import Samples, as_tuple, shaped_like
-from residency.graph.splits import Axis, Follows, joined_cuts, locate, merged_cuts, placed_cuts
+from residency.graph.splits import (
+    Axis,
+    Follows,
+    fitting_places,
+    joined_cuts,
+    locate,
+    merged_cuts,
+    placed_cuts,
+)
 
 
 class Declaration:
@@ -107,6 +115,25 @@ class Declaration:
             described = self._sampled(described, axes, samples)
         return self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
 
+    def _places(
+        self, arguments: Arguments, axes: list[Axis], specs: Sequence[Spec]
+    ) -> tuple[tuple[int, ...], ...]:
+        """Each axis's place in the results. If lengths coincide, `returns` is tried on others."""
+        lengths = [axis.length for axis in axes]
+        if self.options.varies("returns") and any(
+            len(fitting_places(s, axes, lengths)) > 1 for s in specs
+        ):
+            lengths = [axis.length + (1 + at) * axis.reach.take for at, axis in enumerate(axes)]
+            values = list(arguments.values)
+            for axis, length in zip(axes, lengths, strict=True):
+                pairs = zip(values, axis.inputs, strict=True)
+                values = [replace(v, spec=resized(v.spec, at, length)) for v, at in pairs]
+            longer = arguments.call(lambda *args, **kwargs: Arguments(args, kwargs), values)
+            specs = as_tuple(
+                self.options.value("returns", lambda: self._parameters_as_specs(longer))
+            )
+        return locate(self.name, specs, axes, lengths)
+
     def _declared(self, described: Description, axes: list[Axis], returns: Returns) -> Description:
         specs, cuts = as_tuple(returns), tuple[Cut, ...]()
         loose = any(map(is_ragged, specs))
@@ -115,7 +142,7 @@ class Declaration:
         elif loose:
             cuts = joined_cuts(self.name, axes, specs)
         else:
-            places = locate(self.name, specs, axes, [axis.length for axis in axes])
+            places = self._places(described.body.arguments, axes, specs)
             cuts = placed_cuts(axes, places, specs)
         traits = replace(described.traits, cuts=cuts, loose=loose)
         if self.takes_samples:
@@ -188,7 +215,7 @@ class Declaration:
     def _parameters_as_specs(self, arguments: Arguments) -> dict[str, Any]:
         bound = self.bind(*arguments.args, **arguments.kwargs)
         bound.apply_defaults()
-        named = dict(bound.arguments)
+        named = {**arguments.kwargs, **bound.arguments}  # Some may have gone into **kwargs.
         return dict(map_leaves(lambda leaf: leaf.spec if isinstance(leaf, Value) else leaf, named))
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self, Unpack, overload
 
 from residency.core.errors import OptionError, choices
+from residency.core.trees import leaves
 from residency.graph.context import active
 from residency.graph.declaration import Declaration
 from residency.graph.options import KernelOptions
@@ -68,7 +69,8 @@ class Kernel:
         if tracer is None:
             return declaration.fn(*args, **kwargs)
         kwargs = declaration.with_array_defaults(args, kwargs)
-        return tracer.call(declaration.as_of_now(), args, kwargs)
+        with tracer.witness.calling(declaration.name, declaration.fn, leaves((args, kwargs))):
+            return tracer.call(declaration.as_of_now(), args, kwargs)
 
     def gpu(self, body: Callable[..., Any]) -> Self:
         """Add a second body, with the same parameters, that runs in its place on the GPU."""

@@ -80,7 +80,7 @@ class Checked:
         if option not in self._reads:
             return self._fixed.get(option)
         known = parameters()
-        named = {name: known[name] for name in self._reads[option]}
+        named = {name: known[name] for name in self._reads[option] if name in known}
         return self._readers[option](self._given[option](**named))
 
     def with_reach(
@@ -90,6 +90,10 @@ class Checked:
         if not (self.has("halo") or self.has("stride")):
             return axes
         halos, strides, wraps = (self.value(o, parameters) for o in ("halo", "stride", "periodic"))
+        for number in () if isinstance(wraps, bool) or not axes else wraps or ():
+            if not -axes[0].rank <= number < axes[0].rank:
+                fault = f"is periodic along axis {number}, and its arguments have {axes[0].rank}"
+                self._refuse(fault, "Axes count from 0. Give one that exists, or True.")
         reaching = []
         for axis in axes:
             before, after = (0, 0) if halos is None else self._on(axis, "halo", halos)
@@ -181,7 +185,7 @@ class Checked:
         if isinstance(given, Spec):
             return given
         if isinstance(given, tuple | list) and {type(spec) for spec in given} == {Spec}:
-            return tuple(given)
+            return given if isinstance(given, tuple) else tuple(given)
         raise OptionError(
             f"{self.name}'s returns is {given!r}.\n"
             "Give an rs.Spec(shape, dtype), a tuple of them, or a function that gives either."
@@ -208,6 +212,8 @@ class Checked:
 
     def _read_by(self, option: str) -> list[str]:
         """The kernel's parameters that an option's function names. Its others need defaults."""
+        if any(each.kind is each.VAR_KEYWORD for each in self.signature.parameters.values()):
+            return list(signature_of(self._given[option]).parameters)
         names = [
             name
             for name, parameter in signature_of(self._given[option]).parameters.items()

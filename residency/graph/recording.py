@@ -69,6 +69,8 @@ class Recording:
         self._constants: dict[int, tuple[object, HostArray, Value]] = {}
         self._names: Counter[str] = Counter()
         self._is_revision = False
+        #: The array that a kernel really returned for some specs: the best guess for its next call.
+        self._precedents: dict[object, Spec] = {}
 
     def add_input(self, name: str, array: HostArray | Spec) -> Value:
         value = Value((-1, len(self.inputs)), name, Spec.of(array))
@@ -207,9 +209,14 @@ class Recording:
         returns: Any = described.returns
         if call.fact is not None:
             returns = call.fact.returned
+            if isinstance(returns, Spec):
+                self._precedents[_likeness(call)] = returns
         elif returns is None:
             like_input = inputs and described.body.merge is None
             returns = inputs[0].spec if like_input else Spec((), np.float64)
+            returns = (
+                self._precedents.get(_likeness(call), returns) if self._precedents else returns
+            )
             returns = returns if call.unpacked is None else (returns,) * call.unpacked
             traits = _for_outputs(replace(traits, guessed=True), call.unpacked or 1)
         if call.fact is None and (traits.guessed or described.body.declared):
@@ -252,6 +259,11 @@ class Recording:
             held = snapshot(array)
             known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
         return known[2]
+
+
+def _likeness(call: _Call) -> object:
+    specs = tuple(value.spec for value in call.arguments.values)
+    return call.callee.is_kernel and call.callee.label(call.arguments), call.source, specs
 
 
 def _for_outputs(traits: Traits, count: int) -> Traits:

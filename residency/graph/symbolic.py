@@ -15,6 +15,7 @@ from residency.core.errors import TraceError
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.graph.calls import Callee
+from residency.graph.closures import Witness
 from residency.graph.context import IN_KERNEL, active, user_line
 from residency.graph.nodes import Operation, Value
 from residency.graph.operations import elementwise, functions
@@ -41,6 +42,7 @@ class Tracer:
 
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
+        self.witness = Witness()
         self.finished = False
 
     def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -122,7 +124,7 @@ class Symbol:
             return self
         return self._tracer.call(elementwise.cast_to(Spec((), dtype).dtype), [self], {})
 
-    def copy(self) -> Symbol:
+    def copy(self, order: str = "C") -> Symbol:
         return Symbol(self._tracer, self._tracer.value_of(self))
 
     def transpose(self, *axes: Any) -> Any:
@@ -164,7 +166,14 @@ class Symbol:
         self._refuse("Conversion to a NumPy array", "the_function(x)")
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or not hasattr(np.ndarray, name):
+        if name.startswith("_"):
+            raise AttributeError(f"A symbolic value has no attribute {name!r}.")
+        if not hasattr(np.ndarray, name):
+            if culprit := self._tracer.recording.guess_behind(self._value, "dtype"):
+                raise _MissingAttributeError(
+                    f".{name} is not known until {culprit.name} has run ({culprit.source}).\n"
+                    "Unpack or index its result, or declare returns= with a named tuple of Specs."
+                )
             raise AttributeError(f"A symbolic value has no attribute {name!r}.")
         use = f"x.{name}(...)" if callable(getattr(np.ndarray, name)) else f"x.{name}"
         self._refuse(f".{name}", use, _MissingAttributeError)
@@ -276,6 +285,7 @@ def _add_special_methods() -> None:
     methods["index"] = _refusal("Use as an integer", "int(x)")
     methods["bool"] = _refusal("A truth test (if, while, and, or)", "a if x else b")
     methods["setitem"] = _refusal("Assignment to an index", "changed_copy_of(x)")
+    methods["imatmul"] = _refusal("@= (write x = x @ y)", "x @ y")
     methods |= {"matmul": _forward(MATMUL), "rmatmul": _reflected(MATMUL)}
     for stem, method in methods.items():
         setattr(Symbol, f"__{stem}__", method)

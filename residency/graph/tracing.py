@@ -59,6 +59,7 @@ def trace(
     context.run(active.set, tracer)
     try:
         recording.finish(map_named_leaves(returned, "result", context.run(fn, *args, **kwargs)))
+        tracer.witness.check()
     finally:
         tracer.finished = True
     return recording

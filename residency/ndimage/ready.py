@@ -13,10 +13,17 @@ from residency.core.namespaces import is_cupy, scipy
 from residency.core.spec import Spec
 from residency.graph.kernel import Kernel
 from residency.ndimage import separable, windowed
-from residency.ndimage.arguments import WRAPPING, Given, axes_of, by_axis, modes_of, output_dtype
+from residency.ndimage.arguments import (
+    WRAPPING,
+    Given,
+    axes_of,
+    by_axis,
+    delivered,
+    modes_of,
+    output_dtype,
+)
 
-_SHAPES = ("weights", "footprint", "structure")
-_ARRAYS = ("input", "mask", "output", *_SHAPES)
+_ARRAYS = ("input", "mask", "output", "weights", "footprint", "structure")
 
 
 class Filter(Kernel):
@@ -34,7 +41,7 @@ class Filter(Kernel):
             fn,
             {
                 "split": True,
-                "whole": [name for name in _SHAPES if name in signature.parameters],
+                "whole": [name for name in signature.parameters if name not in ("input", "mask")],
                 "halo": option(_halos),
                 "periodic": option(_wrapping_axes),
                 "returns": option(_returns),
@@ -58,6 +65,10 @@ def run(name: str, given: Given) -> Any:
         return (separable if name in separable.FILTERS else windowed).on_gpu(name, given)
     # Older releases of SciPy lack some of the arguments that default to None.
     passed = {key: value for key, value in given.items() if value is not None}
+    if name == "median_filter" and "output" in passed:  # SciPy overruns an output of another dtype.
+        del passed["output"]
+        median = scipy(x).ndimage.median_filter(**passed)
+        return delivered(median.astype(output_dtype(name, given), copy=False), given)
     return getattr(scipy(x).ndimage, name)(**passed)
 
 

@@ -20,6 +20,14 @@ _SHAPES = ("weights", "structure", "footprint")
 def sizes_of(name: str, given: Given) -> dict[int, int]:
     """The footprint's length along each filtered axis."""
     axes = axes_of(given)
+    has_shape = any(given.get(each) is not None for each in _SHAPES)
+    by_axes = any(isinstance(given.get(each), tuple | list) for each in ("size", "origin"))
+    is_separable = not (has_shape or name.startswith(("median", "binary")))
+    if list(axes) != sorted(axes) and (has_shape or by_axes) and not is_separable:
+        raise OptionError(
+            f"{name} has axes={given['axes']}. SciPy pairs a footprint, a size and an origin with "
+            "such axes in differing ways.\nGive the axes in rising order."
+        )
     for parameter in (each for each in _SHAPES if given.get(each) is not None):
         shape = given[parameter].shape
         if len(shape) != len(axes):
@@ -27,14 +35,12 @@ def sizes_of(name: str, given: Given) -> dict[int, int]:
                 f"{name} filters {len(axes)} axes, and its {parameter} has shape {shape}.\n"
                 "Give it one axis for each, or choose the axes with axes=."
             )
-        # SciPy lays a footprint along the axes in rising order, whatever their order in `axes`.
-        return dict(zip(sorted(axes), shape, strict=True))
+        return dict(zip(axes, shape, strict=True))
     if name.startswith("binary"):
         return dict.fromkeys(axes, 3)
     if given["size"] is None:
         raise OptionError(f"{name} needs a size or a footprint.\nGive one, as in size=3.")
-    sizes = by_axis(given, "size")
-    return dict(zip(sorted(axes), sizes.values(), strict=True)) if "median" in name else sizes
+    return by_axis(given, "size")
 
 
 def on_gpu(name: str, given: Given) -> Any:

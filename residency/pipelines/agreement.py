@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -17,6 +17,7 @@ from residency.core.trees import named_leaves
 from residency.core.units import MIB
 from residency.graph.inputs import is_plain_array
 
+_ULPS = 8
 _COMPARED_AT_ONCE = 4 * MIB
 #: The share of elements that a different rounding may push over a threshold or a cast's edge.
 _STRAYS = 1e-4
@@ -26,14 +27,17 @@ _STRAY_CAUSES = "Rounding at a threshold can explain so few, and so can a wrong 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
     relative: float
+    """Of each value."""
     absolute: float | None = None
     """By default `relative` times the typical value, which is what cancellation leaves."""
+    inexact_only: bool = True
+    """Whether integers must still be equal."""
 
     @classmethod
-    def of(cls, dtypes: Iterable[np.dtype[Any]], digits: float = 0.5) -> Tolerance:
-        """A share of the digits of the coarsest float type that the work passes through."""
+    def of(cls, dtypes: Iterable[np.dtype[Any]]) -> Tolerance:
+        """Half the digits of the coarsest float type that the work passes through."""
         epsilons = [float(np.finfo(dtype).eps) for dtype in dtypes if dtype.kind in "fc"]
-        return cls(max(epsilons, default=0.0) ** digits)
+        return cls(max(epsilons, default=0.0) ** 0.5)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +54,11 @@ def check_agreement(
     """Raise unless two strategies agree. Gives a remark on anything short of full agreement."""
     prefix = f'Strategies "{names[0]}" and "{names[1]}"'
     remarks = []
-    for difference in _compared(expected, found, tolerance, at_least_rounding=True):
+
+    def at_least_rounding(array: HostArray) -> Tolerance:
+        return Tolerance(max(tolerance.relative, Tolerance.of([array.dtype]).relative))
+
+    for difference in _compared(expected, found, at_least_rounding):
         # A few wrong floats on the same sides are what a wrong split leaves at chunk borders.
         excusable = tolerance.relative and not (same_sides and difference.inexact)
         if difference.share is None:
@@ -62,13 +70,39 @@ def check_agreement(
     return remarks
 
 
-def disagreement(expected: Any, found: Any, tolerance: Tolerance) -> str:
+def disagreement(expected: Any, found: Any, tolerance: Callable[[HostArray], Tolerance]) -> str:
     """The first difference between two results, however few elements it concerns."""
     return next((each.text for each in _compared(expected, found, tolerance) if each.share), "")
 
 
+def rounding_of(expected: HostArray, epsilon: float, scale: float, *, reordered: bool) -> Tolerance:
+    """What rounding can do to one kernel's result. `scale` is its largest partial result, if any.
+
+    The same arithmetic on chunks may move a value by a few units in the last place of the largest,
+    as an FFT does. A large offset buys no more, or it would hide a short halo. Another order of
+    sums, or another library, may cost half the digits.
+    """
+    if expected.dtype.kind not in "fc":
+        return Tolerance(0.0)
+    epsilon = max(epsilon, float(np.finfo(expected.dtype).eps))
+    some = expected.reshape(-1)[:: max(1, expected.size // 4099)]
+    some = some[np.isfinite(some)].astype(np.promote_types(some.dtype, np.float64))
+    with np.errstate(all="ignore"):
+        typical = (
+            float(np.median(abs(some - (0 if reordered else some.mean())))) if some.size else 0.0
+        )
+    share = epsilon ** (0.5 if reordered else 0.7)
+    floor = _ULPS * epsilon * (largest(expected) + _ULPS * scale)
+    return Tolerance(share if reordered else 0.0, floor + share * typical)
+
+
+def largest(array: Any) -> float:
+    """The largest finite magnitude in an array of either side."""
+    return float(np.where(np.isfinite(array), abs(array), 0).max()) if array.size else 0.0
+
+
 def _compared(
-    expected: Any, found: Any, tolerance: Tolerance, *, at_least_rounding: bool = False
+    expected: Any, found: Any, tolerance: Callable[[HostArray], Tolerance]
 ) -> Iterator[_Difference]:
     ours, theirs = (dict(named_leaves("result", result)) for result in (expected, found))
     if set(ours) != set(theirs):
@@ -88,9 +122,7 @@ def _compared(
         if (left.shape, left.dtype) != (right.shape, right.dtype):
             yield _Difference(f"{name} is {Spec.of(left)} against {Spec.of(right)}")
             continue
-        own = Tolerance.of([left.dtype])
-        coarser = at_least_rounding and own.relative > tolerance.relative
-        strays, example = _differences(left, right, own if coarser else tolerance)
+        strays, example = _differences(left, right, tolerance(left))
         if strays:
             text = f"{strays:,} of {left.size:,} elements of {name} differ ({example})"
             yield _Difference(text, strays / left.size, left.dtype.kind in "fc")
@@ -109,7 +141,7 @@ def _differences(left: HostArray, right: HostArray, tolerance: Tolerance) -> tup
         if differs.any():
             differs &= ~(np.isnan(a) & np.isnan(b))
         # Integers must be equal, unless the caller has set a tolerance.
-        if differs.any() and a.dtype.kind in ("fc" if tolerance.absolute is None else "iufc"):
+        if differs.any() and a.dtype.kind in ("fc" if tolerance.inexact_only else "iufc"):
             differs &= ~_close(a, b, tolerance)
         if differs.any():
             count += int(np.count_nonzero(differs))
@@ -124,8 +156,8 @@ def _close(a: HostArray, b: HostArray, tolerance: Tolerance) -> HostArray:
         absolute = tolerance.absolute
         if absolute is None:
             finite = np.abs(a[np.isfinite(a)][:: max(1, a.size // 1024)])
-            finite = finite[finite > 0]
             absolute = tolerance.relative * float(np.median(finite)) if finite.size else 0.0
+            absolute += _ULPS * float(np.finfo(a.dtype).eps) * largest(a)
         close: HostArray = np.abs(a - b) <= tolerance.relative * np.abs(a) + absolute
     return close & np.isfinite(a)
 

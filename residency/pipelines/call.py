@@ -114,10 +114,10 @@ class Call:
                 remaining = execution.remaining(recording, graph)
                 request, schedule = self._prepare(recording, remaining, setbacks, execution)
                 account = schedule if account is None else joined(account, ran, schedule)
-                progress = execution.run(remaining, schedule)
+                progress = execution.run(remaining, schedule, request.limit)
                 if progress.exhausted:
                     setbacks = _retreat(*progress.exhausted, execution, remaining, request)
-                elif not progress.facts:
+                elif not (progress.facts or progress.unfit):
                     break
                 ran += [stage for _, stage in sorted(progress.stages.items())]
                 recording = recording.revised(progress.facts) if progress.facts else recording
@@ -152,7 +152,8 @@ class Call:
         if informed != request:
             request, schedule = informed, plan(graph, informed)
         if station is not None:
-            free = station.device.spare_bytes() + (execution.meter.held_bytes if execution else 0)
+            held = execution.meter.held_bytes if execution else 0
+            free = held + station.device.spare_bytes(schedule.peak_device_bytes - held)
             if schedule.peak_device_bytes > free:
                 request = replace(request, free_bytes=free)
                 schedule = plan(graph, request)
@@ -184,7 +185,7 @@ def _retreat(
     stage: Stage, said: list[str], execution: Execution, graph: Graph, request: Request
 ) -> Setbacks:
     """What to plan with now that a stage has run out of memory, if anything is left to try."""
-    setbacks = after_exhaustion(stage, execution.stored_on_device(graph), request)
+    setbacks = after_exhaustion(graph, stage, execution.stored_on_device(graph), request)
     if setbacks is None:
         error = OutOfMemoryError(
             f"{subject(stage)} ran out of device memory, and {bound(request)}.\n"

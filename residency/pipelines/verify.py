@@ -7,12 +7,12 @@ own: cut along every permitted axis at two uneven sizes, on the CPU and on any d
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
-import copy
-import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,12 @@ from residency.core.errors import (
     InputError,
     KernelError,
     OptionError,
+    OutOfMemoryError,
     PlanError,
     TraceError,
     VerificationError,
 )
+from residency.core.spec import HostArray
 from residency.core.trees import leaves, map_leaves, map_named_leaves, named_leaves
 from residency.graph.calls import Arguments
 from residency.graph.context import IN_KERNEL, active, user_line
@@ -35,18 +37,14 @@ from residency.graph.inputs import is_plain_array, looks_like_array
 from residency.graph.nodes import Cut, Value
 from residency.graph.steps import numbered
 from residency.graph.symbolic import tracer_for
-from residency.pipelines.agreement import Tolerance, disagreement
+from residency.pipelines.agreement import Tolerance, disagreement, rounding_of
 from residency.pipelines.call import Call
+from residency.pipelines.watching import WriteError, watched
+from residency.planner.capacity import CapacityError
 from residency.runtime.registry import machine_for, try_station
 from residency.runtime.sides import normalized
 
-#: The shares of a float's digits that must agree: where the same code should do the same
-#: arithmetic, and where sums run in another order or another library computes.
-_SAME_ARITHMETIC, _OTHER_ARITHMETIC = 0.7, 0.5
-
-
-class _WriteError(Exception):
-    """A kernel changed the parameter that this names."""
+_NO_ROOM = (CapacityError, OutOfMemoryError)
 
 
 def verify(call: Call) -> None:
@@ -80,40 +78,51 @@ class _Verifier:
         sides: list[Side] = [where] if where else ["cpu", "gpu"] if self._has_device else ["cpu"]
         name = f"{numbered(kernel.name, self._names)} ({user_line()})"
         args, kwargs = _as_in_a_run((tuple(args), kwargs), next(self._traced, None))
-        check = _Check(name, _watched(kernel), args, kwargs, self._call)
+        check = _Check(name, kernel, args, kwargs, self._call)
         context = contextvars.copy_context()
         context.run(active.set, None)
         return context.run(check.run, sides)
 
 
-@dataclass(frozen=True)
 class _Check:
-    name: str
-    kernel: Declaration
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    outer: Call
+    """One kernel call."""
+
+    def __init__(
+        self,
+        name: str,
+        kernel: Declaration,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        outer: Call,
+    ) -> None:
+        self.name, self.args, self.kwargs, self.outer = name, args, kwargs, outer
+        self._partials: list[float] = []
+        self.kernel = watched(kernel, self._partials.append)
+        self._arrays = list(filter(looks_like_array, leaves((args, kwargs))))
 
     def run(self, sides: list[Side]) -> Any:
-        try:
-            expected = self._plain() if sides[0] == "cpu" else self._as_call("gpu").run().result
-        except _WriteError as error:
-            raise self._wrote(error, sides[0]) from None
-        arrays = filter(looks_like_array, leaves((self.args, self.kwargs)))
         # Only an uncut kernel can be handed another's sparse matrix or table.
-        if self.kernel.options.pure and all(map(is_plain_array, arrays)):
-            for side in sides:
+        if not all(map(is_plain_array, self._arrays)):
+            return self._plain()
+        if not self.kernel.options.pure:  # Its one call is made as a run would make it.
+            return self._result(sides[-1], None, 0)
+        expected = self._plain() if sides[0] == "cpu" else self._result("gpu", None, 0)
+        for side in sides:
+            with contextlib.suppress(*_NO_ROOM):  # It may fit the device only in chunks.
                 self._compare(expected, side, None, 0, other_side=side != sides[0])
-                for number, cut in enumerate(self._cuts(side)):
-                    for length in _uneven(cut):
-                        self._compare(expected, side, number, length, other_side=side != sides[0])
+            for number, cut in enumerate(self._cuts(side)):
+                for length in _uneven(cut.length):
+                    self._compare_cut(expected, side, number, length, other_side=side != sides[0])
         return expected
 
     def _plain(self) -> Any:
         args, kwargs = _copies((list(self.args), self.kwargs))
         context = contextvars.copy_context()
         context.run(active.set, IN_KERNEL)
-        return context.run(self.kernel.fn, *args, **kwargs)
+        try:
+            return _copies(context.run(self.kernel.fn, *args, **kwargs))
+        except WriteError as error:
+            raise self._wrote(error, "cpu") from None
 
     def _as_call(self, side: Side, forced: tuple[int, int] | None = None) -> Call:
         """The kernel as a pipeline of its own, on whole arrays unless a cut is forced."""
@@ -125,7 +134,7 @@ class _Check:
 
         options = replace(
             self.outer.options,
-            strategy="cpu" if side == "cpu" else "streamed",
+            strategy="cpu" if side == "cpu" else "streamed" if forced else "resident",
             chunk_bytes=None if forced else 2**62,
             memory_limit=None,
         )
@@ -137,55 +146,77 @@ class _Check:
         (operation,) = self._as_call(side).trace(fresh=False).operations.values()
         return operation.traits.cuts
 
+    def _result(self, side: Side, number: int | None, length: int) -> Any:
+        """The kernel's result, whole or along its cut of this number."""
+        try:
+            return self._as_call(side, None if number is None else (number, length)).run().result
+        except WriteError as error:
+            raise self._wrote(error, side) from None
+        except (*_NO_ROOM, MemoryError, OptionError):
+            raise
+        except Exception as error:
+            text = str(error) if isinstance(error, KernelError | PlanError) else repr(error)
+            notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+            how = _described(side, None if number is None else self._cuts(side)[number], length)
+            raise VerificationError(f"{self.name} fails {how}: {text}{notes}") from error
+
+    def _compare_cut(
+        self, expected: Any, side: Side, number: int, length: int, *, other_side: bool
+    ) -> None:
+        """In chunks of this length, or in shorter ones if the device has no room."""
+        while length > 1:
+            with contextlib.suppress(*_NO_ROOM):
+                return self._compare(expected, side, number, length, other_side=other_side)
+            length //= 2
+        return self._compare(expected, side, number, length, other_side=other_side)
+
     def _compare(
         self, expected: Any, side: Side, number: int | None, length: int, *, other_side: bool
     ) -> None:
+        self._partials.clear()
+        found = self._result(side, number, length)
         cut = None if number is None else self._cuts(side)[number]
-        how = f"on the {side.upper()}, {_described(cut, length)}"
-        try:
-            found = self._as_call(side, None if number is None else (number, length)).run().result
-        except _WriteError as error:
-            raise self._wrote(error, side) from None
-        except (MemoryError, OptionError):
-            raise
-        except Exception as error:
-            if cut is None and isinstance(error, PlanError) and side == "gpu":
-                return  # It fits the device only in chunks.
-            text = str(error) if isinstance(error, KernelError | PlanError) else repr(error)
-            notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-            raise VerificationError(f"{self.name} fails {how}: {text}{notes}") from error
         reordered = other_side or (cut is not None and cut.gather == "merge")
-        arrays = filter(looks_like_array, leaves((self.args, self.kwargs, expected)))
-        digits = _OTHER_ARITHMETIC if reordered else _SAME_ARITHMETIC
-        tolerance = Tolerance.of((array.dtype for array in arrays), digits)
         options = self.outer.options
-        if options.rtol is not None or options.atol is not None:
-            tolerance = Tolerance(options.rtol or 0.0, options.atol or 0.0)
-        if found := disagreement(expected, found, tolerance):
-            raise VerificationError(
-                f"{self.name} differs from its plain function {how}: {found}.\n{_cause(cut)} If "
-                "the difference is only rounding, pass rtol= and atol= to verify."
+
+        def tolerance(array: HostArray) -> Tolerance:
+            if options.rtol is not None or options.atol is not None:
+                return Tolerance(options.rtol or 0.0, options.atol or 0.0, inexact_only=False)
+            # Half precision stores data. A kernel that computes in it also returns it.
+            dtypes = {x.dtype for x in self._arrays if x.dtype.kind in "fc"} - {np.dtype("f2")}
+            epsilon = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0.0)
+            return rounding_of(
+                array, epsilon, max(self._partials, default=0.0), reordered=reordered
             )
 
-    def _wrote(self, error: _WriteError, side: Side) -> VerificationError:
+        if difference := disagreement(expected, found, tolerance):
+            raise VerificationError(
+                f"{self.name} differs from its plain function {_described(side, cut, length)}: "
+                f"{difference}.\n{_cause(cut)} If the difference is only rounding, pass rtol= and "
+                "atol= to verify."
+            )
+
+    def _wrote(self, error: WriteError, side: Side) -> VerificationError:
         return VerificationError(
             f"{self.name} writes to its argument {error} on the {side.upper()}.\n"
             f'Declare it with mutates="{error}", or work on a copy.'
         )
 
 
-def _uneven(cut: Cut) -> Iterator[int]:
-    """Two lengths of chunk that, where the axis allows, do not divide it."""
+def _uneven(total: int) -> Iterator[int]:
+    """Two lengths of chunk that, where the axis allows, share no factor and do not divide it."""
+    previous = 1
     for parts in (2, 5):
-        lengths = range(min(cut.length // parts + 1, cut.length - 1), cut.length)
-        yield next((length for length in lengths if cut.length % length), lengths[0])
+        lengths = range(min(total // parts + 1, total - 1), total)
+        suitable = (n for n in lengths if total % n and math.gcd(n, previous) == 1)
+        yield (previous := next(suitable, lengths[0]))
 
 
-def _described(cut: Cut | None, length: int) -> str:
+def _described(side: Side, cut: Cut | None, length: int) -> str:
     if cut is None:
-        return "on whole arrays"
+        return f"on the {side.upper()}, on whole arrays"
     axis = max(axis for axis in cut.inputs if axis is not None)
-    return f"in chunks of {length} along axis {axis}"
+    return f"on the {side.upper()}, in chunks of {length} along axis {axis}"
 
 
 def _cause(cut: Cut | None) -> str:
@@ -217,40 +248,3 @@ def _as_in_a_run(given: Any, traced: Arguments | None) -> Any:
 
 def _copies(tree: Any) -> Any:
     return map_leaves(lambda x: normalized(x).copy() if is_plain_array(x) else x, tree)
-
-
-def _watched(kernel: Declaration) -> Declaration:
-    """The kernel, with bodies that get writable copies, and raise if they change one unasked."""
-
-    def watching(body: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(body)
-        def watch(*args: Any, **kwargs: Any) -> Any:
-            copied = map_leaves(lambda x: x.copy() if _is_dense(x) else x, (args, kwargs))
-            result = body(*copied[0], **copied[1])
-            before, after = kernel.bind(*args, **kwargs), kernel.bind(*copied[0], **copied[1])
-            for name in (name for name in before.arguments if name not in kernel.options.mutates):
-                pairs = zip(
-                    *(named_leaves(name, each.arguments[name]) for each in (before, after)),
-                    strict=True,
-                )
-                if any(_is_dense(old) and _changed(old, new) for (_, old), (_, new) in pairs):
-                    raise _WriteError(name)
-            return result
-
-        return watch
-
-    watched = copy.copy(kernel)
-    watched.fn = watching(kernel.fn)
-    watched.gpu_fn = watched.fn if kernel.gpu_fn is kernel.fn else watching(kernel.gpu_fn)
-    watched.memory = {}
-    return watched
-
-
-def _is_dense(leaf: Any) -> bool:
-    return looks_like_array(leaf) and hasattr(leaf, "strides")
-
-
-def _changed(before: Any, after: Any) -> bool:
-    if before.shape != after.shape:
-        return True
-    return bool(np.any((before != after) & ((before == before) | (after == after))))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from residency.core.errors import PlanError
 from residency.core.units import format_bytes
-from residency.graph.nodes import Graph, Value
+from residency.graph.nodes import Graph, Operation, Value
 from residency.planner.request import Request, Setbacks
 from residency.planner.routing import evictable
 from residency.planner.schedule import Schedule, Stage
@@ -13,6 +13,10 @@ from residency.planner.schedule import Schedule, Stage
 _MOST_HALVINGS = 12
 #: After this many, the values stored beside the stage are the likelier cause.
 _HALVINGS_BEFORE_EVICTING = 4
+
+
+class CapacityError(PlanError):
+    """A plan does not fit the device's memory."""
 
 
 def too_large(graph: Graph, schedule: Schedule, request: Request) -> list[Stage]:
@@ -31,9 +35,9 @@ def too_large(graph: Graph, schedule: Schedule, request: Request) -> list[Stage]
     return [stage for stage in over if excused.isdisjoint(op.id for op in stage.operations)]
 
 
-def refusal(stages: Sequence[Stage], request: Request) -> PlanError:
+def refusal(stages: Sequence[Stage], request: Request) -> CapacityError:
     stage = max(stages, key=lambda stage: stage.peak_bytes)
-    return PlanError(
+    return CapacityError(
         f"{subject(stage)} needs {format_bytes(stage.peak_bytes)} on the device, and "
         f"{bound(request)}.\n{way_out(stage, request)}"
     )
@@ -73,7 +77,9 @@ def way_out(stage: Stage, request: Request) -> str:
     )
 
 
-def after_exhaustion(stage: Stage, stored: Iterable[Value], request: Request) -> Setbacks | None:
+def after_exhaustion(
+    graph: Graph, stage: Stage, stored: Iterable[Value], request: Request
+) -> Setbacks | None:
     """What to plan with after a stage ran out of memory. None if nothing is left to try."""
     setbacks, operations = request.setbacks, stage.operations
     if not all(op.traits.pure for op in operations):
@@ -81,6 +87,9 @@ def after_exhaustion(stage: Stage, stored: Iterable[Value], request: Request) ->
     own = {op.id for op in operations}
     halvings = len({fewest for number, fewest in setbacks.halved if number in own})
     cut = [op.id for op in operations if op.traits.cuts]
+    # A loop would otherwise run out in the same way on every turn.
+    kernels = {_likeness(op) for op in operations if op.traits.is_kernel}
+    cut += [op.id for op in graph.operations if op.id not in own and _likeness(op) in kernels]
     can_shrink = len(stage.chunks) == 1 or stage.chunks.chunk_length > 1 or stage.depth > 1
     fewest = 2 * len(stage.chunks)
     halves = (
@@ -94,7 +103,26 @@ def after_exhaustion(stage: Stage, stored: Iterable[Value], request: Request) ->
     if not halves or halvings >= _HALVINGS_BEFORE_EVICTING:
         values = {value.id for value in evictable(stage, stored)}
         setbacks = replace(setbacks, evicted=setbacks.evicted | values)
+    if setbacks == request.setbacks:
+        setbacks = _along_other_axes(stage, setbacks)
     if setbacks == request.setbacks and request.strategy == "auto":
         movable = {op.id for op in operations if op.traits.only is None}
         setbacks = replace(setbacks, on_cpu=setbacks.on_cpu | movable)
     return None if setbacks == request.setbacks else setbacks
+
+
+def _likeness(op: Operation) -> object:
+    return op.name.partition("#")[0], op.source, op.traits, tuple(v.spec for v in op.inputs)
+
+
+def _along_other_axes(stage: Stage, setbacks: Setbacks) -> Setbacks:
+    """Rule out the stage's cuts, where an operation has another, and start halving afresh."""
+    tried = {(i.operation.id, i.cut) for i in stage.instructions if i.cut} | setbacks.too_coarse
+    movable = {
+        op.id for op in stage.operations if any((op.id, c) not in tried for c in op.traits.cuts)
+    }
+    ruled_out = {pair for pair in tried if pair[0] in movable} - setbacks.too_coarse
+    if not ruled_out:
+        return setbacks
+    halved = tuple(pair for pair in setbacks.halved if pair[0] not in movable)
+    return replace(setbacks, halved=halved, too_coarse=setbacks.too_coarse | ruled_out)

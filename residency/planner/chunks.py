@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from residency.core.units import MIB
 from residency.graph.nodes import Value
 from residency.planner.grouping import Group
+from residency.planner.peaks import Usage
 from residency.planner.request import Request
 from residency.planner.schedule import Chunking
 
@@ -63,10 +64,8 @@ def preferred_chunks(group: Group, request: Request) -> Chunking:
     return _chunking(length, slices) if largest else Chunking()
 
 
-def fitted(
-    group: Group, request: Request, usage: Callable[[Chunking, int], tuple[int, int]]
-) -> Fit:
-    """The longest chunks that fit. `usage` gives stored and working bytes at a depth."""
+def fitted(group: Group, request: Request, usage_in: Callable[[Chunking], Usage]) -> Fit:
+    """The longest chunks that fit."""
     preferred, limit = preferred_chunks(group, request), request.limit
     limit = sys.maxsize if limit is None else limit
     own = {op.id for op in group.operations}
@@ -81,8 +80,9 @@ def fitted(
         last = slices <= shortest or request.forced is not None
         as_asked = last or (chunks == preferred and request.chunk_bytes is not None)
         depths = (deepest, (deepest + _OVERLAPPING) // 2, _OVERLAPPING, *([2, 1] * as_asked))
+        usage = usage_in(chunks)
         for depth in dict.fromkeys(min(depth, deepest, len(chunks)) for depth in depths):
-            stored, working = usage(chunks, depth)
+            stored, working = usage.stored, usage.working(depth)
             least = min(least, stored + working)
             if stored + working / (1 if as_asked else _FILLED) <= limit:
                 roomy = (chunks == preferred and depth > 1) or len(chunks) == 1

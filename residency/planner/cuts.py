@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from residency.core.costs import Side
 from residency.core.units import MIB
-from residency.graph.nodes import Cut, Operation
+from residency.graph.nodes import Cut, Operation, Scratch
+from residency.planner.request import Request
 
 _HANDY_SLICE = 32 * MIB
 _LARGEST_SLICE = 256 * MIB
@@ -20,16 +21,27 @@ _SLICES_AT_ONCE = 8
 
 
 def choose_cuts(
-    operations: Sequence[Operation], sides: Mapping[int, Side], limit: int | None
+    operations: Sequence[Operation],
+    sides: Mapping[int, Side],
+    request: Request,
+    *,
+    avoid_merges: bool = False,
 ) -> dict[int, Cut]:
     """A cut for each operation that permits one, by id."""
     options: dict[int, list[Cut]] = {}
+    scratch = dict(request.scratch)
     for operation in operations:
-        cuts = _by_preference(operation, limit if sides[operation.id] == "gpu" else None)
+        cuts = [
+            c for c in operation.traits.cuts if (operation.id, c) not in request.setbacks.too_coarse
+        ]
+        limit = request.limit if sides[operation.id] == "gpu" else None
+        cuts = _by_preference(operation, cuts, limit, scratch.get(operation.id, Scratch()))
+        if avoid_merges:
+            cuts = [cut for cut in cuts if cut.gather != "merge"] or cuts
         largest_first = sorted(enumerate(operation.inputs), key=lambda item: -item[1].spec.nbytes)
         for position, value in largest_first:
             maker, place = value.id
-            if not cuts or cuts[0].inputs[position] is None:
+            if not cuts or (cuts[0].inputs[position] is None and not avoid_merges):
                 continue  # A broadcast input has no say: it would drag the rest to an inner axis.
             if sides.get(maker) == sides[operation.id]:
                 offered = {cut.outputs[place] for cut in options[maker] if cut.gather == "place"}
@@ -49,11 +61,12 @@ def choose_cuts(
     return chosen
 
 
-def _by_preference(operation: Operation, limit: int | None) -> list[Cut]:
+def _by_preference(
+    operation: Operation, cuts: list[Cut], limit: int | None, scratch: Scratch
+) -> list[Cut]:
     """Outermost first, but axes whose slices are too large or too few to overlap come last."""
-    cuts = operation.traits.cuts
     if len(cuts) < 2:
-        return list(cuts)
+        return cuts
     sizes = [value.spec.nbytes for value in (*operation.inputs, *operation.outputs)]
     held: dict[Cut, int] = {}
     coarseness: dict[Cut, int] = {}
@@ -62,7 +75,8 @@ def _by_preference(operation: Operation, limit: int | None) -> list[Cut]:
         slice_bytes = max(size for size, axis in pairs if axis is not None) // cut.length
         held[cut] = sum(size for size, axis in pairs if axis is None)
         if limit is not None:
-            held[cut] += slice_bytes * min(1 + cut.reach.halo, cut.length) * _SLICES_AT_ONCE
+            copies = _SLICES_AT_ONCE + round(scratch.per_input + scratch.lasting)
+            held[cut] += slice_bytes * min(1 + cut.reach.halo, cut.length) * copies
         handy = _LARGEST_SLICE if cut.length >= _ENOUGH_SLICES else _HANDY_SLICE
         coarseness[cut] = 0 if slice_bytes <= handy else slice_bytes
     bearable = max(_HANDY_SLICE, max(sizes) // 2) if limit is None else limit // 2

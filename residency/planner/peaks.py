@@ -4,18 +4,42 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from residency.core.units import rounded_up
-from residency.graph.nodes import Scratch
+from residency.graph.nodes import Scratch, Value
 from residency.planner.schedule import Access, Instruction, Stage
 from residency.planner.windows import Layout, probes
 
 
-def working_bytes(stage: Stage, measured: Mapping[int, Scratch], granule: int) -> int:
-    """What the stage holds besides the whole arrays that are stored while it runs."""
-    peak = _Peak(stage, measured, granule)
-    layouts = probes(stage)
-    return peak.rings(layouts) + max(map(peak.during, layouts)) + peak.lasting(layouts)
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A stage's device bytes."""
+
+    stored: int
+    """The whole arrays that are on the device while it runs."""
+    computing: int
+    in_flight: int
+    """For each further chunk that is on its way up or down."""
+
+    def working(self, depth: int) -> int:
+        return self.computing + (depth - 1) * self.in_flight
+
+
+def usage_of(
+    stage: Stage, stored: Iterable[Value], measured: Mapping[int, Scratch], granule: int
+) -> Usage:
+    """`stored` has the values that are on the device when the stage starts."""
+    whole = [*stored, *(up.access.value for up in stage.uploads if up.access.axis is None)]
+    for access in (access for access in stage.keeps if access.axis is not None):
+        whole += [access.value] * (2 if access in stage.ragged else 1)  # Its pieces, then itself.
+    peak, layouts = _Peak(stage, measured, granule), probes(stage)
+    ring = peak.ring(layouts)
+    return Usage(
+        stored=sum(rounded_up(value.spec.nbytes, granule) for value in whole),
+        computing=ring + max(map(peak.during, layouts)) + peak.lasting(layouts),
+        in_flight=ring + max(map(peak.leaving, layouts)),
+    )
 
 
 class _Peak:
@@ -23,7 +47,7 @@ class _Peak:
         self._stage, self._granule = stage, granule
         self._scratch = [measured.get(op.id, op.traits.scratch) for op in stage.operations]
 
-    def rings(self, layouts: list[Layout]) -> int:
+    def ring(self, layouts: list[Layout]) -> int:
         """The first chunk has nothing carried over, so its whole window must fit a buffer."""
         total = 0
         for access in (up.access for up in self._stage.uploads if up.access.axis is not None):
@@ -35,8 +59,12 @@ class _Peak:
                     held.stop - before.held(access).stop if follows else len(layout.owned(access))
                 )
                 lengths.append(min(fresh, len(held)))
-            total += self._stage.depth * self._nbytes(access, max(lengths))
+            total += self._nbytes(access, max(lengths))
         return total
+
+    def leaving(self, layout: Layout) -> int:
+        accesses = (down.access for down in self._stage.downloads if down.access.axis is not None)
+        return sum(self._nbytes(access, len(layout.held(access))) for access in accesses)
 
     def during(self, layout: Layout) -> int:
         """The most that is held while this chunk is computed."""
@@ -48,13 +76,12 @@ class _Peak:
         streamed = held(up.access for up in stage.uploads)
         # Beside the ring, a window with a halo is assembled, and kept for the next chunk's.
         carried = 0 if stage.plain else sum(streamed.values())
-        leaving = sum(held(down.access for down in stage.downloads).values())
         merged = [
             self._with_scratch(scratch, self._total(i.outputs, 0))
             for i, scratch in zip(stage.instructions, self._scratch, strict=True)
             if i.merges
         ]
-        steady = (stage.depth - 1) * leaving + carried + sum(merged)
+        steady = carried + sum(merged)
 
         live = held(a for a in stage.reads if self._is_copied(a, layout.held(a)))
         level = sum(live.values())
@@ -76,32 +103,22 @@ class _Peak:
         stage, total = self._stage, 0.0
         if any(scratch.lasting for scratch in self._scratch):
             layouts = [*layouts, Layout(stage, len(stage.chunks) - 1)]
-        for position, (instruction, scratch) in enumerate(
-            zip(stage.instructions, self._scratch, strict=True)
-        ):
+        for position, scratch in enumerate(self._scratch):
             if scratch.lasting:
-                scaling = list(
-                    itertools.compress(instruction.inputs, instruction.operation.scaling)
-                )
+                scaling = _scaling(stage.instructions[position])
                 lengths = {len(layout.window(position)) for layout in layouts}
                 total += scratch.lasting * sum(self._total(scaling, n) for n in lengths if n)
         return round(total)
 
     def _extra(self, position: int, instruction: Instruction, layout: Layout, made: int) -> int:
         """Scratch, and the inputs that are copied for the call."""
-        scratch, window, inputs = (
-            self._scratch[position],
-            layout.window(position),
-            instruction.inputs,
-        )
+        scratch, window = self._scratch[position], layout.window(position)
         copied = [
             access
-            for access, at_risk in zip(inputs, instruction.at_risk, strict=True)
+            for access, at_risk in zip(instruction.inputs, instruction.at_risk, strict=True)
             if at_risk or (access.axis and layout.held(access) != window)
         ]
-        scaling = self._total(
-            itertools.compress(inputs, instruction.operation.scaling), len(window)
-        )
+        scaling = self._total(_scaling(instruction), len(window)) if scratch.per_input else 0
         needed = scratch.fixed + scratch.per_input * scaling + scratch.per_output * made
         merging = self._with_scratch(scratch, made) if instruction.merges else 0
         return rounded_up(round(needed), self._granule) + self._total(copied, len(window)) + merging
@@ -125,3 +142,7 @@ class _Peak:
         if access.axis is None:
             return rounded_up(spec.nbytes, self._granule)
         return rounded_up(spec.nbytes // max(spec.shape[access.axis], 1) * length, self._granule)
+
+
+def _scaling(instruction: Instruction) -> list[Access]:
+    return list(itertools.compress(instruction.inputs, instruction.operation.scaling))

@@ -21,7 +21,7 @@ from residency.planner.schedule import Stage
 
 
 def route_within_limit(
-    graph: Graph, groups: Sequence[Group], request: Request
+    graph: Graph, groups: Sequence[Group], request: Request, may_recompute: bool
 ) -> tuple[tuple[Stage, ...], list[str]]:
     """The stages, and a remark for each value that had to make way."""
     relief = _Relief(graph, list(groups), request)
@@ -39,7 +39,7 @@ def route_within_limit(
         if not chosen:
             return stages, relief.remarks
         for value in chosen.values():
-            relief.evict(value)
+            relief.evict(value, may_recompute)
 
 
 class _Relief:
@@ -52,10 +52,10 @@ class _Relief:
         for op in (op for group in groups if group.side == "cpu" for op in group.operations):
             self._on_host.update(value.id for value in (*op.inputs, *op.outputs))
 
-    def evict(self, value: Value) -> None:
+    def evict(self, value: Value, may_recompute: bool) -> None:
         self.evicted.add(value.id)
         way = "it goes up again" if value.id in self._on_host else "it is spilled to the host"
-        if (found := self._recomputation(value)) is not None:
+        if may_recompute and (found := self._recomputation(value)) is not None:
             groups, seconds = found
             spilling = self._crossing_seconds(value, len(groups))
             if seconds < spilling:

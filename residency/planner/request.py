@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from residency.core.costs import Machine
-from residency.graph.nodes import Scratch, ValueId
+from residency.graph.nodes import Cut, Scratch, ValueId
 from residency.planner.schedule import Strategy
 
 
@@ -15,6 +15,8 @@ class Setbacks:
 
     halved: tuple[tuple[int, int], ...] = ()
     """For each halving, an operation and the fewest chunks that its stage may have."""
+    too_coarse: frozenset[tuple[int, Cut]] = frozenset()
+    """The cuts, by operation, along which even one slice was too much."""
     evicted: frozenset[ValueId] = frozenset()
     on_cpu: frozenset[int] = frozenset()
 

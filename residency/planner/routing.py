@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Direction
-from residency.core.units import rounded_up
 from residency.graph.nodes import Graph, Operation, Value, ValueId, distinct
 from residency.planner.chunks import fitted, preferred_chunks
 from residency.planner.estimates import stage_seconds
 from residency.planner.grouping import Group
-from residency.planner.peaks import working_bytes
+from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Chunking, Stage, Transfer
 from residency.planner.transfers import counted
@@ -97,9 +96,10 @@ class _Router:
                 drafts[chunked] = self._draft(position, group, wire(group, chunked=chunked))
             return replace(drafts[chunked], chunks=chunks, depth=depth)
 
-        def usage(chunks: Chunking, depth: int) -> tuple[int, int]:
-            stage = draft(chunks, depth)
-            return self._stored_bytes(stage), working_bytes(stage, self._scratch, self._granule)
+        def usage(chunks: Chunking) -> Usage:
+            return usage_of(
+                draft(chunks, 1), self._on_device.values(), self._scratch, self._granule
+            )
 
         if group.side == "cpu":
             stage = draft(preferred_chunks(group, self._request), 1)
@@ -165,12 +165,6 @@ class _Router:
             for value in stage.drops:
                 del self._on_device[value.id]
         self.stages.append(replace(stage, seconds=stage_seconds(stage, machine.costs)))
-
-    def _stored_bytes(self, stage: Stage) -> int:
-        values = [*self._on_device.values()]
-        values += [up.access.value for up in stage.uploads if up.access.axis is None]
-        values += [access.value for access in stage.keeps if access.axis is not None]
-        return sum(rounded_up(value.spec.nbytes, self._granule) for value in values)
 
     def _read_later(self, value: Value, position: int, side: Side) -> bool:
         return self._last_group.get((side, value.id), -1) > position

@@ -6,7 +6,6 @@ time a maximum, so `auto` weighs the cut against all-CPU and all-GPU by overlapp
 """
 
 import functools
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -14,21 +13,15 @@ from residency.core.costs import Machine
 from residency.core.errors import DeviceError, PlanError
 from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Graph
+from residency.planner.arrangement import arrange, best, naive_groups
 from residency.planner.capacity import bound, refusal, too_large
-from residency.planner.cuts import choose_cuts
-from residency.planner.grouping import Group, cropped, group_operations, reach_of
 from residency.planner.placement import Placement, all_on, minimum_cut
-from residency.planner.relief import route_within_limit
 from residency.planner.request import Request
 from residency.planner.routing import route
 from residency.planner.schedule import Placed, Schedule, Stage
-from residency.planner.windows import redundancy
+from residency.planner.transfers import counted
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
-#: The shares of an axis that one stage's halos may add up to, tried in turn.
-_MOST_REACH = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
-#: Work done twice for halos that is not worth a barrier.
-_BEARABLE_REDUNDANCY = 1.5
 
 
 @functools.lru_cache(maxsize=256)
@@ -37,21 +30,23 @@ def plan(graph: Graph, request: Request) -> Schedule:
     if machine.gpu is None or strategy == "cpu":
         _refuse_gpu_only_steps(graph, request)
         reason = "there is no GPU" if machine.gpu is None else 'strategy is "cpu"'
-        return _schedule(graph, all_on("cpu", graph, reason), request)
+        return arrange(graph, all_on("cpu", graph, reason), request)
     if strategy == "auto":
         schedule = _fastest(graph, request)
     else:
-        schedule = _schedule(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
+        schedule = arrange(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
     if stages := too_large(graph, schedule, request):
         raise refusal(stages, request)
-    return schedule
+    exact = (s if s.plain else counted(s, machine, exactly=True) for s in schedule.stages)
+    return replace(schedule, stages=tuple(exact))
 
 
 @functools.lru_cache(maxsize=256)
 def naive_plan(graph: Graph, machine: Machine) -> Schedule:
     """The naive schedule as a yardstick: it need not fit the device."""
     placement, request = all_on("gpu", graph, _CAN_RUN_ON_GPU), Request(machine, "naive")
-    return Schedule(placement, route(graph, _groups(graph, placement, request), request, ())[0])
+    sides = {op.id: op.traits.only or "gpu" for op in graph.operations}
+    return Schedule(placement, route(graph, naive_groups(graph, sides), request, ())[0])
 
 
 def joined(first: Schedule, ran: Sequence[Stage], rest: Schedule) -> Schedule:
@@ -73,21 +68,21 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
     # No plan that uses the GPU beats the cost of starting one stage there.
     if on_cpu.seconds > costs.stage_overhead:
         candidates.append(_fitted(graph, minimum_cut(graph, costs), request))
-    best = min(candidates, key=lambda s: (bool(too_large(graph, s, request)), s.seconds))
-    if best.uses_gpu:
-        return best
+    chosen = best(graph, candidates, request)
+    if chosen.uses_gpu:
+        return chosen
     if not on_gpu.uses_gpu:
         return on_gpu
-    times = [format_seconds(schedule.seconds) for schedule in (best, on_gpu)]
+    times = [format_seconds(schedule.seconds) for schedule in (chosen, on_gpu)]
     reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
-    return replace(best, placement=all_on("cpu", graph, reason))
+    return replace(chosen, placement=all_on("cpu", graph, reason))
 
 
 def _fitted(graph: Graph, placement: Placement, request: Request) -> Schedule:
     """The schedule of a placement, with the steps that the device cannot hold moved to the CPU."""
     placement = _moved(graph, placement, request.setbacks.on_cpu, "it ran out of device memory")
     while True:
-        schedule = _schedule(graph, placement, request)
+        schedule = arrange(graph, placement, request)
         moved = placement
         for stage in too_large(graph, schedule, request):
             needed = f"it would need {format_bytes(stage.peak_bytes)} on the GPU"
@@ -105,58 +100,6 @@ def _moved(graph: Graph, placement: Placement, operations: Collection[int], why:
         else placed
         for step, placed in zip(graph.steps, placement, strict=True)
     )
-
-
-def _schedule(graph: Graph, placement: Placement, request: Request) -> Schedule:
-    """The fastest way to chain the halos: in long stages, or with barriers between them."""
-    tried: list[Schedule] = []
-    groups = None
-    for most_reach in _MOST_REACH:
-        if groups == (groups := _groups(graph, placement, request, most_reach)):
-            continue
-        stages, remarks = route_within_limit(graph, groups, request)
-        tried.append(Schedule(placement, stages, tuple(remarks)))
-        wasteful = any(max(redundancy(s), default=1) > _BEARABLE_REDUNDANCY for s in stages)
-        if request.forced or not any(group.reach for group in groups):
-            break
-        if not (wasteful or too_large(graph, tried[-1], request)):
-            break
-    return min(tried, key=lambda s: (bool(too_large(graph, s, request)), s.seconds))
-
-
-def _groups(
-    graph: Graph, placement: Placement, request: Request, most_reach: float = math.inf
-) -> list[Group]:
-    placed = list(zip(graph.steps, placement, strict=True))
-    if request.strategy == "naive":
-        # A guess ends its stage, since what follows may be planned again.
-        return [
-            Group(at.side, operations)
-            for step, at in placed
-            for operations in (
-                [(op,) for op in step.operations]
-                if any(op.traits.unsure for op in step.operations)
-                else [step.operations]
-            )
-        ]
-    operations = list(graph.operations)
-    sides = {op.id: at.side for step, at in placed for op in step.operations}
-    if request.strategy == "resident":
-        alone = {op.id for op in operations if op.traits.unsure or not op.traits.pure}
-        return group_operations(operations, sides, {}, alone)
-    if request.forced:
-        cuts = {op.id: op.traits.cuts[request.forced[0]] for op in operations}
-    else:
-        cuts = choose_cuts(operations, sides, request.limit)
-    alone = {
-        op.id
-        for op in operations
-        if (op.traits.is_kernel or op.traits.unsure) and op.id not in cuts
-    }
-    # An index that selects a far part of an axis would stretch its neighbours' windows to there.
-    far = min(most_reach, 1 / 4)
-    alone.update(number for number, cut in cuts.items() if cropped(cut) and reach_of(cut) > far)
-    return group_operations(operations, sides, cuts, alone, most_reach)
 
 
 def _refuse_gpu_only_steps(graph: Graph, request: Request) -> None:

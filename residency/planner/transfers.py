@@ -13,8 +13,12 @@ _Moves = Counter[tuple[int, ...]]
 """How many chunks move ranges of these lengths."""
 
 
-def counted(stage: Stage, machine: Machine) -> Stage:
-    """The stage with each transfer's figures filled in."""
+def counted(stage: Stage, machine: Machine, *, exactly: bool = False) -> Stage:
+    """The stage with each transfer's figures filled in.
+
+    With halos and strides, exact figures take a pass over every chunk. Rough ones serve to choose
+    between plans.
+    """
     chunks, ragged = stage.chunks, stage.ragged
     transfers = (*stage.uploads, *stage.downloads)
     moves: dict[Access, _Moves] = {transfer.access: Counter() for transfer in transfers}
@@ -23,7 +27,7 @@ def counted(stage: Stage, machine: Machine) -> Stage:
         for access in set(cut) - ragged:
             moves[access][chunks.chunk_length,] += len(chunks) - 1
             moves[access][len(chunks[len(chunks) - 1]),] += 1
-    elif cut:
+    elif cut and exactly:
         leaving = [down.access for down in stage.downloads if down.access not in ragged]
         for layout, arriving in arrivals(stage):
             for access, arrival in arriving.items():
@@ -33,7 +37,7 @@ def counted(stage: Stage, machine: Machine) -> Stage:
     for access in moves:
         if access.axis is None:
             moves[access] = Counter({(0,): 1})
-        elif access in ragged:  # Their lengths are a guess.
+        elif access in ragged or not (stage.plain or exactly):
             guess = -(-access.value.spec.shape[access.axis] // len(chunks))
             moves[access][guess,] = len(chunks)
     uploads, downloads = (

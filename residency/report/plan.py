@@ -11,6 +11,7 @@ from residency.planner.schedule import Schedule, Stage
 from residency.planner.strategies import naive_plan
 from residency.report.text import abridged, paragraph, sections, table
 
+_MOST_STAGES = 24
 _MOST_REMARKS = 8
 
 
@@ -60,6 +61,8 @@ class Plan:
             [str(number), stage.side, abridged(stage.steps) or "(copies only)", _chunks(stage)]
             for number, stage in enumerate(self._schedule.stages, 1)
         ]
+        if len(rows) > _MOST_STAGES:
+            rows[_MOST_STAGES - 2 : -1] = [["", "", f"{len(rows) - _MOST_STAGES + 1} more", ""]]
         return table([["stage", "side", "steps", "chunks"], *rows], wrap=2) if rows else ""
 
     def _remarks(self) -> list[str]:

@@ -16,6 +16,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import dask.threaded
+import numpy as np
 from dask.task_spec import Task, TaskRef
 
 from residency.core.spec import HostArray, Spec, storage_of
@@ -41,6 +42,8 @@ class Progress:
     """The real results of the operations that were guessed wrongly."""
     exhausted: tuple[Stage, list[str]] | None = None
     """A stage that ran out of memory and left nothing behind, with the error's text and notes."""
+    unfit: bool = False
+    """Whether a stage was held back: the guesses before it were right, so it is too large."""
 
 
 class Execution:
@@ -54,6 +57,7 @@ class Execution:
         self._host_readers: Counter[ValueId] = Counter()
         self._lock = threading.Lock()
         self._host_seconds = 0.0
+        self._limit: int | None = None
 
     def __enter__(self) -> Self:
         self._store.gate.on_exit(self._store.clear)
@@ -100,7 +104,8 @@ class Execution:
         store.device = {value.id: store.device[value.id] for value in graph.on_device}
         return graph
 
-    def run(self, graph: Graph, schedule: Schedule) -> Progress:
+    def run(self, graph: Graph, schedule: Schedule, limit: int | None) -> Progress:
+        self._limit = limit
         stages, progress = schedule.stages, Progress()
         read = [value for stage in stages for value in stage.host_inputs]
         self._host_readers = Counter(value.id for value in (*read, *graph.results))
@@ -116,8 +121,8 @@ class Execution:
         taken = {id(storage_of(array)) for array in self._given.values()}
 
         def deliver(leaf: Any) -> Any:
-            if not isinstance(leaf, Value):
-                return leaf
+            if not isinstance(leaf, Value):  # A masked array or a matrix may be a view too.
+                return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
             array = self._store.host[leaf.id]
             if not array.ndim:
                 return array[()]
@@ -153,6 +158,10 @@ class Execution:
     def _run_stage(self, position: int, stage: Stage, progress: Progress) -> bool:
         """Run a stage, and tell whether those that follow it can run as planned."""
         store = self._store
+        over = self._limit is not None and stage.peak_bytes > self._limit
+        if over and not any(op.traits.loose for op in stage.operations):
+            progress.unfit = True
+            return False
         facts = run_on_host(stage, store) if stage.side == "cpu" else self._convey(stage, progress)
         if facts is None:
             return False
@@ -184,6 +193,8 @@ class Execution:
             try:
                 return Conveyor(stage, store, station).run()
             except MemoryError as error:
+                if type(error).__module__.startswith("numpy"):  # It is the host that is full.
+                    raise
                 progress.exhausted = stage, [str(error), *getattr(error, "__notes__", ())]
                 clear_frames(error.__traceback__)
             for key in set(store.device) - before:

@@ -47,6 +47,9 @@ class Results:
         """The outputs of one call, or of all chunks merged. None if they became a fact."""
         operation, planned = instruction.operation, instruction.outputs
         traits = operation.traits
+        is_unpacked = traits.guessed and len(planned) > 1
+        if is_unpacked and looks_like_array(result) and result.shape[:1] == (len(planned),):
+            result = tuple(result[row] for row in range(len(planned)))
         items = result if isinstance(result, tuple | list) else [result]
         lengths = [len(layout.held(access)) if layout else 0 for access in planned]
         # A guess of one array is also wrong if that array comes in a tuple.

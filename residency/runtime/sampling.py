@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -23,6 +24,11 @@ from residency.runtime.threads import Gate
 
 T = TypeVar("T")
 
+Fill = tuple[int, float | None]
+"""The value of a sample's integers, and of its floats unless they vary."""
+
+#: Ones divide safely, zeros index safely, and a filter's coefficients must begin with 1.
+_FILLS: tuple[Fill, ...] = ((1, None), (0, None), (1, 1.0))
 _PATTERN_LENGTH = 1021
 
 
@@ -53,18 +59,14 @@ def on_device(station: Station, meter: Meter, function: Callable[..., T], *args:
         return station.issue(gate, station.device.session(meter), then_wait)
 
 
-def synthetic_inputs(specs: Sequence[Spec], arrays: Arrays, integer: int = 0) -> list[Any]:
+def synthetic_inputs(specs: Sequence[Spec], arrays: Arrays, fill: Fill = _FILLS[1]) -> list[Any]:
     library = xp(arrays.from_scalar(0, Spec((), bool)))
-    return [library.array(_synthetic(spec, integer)) for spec in specs]
+    return [library.array(_synthetic(spec, fill)) for spec in specs]
 
 
 def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returns:
-    """Integers are ones, which divide safely; failing that zeros, which index safely."""
     try:
-        try:
-            result = _call(kernel, body, specs, 1, arrays)
-        except IndexError:
-            result = _call(kernel, body, specs, 0, arrays)
+        result = _on_any_fill(kernel, body, specs, arrays)
     except Exception as error:
         error.add_note(
             f"Raised in kernel {kernel}, on the {arrays.side.upper()}, on a synthetic sample "
@@ -85,20 +87,34 @@ def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> R
     return shaped_like(result, [Spec.of(output) for output in outputs])
 
 
-def _call(kernel: str, body: Body, specs: Sequence[Spec], integer: int, arrays: Arrays) -> Any:
-    inputs = synthetic_inputs(specs, arrays, integer)
+def _on_any_fill(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Any:
+    """The result on the first fill that the kernel accepts. Failing all, the first error."""
+    try:
+        return _call(kernel, body, specs, _FILLS[0], arrays)
+    except (IndexError, ValueError) as error:
+        for fill in () if "read-only" in str(error) else _FILLS[1:]:
+            with contextlib.suppress(IndexError, ValueError):
+                return _call(kernel, body, specs, fill, arrays)
+        raise
+
+
+def _call(kernel: str, body: Body, specs: Sequence[Spec], fill: Fill, arrays: Arrays) -> Any:
+    inputs = synthetic_inputs(specs, arrays, fill)
     with np.errstate(all="ignore"):
         result = call_body(body, arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
     after = (x if arrays is HOST else x.get() for x in inputs)
-    if not all(map(same_bits, after, (_synthetic(spec, integer) for spec in specs))):
+    if not all(map(same_bits, after, (_synthetic(spec, fill) for spec in specs))):
         raise WrittenError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
     return result
 
 
-def _synthetic(spec: Spec, integer: int) -> HostArray:
+def _synthetic(spec: Spec, fill: Fill) -> HostArray:
+    integer, real = fill
     if spec.dtype.kind == "b":  # A mask that selects nothing is seldom valid.
         return np.ones(spec.shape, bool)
-    if spec.dtype.kind not in "fc":
-        return np.full(spec.shape, np.array(integer).astype(spec.dtype))
+    if spec.dtype.kind not in "fc" or real is not None:
+        return np.full(spec.shape, np.array(real or integer).astype(spec.dtype))
+    if spec.ndim == 1:  # It may hold bin edges or coordinates, which must rise.
+        return np.linspace(0.25, 0.75, spec.size).astype(spec.dtype)
     pattern = np.random.default_rng(0).uniform(0.25, 0.75, _PATTERN_LENGTH)
     return np.resize(pattern.astype(spec.dtype), spec.shape)

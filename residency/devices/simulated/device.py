@@ -76,7 +76,7 @@ class SimulatedDevice:
     def session(self, meter: Meter) -> _Session:
         return _Session(self.memory, meter, self._idle)
 
-    def spare_bytes(self) -> int:
+    def spare_bytes(self, wanted: int) -> int:
         return self.memory.capacity - self.memory.used
 
     def bind_thread(self) -> None:

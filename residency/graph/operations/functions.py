@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import operator
 from collections.abc import Callable
@@ -46,6 +47,7 @@ _SYNONYMS = {"correction": "ddof"}
 
 def _reordering(function: Callable[..., Any]) -> Callable[..., Any]:
     def handler(record: Record, a: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = copy.deepcopy((args, kwargs))
         pattern = f"{function.__name__}({{}})" if args or kwargs else "{}.T"
         if function is np.matrix_transpose:
             pattern = "{}.mT"
@@ -83,6 +85,8 @@ def _histogram(
 ) -> Any:
     if isinstance(bins, str):
         raise UnsupportedError(f"bins={bins!r}")
+    if isinstance(bins, np.ndarray) and not bins.ndim:
+        bins = bins[()]
     count, limits = None, [bins]
     if np.isscalar(bins):
         if not is_whole_number(bins) or operator.index(bins) < 1:  # type: ignore[arg-type]
@@ -90,7 +94,9 @@ def _histogram(
                 f"np.histogram has bins={bins!r}. Give a whole number from 1, or edges."
             )
         count = operator.index(bins)  # type: ignore[arg-type]
-        low, high = (np.min(a), np.max(a)) if range is None else range
+        ends = (("min", 0), ("max", 1))  # NumPy's range for no data is (0, 1).
+        from_data = (record(reductions.Reduction(name, {}, if_empty), a) for name, if_empty in ends)
+        low, high = from_data if range is None else range
         limits = [low, high]
     operation = Histogram(count, weights is not None, bool(density))
     return record(operation, a, *limits, *([] if weights is None else [weights]))
@@ -107,7 +113,7 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.real: lambda record, val: record(selection.REAL, val, view=True),
     np.imag: lambda record, val: record(selection.IMAG, val, view=True),
     np.astype: lambda record, x, dtype, copy=True: x.astype(dtype, copy=copy),
-    np.copy: lambda record, a: a.copy(),
+    np.copy: lambda record, a, order="K", subok=False: a.copy(),
 }
 
 #: The array methods that are one of those functions, with the array as its first argument.

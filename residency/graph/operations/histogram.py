@@ -51,8 +51,12 @@ class Histogram(Builtin):
         weights = arguments.args[-1] if self.weighted else data
         if not isinstance(weights, Value) or weights.spec.shape != data.spec.shape:
             raise PlanError("np.histogram needs weights of the data's shape. Give one for each.")
-        if self.bins is None and (limits[0].spec.ndim != 1 or limits[0].spec.size < 2):
-            raise PlanError(f"np.histogram needs at least two edges in a row: {limits[0].spec}.")
+        given = getattr(limits[0], "spec", Spec((), int))
+        if self.bins is None and (given.ndim != 1 or given.size < 2):
+            raise PlanError(
+                f"np.histogram's bins is {given}.\nGive a plain whole number, or an array of at "
+                "least two edges. For a count that depends on the data, wrap the call as a kernel."
+            )
         # With one element, ends that come from the data would leave no room for many bins.
         counts, edges = Histogram(self.bins and 1, self.weighted, self.density).trial_of(arguments)
         bins = self.bins or limits[0].spec.size - 1

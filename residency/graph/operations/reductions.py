@@ -29,6 +29,8 @@ class Reduction(Builtin):
     name: str
     options: dict[str, Any]
     """Those of axis, keepdims, dtype and ddof that were given."""
+    if_empty: int | None = None
+    """The extreme of no elements, where that is not to be an error."""
 
     @property
     def pattern(self) -> str:  # type: ignore[override]
@@ -36,6 +38,8 @@ class Reduction(Builtin):
         return f"{self.name}({{}}{'' if axis is None else f', axis={axis}'})"
 
     def evaluate(self, *operands: Any) -> Any:
+        if self.if_empty is not None and not np.size(operands[0]):
+            return np.array(self.if_empty, np.asarray(operands[0]).dtype)
         return getattr(np, self.name)(operands[0], **self.options)
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:

@@ -1,0 +1,111 @@
+"""From a placement to a schedule.
+
+The plain arrangement cuts along the outermost axes and chains every halo in one stage. It is
+usually right. Others are tried only when it shows a symptom, and the fastest that fits wins:
+
+    values do not fit between stages    cut so that reductions need no merge, and so no barrier
+    halos repeat much of the work       put barriers between them
+    recomputing joins too many halos    spill instead
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from residency.core.costs import Side
+from residency.graph.nodes import Cut, Graph
+from residency.planner.capacity import too_large
+from residency.planner.cuts import choose_cuts
+from residency.planner.grouping import Group, cropped, group_operations, reach_of
+from residency.planner.placement import Placement
+from residency.planner.relief import route_within_limit
+from residency.planner.request import Request
+from residency.planner.schedule import Schedule
+from residency.planner.windows import redundancy
+
+#: The shares of an axis that one stage's halos may add up to, tried in turn.
+_MOST_REACH = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
+#: Work done twice for halos that is not worth a barrier.
+_BEARABLE_REDUNDANCY = 1.5
+#: An index that crops more of an axis would stretch its neighbours' windows, so it stands alone.
+_FAR = 1 / 4
+
+
+def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
+    placed = zip(graph.steps, placement, strict=True)
+    sides = {op.id: at.side for step, at in placed for op in step.operations}
+    operations = list(graph.operations)
+    cuts: dict[int, Cut] = {}
+    if request.forced:
+        cuts = {op.id: op.traits.cuts[request.forced[0]] for op in operations}
+    elif request.strategy not in ("naive", "resident"):
+        cuts = choose_cuts(operations, sides, request)
+    tried = list(_with_cuts(graph, placement, request, sides, cuts))
+    if all(each.remarks for each in tried) and any(c.gather == "merge" for c in cuts.values()):
+        others = choose_cuts(operations, sides, request, avoid_merges=True)
+        tried += _with_cuts(graph, placement, request, sides, others) if others != cuts else []
+    return best(graph, tried, request)
+
+
+def best(graph: Graph, schedules: list[Schedule], request: Request) -> Schedule:
+    return min(schedules, key=lambda each: (bool(too_large(graph, each, request)), each.seconds))
+
+
+def naive_groups(graph: Graph, sides: Mapping[int, Side]) -> list[Group]:
+    """One for each step. A guess ends its group, since what follows may be planned again."""
+    return [
+        Group(sides[operations[0].id], operations)
+        for step in graph.steps
+        for operations in (
+            [(op,) for op in step.operations]
+            if any(op.traits.unsure for op in step.operations)
+            else [step.operations]
+        )
+    ]
+
+
+def _with_cuts(
+    graph: Graph,
+    placement: Placement,
+    request: Request,
+    sides: Mapping[int, Side],
+    cuts: Mapping[int, Cut],
+) -> Iterator[Schedule]:
+    def is_good(schedule: Schedule) -> bool:
+        repeats = (max(redundancy(stage), default=1) for stage in schedule.stages)
+        bearable = max(repeats, default=1) <= _BEARABLE_REDUNDANCY
+        return bearable and not too_large(graph, schedule, request)
+
+    previous = None
+    for most_reach in _MOST_REACH:
+        groups = _groups(graph, request, sides, cuts, most_reach)
+        if groups == previous:
+            continue
+        previous = groups
+        for may_recompute in (True, False):
+            stages, remarks = route_within_limit(graph, groups, request, may_recompute)
+            yield (schedule := Schedule(placement, stages, tuple(remarks)))
+            if request.forced or is_good(schedule):
+                return
+            if not remarks:
+                break
+        if not any(group.reach for group in groups):
+            return
+
+
+def _groups(
+    graph: Graph,
+    request: Request,
+    sides: Mapping[int, Side],
+    cuts: Mapping[int, Cut],
+    most_reach: float,
+) -> list[Group]:
+    if request.strategy == "naive":
+        return naive_groups(graph, sides)
+    operations = list(graph.operations)
+    uncut = [op for op in operations if op.id not in cuts]
+    alone = {op.id for op in uncut if op.traits.unsure or not op.traits.pure}
+    if request.strategy != "resident":
+        alone.update(op.id for op in uncut if op.traits.is_kernel)
+    far = min(most_reach, _FAR)
+    alone.update(number for number, cut in cuts.items() if cropped(cut) and reach_of(cut) > far)
+    return group_operations(operations, sides, cuts, alone, most_reach)
