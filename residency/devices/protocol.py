@@ -91,8 +91,8 @@ class Event(Protocol):
 
 
 class Stream(Protocol):
-    def record(self) -> Event:
-        """An event that follows all work issued to this stream so far."""
+    def record(self, reusing: Any = None) -> Event:
+        """An event that follows all work issued to this stream so far. It may be an old one."""
 
     def wait(self, event: Any) -> None:
         """Hold this stream's later work back until `event`. The calling thread goes on."""

@@ -147,8 +147,8 @@ class Uploader:
                 slot = self._slots.view(pair[0], like=piece.host)
                 device.copy_on_host(slot, piece.host)
                 device.upload(piece.device, slot, piece.tally)
-                self._sent[pair[0]] = device.uploads.record()
-            return self._sent[pair[0]]
+                self._sent[pair[0]] = device.uploads.record(sent)
+            return device.uploads.record()
         finally:
             self._idle.put(pair)
 
