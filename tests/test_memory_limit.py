@@ -227,6 +227,10 @@ def test_the_callers_allocator_is_used_and_limited(kind):
     work = rs.pipeline(unmeasured, strategy="streamed", device="cuda", memory_limit=MIB)
     with cupy.cuda.using_allocator(pool.malloc if pool else plain):
         run = work.run(X)
+        greedy = rs.kernel(lambda x: x + cupy.empty(2**40, np.uint8)[0])
+        if kind == "no pool":
+            with pytest.raises(rs.OutOfMemoryError, match="driver has no room"):
+                rs.pipeline(greedy, strategy="resident", device="cuda")(X)
     assert_same(run.result, wasteful(X))
     assert MIB // 4 < run.peak_device_bytes <= MIB
     if kind == "own pool":

@@ -7,10 +7,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from residency.core.units import rounded_up
+from residency.core.errors import OutOfMemoryError
+from residency.core.units import format_bytes, rounded_up
 from residency.devices.protocol import Meter
 
-GRANULE = 512
+_GRANULE = 512
+_ALLOCATION_FAILED = 2
 
 
 class _Lease:
@@ -38,9 +40,14 @@ def metered(cuda: Any, allocator: Any, meter: Meter) -> Iterator[None]:
     def allocate(size: int) -> Any:
         if not size:
             return allocator(size)
-        nbytes = rounded_up(size, GRANULE)
+        nbytes = rounded_up(size, _GRANULE)
         meter.check(nbytes)
-        pointer = allocator(size)
+        try:
+            pointer = allocator(size)
+        except cuda.runtime.CUDARuntimeError as error:  # Only a pool raises a MemoryError.
+            if error.status != _ALLOCATION_FAILED:
+                raise
+            raise OutOfMemoryError(f"The driver has no room for {format_bytes(size)}.") from None
         meter.hold(nbytes)
         lease = _Lease(pointer, meter, nbytes)
         return cuda.MemoryPointer(

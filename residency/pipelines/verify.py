@@ -136,7 +136,6 @@ class _Check:
             self.outer.options,
             strategy="cpu" if side == "cpu" else "streamed" if forced else "resident",
             chunk_bytes=None if forced else 2**62,
-            memory_limit=None,
         )
         names = [*self.kernel.options.signature.parameters, *["argument"] * len(self.args)]
         call = (self.kernel.name, alone, names[: len(self.args)], self.args, self.kwargs)
