@@ -1,11 +1,10 @@
 import random
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
 import residency as rs
-from residency.core.costs import Costs
+from residency.core.costs import Costs, Machine
 from tests.helpers import STRATEGIES, assert_same, moved, python
 from tests.random_dags import random_dag
 
@@ -28,7 +27,7 @@ def eager_station(station):
     costs = Costs(
         cpu_rate=1e8, cpu_overhead=0, launch_overhead=2e-6, copy_overhead=3e-5, stage_overhead=0
     )
-    station.machine = replace(station.machine, costs=costs)
+    station.machine = Machine(costs, station.device.gpu, station.tuning.piece_bytes, 2)
     return station
 
 

@@ -79,7 +79,7 @@ def test_the_intact_conveyor_passes(monkeypatch):
 
 
 def test_the_waits_are_found():
-    assert len(WAITS) >= 9
+    assert len(WAITS) >= 10
 
 
 @pytest.mark.parametrize(("module", "line"), WAITS)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from residency.core.crossings import Direction
-
 Side = Literal["cpu", "gpu"]
 
 
@@ -55,13 +53,9 @@ class Gpu:
 class Machine:
     costs: Costs
     gpu: Gpu | None
-    upload_piece_bytes: int
-    download_piece_bytes: int
+    piece_bytes: int
+    """The largest single copy over the link."""
     depth: int
     """How many chunks of a stage are on the device at once."""
     missing: str = ""
     """Why there is no GPU, and how to get one."""
-
-    def piece_bytes(self, direction: Direction) -> int:
-        """The largest single copy over the link."""
-        return self.upload_piece_bytes if direction == "up" else self.download_piece_bytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
@@ -29,13 +28,13 @@ class _Past:
 
 
 class _Stream:
-    def __init__(self, cuda: Any, *, blocking: bool) -> None:
-        """A thread that waits for a blocking event yields its core, but such events are slower."""
+    def __init__(self, cuda: Any) -> None:
         self.native = cuda.Stream(non_blocking=True)
-        self._new_event = functools.partial(cuda.Event, block=blocking, disable_timing=True)
+        self._event = cuda.Event
 
-    def record(self, reusing: Event | None = None) -> Event:
-        event: Event = self.native.record(reusing or self._new_event())
+    def record(self) -> Event:
+        # A thread that waits for a blocking event yields its core instead of spinning.
+        event: Event = self.native.record(self._event(block=True, disable_timing=True))
         return event
 
     def wait(self, event: Any) -> None:
@@ -53,9 +52,7 @@ class CudaDevice:
             self._runtime = cupy.cuda.runtime
             with cupy.cuda.Device(index):
                 properties = self._runtime.getDeviceProperties(index)
-                self.uploads, self.compute, self.downloads = (
-                    _Stream(cupy.cuda, blocking=blocking) for blocking in (False, False, True)
-                )
+                self.uploads, self.compute, self.downloads = (_Stream(cupy.cuda) for _ in range(3))
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
                 f"CuPy could not start GPU {index}: {str(error).strip()}\n"

@@ -8,7 +8,6 @@ an array must stay referenced until other streams are done with it.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -32,13 +31,11 @@ class Tally:
     direction: Direction = "up"
     nbytes: int = 0
     copies: int = 0
-    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def count(self, direction: Direction, nbytes: int) -> None:
-        with self._lock:
-            self.direction = direction
-            self.nbytes += nbytes
-            self.copies += 1
+        self.direction = direction
+        self.nbytes += nbytes
+        self.copies += 1
 
 
 @dataclass(slots=True)
@@ -91,8 +88,8 @@ class Event(Protocol):
 
 
 class Stream(Protocol):
-    def record(self, reusing: Any = None) -> Event:
-        """An event that follows all work issued to this stream so far. It may be an old one."""
+    def record(self) -> Event:
+        """An event that follows all work issued to this stream so far."""
 
     def wait(self, event: Any) -> None:
         """Hold this stream's later work back until `event`. The calling thread goes on."""

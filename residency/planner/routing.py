@@ -159,7 +159,7 @@ class _Router:
             self._last_impure_stage = [position]
         if stage.side == "gpu":
             self._last_gpu_stage = [position]
-            stage = counted(stage, machine)
+            stage = counted(stage, machine.piece_bytes)
             stored = [up.access for up in stage.uploads if up.access.axis is None]
             self._on_device.update({a.value.id: a.value for a in (*stored, *stage.keeps)})
             for value in stage.drops:

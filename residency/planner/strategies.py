@@ -37,7 +37,9 @@ def plan(graph: Graph, request: Request) -> Schedule:
         schedule = arrange(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
     if stages := too_large(graph, schedule, request):
         raise refusal(stages, request)
-    exact = (s if s.plain else counted(s, machine, exactly=True) for s in schedule.stages)
+    exact = (
+        s if s.plain else counted(s, machine.piece_bytes, exactly=True) for s in schedule.stages
+    )
     return replace(schedule, stages=tuple(exact))
 
 

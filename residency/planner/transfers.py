@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from residency.core.costs import Machine
 from residency.core.pieces import count_pieces
 from residency.planner.schedule import Access, Stage, Transfer
 from residency.planner.windows import arrivals
@@ -13,7 +12,7 @@ _Moves = Counter[tuple[int, ...]]
 """How many chunks move ranges of these lengths."""
 
 
-def counted(stage: Stage, machine: Machine, *, exactly: bool = False) -> Stage:
+def counted(stage: Stage, piece_bytes: int, *, exactly: bool = False) -> Stage:
     """The stage with each transfer's figures filled in.
 
     With halos and strides, exact figures take a pass over every chunk. Rough ones serve to choose
@@ -41,16 +40,15 @@ def counted(stage: Stage, machine: Machine, *, exactly: bool = False) -> Stage:
             guess = -(-access.value.spec.shape[access.axis] // len(chunks))
             moves[access][guess,] = len(chunks)
     uploads, downloads = (
-        tuple(_counted(transfer, moves[transfer.access], machine) for transfer in each)
+        tuple(_counted(transfer, moves[transfer.access], piece_bytes) for transfer in each)
         for each in (stage.uploads, stage.downloads)
     )
     return replace(stage, uploads=uploads, downloads=downloads)
 
 
 def _counted(
-    transfer: Transfer, moves: Mapping[tuple[int, ...], int], machine: Machine
+    transfer: Transfer, moves: Mapping[tuple[int, ...], int], piece_bytes: int
 ) -> Transfer:
-    piece_bytes = machine.piece_bytes(transfer.crossing.direction)
     nbytes = copies = largest = 0
     for lengths, times in moves.items():
         specs = [transfer.access.spec(length) for length in lengths]

@@ -12,6 +12,7 @@ results come down after the last.
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 
@@ -29,6 +30,8 @@ from residency.runtime.staging import Downloader, Lane, Piece, Uploader
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
+
+Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
 
 
 class Conveyor:
@@ -52,11 +55,12 @@ class Conveyor:
     def run(self) -> dict[int, Fact]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
         device, store = self._device, self._store
-        uploader = Uploader(self._station, self._stage, store.gate)
+        to_upload, to_compute = itertools.tee(arrivals(self._stage))
+        uploader = Uploader(self._station, self._stage, store.gate, self._pieces(to_upload))
         downloader = Downloader(self._station, self._stage, store.gate)
         try:
             self._allocate()
-            self._flow(uploader, downloader)
+            self._flow(to_compute, uploader, downloader)
             self._finish(downloader)
         except MemoryError:
             store.meter.interrupt(lane.tally for lane in (*self._inbound, *self._outbound))
@@ -95,19 +99,18 @@ class Conveyor:
         # The allocator may hand out a block that the compute stream is still using.
         device.uploads.wait(device.compute.record())
 
-    def _flow(self, uploader: Uploader, downloader: Downloader) -> None:
+    def _flow(self, chunks: Chunks, uploader: Uploader, downloader: Downloader) -> None:
         count, depth = len(self._stage.chunks), self._stage.depth
-        lead = min(self._station.tuning.lead, depth // 2)
-        chunks, started = arrivals(self._stage), deque[tuple[Layout, dict[Access, Arrival]]]()
+        lead = min(self._station.tuning.lead, depth - 1)
+        arrived: deque[Event] = deque()
         for turn in range(count + lead):
             if turn < count:
                 if turn >= depth:
                     self._retire_oldest()
-                started.append(next(chunks))
-                uploader.start(self._pieces(*started[-1]))
+                arrived.append(uploader.send_through(turn))
             if turn >= lead:
-                layout, arriving = started.popleft()
-                self._compute(layout, arriving, uploader.arrivals())
+                layout, arriving = next(chunks)
+                self._compute(layout, arriving, arrived.popleft())
                 self._hand_on(layout, downloader)
 
     def _finish(self, downloader: Downloader) -> None:
@@ -121,12 +124,9 @@ class Conveyor:
         left.synchronize()
         self._in_flight.popleft()
 
-    def _compute(
-        self, layout: Layout, arriving: dict[Access, Arrival], arrived: list[Event]
-    ) -> None:
+    def _compute(self, layout: Layout, arriving: dict[Access, Arrival], arrived: Event) -> None:
         stored, device = self._store.device, self._device
-        for event in arrived:
-            device.compute.wait(event)
+        device.compute.wait(arrived)
         live: dict[Key, DeviceArray] = {}
         self._in_flight.append(live)
         for access, arrival in arriving.items():
@@ -204,16 +204,20 @@ class Conveyor:
             start += spec.size
         return buffers
 
-    def _pieces(self, layout: Layout, arriving: dict[Access, Arrival]) -> Iterator[Piece]:
-        """What there is to upload for a chunk. Whole arrays go with the first."""
-        for lane in self._inbound:
-            access, host = lane.access, self._store.host[lane.access.value.id]
-            if access in arriving:
-                buffers = self._buffers(access, layout.index, arriving[access])
-                for fresh, buffer in zip(arriving[access].fresh, buffers, strict=True):
-                    yield from lane.pieces(chunk_of(host, access.axis, fresh), buffer)
-            elif access.axis is None and layout.index == 0:
-                yield from lane.pieces(host, self._store.device[access.value.id])
+    def _pieces(self, chunks: Chunks) -> Iterator[tuple[int, Piece]]:
+        """What there is to upload, with the first chunk that needs each piece."""
+        for layout, arriving in chunks:
+            for lane in self._inbound:
+                access = lane.access
+                host, pairs = self._store.host[access.value.id], []
+                if access in arriving:
+                    sources = [chunk_of(host, access.axis, part) for part in arriving[access].fresh]
+                    buffers = self._buffers(access, layout.index, arriving[access])
+                    pairs = list(zip(sources, buffers, strict=True))
+                elif access.axis is None and layout.index == 0:
+                    pairs = [(host, self._store.device[access.value.id])]
+                for source, target in pairs:
+                    yield from ((layout.index, piece) for piece in lane.pieces(source, target))
 
 
 def _whole(access: Access, parts: list[DeviceArray]) -> DeviceArray:

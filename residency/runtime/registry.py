@@ -14,7 +14,7 @@ from residency.core.errors import DeviceError
 from residency.devices.cuda import CudaDevice
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import Station, Tuning
+from residency.runtime.station import COSTS, Station, Tuning
 from residency.runtime.threads import in_forked_children
 
 DeviceOption = str | Station
@@ -79,7 +79,8 @@ def release_memory() -> None:
 
 @functools.lru_cache(maxsize=16)
 def _unopened(gpu: Gpu | None, missing: str) -> Machine:
-    return Tuning().machine(gpu, missing)
+    tuning = Tuning()
+    return Machine(COSTS, gpu, tuning.piece_bytes, tuning.depth, missing)
 
 
 def _name(option: str) -> str:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from residency.core.costs import Costs, Gpu, Machine
+from residency.core.costs import Costs, Machine
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
@@ -28,41 +28,32 @@ class Tuning:
     """The conveyor's dimensions."""
 
     piece_bytes: int = 32 * MIB
-    """The largest single copy, and the size of a staging slot on the way down."""
+    """The largest single copy, and the size of a staging slot."""
     slots: int = 14
-    """Staging slots on the way down."""
-    drainers: int = min(CORES, 15)
-    upload_piece_bytes: int = 4 * MIB
-    """The size of a staging slot on the way up. All of them together should fit the CPU's cache."""
-    fillers: int = min(CORES, 11)
-    job_pieces: int = 4
-    """The most pieces that a filler takes on at a time."""
+    """Staging slots in each direction."""
+    helpers: int = min(CORES, 15)
+    """Threads that copy to or from staging, in each direction."""
     depth: int = 8
     """Chunks on the device at once."""
-    lead: int = 4
-    """Chunks that uploads run ahead of compute, up to half of those on the device."""
+    lead: int = 1
+    """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
+    job_bytes: int = 11 * MIB
+    """The most that one helper stages at a time. Several share a piece, to get it ready sooner."""
     smallest_pooled: int = 4 * MIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
-
-    def machine(self, gpu: Gpu | None, missing: str = "") -> Machine:
-        return Machine(COSTS, gpu, self.upload_piece_bytes, self.piece_bytes, self.depth, missing)
-
-
-#: With one filler, copies start in order, and so modelled times repeat.
-_IN_ORDER = Tuning(fillers=1)
 
 
 class Station:
     def __init__(self, device: Device, tuning: Tuning | None = None) -> None:
         self.device = device
-        self.tuning = tuning = tuning or (_IN_ORDER if device.gpu.modelled else Tuning())
-        self.machine = tuning.machine(device.gpu)
+        self.tuning = tuning = tuning or Tuning()
+        self.machine = Machine(COSTS, device.gpu, tuning.piece_bytes, tuning.depth)
         self.lock = threading.RLock()
         threads = functools.partial(ThreadPoolExecutor, initializer=device.bind_thread)
         self._issuer = threads(1, "residency-issue")
-        self.fillers = threads(tuning.fillers, "residency-fill")
-        self.drainers = threads(tuning.drainers, "residency-drain")
-        self.results = ResultPool(device, self.drainers, tuning.pool_bytes, tuning.smallest_pooled)
+        self.fillers = threads(tuning.helpers, "residency-fill")
+        self.drainers = threads(tuning.helpers, "residency-drain")
+        self.results = ResultPool(device, self.fillers, tuning.pool_bytes, tuning.smallest_pooled)
         self._staging: dict[Direction, Block] = {}
 
     @property
@@ -88,11 +79,9 @@ class Station:
         """At least this much pinned memory. Whatever it gave before must be out of use."""
         if direction not in self._staging or self._staging[direction].nbytes < nbytes:
             self._staging.pop(direction, None)
-            tuning = self.tuning
-            most = tuning.slots * tuning.piece_bytes
-            most = 2 * tuning.fillers * tuning.upload_piece_bytes if direction == "up" else most
+            most = self.tuning.slots * self.tuning.piece_bytes
             block = Block(max(nbytes, min(1 << (nbytes - 1).bit_length(), most)))
-            block.pin(self.device, self.drainers)
+            block.pin(self.device, self.fillers)
             if not block.pinned:
                 raise DeviceError(
                     f"The system refused to pin {format_bytes(block.nbytes)} of host memory for "

@@ -134,21 +134,19 @@ class Job:
     """Host work on a helper thread, ordered after what the submitting thread has done so far."""
 
     def __init__(
-        self, pool: ThreadPoolExecutor, device: Device, function: Callable[..., Any], *args: Any
+        self, pool: ThreadPoolExecutor, device: Device, function: Callable[..., None], *args: Any
     ) -> None:
         submitted = device.mark()
 
-        def run() -> tuple[Any, Event]:
+        def run() -> Event:
             submitted.synchronize()
-            return function(*args), device.mark()
+            function(*args)
+            return device.mark()
 
         self.future = pool.submit(run)
 
-    def join(self) -> Any:
-        """Wait for the work, and give its result."""
-        result, finished = self.future.result()
-        finished.synchronize()
-        return result
+    def join(self) -> None:
+        self.future.result().synchronize()
 
 
 def join_all(jobs: Iterable[Job]) -> None:

@@ -34,7 +34,7 @@ class _Stream:
         self._memory = memory
         self.actor = actor
 
-    def record(self, reusing: object = None) -> _Event:
+    def record(self) -> _Event:
         return _Event(self._memory, self.actor)
 
     def wait(self, event: _Event) -> None:
