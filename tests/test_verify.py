@@ -160,7 +160,8 @@ def test_rounding_around_zero_raises_no_alarm(verify):
     smear = rs.kernel(lambda x: np.fft.irfft(np.fft.rfft(x), len(x)), split=0, halo=2, where="cpu")
     verify(smear, (np.arange(4000) % 500 == 0).astype(float))
     x = np.random.default_rng(0).standard_normal(100_000, np.float32)
-    assert verify(rs.kernel(total, split=0, reduce=np.add), x - x.mean()) is None
+    summed = rs.kernel(total, split=0, reduce=np.add).gpu(lambda x: x[::2].sum() + x[1::2].sum())
+    assert verify(summed, x - x.mean()) is None
 
 
 @pytest.mark.parametrize("data", [X + 100, X.astype("f2")], ids=["offset", "half precision"])

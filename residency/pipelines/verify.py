@@ -172,7 +172,6 @@ class _Check:
     def _compare(
         self, expected: Any, side: Side, number: int | None, length: int, *, other_side: bool
     ) -> None:
-        self._partials.clear()
         found = self._result(side, number, length)
         cut = None if number is None else self._cuts(side)[number]
         reordered = other_side or (cut is not None and cut.gather == "merge")
