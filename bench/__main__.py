@@ -1,6 +1,7 @@
 """Residency beside the link's floor and hand-written CuPy, all in one run."""
 
 import argparse
+import functools
 import importlib
 import statistics
 import subprocess
@@ -10,7 +11,7 @@ import numpy as np
 
 import residency as rs
 from bench import limit
-from bench.checking import checker, timed
+from bench.checking import WrongResultError, checker, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
 from residency.devices.discovery import find_gpu
@@ -41,8 +42,19 @@ def measure(workload, nbytes, repeats, brief):
         baselines.pinned_empty(returned.shape, returned.dtype),
     )
 
-    def warm(function, count):
-        return timed(function, 1 + count, check)[1:]
+    def baseline(name, function, repeats, warm_ups=1):
+        """A peer's wrong result is reported. Residency's ends the benchmark."""
+        wrong = []
+
+        def noting(result):
+            try:
+                check(result)
+            except WrongResultError:
+                wrong.append(name)
+
+        times[name] = timed(function, warm_ups + repeats, noting)[warm_ups:]
+        if wrong:
+            print(f"  {name}: its result is outside the tolerance.\n")
 
     # These take turns, so that a change in the host's load reaches them all alike.
     racing = {
@@ -67,14 +79,11 @@ def measure(workload, nbytes, repeats, brief):
         f"{format_bytes(open_station('cuda:0').staging_bytes)} of staging\n"
     )
     del run
-    times[BY_HAND] = warm(lambda: baselines.resident(workload, arguments), 1 if brief else 3)
+    by_hand = functools.partial(baselines.resident, workload, arguments)
+    baseline(BY_HAND, by_hand, 1 if brief else 3)
     if not brief:
-        times[f"{BY_HAND}, into a reused pinned result"] = warm(
-            lambda: baselines.resident(workload, arguments, out=target), 3
-        )
-        times["CuPy, naive round trips"] = timed(
-            lambda: baselines.naive(workload, arguments), 1, check
-        )
+        baseline(f"{BY_HAND}, into a reused pinned result", lambda: by_hand(out=target), 3)
+        baseline("CuPy, naive round trips", lambda: baselines.naive(workload, arguments), 1, 0)
         rs.release_memory()
         pipeline(x[: len(x) // 8], *small)  # Staging is back, and no block can hold a full result.
         times["Residency, every result kept"] = timed(

@@ -7,6 +7,10 @@ import numpy as np
 import residency as rs
 
 
+class WrongResultError(Exception):
+    """A contender's result differs from the reference."""
+
+
 def timed(function, repeats, check=None, keep=None):
     """The seconds of each call. A result is checked, and then dropped."""
     times = []
@@ -41,7 +45,7 @@ def checker(workload, arguments):
 
     def check(result):
         if not (rs.Spec.of(result) == rs.Spec.of(expected) and is_right(cp.asarray(result))):
-            raise SystemExit(f"{workload.name}: wrong result")
+            raise WrongResultError(workload.name)
         result.reshape(-1)[::1009] = 127  # Recycled memory must not pass for the next result.
 
     return check, rs.Spec.of(expected)
