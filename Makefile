@@ -14,14 +14,14 @@ demo: $(RUN_READY)
 	$(BIN)/residency demo
 
 test: $(DEV_READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-bench: $(RUN_READY)
+bench: $(DEV_READY)
 	$(BIN)/python -m bench
 
 check-install:
