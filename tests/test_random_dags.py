@@ -69,7 +69,7 @@ def test_plans_do_not_depend_on_the_hash_seed():
         from tests.random_dags import random_dag
         for seed in range(25):
             dag, _, arguments = random_dag(seed)
-            specs = [rs.Spec([1000 * n for n in x.shape], x.dtype) for x in arguments]
+            specs = [rs.Spec([200 * n for n in x.shape], x.dtype) for x in arguments]
             for strategy in ("auto", "streamed"):
                 print(rs.pipeline(dag, strategy=strategy, device="cuda").plan(*specs))
     """
