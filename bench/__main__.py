@@ -11,11 +11,10 @@ import numpy as np
 
 import residency as rs
 from bench import limit
-from bench.checking import WrongResultError, checker, timed
+from bench.checking import WrongResultError, checker, in_turns, judged, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
 from residency.devices.discovery import find_gpu
-from residency.report.text import table
 from residency.runtime.registry import open_station
 from residency.runtime.threads import CORES
 
@@ -56,20 +55,15 @@ def measure(workload, nbytes, repeats, brief):
         if wrong:
             print(f"  {name}: its result is outside the tolerance.\n")
 
-    # These take turns, so that a change in the host's load reaches them all alike.
+    moves = {n: baselines.link_alone(source, target, n, workload.overlaps) for n in (1, 64)}
     racing = {
-        parts: baselines.link_alone(source, target, parts, workload.overlaps) for parts in (1, 64)
+        **{parts: (move, None) for parts, move in moves.items()},
+        STAGING: (baselines.link_and_staging(moves[64], x), None),
+        ORDINARY: (lambda: pipeline(*arguments), check),
+        PINNED: (lambda: pipeline(source, *small), check),
     }
-    racing[STAGING] = baselines.link_and_staging(racing[64], x)
-    racing |= {ORDINARY: lambda: pipeline(*arguments), PINNED: lambda: pipeline(source, *small)}
-    laps = {name: [] for name in racing}
-    for _ in range(1 + repeats):
-        for name, function in racing.items():
-            laps[name] += timed(function, 1, check if name in (ORDINARY, PINNED) else None)
-    times = {
-        FLOOR: min(laps[1][1:], laps[64][1:], key=statistics.median),
-        **{name: laps[name][1:] for name in (STAGING, ORDINARY, PINNED)},
-    }
+    laps = in_turns(racing, repeats)
+    times = {FLOOR: min(laps.pop(1), laps.pop(64), key=statistics.median), **laps}
     run = pipeline.run(*arguments)
     uploaded = run.crossings.bytes_up / x.nbytes
     print(
@@ -117,9 +111,7 @@ def report(workload, times, uploaded):
             ("pinned array within 1.1× the floor", pinned, pinned <= 1.1),
             (f"at least 10× faster than {BY_HAND}", speed_up, speed_up >= 10),
         ]
-    verdicts = [[name, f"{ratio:.3f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
-    print(table(rows, right=range(1, 6)), table(verdicts, right=[1]), sep="\n\n", flush=True)
-    return all(met for _, _, met in targets)
+    return judged(rows, targets)
 
 
 def main():

@@ -1,10 +1,11 @@
-"""Timing calls, and checking each result off the clock."""
+"""Timing calls, checking each result off the clock, and judging targets."""
 
 import time
 
 import numpy as np
 
 import residency as rs
+from residency.report.text import table
 
 
 class WrongResultError(Exception):
@@ -24,6 +25,26 @@ def timed(function, repeats, check=None, keep=None):
             keep.append(result)
         del result
     return times
+
+
+def in_turns(contenders, repeats):
+    """The seconds of each (function, check), by name, after a warm-up.
+
+    They take turns, so that a change in the host's load reaches them all alike.
+    """
+    laps = {name: [] for name in contenders}
+    for _ in range(1 + repeats):
+        for name, (function, check) in contenders.items():
+            laps[name] += timed(function, 1, check)
+    return {name: times[1:] for name, times in laps.items()}
+
+
+def judged(rows, targets):
+    """Print a table of figures, and each (target, ratio, met). True if all are met."""
+    verdicts = [[name, f"{ratio:.3f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
+    figures = table(rows, right=range(1, len(rows[0])))
+    print(figures, table(verdicts, right=[1]), sep="\n\n", flush=True)
+    return all(met for _, _, met in targets)
 
 
 def checker(workload, arguments):

@@ -5,10 +5,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
-from bench.checking import checker, timed
+from bench.checking import checker, in_turns, judged
 from bench.workloads import WORKLOADS
 from residency.core.units import GIB, MIB
-from residency.report.text import table
 
 LIMIT = GIB
 PARTS = 8
@@ -44,11 +43,8 @@ def measure(nbytes, repeats):
 
     pipelines = {"no limit": workload.pipeline(), "1 GiB": workload.pipeline(memory_limit=LIMIT)}
     calls = {name: lambda p=pipeline: p(x) for name, pipeline in pipelines.items()}
-    laps = {name: [] for name in calls}
-    for _ in range(1 + repeats):
-        for name, call in calls.items():
-            laps[name] += timed(call, 1, check)
-    seconds = {name: statistics.median(times[1:]) for name, times in laps.items()}
+    laps = in_turns({name: (call, check) for name, call in calls.items()}, repeats)
+    seconds = {name: statistics.median(times) for name, times in laps.items()}
     peaks = {name: driver_peak(call) for name, call in calls.items()}
 
     rows = [["memory_limit", "median ms", "runs", "MiB, by the driver"]]
@@ -58,7 +54,5 @@ def measure(nbytes, repeats):
         ("keeps to the limit", used, used <= 1),
         ("80% of the throughput", pace, pace >= 0.8),
     ]
-    verdicts = [[name, f"{ratio:.3f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
-    title = f"\nchain5 on {nbytes / GIB:g} GiB"
-    print(title, table(rows, right=(1, 2, 3)), table(verdicts, right=[1]), sep="\n\n", flush=True)
-    return all(met for _, _, met in targets)
+    print(f"\nchain5 on {nbytes / GIB:g} GiB\n")
+    return judged(rows, targets)
