@@ -50,17 +50,17 @@ def preferred_chunks(group: Group, request: Request) -> Chunking:
     if request.forced:
         return Chunking(length, request.forced[1])
     cut = [value for value, axis in _values(group) if axis is not None]
-    own = {op.id for op in group.operations}
-    largest = max(value.spec.nbytes for value in cut if value.id[0] not in own)
     if request.chunk_bytes is not None:
+        own = group.ids
+        largest = max(value.spec.nbytes for value in cut if value.id[0] not in own)
         slices = request.chunk_bytes * length // max(largest, 1)
     else:
         largest = max(value.spec.nbytes for value in cut)
         slices = _default_slices(group, request, cut, largest)
     elements = max(1, *(value.spec.size for value in cut))
     slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.reach * length))
-    for operation, fewest in request.setbacks.halved:
-        slices = min(slices, -(-length // fewest)) if operation in own else slices
+    if fewest := _fewest_chunks(group, request):
+        slices = min(slices, -(-length // fewest))
     return _chunking(length, slices) if largest else Chunking()
 
 
@@ -68,11 +68,10 @@ def fitted(group: Group, request: Request, usage_in: Callable[[Chunking], Usage]
     """The longest chunks that fit."""
     preferred, limit = preferred_chunks(group, request), request.limit
     limit = sys.maxsize if limit is None else limit
-    own = {op.id for op in group.operations}
     length, deepest = group.length, request.machine.depth
-    for operation, fewest in request.setbacks.halved:
-        if operation in own:  # Once chunks cannot be shorter, fewer are in flight.
-            deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
+    if fewest := _fewest_chunks(group, request):
+        # Once chunks cannot be shorter, fewer are in flight.
+        deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
     shortest = max(round(group.reach * length / 4), 1)
     chunks, least = preferred, math.inf
     while True:
@@ -94,6 +93,12 @@ def fitted(group: Group, request: Request, usage_in: Callable[[Chunking], Usage]
         chunks = _chunking(length, max(int(slices * min(max(share, 1 / 64), 0.75)), shortest))
 
 
+def _fewest_chunks(group: Group, request: Request) -> int:
+    """How many chunks running out of memory has shown that it needs, or 0."""
+    own = group.ids
+    return max((fewest for op, fewest in request.setbacks.halved if op in own), default=0)
+
+
 def _chunking(length: int, slices: int) -> Chunking:
     return Chunking(length, max(slices, 1)) if slices < length else Chunking()
 
@@ -108,7 +113,7 @@ def _default_slices(group: Group, request: Request, cut: list[Value], largest: i
         for_halos = min(for_halos, max(-(-length // threads), for_halos // _HALOS_IN_A_CHUNK))
     else:
         read = {value.id for op in group.operations for value in op.inputs}
-        own = {op.id for op in group.operations}
+        own = group.ids
         ends = [v.spec.nbytes for v in cut if v.id[0] not in own or v.id not in read]
         largest = max(*ends, largest // _WIDENING)
         size = min(max(largest // _GPU_CHUNKS, _SMALLEST_GPU_CHUNK), _LARGEST_CHUNK)

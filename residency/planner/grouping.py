@@ -33,6 +33,10 @@ class Group:
     """One for each operation, or none if the group runs on whole arrays."""
 
     @property
+    def ids(self) -> set[int]:
+        return {op.id for op in self.operations}
+
+    @property
     def length(self) -> int:
         """The length that its chunks share out."""
         return max((cut.length for cut in self.cuts), default=1)

@@ -73,9 +73,7 @@ class _Relief:
     def _recomputation(self, value: Value) -> tuple[dict[int, Group], float] | None:
         """Each group that reads the value, by position, as it would be if it made it again."""
         on_gpu = {at: group for at, group in enumerate(self.groups) if group.side == "gpu"}
-        makers = [
-            at for at, g in on_gpu.items() if any(op.id == value.id[0] for op in g.operations)
-        ]
+        makers = [at for at, group in on_gpu.items() if value.id[0] in group.ids]
         if not makers:
             return None
         maker = self.groups[makers[0]]
@@ -86,7 +84,7 @@ class _Relief:
                     return None
                 changed[at] = extended
                 added = [op for op in extended.operations if op not in group.operations]
-                own = {op.id for op in extended.operations}
+                own = extended.ids
                 read = {source.id for op in group.operations for source in op.inputs}
                 sources = distinct(v for op in added for v in op.inputs if v.id[0] not in own)
                 seconds += sum(operation_seconds(op, "gpu", self._costs) for op in added)

@@ -20,7 +20,7 @@ from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Chunking, Stage, Transfer
 from residency.planner.transfers import counted
-from residency.planner.wiring import Wired, instructions, shared_values, wire
+from residency.planner.wiring import Wired, instructions, is_plain, shared_values, wire
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class _Router:
         self._last_group: dict[tuple[Side, ValueId], int] = {}
         self._first_step: dict[tuple[Side, ValueId], str] = {}
         for position, group in enumerate(groups):
-            own = {op.id for op in group.operations}
+            own = group.ids
             for op in group.operations:
                 for value in (value for value in op.inputs if value.id[0] not in own):
                     self._last_group[group.side, value.id] = position
@@ -116,7 +116,7 @@ class _Router:
         """The stage, but for the length of its chunks and what follows from that."""
         # A value that is recomputed here has been handed on by the stage that first made it.
         made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
-        own = {op.id for op in group.operations}
+        own = group.ids
         needed = {a.key: a for _, _, inputs, _ in wired for a in inputs if a.value.id[0] not in own}
         values = distinct(access.value for access in needed.values())
         after = {self._made_in[value.id] for value in values if value.id in self._made_in}
@@ -148,7 +148,7 @@ class _Router:
             keeps=tuple(keeps),
             drops=drops,
             after=tuple(sorted(after)),
-            plain=all(cut is None or cut.plain for _, cut, _, _ in wired),
+            plain=is_plain(wired),
         )
 
     def _append(self, stage: Stage, made: Iterable[Value]) -> None:

@@ -21,11 +21,15 @@ def wire(group: Group, *, chunked: bool) -> list[Wired]:
     return wired
 
 
+def is_plain(wired: Sequence[Wired]) -> bool:
+    return all(cut is None or cut.plain for _, cut, _, _ in wired)
+
+
 def instructions(
     wired: Sequence[Wired], outliving: Collection[Key], shared: Collection[ValueId]
 ) -> tuple[Instruction, ...]:
     seen = set(outliving)
-    overlapping = not all(cut is None or cut.plain for _, cut, _, _ in wired)
+    overlapping = not is_plain(wired)
     listed = []
     for op, cut, inputs, outputs in reversed(wired):
         frees = {access.key: access for access in (*inputs, *outputs) if access.key not in seen}
