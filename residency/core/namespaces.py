@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ class MissingLibraryError(ResidencyError, ImportError):
 
 def xp(x: Any) -> Any:
     """`cupy` for an array on the GPU, and `numpy` for one on the host."""
-    return sys.modules["cupy"] if is_cupy(x) else _adapted(x, np)
+    return sys.modules["cupy"] if is_cupy(x) else beside(x, np)
 
 
 def scipy(x: Any) -> Any:
@@ -29,19 +28,14 @@ def scipy(x: Any) -> Any:
         raise MissingLibraryError(
             "rs.scipy needs SciPy, which is not installed. Run: pip install scipy"
         ) from error
-    return _adapted(x, module)
-
-
-def beside(x: Any, function: Callable[..., Any]) -> Any:
-    """A function of host arrays, or the same as one operation of the simulated device of `x`."""
-    return _adapted(x, function)
+    return beside(x, module)
 
 
 def is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def _adapted(x: Any, module: Any) -> Any:
-    """A host library, as changed by an array type that stands in for a device's."""
+def beside(x: Any, library: Any) -> Any:
+    """A host module or function, as changed by an array type that stands in for a device's."""
     adapt = getattr(type(x), "__residency_library__", None)
-    return module if adapt is None else adapt(x, module)
+    return library if adapt is None else adapt(x, library)

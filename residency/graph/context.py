@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal
+from contextvars import Context, ContextVar, copy_context
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     from residency.graph.symbolic import Tracer
@@ -15,12 +15,18 @@ IN_KERNEL: Literal["in a kernel"] = "in a kernel"
 
 #: The tracer of the pipeline being traced, `IN_KERNEL` while a run calls a kernel, a function that
 #: takes over each kernel call while a pipeline is verified, or None.
-active: ContextVar[Tracer | Literal["in a kernel"] | Callable[..., Any] | None] = ContextVar(
-    "active", default=None
-)
+Activity: TypeAlias = "Tracer | Literal['in a kernel'] | Callable[..., Any] | None"
+active: ContextVar[Activity] = ContextVar("active", default=None)
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _COMMAND = os.path.join(_PACKAGE, "cli")
+
+
+def context_with(activity: Activity) -> Context:
+    """A copy of this context in which `activity` is active. Not even Ctrl-C can make it leak."""
+    context = copy_context()
+    context.run(active.set, activity)
+    return context
 
 
 def user_line() -> str:

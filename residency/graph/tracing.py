@@ -1,6 +1,5 @@
 """Running a pipeline's function on symbolic values."""
 
-import contextvars
 from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from residency.core.errors import TraceError
 from residency.core.spec import Spec
 from residency.core.trees import map_named_leaves
-from residency.graph.context import active
+from residency.graph.context import context_with
 from residency.graph.inputs import host_array, looks_like_array
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples
@@ -54,9 +53,7 @@ def trace(
 
     args = [traced(*named) for named in zip(names, args, strict=True)]
     kwargs = {name: traced(name, argument) for name, argument in kwargs.items()}
-    # In a context of its own, the tracer cannot stay active, wherever Ctrl-C strikes.
-    context = contextvars.copy_context()
-    context.run(active.set, tracer)
+    context = context_with(tracer)
     try:
         recording.finish(map_named_leaves(returned, "result", context.run(fn, *args, **kwargs)))
         tracer.witness.check()

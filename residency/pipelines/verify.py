@@ -8,11 +8,10 @@ own: cut along every permitted axis at two uneven sizes, on the CPU and on any d
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ from residency.core.errors import (
 from residency.core.spec import HostArray
 from residency.core.trees import leaves, map_leaves, map_named_leaves, named_leaves
 from residency.graph.calls import Arguments
-from residency.graph.context import IN_KERNEL, active, user_line
+from residency.graph.context import IN_KERNEL, context_with, user_line
 from residency.graph.declaration import Declaration
 from residency.graph.inputs import is_plain_array, looks_like_array
 from residency.graph.nodes import Cut, Value
@@ -57,8 +56,7 @@ def verify(call: Call) -> None:
         raise
     except Exception:  # The kernel at fault is found below, on real data.
         traced = []
-    context = contextvars.copy_context()
-    context.run(active.set, _Verifier(call, has_device, iter(traced)))
+    context = context_with(_Verifier(call, has_device, iter(traced)))
     args, kwargs = _copies((list(call.args), call.kwargs))
     context.run(call.fn, *args, **kwargs)
 
@@ -78,10 +76,16 @@ class _Verifier:
         sides: list[Side] = [where] if where else ["cpu", "gpu"] if self._has_device else ["cpu"]
         name = f"{numbered(kernel.name, self._names)} ({user_line()})"
         args, kwargs = _as_in_a_run((tuple(args), kwargs), next(self._traced, None))
-        check = _Check(name, kernel, args, kwargs, self._call)
-        context = contextvars.copy_context()
-        context.run(active.set, None)
-        return context.run(check.run, sides)
+        return context_with(None).run(_Check(name, kernel, args, kwargs, self._call).run, sides)
+
+
+@dataclass(frozen=True, slots=True)
+class _Chunks:
+    """One way to cut a call: its cut of this number, in chunks of this length."""
+
+    number: int
+    cut: Cut
+    length: int
 
 
 class _Check:
@@ -105,27 +109,26 @@ class _Check:
         if not all(map(is_plain_array, self._arrays)):
             return self._plain()
         if not self.kernel.options.pure:  # Its one call is made as a run would make it.
-            return self._result(sides[-1], None, 0)
-        expected = self._plain() if sides[0] == "cpu" else self._result("gpu", None, 0)
+            return self._result(sides[-1])
+        expected = self._plain() if sides[0] == "cpu" else self._result("gpu")
         for side in sides:
             with contextlib.suppress(*_NO_ROOM):  # It may fit the device only in chunks.
-                self._compare(expected, side, None, 0, other_side=side != sides[0])
+                self._compare(expected, side, None, other_side=side != sides[0])
             for number, cut in enumerate(self._cuts(side)):
                 for length in _uneven(cut.length):
-                    self._compare_cut(expected, side, number, length, other_side=side != sides[0])
+                    chunks = _Chunks(number, cut, length)
+                    self._compare_cut(expected, side, chunks, other_side=side != sides[0])
         return expected
 
     def _plain(self) -> Any:
         args, kwargs = _copies((list(self.args), self.kwargs))
-        context = contextvars.copy_context()
-        context.run(active.set, IN_KERNEL)
         try:
-            return _copies(context.run(self.kernel.fn, *args, **kwargs))
+            return _copies(context_with(IN_KERNEL).run(self.kernel.fn, *args, **kwargs))
         except WriteError as error:
             raise self._wrote(error, "cpu") from None
 
-    def _as_call(self, side: Side, forced: tuple[int, int] | None = None) -> Call:
-        """The kernel as a pipeline of its own, on whole arrays unless a cut is forced."""
+    def _as_call(self, side: Side, chunks: _Chunks | None = None) -> Call:
+        """The kernel as a pipeline of its own, on whole arrays unless `chunks` is given."""
 
         def alone(*args: Any, **kwargs: Any) -> Any:
             tracer = tracer_for(args, kwargs)
@@ -134,21 +137,20 @@ class _Check:
 
         options = replace(
             self.outer.options,
-            strategy="cpu" if side == "cpu" else "streamed" if forced else "resident",
-            chunk_bytes=None if forced else 2**62,
+            strategy="cpu" if side == "cpu" else "streamed" if chunks else "resident",
+            chunk_bytes=None if chunks else 2**62,
         )
         names = [*self.kernel.options.signature.parameters, *["argument"] * len(self.args)]
         call = (self.kernel.name, alone, names[: len(self.args)], self.args, self.kwargs)
-        return Call(*call, options, forced)
+        return Call(*call, options, (chunks.number, chunks.length) if chunks else None)
 
     def _cuts(self, side: Side) -> tuple[Cut, ...]:
         (operation,) = self._as_call(side).trace(fresh=False).operations.values()
         return operation.traits.cuts
 
-    def _result(self, side: Side, number: int | None, length: int) -> Any:
-        """The kernel's result, whole or along its cut of this number."""
+    def _result(self, side: Side, chunks: _Chunks | None = None) -> Any:
         try:
-            return self._as_call(side, None if number is None else (number, length)).run().result
+            return self._as_call(side, chunks).run().result
         except WriteError as error:
             raise self._wrote(error, side) from None
         except (*_NO_ROOM, MemoryError, OptionError):
@@ -156,24 +158,22 @@ class _Check:
         except Exception as error:
             text = str(error) if isinstance(error, KernelError | PlanError) else repr(error)
             notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-            how = _described(side, None if number is None else self._cuts(side)[number], length)
+            how = _described(side, chunks)
             raise VerificationError(f"{self.name} fails {how}: {text}{notes}") from error
 
-    def _compare_cut(
-        self, expected: Any, side: Side, number: int, length: int, *, other_side: bool
-    ) -> None:
-        """In chunks of this length, or in shorter ones if the device has no room."""
-        while length > 1:
+    def _compare_cut(self, expected: Any, side: Side, chunks: _Chunks, *, other_side: bool) -> None:
+        """In these chunks, or in shorter ones if the device has no room."""
+        while chunks.length > 1:
             with contextlib.suppress(*_NO_ROOM):
-                return self._compare(expected, side, number, length, other_side=other_side)
-            length //= 2
-        return self._compare(expected, side, number, length, other_side=other_side)
+                return self._compare(expected, side, chunks, other_side=other_side)
+            chunks = replace(chunks, length=chunks.length // 2)
+        return self._compare(expected, side, chunks, other_side=other_side)
 
     def _compare(
-        self, expected: Any, side: Side, number: int | None, length: int, *, other_side: bool
+        self, expected: Any, side: Side, chunks: _Chunks | None, *, other_side: bool
     ) -> None:
-        found = self._result(side, number, length)
-        cut = None if number is None else self._cuts(side)[number]
+        found = self._result(side, chunks)
+        cut = chunks.cut if chunks else None
         reordered = other_side or (cut is not None and cut.gather == "merge")
         options = self.outer.options
 
@@ -189,7 +189,7 @@ class _Check:
 
         if difference := disagreement(expected, found, tolerance):
             raise VerificationError(
-                f"{self.name} differs from its plain function {_described(side, cut, length)}: "
+                f"{self.name} differs from its plain function {_described(side, chunks)}: "
                 f"{difference}.\n{_cause(cut)} If the difference is only rounding, pass rtol= and "
                 "atol= to verify."
             )
@@ -210,11 +210,11 @@ def _uneven(total: int) -> Iterator[int]:
         yield (previous := next(suitable, lengths[0]))
 
 
-def _described(side: Side, cut: Cut | None, length: int) -> str:
-    if cut is None:
+def _described(side: Side, chunks: _Chunks | None) -> str:
+    if chunks is None:
         return f"on the {side.upper()}, on whole arrays"
-    axis = max(axis for axis in cut.inputs if axis is not None)
-    return f"on the {side.upper()}, in chunks of {length} along axis {axis}"
+    axis = max(axis for axis in chunks.cut.inputs if axis is not None)
+    return f"on the {side.upper()}, in chunks of {chunks.length} along axis {axis}"
 
 
 def _cause(cut: Cut | None) -> str:

@@ -28,10 +28,11 @@ class UnsupportedError(Exception):
 
 
 def _reduction(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    positional = list(inspect.signature(function).parameters)[1:]
+    signature = inspect.signature(function)
+    positional = list(signature.parameters)[1:]
 
     def handler(record: Record, a: Any, *args: Any, **kwargs: Any) -> Any:
-        inspect.signature(function).bind(a, *args, **kwargs)
+        signature.bind(a, *args, **kwargs)
         given = dict(zip(positional, args, strict=False)) | kwargs
         options = {_SYNONYMS.get(k, k): value for k, value in given.items() if value is not None}
         for option, value in options.items():
