@@ -12,7 +12,14 @@ from residency.runtime.station import Tuning
 ROOT = Path(__file__).parent.parent
 STRATEGIES = ["auto", "naive", "resident", "streamed", "cpu"]
 TINY = Tuning(
-    piece_bytes=256, job_bytes=160, slots=2, helpers=2, depth=2, lead=1, smallest_pooled=1024
+    piece_bytes=256,
+    unaided_bytes=0,
+    job_bytes=160,
+    slots=2,
+    helpers=2,
+    depth=2,
+    lead=1,
+    smallest_pooled=1024,
 )
 
 

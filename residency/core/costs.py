@@ -1,41 +1,85 @@
 """What the planner knows of a machine: its GPU, if any, and what work costs on each side."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 Side = Literal["cpu", "gpu"]
 
 
 @dataclass(frozen=True, slots=True)
+class Timing:
+    """What an operation takes on one side, on one thread."""
+
+    per_call: float
+    seconds: float
+    """For all of its data, besides that."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Timings:
+    """What has been measured of one graph, by operation and side."""
+
+    figures: Mapping[tuple[int, Side], Timing] = field(default_factory=dict)
+    paces: Mapping[tuple[int, Side], float] = field(default_factory=dict)
+    """What the operation's stage really took, over what the figures alone predict."""
+
+
+NO_TIMINGS = Timings()
+
+
+@dataclass(frozen=True, slots=True)
 class Costs:
     """Rates in bytes a second, overheads in seconds.
 
-    The defaults are round estimates for a data-centre GPU on PCIe, not measurements.
+    The defaults are round estimates for a data-centre GPU on PCIe. Calibration replaces them.
     """
 
     threads: int = 1
+    efficiency: float = 0.7
+    """What each further thread adds to arithmetic, as a share of the first."""
     cpu_rate: float = 4e9
-    """Bytes that one thread reads and writes in a NumPy operation."""
-    cpu_peak_rate: float = 40e9
-    """The same for all threads together, which share the host's memory."""
+    """Bytes that one thread reads and writes in a NumPy operation that has not been timed."""
     cpu_overhead: float = 2e-6
+    """For each such operation."""
+    copy_rates: tuple[float, float] = (8e9, 40e9)
+    """Copying host memory with one thread, and with all."""
+    fresh_rates: tuple[float, float] = (2.5e9, 20e9)
+    """The same, into memory that has never been touched."""
+    thread_overhead: float = 200e-6
+    """Sharing a stage out over threads."""
+    cpu_chunk_overhead: float = 20e-6
+    """For each chunk and operation, while all threads compete for the GIL."""
+
     gpu_rate: float = 1.5e12
     launch_overhead: float = 15e-6
+    up_rate: float = 40e9
+    down_rate: float = 40e9
     link_rate: float = 25e9
     """Each way, while the other way is busy too."""
+    staged_rate: float = 25e9
+    """The same, from ordinary memory."""
     copy_overhead: float = 10e-6
     stage_overhead: float = 300e-6
     """Starting and draining the conveyor."""
+    gpu_chunk_overhead: float = 100e-6
+    """Issuing one chunk's copies and events."""
 
-    def cpu_seconds(self, nbytes: int, threads: int = 1) -> float:
-        rate = min(self.cpu_rate * min(threads, self.threads), self.cpu_peak_rate)
-        return self.cpu_overhead + nbytes / rate
+    calibrated: bool = False
+    timings: Timings = NO_TIMINGS
 
-    def gpu_seconds(self, nbytes: int, launches: int = 1) -> float:
-        return launches * self.launch_overhead + nbytes / self.gpu_rate
+    def speed_up(self, threads: int) -> float:
+        return 1 + self.efficiency * (min(threads, self.threads) - 1)
 
-    def link_seconds(self, nbytes: int, copies: int = 1) -> float:
-        return copies * self.copy_overhead + nbytes / self.link_rate
+    def copy_seconds(self, nbytes: int, threads: int, *, fresh: bool = False) -> float:
+        one, together = self.fresh_rates if fresh else self.copy_rates
+        return nbytes / min(one * self.speed_up(threads), max(one, together))
+
+    def gpu_seconds(self, nbytes: int) -> float:
+        return self.launch_overhead + nbytes / self.gpu_rate
+
+    def link_seconds(self, nbytes: int) -> float:
+        return self.copy_overhead + nbytes / self.link_rate
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,11 @@ def is_cupy(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_on_device(x: Any) -> bool:
+    """Whether this is a CuPy array, or one of a type that stands in for a device's."""
+    return is_cupy(x) or hasattr(type(x), "__residency_library__")
+
+
 def beside(x: Any, library: Any) -> Any:
     """A host module or function, as changed by an array type that stands in for a device's."""
     adapt = getattr(type(x), "__residency_library__", None)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from residency.core.costs import Gpu
-from residency.core.errors import DeviceError
+from residency.core.errors import DeviceError, InputError
+from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
 from residency.devices.cuda_memory import FftPlans, metered, pool_of
 from residency.devices.protocol import DeviceArray, Event, Meter, Session, Tally
 
 _REGISTER_PORTABLE = 1
+#: DLPack's numbers for ordinary and for managed device memory.
+_DLPACK_CUDA = (2, 13)
 #: The rest of the free memory is left to libraries that allocate for themselves.
 _MOST = 0.9
 
@@ -46,7 +50,7 @@ class _Stream:
 
 class CudaDevice:
     def __init__(self, index: int) -> None:
-        self._index = index
+        self.index = index
         try:
             self._cupy = cupy = importlib.import_module("cupy")
             self._runtime = cupy.cuda.runtime
@@ -65,13 +69,13 @@ class CudaDevice:
 
     def session(self, meter: Meter) -> Session:
         cuda = self._cupy.cuda
-        with cuda.Device(self._index):
+        with (device := cuda.Device(self.index)):
             # A kernel may use a device array that the caller is still computing.
             self.compute.wait(cuda.get_current_stream().record(cuda.Event(disable_timing=True)))
-        return _CudaSession(cuda, self.compute.native, self._plans, meter)
+        return _CudaSession(cuda, device, self.compute.native, self._plans, meter)
 
     def spare_bytes(self, wanted: int) -> int:
-        with self._cupy.cuda.Device(self._index):
+        with self._cupy.cuda.Device(self.index):
             pool = pool_of(self._cupy.cuda.get_allocator())
             cached: int = pool.free_bytes() if pool else 0
             if cached >= wanted:  # Asking the driver is slow.
@@ -79,7 +83,7 @@ class CudaDevice:
             return int((self._runtime.memGetInfo()[0] + cached) * _MOST)
 
     def bind_thread(self) -> None:
-        self._runtime.setDevice(self._index)
+        self._runtime.setDevice(self.index)
 
     def mark(self) -> Event:
         return _Past()
@@ -88,7 +92,10 @@ class CudaDevice:
         return self._cupy.empty(spec.shape, spec.dtype)
 
     def owns(self, array: object) -> bool:
-        return isinstance(array, self._cupy.ndarray)
+        return isinstance(array, self._cupy.ndarray) and gpu_of(array) == self.index
+
+    def storage(self, array: DeviceArray) -> object:
+        return array.data.mem.ptr
 
     def contiguous(self, array: DeviceArray) -> DeviceArray:
         return array if array.flags.c_contiguous else array.copy(order="C")
@@ -117,7 +124,7 @@ class CudaDevice:
         return True
 
     def unpin(self, memory: HostArray) -> None:
-        with self._cupy.cuda.Device(self._index):
+        with self._cupy.cuda.Device(self.index):
             self._runtime.hostUnregister(memory.ctypes.data)
 
     def is_pinned(self, array: HostArray) -> bool:
@@ -129,16 +136,55 @@ class CudaDevice:
 class _CudaSession:
     """Carries the caller's allocator, which CuPy keeps per thread, to the issuing thread."""
 
-    def __init__(self, cuda: Any, stream: Any, plans: FftPlans, meter: Meter) -> None:
+    def __init__(self, cuda: Any, device: Any, stream: Any, plans: FftPlans, meter: Meter) -> None:
+        self._device = device
         self._cuda, self._stream, self._plans, self._meter = cuda, stream, plans, meter
         self._allocator = cuda.get_allocator()
 
     @contextlib.contextmanager
     def issuing(self, work: object = None) -> Iterator[None]:
-        meter = self._meter
-        with (
-            self._stream,
-            self._plans.counted(work, meter),
-            metered(self._cuda, self._allocator, meter),
-        ):
+        with self._plans.counted(work, self._meter), self.visiting():
             yield
+
+    @contextlib.contextmanager
+    def visiting(self) -> Iterator[None]:
+        with self._device, self._stream, metered(self._cuda, self._allocator, self._meter):
+            yield
+
+
+def gpu_of(array: Any) -> int:
+    """The number of the GPU that holds a CuPy array."""
+    return int(array.data.device_id)
+
+
+def is_started() -> bool:
+    """Whether this thread already uses CUDA through CuPy, so that opening a device costs little."""
+    try:
+        return "cupy" in sys.modules and bool(sys.modules["cupy"].cuda.driver.ctxGetCurrent())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def as_cupy(name: str, leaf: Any) -> Any:
+    """Another library's CUDA tensor as a CuPy array on the same memory. Others stay as they are.
+
+    DLPack makes CuPy's current stream wait for the tensor's pending work, and runs follow that.
+    """
+    if (
+        not hasattr(type(leaf), "__dlpack_device__")
+        or isinstance(leaf, np.ndarray)
+        or is_cupy(leaf)
+    ):
+        return leaf
+    try:
+        kind, index = leaf.__dlpack_device__()
+        if kind not in _DLPACK_CUDA:
+            return leaf
+        cupy = importlib.import_module("cupy")
+        with cupy.cuda.Device(index):
+            return cupy.from_dlpack(leaf)
+    except (BufferError, ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} is a {type(leaf).__name__} that CuPy cannot take through DLPack: {error}\n"
+            "Detach it from any gradient, give it a dtype that NumPy has, and install CuPy."
+        ) from error

@@ -87,9 +87,7 @@ class FftPlans:
     def counted(self, work: object, meter: Meter) -> Iterator[None]:
         repeats, self._work = work is not None and work is self._work, work
         nbytes = 0
-        if (
-            "cupy.cuda.cufft" in sys.modules
-        ):  # Loading cuFFT is slow, and without it there are none.
+        if "cupy.cuda.cufft" in sys.modules:  # Loading it is slow, and without it there are none.
             cache = self._cupy.fft.config.get_plan_cache()
             if not repeats and cache.get_curr_memsize():
                 cache.clear()

@@ -20,11 +20,28 @@ _SIMULATE = 'To try a pipeline without a GPU, use device="simulated".'
 
 
 @dataclass(frozen=True, slots=True)
+class Link:
+    """The PCIe link that a card and its slot both support."""
+
+    generation: int
+    lanes: int
+
+    @property
+    def rate(self) -> float:
+        """Bytes a second each way, after line coding and before the packets' overhead."""
+        per_lane = 2.0**self.generation / (8 if self.generation < 3 else 8.125)
+        return per_lane * self.lanes * 1e9
+
+
+@dataclass(frozen=True, slots=True)
 class Driver:
     cuda_major: int
     """The newest CUDA that it supports; 0 if it did not say."""
     cards: tuple[Gpu, ...] | None
     """None if the driver is there, but only CUDA itself can list its GPUs."""
+    version: str = ""
+    links: tuple[Link | None, ...] = ()
+    """One for each card."""
 
 
 def find_gpu(index: int) -> Gpu | str:
@@ -49,6 +66,13 @@ def find_gpu(index: int) -> Gpu | str:
     return cards[index]
 
 
+def find_link(index: int) -> Link | None:
+    """The link of the GPU that CUDA would number `index`, if the driver tells."""
+    driver, gpu = find_driver(), find_gpu(index)
+    cards = zip(driver.cards or (), driver.links, strict=False) if driver else ()
+    return next((link for card, link in cards if card is gpu), None)
+
+
 @functools.cache
 def find_driver() -> Driver | None:
     try:
@@ -70,7 +94,10 @@ def _ask_nvml(nvml: ctypes.CDLL) -> Driver | None:
         nvml.nvmlSystemGetCudaDriverVersion(ctypes.byref(version))
         listed = nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)) == 0
         cards = tuple(_card(nvml, index) for index in range(count.value)) if listed else None
-        return Driver(version.value // 1000, cards)
+        release = ctypes.create_string_buffer(80)
+        nvml.nvmlSystemGetDriverVersion(release, len(release))
+        links = tuple(_link(nvml, index) for index in range(len(cards or ())))
+        return Driver(version.value // 1000, cards, release.value.decode(), links)
     finally:
         nvml.nvmlShutdown()
 
@@ -82,6 +109,14 @@ def _card(nvml: ctypes.CDLL, index: int) -> Gpu:
         nvml.nvmlDeviceGetName(handle, name, len(name))
         nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
     return Gpu(name.value.decode() or "a CUDA GPU", total_free_used[0] or None)
+
+
+def _link(nvml: ctypes.CDLL, index: int) -> Link | None:
+    handle, generation, lanes = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint()
+    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
+        nvml.nvmlDeviceGetMaxPcieLinkGeneration(handle, ctypes.byref(generation))
+        nvml.nvmlDeviceGetMaxPcieLinkWidth(handle, ctypes.byref(lanes))
+    return Link(generation.value, lanes.value) if generation.value and lanes.value else None
 
 
 def _visible(cards: tuple[Gpu, ...] | None) -> list[Gpu] | None:

@@ -108,10 +108,17 @@ class Session(Protocol):
         the same `work` repeats.
         """
 
+    def visiting(self) -> AbstractContextManager[None]:
+        """Like `issuing`, on any thread, for work that uses none of the issuing thread's caches."""
+
 
 class Device(Protocol):
     @property
     def gpu(self) -> Gpu: ...
+
+    @property
+    def index(self) -> int:
+        """CUDA's number for it."""
 
     @property
     def uploads(self) -> Stream: ...
@@ -140,6 +147,9 @@ class Device(Protocol):
     def empty(self, spec: Spec) -> DeviceArray: ...
 
     def owns(self, array: object) -> bool: ...
+
+    def storage(self, array: DeviceArray) -> object:
+        """Equal for an array and the views that are made from it."""
 
     def contiguous(self, array: DeviceArray) -> DeviceArray:
         """`array` in C order, copied only if it is not."""

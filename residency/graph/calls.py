@@ -22,16 +22,19 @@ Memory = dict[object, Any]
 class Arguments:
     """A call's arguments, with a `Value` in the place of each array."""
 
-    __slots__ = ("_holds_values", "args", "kwargs", "values")
+    __slots__ = ("_are_arrays", "_holds_values", "args", "kwargs", "values")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = tuple(args), kwargs
         found = [values_in(argument) for argument in (*args, *kwargs.values())]
         self.values = tuple(value for group in found for value in group)
         self._holds_values = [bool(group) for group in found]
+        self._are_arrays = not kwargs and all(type(argument) is Value for argument in args)
 
     def call(self, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
         """Call `function` with one of `arrays` for each of `values`."""
+        if self._are_arrays:
+            return function(*arrays)
         supply = iter(arrays)
 
         def fill(leaf: Any) -> Any:
@@ -47,6 +50,8 @@ class Arguments:
 
 
 def values_in(tree: Any) -> list[Value]:
+    if type(tree) is Value:
+        return [tree]
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Value)]
 
 
@@ -66,11 +71,19 @@ class Body:
     """From the merged partial results to the result."""
     declared: tuple[Spec, ...] = ()
     """What a result with unknown lengths must conform to."""
+    traceable: Callable[..., Any] | None = None
+    """The function to trace for fusion, where that is not `cpu`."""
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
+        return self._call(self.cpu if side == "cpu" else self.gpu, arrays)
+
+    def on_terms(self, terms: Sequence[Any]) -> Any:
+        return self._call(self.traceable or self.cpu, terms)
+
+    def _call(self, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
         if self.mutates:
             arrays = [x.copy() if own else x for x, own in zip(arrays, self.mutates, strict=True)]
-        return self.arguments.call(self.cpu if side == "cpu" else self.gpu, arrays)
+        return self.arguments.call(function, arrays)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +107,13 @@ class Callee(Protocol):
 
     @property
     def is_kernel(self) -> bool: ...
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the same arguments always get the same description, samples apart."""
+
+    def repeats(self, earlier: Callee, body: Body) -> bool:
+        """Whether it would do just what an earlier callee does with this body."""
 
     def label(self, arguments: Arguments) -> str:
         """The name that plans show for this call."""

@@ -9,7 +9,7 @@ import contextlib
 import dis
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from numbers import Number
 from typing import Any
 
@@ -30,6 +30,20 @@ def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
     return frozen
 
 
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether two functions are one, or differ only in when their closures were held."""
+    if one is other or not type(one) is type(other) is types.FunctionType:
+        return one is other
+    parts = ("__code__", "__globals__", "__defaults__", "__kwdefaults__")
+    if any(getattr(one, part) is not getattr(other, part) for part in parts):
+        return False
+    cells = zip(one.__closure__ or (), other.__closure__ or (), strict=True)
+    try:
+        return all(a is b or a.cell_contents is b.cell_contents for a, b in cells)
+    except ValueError:  # The variable has no value yet.
+        return False
+
+
 @functools.lru_cache(maxsize=1024)
 def _assigned(code: types.CodeType) -> frozenset[str]:
     """The variables that code, or a function inside it, may assign through `nonlocal`."""
@@ -39,7 +53,7 @@ def _assigned(code: types.CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _only_read(code: types.CodeType) -> frozenset[str]:
+def only_read(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that code names and never assigns, as a counter of calls would."""
     stores = ("STORE_GLOBAL", "STORE_ATTR")
     assigned = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
@@ -52,21 +66,15 @@ class Witness:
     def __init__(self) -> None:
         self._seen: dict[tuple[int, str], tuple[str, dict[str, Any], Any]] = {}
 
-    @contextlib.contextmanager
-    def calling(
-        self, kernel: str, fn: Callable[..., Any], arguments: Iterable[Any]
-    ) -> Iterator[None]:
-        """Record a kernel's call. What changes inside the block is the doing of its sample."""
-        self.check()
-        yield
+    def excuse(self) -> None:
+        """Accept what has changed since the last check: it is the doing of a sample."""
         self._seen = {k: (by, scope, scope.get(k[1])) for k, (by, scope, _) in self._seen.items()}
-        self._note_all(kernel, fn, arguments)
 
-    def _note_all(self, kernel: str, fn: Callable[..., Any], arguments: Iterable[Any]) -> None:
+    def note(self, kernel: str, fn: Callable[..., Any], arguments: Iterable[Any]) -> None:
         function = getattr(fn, "__func__", fn)
         if not isinstance(function, types.FunctionType):
             return
-        names = _only_read(function.__code__)
+        names = only_read(function.__code__)
         holders = [*arguments, getattr(fn, "__self__", None), *map(function.__globals__.get, names)]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -32,10 +33,12 @@ def context_with(activity: Activity) -> Context:
 def user_line() -> str:
     """The file and line of the innermost call from outside the library. The command is a user."""
     frame = sys._getframe(1)
-    while frame.f_back and _is_ours(frame.f_code.co_filename):
+    while (name := _users_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{name}:{frame.f_lineno}"
 
 
-def _is_ours(path: str) -> bool:
-    return path.startswith(_PACKAGE) and not path.startswith(_COMMAND)
+@functools.lru_cache(maxsize=1024)
+def _users_file(path: str) -> str | None:
+    is_ours = path.startswith(_PACKAGE) and not path.startswith(_COMMAND)
+    return None if is_ours else os.path.basename(path)

@@ -15,10 +15,12 @@ import numpy as np
 from residency.core.costs import Side
 from residency.core.errors import KernelError, OptionError, PlanError
 from residency.core.spec import Spec, gpu_holds, is_ragged, resized
-from residency.core.trees import map_leaves
-from residency.graph.calls import Arguments, Body, Description, Memory, Returns, values_in
-from residency.graph.closures import as_of_now
-from residency.graph.context import user_line
+from residency.core.trees import leaves, map_leaves
+from residency.graph.calls import Arguments, Body, Callee, Description, Memory, Returns, values_in
+from residency.graph.closures import are_alike, as_of_now
+from residency.graph.context import active, user_line
+from residency.graph.fusion.inert import is_inert
+from residency.graph.fusion.runs import count_terms
 from residency.graph.nodes import Cut, Traits, Value
 from residency.graph.options import Checked
 from residency.graph.samples import Samples, as_tuple, shaped_like
@@ -44,6 +46,12 @@ class Declaration:
         self.takes_samples = not self.options.has("returns")
         """Whether it may be called on synthetic data."""
         self.memory: Memory = {}
+        varies = any(map(self.options.varies, ("halo", "stride", "periodic", "returns")))
+        self.is_steady = not varies and active.get() is None
+        parameters = self.options.signature.parameters.values()
+        self._array_defaults = {
+            p.name: p.default for p in parameters if isinstance(p.default, np.ndarray)
+        }
 
     def add_gpu_body(self, body: Callable[..., Any]) -> None:
         if not callable(body):
@@ -58,19 +66,21 @@ class Declaration:
 
     def as_of_now(self) -> Declaration:
         """This declaration, with its bodies held to what their closures contain now."""
+        fn = as_of_now(self.fn)
+        gpu_fn = fn if self.gpu_fn is self.fn else as_of_now(self.gpu_fn)
+        if fn is self.fn and gpu_fn is self.gpu_fn:
+            return self
         held = copy.copy(self)
-        held.fn = as_of_now(self.fn)
-        held.gpu_fn = held.fn if self.gpu_fn is self.fn else as_of_now(self.gpu_fn)
+        held.fn, held.gpu_fn = fn, gpu_fn
         return held
+
+    def repeats(self, earlier: Callee, body: Body) -> bool:
+        same = isinstance(earlier, Declaration) and earlier.options is self.options
+        return same and are_alike(self.fn, body.cpu) and are_alike(self.gpu_fn, body.gpu)
 
     def with_array_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """`kwargs`, and any omitted default that is an array, since it must cross like the rest."""
-        defaults = {
-            name: parameter.default
-            for name, parameter in self.options.signature.parameters.items()
-            if isinstance(parameter.default, np.ndarray)
-        }
-        if not defaults:
+        if not (defaults := self._array_defaults):
             return kwargs
         given = self.bind(*args, **kwargs).arguments
         return kwargs | {name: array for name, array in defaults.items() if name not in given}
@@ -113,7 +123,21 @@ class Declaration:
             described = self._declared(described, axes, options.value("returns", parameters))
         else:
             described = self._sampled(described, axes, samples)
-        return self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
+        described = self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
+        if may_cut and (terms := self._terms(described)):
+            described = replace(described, traits=replace(described.traits, terms=terms))
+        return described
+
+    def _terms(self, described: Description) -> int:
+        """The size of the call's formula, if it has one."""
+        traits, arguments = described.traits, described.body.arguments
+        reaches = any(map(self.options.has, ("halo", "stride", "reduce")))
+        if reaches or traits.loose or traits.only == "cpu" or self.gpu_fn is not self.fn:
+            return 0
+        plain = (x for x in leaves((arguments.args, arguments.kwargs)) if not isinstance(x, Value))
+        if described.returns is None or not is_inert([self.fn, *plain]):
+            return 0
+        return count_terms(described.body, as_tuple(described.returns))
 
     def _places(
         self, arguments: Arguments, axes: list[Axis], specs: Sequence[Spec]

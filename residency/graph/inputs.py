@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from residency.core.errors import InputError
-from residency.core.spec import ARRAY_KINDS, HostArray, storage_of
+from residency.core.namespaces import is_on_device
+from residency.core.spec import ARRAY_KINDS, gpu_holds, storage_of
 
 
 def looks_like_array(leaf: Any) -> bool:
@@ -16,11 +17,17 @@ def looks_like_array(leaf: Any) -> bool:
 
 def is_plain_array(leaf: Any) -> bool:
     """Whether this is a NumPy array whose elements are all that there is to it."""
+    if type(leaf) is np.ndarray:
+        return leaf.dtype.kind in ARRAY_KINDS
     return looks_like_array(leaf) and not _objection("", leaf)
 
 
-def host_array(name: str, array: Any) -> HostArray:
-    """`array` as a base-class NumPy array, without a copy."""
+def accepted(name: str, array: Any) -> Any:
+    """`array` as a base-class NumPy array, or as the device array that it is, without a copy."""
+    if type(array) is np.ndarray and array.dtype.kind in ARRAY_KINDS:
+        return array
+    if is_on_device(array) and gpu_holds(array.dtype):
+        return array
     if objection := _objection(name, array):
         raise InputError(f"{name} {objection}")
     return np.asarray(array)
@@ -31,8 +38,10 @@ def _objection(name: str, array: Any) -> str:
     if not isinstance(array, np.ndarray):
         if hasattr(array, "toarray"):
             return f"is sparse ({kind}), and pipelines take dense arrays.\nPass {name}.toarray()."
-        fix = f"{name}.get()" if kind.startswith("cupy") else f"np.asarray({name})"
-        return f"is a {kind}, and pipelines take NumPy arrays.\nPass {fix}."
+        return (
+            f"is a {kind}, and pipelines take NumPy and CuPy arrays of numbers.\n"
+            f"Pass np.asarray({name}). A CUDA tensor must be an argument of the pipeline itself."
+        )
     if hasattr(type(array), "filled"):
         return (
             "is a masked array, and its mask would be lost.\n"
@@ -56,13 +65,20 @@ def _objection(name: str, array: Any) -> str:
     return ""
 
 
-def snapshot(array: HostArray) -> HostArray:
+def snapshot(array: Any) -> Any:
     """`array` as it is now. Kernels run later, and the pipeline's function may refill it first."""
+    if is_on_device(array):
+        return array.copy()
     can_change = array.flags.writeable or storage_of(array).flags.writeable
     return array.copy() if can_change else array
 
 
-def same_bits(first: HostArray, second: HostArray) -> bool:
+def same_bits(first: Any, second: Any) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return np.array_equal(np.ravel(first).view(np.uint8), np.ravel(second).view(np.uint8))
+    return bool(np.array_equal(np.ravel(first).view(np.uint8), np.ravel(second).view(np.uint8)))
+
+
+def is_unchanged(held: Any, array: Any) -> bool:
+    """Whether `array` is still as its snapshot has it."""
+    return (not is_on_device(array) and np.may_share_memory(held, array)) or same_bits(held, array)

@@ -12,7 +12,7 @@ from residency.core.trees import leaves
 from residency.graph.context import active
 from residency.graph.declaration import Declaration
 from residency.graph.options import KernelOptions
-from residency.graph.symbolic import tracer_for
+from residency.graph.symbolic import Symbol, tracer_for
 
 
 @overload
@@ -69,8 +69,15 @@ class Kernel:
         if tracer is None:
             return declaration.fn(*args, **kwargs)
         kwargs = declaration.with_array_defaults(args, kwargs)
-        with tracer.witness.calling(declaration.name, declaration.fn, leaves((args, kwargs))):
-            return tracer.call(declaration.as_of_now(), args, kwargs)
+        witness, samples = tracer.witness, tracer.recording.samples
+        witness.check()
+        taken = samples.count
+        result = tracer.call(declaration.as_of_now(), args, kwargs)
+        if samples.count > taken:
+            witness.excuse()
+        plain = [each for each in (*args, *kwargs.values()) if type(each) is not Symbol]
+        witness.note(declaration.name, declaration.fn, plain and leaves(plain))
+        return result
 
     def gpu(self, body: Callable[..., Any]) -> Self:
         """Add a second body, with the same parameters, that runs in its place on the GPU."""

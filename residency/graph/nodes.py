@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -94,6 +95,10 @@ class Traits:
     """Whether the outputs are arrays whose lengths the real result may correct."""
     pure: bool = True
     scratch: Scratch = Scratch()
+    terms: int = 0
+    """The size of its formula, if it is elementwise and can be fused."""
+    folds: bool = False
+    """Whether it is a reduction that can compute a fused input as it goes."""
 
     @property
     def unsure(self) -> bool:
@@ -141,7 +146,7 @@ class Step:
         return distinct(value for value in read if value.id not in made)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Graph:
     """Steps in an order that respects their dependencies, and where their inputs start out."""
 
@@ -149,6 +154,22 @@ class Graph:
     results: tuple[Value, ...]
     on_host: tuple[Value, ...]
     on_device: tuple[Value, ...] = ()
+    borrowed: frozenset[ValueId] = frozenset()
+    """Those on the device that the caller holds. They cost the run no memory."""
+    delivery: Side = "cpu"
+    """Where the results must end up."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.results, self.on_host, self.on_device, self.delivery))
+
+    @property
+    def touches_device(self) -> bool:
+        """Whether it needs the device wherever its steps run."""
+        return self.delivery == "gpu" or not set(self.on_device) <= set(self.on_host)
 
     @property
     def operations(self) -> Iterator[Operation]:
@@ -170,9 +191,9 @@ class Graph:
         ]
         read = distinct([*(value for step in steps for value in step.inputs), *self.results])
         needed = [value for value in read if value.id[0] not in left]
-        return Graph(
-            tuple(steps),
-            self.results,
+        return replace(
+            self,
+            steps=tuple(steps),
             on_host=tuple(value for value in needed if value.id in on_host),
             on_device=tuple(value for value in needed if value.id in on_device),
         )

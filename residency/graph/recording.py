@@ -9,48 +9,44 @@ its id.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from residency.core.costs import Side
 from residency.core.errors import KernelError, TraceError
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves, map_leaves, map_named_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description, Memory, values_in
-from residency.graph.inputs import host_array, is_plain_array, looks_like_array, same_bits, snapshot
-from residency.graph.nodes import Graph, Operation, Traits, Value, ValueId
+from residency.graph.inputs import (
+    accepted,
+    is_plain_array,
+    is_unchanged,
+    looks_like_array,
+    snapshot,
+)
+from residency.graph.nodes import Graph, Operation, Traits, Value, ValueId, distinct
 from residency.graph.operations.builtin import Builtin
+from residency.graph.precedents import Fact, Precedent, Recorded
 from residency.graph.samples import Samples
 from residency.graph.steps import build_graph, numbered
 
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
 
-@dataclass(frozen=True, slots=True)
-class Fact:
-    """What an operation really returned, with a `Spec` in the place of each array."""
-
-    returned: Any
-
-
-@dataclass(slots=True)
-class _Call:
-    callee: Callee
-    arguments: Arguments
-    source: str
-    result: Any
-    fact: Fact | None
-    unpacked: int | None
-    """How many names the pipeline unpacked the result into."""
-
-
 class Recording:
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Samples, precedent: Precedent | None = None) -> None:
         self.samples = samples
-        self.inputs: dict[ValueId, HostArray | Spec] = {}
+        self.inputs: list[Value] = []
+        self.arguments = 0
+        """How many of the inputs are the call's arguments. The rest are constants."""
+        self.on_host: dict[ValueId, HostArray] = {}
+        self.on_device: dict[ValueId, Any] = {}
+        """The inputs' arrays. One that was given as a `Spec` is in neither."""
+        self.notes: dict[object, Any] = {}
+        """For what later layers work out. They last as long as the same calls recur."""
         self.operations: dict[int, Operation] = {}
         self.bodies: dict[int, Body] = {}
         self.result: Any = None
@@ -59,7 +55,7 @@ class Recording:
         """The operations whose outputs come from an earlier trace's sample."""
         self.measured: dict[int, Memory] = {}
         """For the kernels whose scratch may be measured, where the answers are remembered."""
-        self._calls: list[_Call] = []
+        self._calls: list[Recorded] = []
         self._guess_behind: dict[int, int] = {}
         #: The operations of whose outputs not even the dtype and the rank are known.
         self._opaque: set[int] = set()
@@ -67,14 +63,26 @@ class Recording:
         self._read: dict[tuple[ValueId, str], Any] = {}
         #: By id: the object itself, which keeps that id taken; its snapshot; and its value.
         self._constants: dict[int, tuple[object, HostArray, Value]] = {}
-        self._names: Counter[str] = Counter()
+        self._names: dict[str, int] = {}
         self._is_revision = False
+        #: Until this trace parts from it.
+        self._precedent = precedent
+        self._repeated = 0
+        self._graph: Graph | None = None
         #: The array that a kernel really returned for some specs: the best guess for its next call.
-        self._precedents: dict[object, Spec] = {}
+        self._returned: dict[object, Spec] = {}
 
-    def add_input(self, name: str, array: HostArray | Spec) -> Value:
-        value = Value((-1, len(self.inputs)), name, Spec.of(array))
-        self.inputs[value.id] = array
+    def add_input(self, name: str, array: Any) -> Value:
+        number = len(self.inputs)
+        known = self._precedent.inputs[number : number + 1] if self._precedent else ()
+        described = [(v.name, v.spec.shape, v.spec.dtype) for v in known]
+        if described == [(name, array.shape, array.dtype)]:
+            value = known[0]
+        else:
+            value, self._precedent = Value((-1, number), name, Spec.of(array)), None
+        self.inputs.append(value)
+        if not isinstance(array, Spec):
+            (self.on_host if isinstance(array, np.ndarray) else self.on_device)[value.id] = array
         return value
 
     def add_call(
@@ -87,6 +95,11 @@ class Recording:
     ) -> Any:
         """Record a call, and give its result with a `Value` in the place of each array."""
         args, kwargs = given
+        number, precedent = len(self._calls), self._precedent
+        if precedent is not None and number < len(precedent.calls):
+            earlier = precedent.calls[number]
+            if earlier is not None and earlier.recurs(callee, args, kwargs, source):
+                return self._repeat(earlier, precedent.operations[number])
         if isinstance(callee, Builtin):
             if not callee.needs_a_plan(args):
                 try:
@@ -95,7 +108,7 @@ class Recording:
                     kinds = ", ".join(type(arg).__name__ for arg in args)
                     error.add_note(f"Raised at {source}, on what kernels returned ({kinds}).")
                     raise
-                self._calls.append(_Call(callee, Arguments(args, {}), source, result, None, None))
+                self._calls.append(Recorded(callee, Arguments(args, {}), source, result))
                 return result
             args = [_operand(arg) for arg in args]
         # In a revision, what is not a plain array is a kernel's result, and passes to the next.
@@ -105,13 +118,14 @@ class Recording:
             return leaf if opaque and not is_plain_array(leaf) else self._lift(leaf)
 
         arguments = Arguments(*map_leaves(lift, (args, kwargs)))
-        call = _Call(callee, arguments, source, None, fact, unpacked)
-        self._add_operation(call, len(self._calls))
-        self._calls.append(call)
+        call = Recorded(callee, arguments, source, None, fact, unpacked)
+        self._add_operation(call, number)
         return call.result
 
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
+        if self.is_repeat and self._precedent:
+            self.notes = self._precedent.notes
         mutating = [op for op in self.operations.values() if any(self.bodies[op.id].mutates)]
         read = (value for op in self.operations.values() for value in op.inputs)
         used = {value.id[0] for value in (*read, *values_in(self.result))} if mutating else ()
@@ -123,12 +137,57 @@ class Recording:
                     f"Return the changed array from the kernel, and use it: x = {op.name}(x)."
                 )
 
-    def graph(self) -> Graph:
-        return build_graph(list(self.operations.values()), values_in(self.result))
+    def graph(self, delivery: Side = "cpu") -> Graph:
+        results = tuple(distinct(values_in(self.result)))
+        graph = self._graph or (self._precedent.graph if self._precedent else None)
+        if graph is None or not (self._graph or self._ends_alike(results)):
+            graph = build_graph(list(self.operations.values()), results)
+        borrowed, self._graph = frozenset(self.on_device), graph
+        if not (borrowed or graph.borrowed) and graph.delivery == delivery:
+            return graph
+        read = sorted({*graph.on_host, *graph.on_device}, key=lambda value: value.id)
+        on_host = tuple(v for v in read if v.id in self.on_host or v.id not in borrowed)
+        on_device = tuple(value for value in read if value.id in borrowed)
+        sides = (on_host, on_device, borrowed, delivery)
+        same = sides == (graph.on_host, graph.on_device, graph.borrowed, graph.delivery)
+        self._graph = graph if same else Graph(graph.steps, results, *sides)
+        return self._graph
+
+    def _ends_alike(self, results: tuple[Value, ...]) -> bool:
+        precedent = self._precedent
+        return len(self._calls) == self._expected and bool(
+            precedent and results == precedent.graph.results
+        )
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether it is all taken over from its precedent."""
+        return self._repeated == len(self._calls) == self._expected
+
+    @property
+    def _expected(self) -> int | None:
+        return None if self._precedent is None else len(self._precedent.calls)
+
+    def as_precedent(self, graph: Graph) -> Precedent | None:
+        """None unless a run checks every result, and may start again if one is stale."""
+        if self.is_repeat and self._precedent and self._precedent.graph is graph:
+            return self._precedent
+        operations = tuple(self.operations.values())
+        if (
+            self.samples.assumed
+            or not self.is_pure
+            or sum(1 for _ in graph.operations) < len(self._calls)
+        ):
+            return None
+        calls = tuple(call if call.can_recur else None for call in self._calls)
+        return Precedent(tuple(self.inputs), calls, operations, graph, self.notes)
 
     @property
     def is_pure(self) -> bool:
         return all(operation.traits.pure for operation in self.operations.values())
+
+    def callee(self, number: int) -> Callee:
+        return self._calls[number].callee
 
     def kernel_arguments(self) -> list[Arguments]:
         """Those of each kernel call, in order."""
@@ -151,7 +210,8 @@ class Recording:
         used = any(value in later.arguments.values for later in self._calls[number + 1 :])
         if not operation.traits.guessed or call.unpacked is not None or used:
             return None
-        call.unpacked = count
+        call = self._calls[number] = replace(call, unpacked=count)
+        self._precedent = None
         call.result = _values(number, operation.name, (value.spec,) * count)
         traits = _for_outputs(operation.traits, count)
         self.operations[number] = replace(operation, outputs=call.result, traits=traits)
@@ -160,7 +220,8 @@ class Recording:
     def revised(self, facts: Mapping[int, Fact]) -> Recording:
         """The same calls, given what some of them really returned."""
         new = Recording(self.samples)
-        new.inputs, new._constants, new._is_revision = self.inputs, self._constants, True
+        new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
+        new.arguments, new._constants, new._is_revision = self.arguments, self._constants, True
         now: dict[ValueId, Any] = {}
 
         def current(leaf: Any) -> Any:
@@ -198,10 +259,9 @@ class Recording:
             )
         return {value.id: item for value, item in zip(before, after, strict=True)}
 
-    def _add_operation(self, call: _Call, number: int) -> None:
+    def _add_operation(self, call: Recorded, number: int) -> None:
         inputs = call.arguments.values
-        culprits = [self._guess_behind[v.id[0]] for v in inputs if v.id[0] in self._guess_behind]
-        described = self._describe(call, trusted=not culprits)
+        described = call.described = self._describe(call, trusted=not self._culprits(inputs))
         name = call.callee.label(call.arguments)
         if call.callee.is_kernel:
             name = numbered(name, self._names)
@@ -210,32 +270,54 @@ class Recording:
         if call.fact is not None:
             returns = call.fact.returned
             if isinstance(returns, Spec):
-                self._precedents[_likeness(call)] = returns
+                self._returned[_likeness(call)] = returns
         elif returns is None:
             like_input = inputs and described.body.merge is None
             returns = inputs[0].spec if like_input else Spec((), np.float64)
-            returns = (
-                self._precedents.get(_likeness(call), returns) if self._precedents else returns
-            )
+            returns = self._returned.get(_likeness(call), returns) if self._returned else returns
             returns = returns if call.unpacked is None else (returns,) * call.unpacked
             traits = _for_outputs(replace(traits, guessed=True), call.unpacked or 1)
-        if call.fact is None and (traits.guessed or described.body.declared):
-            culprits.append(number)
         call.result = _values(number, name, returns)
         outputs = tuple(values_in(call.result))
-        self.operations[number] = Operation(number, name, call.source, inputs, outputs, traits)
-        self.bodies[number] = described.body
-        if described.remembered:
+        operation = Operation(number, name, call.source, inputs, outputs, traits)
+        if self._precedent and self._precedent.operations[number : number + 1] == (operation,):
+            operation = self._precedent.operations[number]
+            earlier = {value.id: value for value in operation.outputs}
+            call.result = map_leaves(lambda value: earlier[value.id], call.result)
+        else:
+            self._precedent = None
+        self._enter(call, operation, remembered=described.remembered)
+
+    def _repeat(self, call: Recorded, operation: Operation) -> Any:
+        self._repeated += 1
+        if is_kernel := call.callee.is_kernel:
+            numbered(call.callee.label(call.arguments), self._names)
+        self.samples.used_memory |= is_kernel
+        self._enter(call, operation, remembered=is_kernel)
+        return call.result
+
+    def _enter(self, call: Recorded, operation: Operation, *, remembered: bool) -> None:
+        described, number, traits = call.described, operation.id, operation.traits
+        assert described is not None
+        self._calls.append(call)
+        self.operations[number], self.bodies[number] = operation, described.body
+        if remembered:
             self.remembered.add(number)
         if described.measured is not None:
             self.measured[number] = described.measured
+        culprits = self._culprits(operation.inputs) if self._guess_behind else []
+        if traits.guessed or described.body.declared:
+            culprits.append(number)
         if culprits and call.fact is None and (traits.unsure or not described.fixed):
             self._guess_behind[number] = culprits[0]
-            unknown = any(value.id[0] in self._opaque for value in inputs)
+            unknown = any(value.id[0] in self._opaque for value in operation.inputs)
             if traits.guessed or (unknown and not described.fixed):
                 self._opaque.add(number)
 
-    def _describe(self, call: _Call, *, trusted: bool) -> Description:
+    def _culprits(self, inputs: Sequence[Value]) -> list[int]:
+        return [self._guess_behind[v.id[0]] for v in inputs if v.id[0] in self._guess_behind]
+
+    def _describe(self, call: Recorded, *, trusted: bool) -> Description:
         if call.fact is not None:
             return call.callee.unplanned(call.arguments)
         try:
@@ -251,17 +333,15 @@ class Recording:
         if isinstance(leaf, Value | Spec) or not looks_like_array(leaf):
             return leaf
         name = f"constant{len(self._constants) + 1}"
-        array = host_array(name, leaf)
+        array = accepted(name, leaf)
         known = self._constants.get(id(leaf))
-        if known is None or not (
-            np.may_share_memory(known[1], array) or same_bits(known[1], array)
-        ):
+        if known is None or not is_unchanged(known[1], array):
             held = snapshot(array)
             known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
         return known[2]
 
 
-def _likeness(call: _Call) -> object:
+def _likeness(call: Recorded) -> object:
     specs = tuple(value.spec for value in call.arguments.values)
     return call.callee.is_kernel and call.callee.label(call.arguments), call.source, specs
 

@@ -53,6 +53,8 @@ class Samples:
         self._fresh = fresh
         self._taken: set[object] = set()
         self.used_memory = False
+        self.assumed = False
+        self.count = 0
 
     def learn(
         self, kernel: str, memory: Memory, body: Body, side: Side, axes: Sequence[Axis]
@@ -63,7 +65,9 @@ class Samples:
         if (taken_here or not self._fresh) and (known := memory.get(key)):
             self.used_memory |= not taken_here
             return known, not taken_here
+        self.count += 1
         outputs = self._take(kernel, body, side, axes)
+        self.assumed |= outputs is None or outputs.assumed
         if outputs is not None and not outputs.assumed and key is not None:
             remember(memory, key, outputs)
             self._taken.add((id(memory), key))

@@ -1,6 +1,5 @@
 """From recorded operations to a graph: drop what no result needs, and group the rest in steps."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from residency.graph.nodes import Graph, Operation, Step, Value, ValueId, distinct
@@ -13,10 +12,10 @@ def build_graph(operations: Sequence[Operation], results: Sequence[Value]) -> Gr
     return Graph(_named(_runs(live)), tuple(distinct(results)), on_host=inputs)
 
 
-def numbered(name: str, seen: Counter[str]) -> str:
+def numbered(name: str, seen: dict[str, int]) -> str:
     """`name` the first time, then `name#2`, `name#3` and so on."""
-    seen[name] += 1
-    return name if seen[name] == 1 else f"{name}#{seen[name]}"
+    count = seen[name] = seen.get(name, 0) + 1
+    return name if count == 1 else f"{name}#{count}"
 
 
 def _needed_for(results: Sequence[Value], operations: Sequence[Operation]) -> list[Operation]:
@@ -63,5 +62,5 @@ def _connected(operations: list[Operation]) -> list[list[Operation]]:
 
 
 def _named(runs: Sequence[list[Operation]]) -> tuple[Step, ...]:
-    seen: Counter[str] = Counter()
+    seen: dict[str, int] = {}
     return tuple(Step(numbered(run[-1].name, seen), tuple(run)) for run in runs)

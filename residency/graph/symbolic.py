@@ -46,8 +46,12 @@ class Tracer:
         self.finished = False
 
     def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = map_leaves(self.value_of, (list(args), kwargs))
-        result = self.recording.add_call(callee, given, user_line())
+        value_of = self.value_of
+        given = [value_of(x) if type(x) is Symbol else map_leaves(value_of, x) for x in args]
+        named = kwargs and map_leaves(value_of, kwargs)
+        result = self.recording.add_call(callee, (given, named), user_line())
+        if type(result) is Value:
+            return Symbol(self, result)
         return map_leaves(lambda value: Symbol(self, value), result)
 
     def record(self, operation: Builtin, /, *operands: Any, view: bool = False) -> Any:

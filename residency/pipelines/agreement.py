@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from residency.core.errors import VerificationError
+from residency.core.namespaces import is_on_device
 from residency.core.pieces import pieces
 from residency.core.spec import HostArray, Spec
-from residency.core.trees import named_leaves
+from residency.core.trees import map_leaves, named_leaves
 from residency.core.units import MIB
 from residency.graph.inputs import is_plain_array
 
@@ -46,6 +47,11 @@ class _Difference:
     share: float | None = 1.0
     """Of an array's elements. None for a value that could not be compared."""
     inexact: bool = False
+
+
+def on_host(tree: Any) -> Any:
+    """`tree`, with a host copy of each device array."""
+    return map_leaves(lambda leaf: leaf.get() if is_on_device(leaf) else leaf, tree)
 
 
 def check_agreement(

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import replace
 
 from residency.core.errors import PlanError
-from residency.pipelines.agreement import Tolerance, check_agreement
+from residency.pipelines.agreement import Tolerance, check_agreement, on_host
 from residency.pipelines.call import Call
 from residency.planner.schedule import Strategy
 from residency.report.comparison import Comparison, Measurement
@@ -44,7 +44,7 @@ def compare(call: Call) -> Comparison:
         elif is_pure:
             names = (reference.plan.strategy, strategy)
             same_sides = reference.plan.placement == run.plan.placement
-            results = (reference.result, run.result)
+            results = on_host(reference.result), on_host(run.result)
             caveats += check_agreement(names, *results, tolerance, same_sides=same_sides)
         row = Measurement(
             crossings=run.crossings,

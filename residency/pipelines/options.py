@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from residency.core.errors import OptionError, choices
 from residency.core.units import parse_bytes
@@ -21,6 +21,8 @@ class PipelineOptions(TypedDict, total=False):
     device: str
     chunk_bytes: int | str | None
     memory_limit: int | str | None
+    output: Literal["host", "device"]
+    fuse: bool
     rtol: float | None
     atol: float | None
 
@@ -31,6 +33,8 @@ class Options:
     device: DeviceOption = "auto"
     chunk_bytes: int | None = None
     memory_limit: int | None = None
+    output: Literal["host", "device"] = "host"
+    fuse: bool = True
     rtol: float | None = None
     atol: float | None = None
 
@@ -61,6 +65,18 @@ def _device(value: Any) -> Any:
     raise OptionError(f"There is no device {value!r}.\n{fix}")
 
 
+def _output(value: Any) -> Any:
+    if not isinstance(value, str) or value not in ("host", "device"):
+        raise OptionError(f"There is no output {value!r}.\n{choices(value, ['host', 'device'])}")
+    return value
+
+
+def _fuse(value: Any) -> Any:
+    if not isinstance(value, bool):
+        raise OptionError(f"fuse={value!r} is not a truth value.\nGive True or False.")
+    return value
+
+
 def _size(option: str, value: Any) -> Any:
     return None if value is None else parse_bytes(value, option)
 
@@ -76,6 +92,8 @@ def _tolerance(option: str, value: Any) -> Any:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "strategy": _strategy,
     "device": _device,
+    "output": _output,
+    "fuse": _fuse,
     **{option: functools.partial(_size, option) for option in ("chunk_bytes", "memory_limit")},
     **{option: functools.partial(_tolerance, option) for option in ("rtol", "atol")},
 }

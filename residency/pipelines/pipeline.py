@@ -11,7 +11,7 @@ from typing import Any, Unpack, overload
 from residency.core.errors import OptionError, TraceError
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
-from residency.pipelines.call import Call
+from residency.pipelines.call import Call, Precedents
 from residency.pipelines.compare import compare
 from residency.pipelines.options import Options, PipelineOptions
 from residency.pipelines.verify import verify
@@ -34,6 +34,8 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
             the planner chooses.
         memory_limit: The device bytes that a run may hold, such as "2GiB". By default, most of
             what is free.
+        output: "host", or "device" to leave results on the GPU.
+        fuse: False to launch each elementwise operation by itself.
         rtol, atol: The tolerances of `verify`.
     """
     checked = Options().updated(options)
@@ -43,7 +45,9 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
 class Pipeline:
     """A declared pipeline. Its methods take the function's own arguments."""
 
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], options: Options, precedents: Precedents | None = None
+    ) -> None:
         if not callable(fn):
             raise OptionError(
                 f"rs.pipeline needs a function, and got {fn!r}.\n"
@@ -51,6 +55,8 @@ class Pipeline:
             )
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
+        self._precedents: Precedents = {} if precedents is None else precedents
+        self._named: dict[int, list[str]] = {}
         self._name = function_name(fn)
         self._parameters = list(signature_of(fn).parameters.values())
 
@@ -88,12 +94,12 @@ class Pipeline:
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
         """The same pipeline with these options changed."""
-        return Pipeline(self._fn, self._options.updated(options))
+        return Pipeline(self._fn, self._options.updated(options), self._precedents)
 
     def __get__(self, instance: object, owner: type | None = None) -> Pipeline:
         if instance is None:
             return self
-        return Pipeline(types.MethodType(self._fn, instance), self._options)
+        return Pipeline(types.MethodType(self._fn, instance), self._options, self._precedents)
 
     def __repr__(self) -> str:
         return f"<pipeline {self._name}>"
@@ -104,7 +110,9 @@ class Pipeline:
                 f"{self._name}.{method}(...) was called inside a pipeline or a kernel.\n"
                 f"Call {self._name}(...) itself there: it becomes part of the outer run."
             )
-        return Call(self._name, self._fn, self._names(len(args)), args, kwargs, self._options)
+        if (names := self._named.get(len(args))) is None:
+            names = self._named[len(args)] = self._names(len(args))
+        return Call.of(self._name, self._fn, names, args, kwargs, self._options, self._precedents)
 
     def _names(self, count: int) -> list[str]:
         """A name for each of `count` positional arguments."""

@@ -36,7 +36,7 @@ from residency.graph.inputs import is_plain_array, looks_like_array
 from residency.graph.nodes import Cut, Value
 from residency.graph.steps import numbered
 from residency.graph.symbolic import tracer_for
-from residency.pipelines.agreement import Tolerance, disagreement, rounding_of
+from residency.pipelines.agreement import Tolerance, disagreement, on_host, rounding_of
 from residency.pipelines.call import Call
 from residency.pipelines.watching import WriteError, watched
 from residency.planner.capacity import CapacityError
@@ -57,7 +57,7 @@ def verify(call: Call) -> None:
     except Exception:  # The kernel at fault is found below, on real data.
         traced = []
     context = context_with(_Verifier(call, has_device, iter(traced)))
-    args, kwargs = _copies((list(call.args), call.kwargs))
+    args, kwargs = _copies(on_host((list(call.args), call.kwargs)))
     context.run(call.fn, *args, **kwargs)
 
 
@@ -75,7 +75,7 @@ class _Verifier:
             raise DeviceError(f'{kernel.name} has where="gpu", so it needs a GPU.\n{missing}')
         sides: list[Side] = [where] if where else ["cpu", "gpu"] if self._has_device else ["cpu"]
         name = f"{numbered(kernel.name, self._names)} ({user_line()})"
-        args, kwargs = _as_in_a_run((tuple(args), kwargs), next(self._traced, None))
+        args, kwargs = _as_in_a_run(on_host((tuple(args), kwargs)), next(self._traced, None))
         return context_with(None).run(_Check(name, kernel, args, kwargs, self._call).run, sides)
 
 
@@ -139,10 +139,11 @@ class _Check:
             self.outer.options,
             strategy="cpu" if side == "cpu" else "streamed" if chunks else "resident",
             chunk_bytes=None if chunks else 2**62,
+            output="host",
         )
         names = [*self.kernel.options.signature.parameters, *["argument"] * len(self.args)]
         call = (self.kernel.name, alone, names[: len(self.args)], self.args, self.kwargs)
-        return Call(*call, options, (chunks.number, chunks.length) if chunks else None)
+        return Call(*call, options, forced=(chunks.number, chunks.length) if chunks else None)
 
     def _cuts(self, side: Side) -> tuple[Cut, ...]:
         (operation,) = self._as_call(side).trace(fresh=False).operations.values()

@@ -44,6 +44,8 @@ def refusal(stages: Sequence[Stage], request: Request) -> CapacityError:
 
 
 def subject(stage: Stage) -> str:
+    if not stage.steps:
+        return "The result"
     steps = stage.steps if len(stage.steps) <= 6 else (*stage.steps[:4], "...", stage.steps[-1])
     return steps[0] if len(steps) == 1 else f"The stage with {', '.join(steps)}"
 
@@ -60,6 +62,8 @@ def bound(request: Request) -> str:
 
 def way_out(stage: Stage, request: Request) -> str:
     more = "Raise memory_limit" if request.limit == request.memory_limit else "Free some memory"
+    if not stage.steps:
+        return f'{more}, or use output="host".'
     for op in stage.operations:
         if op.traits.is_kernel and not op.traits.cuts:
             why = "it has pure=False" if not op.traits.pure else "no axis of it may be cut"
@@ -73,7 +77,7 @@ def way_out(stage: Stage, request: Request) -> str:
         return f'Strategy "{request.strategy}" works on whole arrays. Use "streamed" or "auto".'
     return (
         "That is with the shortest chunks, their halos and scratch, and the arrays that arrive "
-        f'uncut. {more}, let split name more axes, or use strategy="cpu".'
+        f'uncut or must stay. {more}, let split name more axes, or use strategy="cpu".'
     )
 
 
@@ -117,7 +121,8 @@ def _likeness(op: Operation) -> object:
 
 def _along_other_axes(stage: Stage, setbacks: Setbacks) -> Setbacks:
     """Rule out the stage's cuts, where an operation has another, and start halving afresh."""
-    tried = {(i.operation.id, i.cut) for i in stage.instructions if i.cut} | setbacks.too_coarse
+    parts = (part for instruction in stage.instructions for part in instruction.parts)
+    tried = {(part.operation.id, part.cut) for part in parts if part.cut} | setbacks.too_coarse
     movable = {
         op.id for op in stage.operations if any((op.id, c) not in tried for c in op.traits.cuts)
     }

@@ -5,12 +5,15 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from residency.core.costs import NO_TIMINGS
 from residency.core.units import MIB
 from residency.graph.nodes import Value
+from residency.planner.estimates import forecast
 from residency.planner.grouping import Group
 from residency.planner.peaks import Usage
 from residency.planner.request import Request
-from residency.planner.schedule import Chunking
+from residency.planner.schedule import Chunking, Stage
+from residency.planner.transfers import counted
 
 #: On the GPU, larger chunks hide launches, and more chunks shorten the unoverlapped ends.
 _GPU_CHUNKS = 16
@@ -30,6 +33,12 @@ _FILLED = 0.85
 _OVERLAPPING = 3
 #: A stage is cramped if stored values leave it less than this share of the limit.
 _CRAMPED = 1 / 8
+#: Multiples of the default chunk to weigh. Longer ones on the CPU would leave the cache.
+_OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
+_WORTH_CHANGING = 0.85
+
+Draft = Callable[[Chunking, int], Stage]
+"""The stage with these chunks, and so many of them in flight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +51,7 @@ class Fit:
     """How many stored bytes would have to go, for the stage to fit with room to work."""
 
 
-def preferred_chunks(group: Group, request: Request) -> Chunking:
+def preferred_chunks(group: Group, request: Request, draft: Draft) -> Chunking:
     """The chunks that a stage would have without a memory limit."""
     if not group.cuts:
         return Chunking()
@@ -57,6 +66,10 @@ def preferred_chunks(group: Group, request: Request) -> Chunking:
     else:
         largest = max(value.spec.nbytes for value in cut)
         slices = _default_slices(group, request, cut, largest)
+        if slices < length and _gains_nothing(draft(Chunking(length, max(slices, 1)), 1)):
+            slices = length
+        elif largest and request.machine.costs.timings is not NO_TIMINGS:
+            slices = _fastest_slices(group, request, draft, slices)
     elements = max(1, *(value.spec.size for value in cut))
     slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.reach * length))
     if fewest := _fewest_chunks(group, request):
@@ -64,10 +77,11 @@ def preferred_chunks(group: Group, request: Request) -> Chunking:
     return _chunking(length, slices) if largest else Chunking()
 
 
-def fitted(group: Group, request: Request, usage_in: Callable[[Chunking], Usage]) -> Fit:
+def fitted(
+    group: Group, request: Request, preferred: Chunking, usage_in: Callable[[Chunking], Usage]
+) -> Fit:
     """The longest chunks that fit."""
-    preferred, limit = preferred_chunks(group, request), request.limit
-    limit = sys.maxsize if limit is None else limit
+    limit = sys.maxsize if request.limit is None else request.limit
     length, deepest = group.length, request.machine.depth
     if fewest := _fewest_chunks(group, request):
         # Once chunks cannot be shorter, fewer are in flight.
@@ -118,6 +132,33 @@ def _default_slices(group: Group, request: Request, cut: list[Value], largest: i
         largest = max(*ends, largest // _WIDENING)
         size = min(max(largest // _GPU_CHUNKS, _SMALLEST_GPU_CHUNK), _LARGEST_CHUNK)
     return max(size * length // max(largest, 1), for_halos)
+
+
+def _gains_nothing(stage: Stage) -> bool:
+    """Whether chunks would hide no copy and spare no intermediate, and only add launches."""
+    streams = any(each.access.axis is not None for each in (*stage.uploads, *stage.downloads))
+    fused = (i for i in stage.instructions if i.members and not i.deferred)
+    stored = all(access in stage.keeps for i in fused for access in i.outputs)
+    return stage.side == "gpu" and stored and not (streams or stage.is_opaque)
+
+
+def _fastest_slices(group: Group, request: Request, draft: Draft, default: int) -> int:
+    """Chunks by measured costs. Merged results keep the default, so that their bits repeat."""
+    if any(cut.gather == "merge" or not cut.plain for cut in group.cuts):
+        return default
+    machine, length = request.machine, group.length
+
+    def seconds(slices: int) -> float:
+        chunks = _chunking(length, slices)
+        stage = draft(chunks, min(machine.depth, len(chunks)))
+        return forecast(counted(stage, machine.piece_bytes), machine.costs).seconds
+
+    default = min(max(default, 1), length)
+    factors = _OTHER_SIZES if group.side == "gpu" else _OTHER_SIZES[:-2]
+    others = {min(max(round(default * factor), 1), length) for factor in factors} - {default}
+    times = {slices: seconds(slices) for slices in sorted(others)}
+    fastest = min(times, key=times.__getitem__, default=default)
+    return fastest if times and times[fastest] < _WORTH_CHANGING * seconds(default) else default
 
 
 def _values(group: Group) -> Iterator[tuple[Value, int | None]]:

@@ -1,49 +1,128 @@
-"""Estimated times. They follow from sizes alone."""
+"""Predicted times. What has been measured is used, and the rest follows from sizes.
 
-from collections.abc import Iterable
+A stage's work goes down lanes that run side by side. The busiest sets the pace, and the others add
+one chunk's worth, at the start or the end.
+"""
 
-from residency.core.costs import Costs, Side
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable, Mapping
+
+from residency.core.costs import Costs, Side, Timing
+from residency.core.units import MIB
 from residency.graph.nodes import Operation, Step
-from residency.planner.schedule import Stage, Transfer
+from residency.planner.schedule import Bound, Forecast, Instruction, Stage, Transfer
 from residency.planner.windows import redundancy
 
-#: A kernel's body is opaque, and is taken to be this many elementwise operations.
+#: A kernel's body that is neither timed nor traced is taken to be this many operations.
 _PASSES_IN_A_KERNEL = 3
+#: The allocator recycles smaller blocks, and asks the system for each larger one.
+_FRESH_FROM = 32 * MIB
+#: The least that one helper stages, and the smallest result that needs no staging.
+_HELPERS_SHARE = 2 * MIB
+_POOLED_FROM = 4 * MIB
+
+
+def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
+    if (timed := costs.timings.figures.get((operation.id, side))) is not None:
+        return timed
+    traits, nbytes = operation.traits, _nbytes(operation)
+    passes = _PASSES_IN_A_KERNEL if traits.is_kernel else 1
+    if side == "cpu":
+        passes = max(passes, traits.terms // 2) if traits.is_kernel else 1
+        return Timing(passes * costs.cpu_overhead, passes * nbytes / costs.cpu_rate)
+    if traits.terms:  # It shares its launch, and its reads and writes, with its neighbours.
+        return Timing(0.0, nbytes / costs.gpu_rate / _PASSES_IN_A_KERNEL)
+    return Timing(passes * costs.launch_overhead, passes * nbytes / costs.gpu_rate)
 
 
 def step_seconds(step: Step, side: Side, costs: Costs) -> float:
     """A step's time on one side, without its crossings."""
-    return sum(
-        operation_seconds(op, side, costs, costs.threads if op.traits.cuts and side == "cpu" else 1)
-        for op in step.operations
-    )
+    total = 0.0
+    for op in step.operations:
+        timing = timing_of(op, side, costs)
+        seconds = timing.seconds
+        if side == "cpu":
+            seconds *= costs.timings.paces.get((op.id, side), 1.0)
+            seconds /= costs.speed_up(costs.threads if op.traits.cuts else 1)
+        total += timing.per_call + seconds
+    return total
 
 
-def stage_seconds(stage: Stage, costs: Costs) -> float:
+def forecast(stage: Stage, costs: Costs) -> Forecast:
+    timings = [_timing(each, stage.side, costs) for each in stage.instructions]
+    work = sum(each.seconds * more for each, more in zip(timings, redundancy(stage), strict=True))
+    calls = len(stage.chunks) * sum(each.per_call for each in timings)
+    predict = _on_cpu if stage.side == "cpu" else _on_gpu
+    seconds, lanes = predict(stage, costs, work, calls)
+    least, _ = predict(stage, costs, 0.0, calls)
+    paces = [costs.timings.paces.get((op.id, stage.side), 1.0) for op in stage.operations]
+    pace = statistics.fmean(paces) if paces else 1.0
+    return Forecast(pace * seconds, max(lanes, key=lanes.__getitem__), pace * least)
+
+
+def _timing(instruction: Instruction, side: Side, costs: Costs) -> Timing:
+    if not instruction.members:
+        return timing_of(instruction.operation, side, costs)
+    parts = [timing_of(member.operation, side, costs) for member in instruction.members]
+    traffic = _nbytes(instruction.operation) / costs.gpu_rate
+    per_call = max(sum(part.per_call for part in parts), costs.launch_overhead)
+    return Timing(per_call, max(sum(part.seconds for part in parts), traffic))
+
+
+def _on_cpu(
+    stage: Stage, costs: Costs, work: float, calls: float
+) -> tuple[float, Mapping[Bound, float]]:
+    chunks, per_call = len(stage.chunks), costs.cpu_chunk_overhead * len(stage.instructions)
+    if chunks == 1:
+        calls += len(stage.instructions) * costs.cpu_overhead
+        return work + calls, {"compute": work, "launches": calls}
+    read = sum(a.value.spec.nbytes for a in stage.reads if a.axis is not None)
+    written = [a.value.spec.nbytes for a in stage.keeps if a.axis is not None]
+    memory = costs.copy_seconds(read, chunks) / 2
+    memory += sum(costs.copy_seconds(n, chunks, fresh=n >= _FRESH_FROM) for n in written)
+    compute, serial = work / costs.speed_up(chunks), calls + chunks * per_call
+    shared = compute + memory + serial / costs.speed_up(chunks)
+    lanes: dict[Bound, float] = {"compute": compute, "host memory": memory, "launches": serial}
+    return costs.thread_overhead + max(shared, serial), lanes
+
+
+def _on_gpu(
+    stage: Stage, costs: Costs, work: float, calls: float
+) -> tuple[float, Mapping[Bound, float]]:
     chunks = len(stage.chunks)
-    pairs = zip(stage.operations, redundancy(stage), strict=True)
-    compute = sum(operation_seconds(op, stage.side, costs, chunks, more) for op, more in pairs)
-    if stage.side == "cpu":
-        return compute
-    before = _link_seconds((up for up in stage.uploads if up.access.axis is None), costs)
-    up = _link_seconds(stage.uploads, costs) - before
-    lanes = (up, compute, _link_seconds(stage.downloads, costs))
-    if stage.depth == 1:
-        return costs.stage_overhead + before + sum(lanes)
-    # The busiest lane sets the pace. The others add one chunk's worth, at the start or the end.
-    return costs.stage_overhead + before + max(lanes) + (sum(lanes) - max(lanes)) / chunks
+    ahead = [up for up in stage.uploads if up.access.axis is None]
+    first, up, down = _moved(ahead), _moved(stage.uploads) - _moved(ahead), _moved(stage.downloads)
+    small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < _POOLED_FROM)
+    copies = sum(each.crossing.copies for each in (*stage.uploads, *stage.downloads))
+
+    def staging(nbytes: int) -> float:
+        """Helpers share the host's memory with the link."""
+        alone = costs.copy_seconds(nbytes, max(nbytes // _HELPERS_SHARE, 1))
+        return max(alone, nbytes / costs.staged_rate)
+
+    one_way = (up / costs.up_rate, down / costs.down_rate)
+    link = max(*one_way, (up + down) / (2 * costs.link_rate))
+    host = staging(up) + costs.copy_seconds(small, 1)
+    launches = calls + copies * costs.copy_overhead + (chunks - 1) * costs.gpu_chunk_overhead
+    before = staging(first), first / costs.up_rate
+    lanes: dict[Bound, float] = {
+        "link": link + before[1],
+        "host memory": host + before[0],
+        "compute": work,
+        "launches": launches + costs.stage_overhead,
+    }
+    serial = sum(one_way) + host + work + launches
+    busiest = serial if stage.depth == 1 else max(link, host, work, launches)
+    pieces = max(sum(each.crossing.copies for each in ahead), 1)
+    start = costs.stage_overhead + max(before) + min(before) / pieces
+    return start + busiest + (serial - busiest) / chunks, lanes
 
 
-def operation_seconds(
-    operation: Operation, side: Side, costs: Costs, chunks: int = 1, redundancy: float = 1.0
-) -> float:
-    passes = _PASSES_IN_A_KERNEL if operation.traits.is_kernel else 1
-    nbytes = sum(value.spec.nbytes for value in (*operation.inputs, *operation.outputs))
-    nbytes = round(nbytes * redundancy)
-    if side == "cpu":
-        return passes * costs.cpu_seconds(nbytes, threads=chunks)
-    return passes * costs.gpu_seconds(nbytes, launches=chunks)
+def _nbytes(operation: Operation) -> int:
+    return sum(value.spec.nbytes for value in (*operation.inputs, *operation.outputs))
 
 
-def _link_seconds(transfers: Iterable[Transfer], costs: Costs) -> float:
-    return sum(costs.link_seconds(t.crossing.nbytes, t.crossing.copies) for t in transfers)
+def _moved(transfers: Iterable[Transfer]) -> int:
+    return sum(transfer.crossing.nbytes for transfer in transfers)

@@ -45,7 +45,10 @@ def usage_of(
 class _Peak:
     def __init__(self, stage: Stage, measured: Mapping[int, Scratch], granule: int) -> None:
         self._stage, self._granule = stage, granule
-        self._scratch = [measured.get(op.id, op.traits.scratch) for op in stage.operations]
+        self._scratch = [
+            Scratch() if i.members else measured.get(i.operation.id, i.operation.traits.scratch)
+            for i in stage.instructions
+        ]
 
     def ring(self, layouts: list[Layout]) -> int:
         """The first chunk has nothing carried over, so its whole window must fit a buffer."""
@@ -88,7 +91,8 @@ class _Peak:
         most = level + carried
         for position, instruction in enumerate(stage.instructions):
             window = layout.window(position)
-            made = {a: self._nbytes(a, len(layout.held(a))) for a in instruction.outputs}
+            stored = () if instruction.deferred else instruction.outputs
+            made = {a: self._nbytes(a, len(layout.held(a))) for a in stored}
             if window:
                 extra = self._extra(position, instruction, layout, sum(made.values()))
                 most = max(most, level + sum(made.values()) + extra)

@@ -8,6 +8,8 @@ by unbounded edges, so it is charged at most once each way however many steps re
 Capacities are whole nanoseconds, because networkx can give a wrong partition with floats.
 """
 
+from collections.abc import Sequence
+
 import networkx as nx
 
 from residency.core.costs import Costs, Side
@@ -23,7 +25,11 @@ _HOST, _GPU = -1, -2
 
 def all_on(side: Side, graph: Graph, reason: str) -> Placement:
     """Every step on `side`, but for those that run only on the other."""
-    return tuple(_placed(step, side, reason) for step in graph.steps)
+    return as_given([side] * len(graph.steps), graph, reason)
+
+
+def as_given(sides: Sequence[Side], graph: Graph, reason: str) -> Placement:
+    return tuple(_placed(step, side, reason) for step, side in zip(graph.steps, sides, strict=True))
 
 
 def minimum_cut(graph: Graph, costs: Costs) -> Placement:
@@ -54,7 +60,8 @@ def _network(graph: Graph, costs: Costs) -> "nx.DiGraph[int]":
     """The flow network. An edge without a capacity is unbounded."""
     network: nx.DiGraph[int] = nx.DiGraph()
     network.add_nodes_from([_HOST, _GPU])
-    readers: dict[ValueId, list[int]] = {value.id: [_HOST] for value in graph.results}
+    caller = _HOST if graph.delivery == "cpu" else _GPU
+    readers: dict[ValueId, list[int]] = {value.id: [caller] for value in graph.results}
     for node, step in enumerate(graph.steps):
         sides: tuple[tuple[Side, int, int], ...] = (("gpu", _HOST, node), ("cpu", node, _GPU))
         for side, tail, head in sides:

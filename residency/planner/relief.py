@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Cut, Graph, Operation, Value, ValueId, distinct
-from residency.planner.estimates import operation_seconds
+from residency.planner.estimates import timing_of
 from residency.planner.grouping import Group, stops_at_edges
 from residency.planner.request import Request
 from residency.planner.routing import route
@@ -48,7 +48,8 @@ class _Relief:
         self.evicted = set(request.setbacks.evicted)
         self.remarks: list[str] = []
         self._costs = request.machine.costs
-        self._on_host = {value.id for value in (*graph.on_host, *graph.results)}
+        delivered = graph.results if graph.delivery == "cpu" else ()
+        self._on_host = {value.id for value in (*graph.on_host, *delivered)}
         for op in (op for group in groups if group.side == "cpu" for op in group.operations):
             self._on_host.update(value.id for value in (*op.inputs, *op.outputs))
 
@@ -87,7 +88,7 @@ class _Relief:
                 own = extended.ids
                 read = {source.id for op in group.operations for source in op.inputs}
                 sources = distinct(v for op in added for v in op.inputs if v.id[0] not in own)
-                seconds += sum(operation_seconds(op, "gpu", self._costs) for op in added)
+                seconds += sum(timing_of(op, "gpu", self._costs).seconds for op in added)
                 seconds += sum(self._crossing_seconds(v, 1) for v in sources if v.id not in read)
         return (changed, seconds) if changed else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from residency.core.costs import Machine
+from residency.core.costs import Machine, Side
 from residency.graph.nodes import Cut, Scratch, ValueId
 from residency.planner.schedule import Strategy
 
@@ -22,16 +22,27 @@ class Setbacks:
 
 
 @dataclass(frozen=True, slots=True)
+class Verdict:
+    """A placement that `auto` has already chosen, and keeps to as far as memory allows."""
+
+    sides: tuple[Side, ...]
+    """One for each step."""
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     machine: Machine
     strategy: Strategy
     chunk_bytes: int | None = None
     memory_limit: int | None = None
+    fuse: bool = True
     free_bytes: int | None = None
     """What the card can spare now, where that is less than the plan would otherwise use."""
     scratch: tuple[tuple[int, Scratch], ...] = ()
     """Measured, by operation."""
     setbacks: Setbacks = Setbacks()
+    verdict: Verdict | None = None
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
 

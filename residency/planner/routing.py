@@ -3,7 +3,8 @@
 A value goes up in the first GPU stage that reads it, and stays until the last one has. It comes
 down in the stage that makes it, if the host needs it. So it crosses at most once each way. An
 evicted value does not stay: it comes down if it must, and goes up for each stage that reads it.
-The naive plan evicts everything, which gives its round trips.
+The naive plan evicts everything, which gives its round trips. The caller's own device arrays, and
+results that are to stay on the device, are never evicted.
 """
 
 from collections import Counter
@@ -14,13 +15,15 @@ from residency.core.costs import Side
 from residency.core.crossings import Crossing, Direction
 from residency.graph.nodes import Graph, Operation, Value, ValueId, distinct
 from residency.planner.chunks import fitted, preferred_chunks
-from residency.planner.estimates import stage_seconds
+from residency.planner.estimates import forecast
 from residency.planner.grouping import Group
 from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
-from residency.planner.schedule import Access, Chunking, Stage, Transfer
+from residency.planner.schedule import Access, Chunking, Stage, Transfer, Wired
 from residency.planner.transfers import counted
-from residency.planner.wiring import Wired, instructions, is_plain, shared_values, wire
+from residency.planner.wiring import instructions, is_plain, shared_values, wire
+
+_RESULT = "result of the pipeline"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ def route(
     router.fetch_device_inputs()
     for position, group in enumerate(groups):
         router.add(position, group)
+    router.deliver_to_device()
     return tuple(router.stages), router.shortfalls
 
 
@@ -60,7 +64,9 @@ class _Router:
         self._scratch = dict(request.scratch)
         self._granule = request.machine.gpu.granule if request.machine.gpu else 1
         self._on_host = {value.id for value in graph.on_host}
-        self._results = {value.id for value in graph.results}
+        self._results = {value.id: value for value in graph.results}
+        self._staying = self._results if graph.delivery == "gpu" else {}
+        self._borrowed = graph.borrowed
         self._step_of = {op.id: step.name for step in graph.steps for op in step.operations}
         self._shared = shared_values(graph, groups)
         #: For each side and value, the last group that reads it there and the first step.
@@ -82,11 +88,21 @@ class _Router:
         stored = list(self._on_device.values())
         absent = [Access(value, None) for value in stored if value.id not in self._on_host]
         downloads = self._downloads(absent, -1)
-        drops = self._spent(stored, -1)
+        drops = self._spent(self._held(), -1)
         if downloads or drops:
             reads = tuple(download.access for download in downloads)
             stage = Stage("gpu", (), (), Chunking(), (), reads, downloads, (), drops, ())
             self._append(stage, [access.value for access in reads])
+
+    def deliver_to_device(self) -> None:
+        """A last stage that uploads the results that are wanted there and are not there yet."""
+        if absent := [value for value in self._staying.values() if value.id not in self._on_device]:
+            uploads = tuple(_transfer(Access(value, None), "up", _RESULT) for value in absent)
+            after = {self._made_in[value.id] for value in absent if value.id in self._made_in}
+            waits = tuple(sorted(after.union(self._last_gpu_stage)))
+            stage = Stage("gpu", (), (), Chunking(), uploads, (), (), (), (), waits)
+            peak = usage_of(stage, self._held(), {}, self._granule).stored
+            self._append(replace(stage, peak_bytes=peak), ())
 
     def add(self, position: int, group: Group) -> None:
         drafts: dict[bool, Stage] = {}
@@ -97,18 +113,17 @@ class _Router:
             return replace(drafts[chunked], chunks=chunks, depth=depth)
 
         def usage(chunks: Chunking) -> Usage:
-            return usage_of(
-                draft(chunks, 1), self._on_device.values(), self._scratch, self._granule
-            )
+            return usage_of(draft(chunks, 1), self._held(), self._scratch, self._granule)
 
+        preferred = preferred_chunks(group, self._request, draft)
         if group.side == "cpu":
-            stage = draft(preferred_chunks(group, self._request), 1)
+            stage = draft(preferred, 1)
         else:
-            fit = fitted(group, self._request, usage)
+            fit = fitted(group, self._request, preferred, usage)
             stage = replace(draft(fit.chunks, fit.depth), peak_bytes=fit.needed)
             if fit.lacking:
                 most_cut = draft(Chunking(group.length, 1), 1)
-                values = evictable(most_cut, self._on_device.values())
+                values = [v for v in evictable(most_cut, self._held()) if v.id not in self._staying]
                 self.shortfalls.append(Shortfall(fit.lacking, tuple(values)))
         self._append(stage, [value for op in group.operations for value in op.outputs])
 
@@ -137,10 +152,11 @@ class _Router:
             stored = set(values) - {access.value for access in streamed}
             drops = self._spent([value for value in values if value in stored], position)
         outliving = {access.key for access in (*keeps, *(down.access for down in downloads))}
+        fuse = self._request.fuse and group.side == "gpu"
         return Stage(
             side=group.side,
             steps=tuple(dict.fromkeys(self._step_of[op.id] for op in group.operations)),
-            instructions=instructions(wired, outliving, self._shared),
+            instructions=instructions(wired, outliving, self._shared, fuse=fuse),
             chunks=Chunking(),
             uploads=uploads,
             reads=tuple(access for access in needed.values() if access not in streamed),
@@ -164,7 +180,11 @@ class _Router:
             self._on_device.update({a.value.id: a.value for a in (*stored, *stage.keeps)})
             for value in stage.drops:
                 del self._on_device[value.id]
-        self.stages.append(replace(stage, seconds=stage_seconds(stage, machine.costs)))
+        self.stages.append(replace(stage, forecast=forecast(stage, machine.costs)))
+
+    def _held(self) -> list[Value]:
+        """The stored values whose memory is the run's."""
+        return [value for value in self._on_device.values() if value.id not in self._borrowed]
 
     def _read_later(self, value: Value, position: int, side: Side) -> bool:
         return self._last_group.get((side, value.id), -1) > position
@@ -173,10 +193,11 @@ class _Router:
         return value.id in self._results or any(self._read_later(value, position, s) for s in sides)
 
     def _may_stay(self, value: Value) -> bool:
-        return not self._naive and value.id not in self._evicted
+        return value.id in self._borrowed or not (self._naive or value.id in self._evicted)
 
     def _stays(self, value: Value, position: int) -> bool:
-        return self._may_stay(value) and self._read_later(value, position, "gpu")
+        read_later = self._may_stay(value) and self._read_later(value, position, "gpu")
+        return read_later or value.id in self._staying
 
     def _spent(self, values: Iterable[Value], position: int) -> tuple[Value, ...]:
         return tuple(value for value in values if not self._stays(value, position))
@@ -204,10 +225,12 @@ class _Router:
         for access in made:
             value = access.value
             on_gpu_later = self._read_later(value, position, "gpu")
-            if value.id in self._results:
-                reason = "result of the pipeline"
+            if value.id in self._results and value.id not in self._staying:
+                reason = _RESULT
             elif self._read_later(value, position, "cpu"):
                 reason = f"input of {self._first_step['cpu', value.id]}, on the CPU"
+            elif value.id in self._staying or value.id in self._borrowed:
+                continue
             elif self._naive and (value.id[0] in kernels or on_gpu_later):
                 reason = "the naive plan downloads each step's outputs"
             elif on_gpu_later and value.id in self._evicted:

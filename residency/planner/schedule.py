@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings
@@ -12,17 +13,18 @@ from residency.core.spec import Spec, resized
 from residency.graph.nodes import Cut, Operation, Value, ValueId
 
 Strategy = Literal["auto", "naive", "resident", "streamed", "cpu"]
+Bound = Literal["link", "host memory", "compute", "launches"]
 Key = tuple[ValueId, int | None]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Access:
     """A value as a stage handles it: in chunks along `axis`, or whole if that is None."""
 
     value: Value
     axis: int | None
 
-    @property
+    @functools.cached_property
     def key(self) -> Key:
         return self.value.id, self.axis
 
@@ -42,9 +44,18 @@ class Transfer:
     """The most bytes that one chunk moves."""
 
 
+class Wired(NamedTuple):
+    """An operation with its cut, and its arrays as the stage handles them."""
+
+    operation: Operation
+    cut: Cut | None
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """One operation within a stage."""
+    """One operation within a stage, or several that are fused into one."""
 
     operation: Operation
     cut: Cut | None
@@ -55,6 +66,14 @@ class Instruction:
     """For each input, whether the GPU body might write to it while something else needs it."""
     frees: tuple[Access, ...]
     """What the chunk no longer needs afterwards."""
+    members: tuple[Wired, ...] = ()
+    """The operations that it stands for, if it is fused."""
+    deferred: bool = False
+    """Whether its result is never stored, since the reductions that read it compute it."""
+
+    @property
+    def parts(self) -> tuple[Wired, ...]:
+        return self.members or (Wired(self.operation, self.cut, self.inputs, self.outputs),)
 
     @property
     def merges(self) -> bool:
@@ -84,6 +103,19 @@ class Chunking:
 
 
 @dataclass(frozen=True, slots=True)
+class Forecast:
+    """A stage's predicted time."""
+
+    seconds: float = 0.0
+    bound: Bound = "launches"
+    least: float = 0.0
+    """What would be left if its kernels took no time."""
+
+
+NO_TIME = Forecast()
+
+
+@dataclass(frozen=True)
 class Stage:
     """Operations on one side that each chunk passes through together."""
 
@@ -109,23 +141,28 @@ class Stage:
     """How many chunks are on the device at once."""
     peak_bytes: int = 0
     """Estimated, for the device, with the values that are stored there meanwhile."""
-    seconds: float = 0.0
+    forecast: Forecast = NO_TIME
 
-    @property
+    @functools.cached_property
     def operations(self) -> list[Operation]:
-        return [instruction.operation for instruction in self.instructions]
+        return [part.operation for i in self.instructions for part in i.parts]
 
-    @property
+    @functools.cached_property
+    def is_opaque(self) -> bool:
+        """Whether it runs anything but fused operations and reductions."""
+        return not all(i.members or i.operation.traits.folds for i in self.instructions)
+
+    @functools.cached_property
     def outliving(self) -> list[Access]:
         """What is kept or downloaded."""
         return list(dict.fromkeys([*self.keeps, *(down.access for down in self.downloads)]))
 
-    @property
+    @functools.cached_property
     def ragged(self) -> set[Access]:
         """The values whose chunks have any length."""
         return {access for i in self.instructions if i.joins for access in i.outputs}
 
-    @property
+    @functools.cached_property
     def host_inputs(self) -> list[Value]:
         """The values that it needs to find on the host."""
         accesses = self.reads if self.side == "cpu" else [up.access for up in self.uploads]
@@ -139,23 +176,23 @@ class Placed:
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Schedule:
     placement: tuple[Placed, ...]
     stages: tuple[Stage, ...]
     remarks: tuple[str, ...] = ()
     """The reasons for what the memory limit changed."""
 
-    @property
+    @functools.cached_property
     def peak_device_bytes(self) -> int:
         return max((stage.peak_bytes for stage in self.stages), default=0)
 
     @property
     def seconds(self) -> float:
         """Estimated, with copies and compute overlapped where a stage has several chunks."""
-        return sum(stage.seconds for stage in self.stages)
+        return sum(stage.forecast.seconds for stage in self.stages)
 
-    @property
+    @functools.cached_property
     def uses_gpu(self) -> bool:
         return any(stage.side == "gpu" for stage in self.stages)
 

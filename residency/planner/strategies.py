@@ -9,13 +9,14 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from residency.core.costs import Machine
+from residency.core.costs import Machine, Side
 from residency.core.errors import DeviceError, PlanError
+from residency.core.spec import gpu_holds
 from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Graph
 from residency.planner.arrangement import arrange, best, naive_groups
 from residency.planner.capacity import bound, refusal, too_large
-from residency.planner.placement import Placement, all_on, minimum_cut
+from residency.planner.placement import Placement, all_on, as_given, minimum_cut
 from residency.planner.request import Request
 from residency.planner.routing import route
 from residency.planner.schedule import Placed, Schedule, Stage
@@ -27,18 +28,24 @@ _CAN_RUN_ON_GPU = "it can run on the GPU"
 @functools.lru_cache(maxsize=256)
 def plan(graph: Graph, request: Request) -> Schedule:
     machine, strategy = request.machine, request.strategy
+    for value in graph.results if graph.delivery == "gpu" else ():
+        if not gpu_holds(value.spec.dtype):
+            raise PlanError(
+                f'{value.name} is {value.spec}, which a GPU cannot hold.\nUse output="host".'
+            )
     if machine.gpu is None or strategy == "cpu":
         _refuse_gpu_only_steps(graph, request)
         reason = "there is no GPU" if machine.gpu is None else 'strategy is "cpu"'
-        return arrange(graph, all_on("cpu", graph, reason), request)
-    if strategy == "auto":
+        schedule = arrange(graph, all_on("cpu", graph, reason), request)
+    elif strategy == "auto":
         schedule = _fastest(graph, request)
     else:
         schedule = arrange(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
     if stages := too_large(graph, schedule, request):
         raise refusal(stages, request)
     exact = (
-        s if s.plain else counted(s, machine.piece_bytes, exactly=True) for s in schedule.stages
+        s if s.plain or s.side == "cpu" else counted(s, machine.piece_bytes, exactly=True)
+        for s in schedule.stages
     )
     return replace(schedule, stages=tuple(exact))
 
@@ -63,21 +70,31 @@ def joined(first: Schedule, ran: Sequence[Stage], rest: Schedule) -> Schedule:
 
 
 def _fastest(graph: Graph, request: Request) -> Schedule:
+    if (verdict := request.verdict) is not None:
+        return _fitted(graph, as_given(verdict.sides, graph, verdict.reason), request)
     costs, reason = request.machine.costs, "the whole plan is estimated to be fastest so"
     on_cpu = _fitted(graph, all_on("cpu", graph, reason), request)
     on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
     candidates = [on_cpu, on_gpu]
     # No plan that uses the GPU beats the cost of starting one stage there.
-    if on_cpu.seconds > costs.stage_overhead:
-        candidates.append(_fitted(graph, minimum_cut(graph, costs), request))
+    if on_cpu.seconds > costs.stage_overhead and len(graph.steps) > 1:
+        # Where uploads and downloads overlap, a crossing adds only half its time.
+        for each in (costs, replace(costs, link_rate=2 * costs.link_rate)):
+            cut = minimum_cut(graph, each)
+            if _sides(cut) not in (_sides(known.placement) for known in candidates):
+                candidates.append(_fitted(graph, cut, request))
     chosen = best(graph, candidates, request)
-    if chosen.uses_gpu:
+    if chosen is not on_cpu:
         return chosen
-    if not on_gpu.uses_gpu:
+    if _sides(on_gpu.placement) == _sides(on_cpu.placement):
         return on_gpu
     times = [format_seconds(schedule.seconds) for schedule in (chosen, on_gpu)]
     reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
     return replace(chosen, placement=all_on("cpu", graph, reason))
+
+
+def _sides(placement: Placement) -> list[Side]:
+    return [placed.side for placed in placement]
 
 
 def _fitted(graph: Graph, placement: Placement, request: Request) -> Schedule:

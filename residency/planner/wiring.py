@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from residency.graph.nodes import Cut, Graph, Operation, ValueId
+from residency.graph.nodes import Graph, ValueId
+from residency.planner.fusion import Launch, launches
 from residency.planner.grouping import Group
-from residency.planner.schedule import Access, Instruction, Key
-
-Wired = tuple[Operation, Cut | None, tuple[Access, ...], tuple[Access, ...]]
-"""An operation with its cut, its inputs and its outputs."""
+from residency.planner.schedule import Access, Instruction, Key, Wired
 
 
 def wire(group: Group, *, chunked: bool) -> list[Wired]:
@@ -17,7 +15,7 @@ def wire(group: Group, *, chunked: bool) -> list[Wired]:
         cut = group.cuts[index] if chunked else None
         inputs = map(Access, op.inputs, cut.inputs if cut else [None] * len(op.inputs))
         outputs = map(Access, op.outputs, cut.outputs if cut else [None] * len(op.outputs))
-        wired.append((op, cut, tuple(inputs), tuple(outputs)))
+        wired.append(Wired(op, cut, tuple(inputs), tuple(outputs)))
     return wired
 
 
@@ -26,13 +24,17 @@ def is_plain(wired: Sequence[Wired]) -> bool:
 
 
 def instructions(
-    wired: Sequence[Wired], outliving: Collection[Key], shared: Collection[ValueId]
+    wired: Sequence[Wired], outliving: Collection[Key], shared: Collection[ValueId], *, fuse: bool
 ) -> tuple[Instruction, ...]:
     seen = set(outliving)
     overlapping = not is_plain(wired)
     listed = []
-    for op, cut, inputs, outputs in reversed(wired):
-        frees = {access.key: access for access in (*inputs, *outputs) if access.key not in seen}
+    units = launches(wired, outliving, plain=not overlapping) if fuse else list(map(Launch, wired))
+    behind = {unit.wired.outputs[0].key: unit.wired.inputs for unit in units if unit.deferred}
+    for unit in reversed(units):
+        op, cut, inputs, outputs = unit.wired
+        used = (*inputs, *outputs, *(a for read in inputs for a in behind.get(read.key, ())))
+        frees = {access.key: access for access in used if access.key not in seen}
         seen.update(frees)
         # Another chunk reads an uncut input too, and so it does a halo.
         reused = [cut is not None and (overlapping or a.axis is None) for a in inputs]
@@ -40,7 +42,8 @@ def instructions(
             op.traits.may_write and (again or a.value.id in shared)
             for a, again in zip(inputs, reused, strict=True)
         )
-        listed.append(Instruction(op, cut, inputs, outputs, at_risk, tuple(frees.values())))
+        freed = tuple(frees.values())
+        listed.append(Instruction(*unit.wired, at_risk, freed, unit.members, unit.deferred))
     return tuple(reversed(listed))
 
 

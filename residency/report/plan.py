@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from residency.core.costs import Side
 from residency.core.crossings import Crossings
-from residency.core.units import format_bytes
+from residency.core.spec import Spec
+from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Graph, Operation
 from residency.planner.request import Request
-from residency.planner.schedule import Schedule, Stage
+from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
 from residency.report.text import abridged, paragraph, sections, table
 
@@ -15,10 +19,22 @@ _MOST_STAGES = 24
 _MOST_REMARKS = 8
 
 
+class Title(NamedTuple):
+    """A call's name and arrays. It becomes text only if it is shown."""
+
+    name: str
+    arrays: Sequence[tuple[str, Spec]]
+
+    def __str__(self) -> str:
+        return f"{self.name}({abridged([f'{name} {spec}' for name, spec in self.arrays])})"
+
+
 class Plan:
     """How a pipeline would run on given shapes and dtypes. Print it to see every decision."""
 
-    def __init__(self, call: str, graph: Graph, request: Request, schedule: Schedule) -> None:
+    def __init__(
+        self, call: Title | str, graph: Graph, request: Request, schedule: Schedule
+    ) -> None:
         self._call, self._graph, self._request, self._schedule = call, graph, request, schedule
 
     @property
@@ -46,6 +62,25 @@ class Plan:
     def peak_device_bytes(self) -> int:
         """An estimate, with the scratch of the kernels that could be measured."""
         return self._schedule.peak_device_bytes
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of a warm call."""
+        return self._schedule.seconds
+
+    @property
+    def bound(self) -> Bound:
+        """What sets the pace for most of that time: link, host memory, compute or launches."""
+        shares: dict[Bound, float] = {}
+        for forecast in (stage.forecast for stage in self._schedule.stages):
+            shares[forecast.bound] = shares.get(forecast.bound, 0.0) + forecast.seconds
+        return max(shares, key=shares.__getitem__, default="launches")
+
+    @property
+    def most_gain(self) -> float:
+        """The predicted speed-up if the kernels took no time."""
+        least = sum(stage.forecast.least for stage in self._schedule.stages)
+        return self.seconds / least if least else 1.0
 
     def __repr__(self) -> str:
         return sections(
@@ -95,9 +130,26 @@ class Plan:
             peak, limit = format_bytes(self.peak_device_bytes), self._request.memory_limit
             within = "" if limit is None else f", of a memory_limit of {format_bytes(limit)}"
             remarks.append(f"Estimated peak on the device: {peak}{within}.")
+        if schedule.stages:
+            remarks.append(self._prediction())
         if machine.missing and self.strategy != "cpu":
             remarks.append(machine.missing)
         return remarks
+
+    def _prediction(self) -> str:
+        machine = self._request.machine
+        basis = "estimated from sizes"
+        if machine.gpu and machine.gpu.modelled:
+            basis = "modelled"
+        elif machine.costs.timings.paces:
+            basis = "from earlier runs"
+        elif machine.costs.timings.figures:
+            basis = "from timed samples" + " and calibration" * machine.costs.calibrated
+        bound = "the link" if self.bound == "link" else self.bound
+        return (
+            f"Predicted time: {format_seconds(self.seconds)} ({basis}), bound by {bound}. "
+            f"Faster kernels could gain at most {self.most_gain:.1f}×."
+        )
 
 
 def heading(plan: Plan) -> str:
@@ -130,12 +182,13 @@ def crossing_list(crossings: Crossings) -> str:
 def _chunks(stage: Stage) -> str:
     accesses = (access for instruction in stage.instructions for access in instruction.inputs)
     cut = [access for access in accesses if access.axis is not None]
+    fused = ", fused" * any(len(i.members) > 1 or i.deferred for i in stage.instructions)
     if not cut:
-        return "whole"
+        return f"whole{fused}"
     text = f"{len(stage.chunks)} × axis {max(cut, key=lambda a: a.value.spec.ndim).axis}"
     if any(i.cut and i.cut.reach.halo for i in stage.instructions):
         text += ", halos"
-    return text + ", merged" * any(instruction.merges for instruction in stage.instructions)
+    return text + ", merged" * any(instruction.merges for instruction in stage.instructions) + fused
 
 
 def _is_ragged(operation: Operation) -> bool:

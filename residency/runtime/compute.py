@@ -10,11 +10,13 @@ from residency.core.costs import Side
 from residency.core.pieces import part_of
 from residency.core.trees import map_leaves
 from residency.graph.calls import Body
+from residency.graph.fusion.fused import Fused
+from residency.graph.fusion.runs import Traced, traced
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
 from residency.planner.schedule import Instruction, Key, Stage
 from residency.planner.windows import Layout
-from residency.runtime.results import Results, place
+from residency.runtime.results import MismatchError, Results, place
 from residency.runtime.sides import Arrays
 from residency.runtime.store import Store
 
@@ -43,6 +45,9 @@ class Computation:
         self._merged: dict[int, Any] = {}
         self._waiting: dict[int, dict[int, Any]] = {}
         self._next = 0
+        self._formulas = {
+            i.operation.id: _traced(i, store) for i in stage.instructions if i.members
+        }
 
     def chunk(self, layout: Layout, live: dict[Key, Any]) -> None:
         """Run the stage on the inputs in `live`, and leave there what outlives the chunk."""
@@ -53,6 +58,8 @@ class Computation:
                 result = self._call(instruction, layout, window, live)
                 if instruction.merges:
                     partials[position] = self._owned(instruction.operation, result)
+                elif instruction.deferred:
+                    live[instruction.outputs[0].key] = result
                 else:
                     live.update(self.results.accept(instruction, result, layout, window))
                 del result
@@ -84,20 +91,26 @@ class Computation:
         body = self._store.bodies[operation.id]
         inputs = [live[access.key] for access in instruction.inputs]
         for at, access in enumerate(() if self._stage.plain else instruction.inputs):
-            if access.axis is not None:
+            if access.axis is not None and not isinstance(inputs[at], Fused):
                 inputs[at] = arrays.own(
                     part_of(inputs[at], access.axis, layout.held(access), window)
                 )
+
+        def where() -> str:
+            return place(instruction, window, arrays.side)
+
+        if instruction.members:
+            fused = self._noting(operation, where, self._formulas[operation.id].on, inputs)
+            if instruction.deferred:
+                return fused
+            outputs = self._noting(operation, where, fused.outputs)
+            return outputs[0] if len(outputs) == 1 else outputs
         if operation.traits.is_kernel:
             copied = body.mutates or [False] * len(inputs)
             triples = zip(inputs, instruction.at_risk, copied, strict=True)
             inputs = [arrays.guarded(x, at_risk=at_risk and not own) for x, at_risk, own in triples]
         if instruction.cut is not None and body.on_chunk is not None:
             body = body.on_chunk(instruction.cut, window)
-
-        def where() -> str:
-            return place(instruction, window, arrays.side)
-
         return self._noting(operation, where, call_body, body, arrays.side, inputs)
 
     def _owned(self, operation: Operation, partial: Any) -> Any:
@@ -135,6 +148,19 @@ class Computation:
             raise
 
 
+def _traced(instruction: Instruction, store: Store) -> Traced:
+    operations = [member.operation for member in instruction.members]
+    calls = [(store.bodies[op.id], op.inputs, op.outputs) for op in operations]
+    found = traced(calls, instruction.operation.inputs, instruction.operation.outputs)
+    if found is None:
+        raise MismatchError(
+            f"One of {', '.join(op.name for op in operations)} ({operations[-1].source}) is no "
+            "longer the elementwise work that was planned.\nA kernel must do the same each time it "
+            "is called. If it cannot, declare pure=False."
+        )
+    return found
+
+
 def call_body(body: Body, side: Side, inputs: list[Any]) -> Any:
     """Call an operation. Compiled code often wants a writable buffer only to read it."""
     try:
@@ -151,6 +177,5 @@ def add_advice(error: BaseException, side: Side) -> None:
             error.add_note(advice)
             return
     if side == "gpu" and isinstance(error, TypeError | NotImplementedError):
-        error.add_note(
-            _ON_THE_HOST
-        )  # Each library words its refusal of a device array its own way.
+        # Each library words its refusal of a device array its own way.
+        error.add_note(_ON_THE_HOST)

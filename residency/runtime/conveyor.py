@@ -21,7 +21,7 @@ import numpy as np
 from residency.core.pieces import chunk_of, part_of, window_of
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import DeviceArray, Event
-from residency.graph.recording import Fact
+from residency.graph.precedents import Fact
 from residency.planner.schedule import Access, Key, Stage
 from residency.planner.windows import Arrival, Layout, arrivals
 from residency.runtime.compute import Computation
@@ -133,7 +133,7 @@ class Conveyor:
             live[access.key] = self._assembled(access, layout, arrival)
         for access in self._stage.reads:
             if access.axis is None:
-                live[access.key] = stored[access.value.id]
+                live[access.key] = device.contiguous(stored[access.value.id])
             elif held := layout.held(access):
                 live[access.key] = device.contiguous(
                     window_of(stored[access.value.id], access.axis, held)
@@ -164,9 +164,8 @@ class Conveyor:
                 shares[access] = part_of(live[access.key], access.axis, layout.held(access), owned)
         for access in (a for a in self._stage.keeps if a in shares):
             if layout is not None and self._is_placed(access):
-                chunk_of(self._kept[access][0], access.axis, layout.owned(access))[...] = shares[
-                    access
-                ]
+                target = chunk_of(self._kept[access][0], access.axis, layout.owned(access))
+                target[...] = shares[access]
             else:  # A ragged piece may be a view of a buffer in the ring.
                 kept = shares[access].copy() if access in self._ragged else shares[access]
                 self._kept.setdefault(access, []).append(kept)

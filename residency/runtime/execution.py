@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -16,16 +17,17 @@ from types import TracebackType
 from typing import Any, Self
 
 import dask.threaded
-import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from residency.core.spec import HostArray, Spec, storage_of
-from residency.core.trees import map_leaves
-from residency.devices.protocol import Meter, Session
+from residency.core.costs import Side
+from residency.core.spec import HostArray
+from residency.devices.protocol import DeviceArray, Meter, Session
 from residency.graph.nodes import Graph, Value, ValueId, distinct
-from residency.graph.recording import Fact, Recording
+from residency.graph.precedents import Fact
+from residency.graph.recording import Recording
 from residency.planner.schedule import Schedule, Stage
 from residency.runtime.conveyor import Conveyor
+from residency.runtime.delivery import on_the_device, on_the_host
 from residency.runtime.host import run_on_host
 from residency.runtime.station import Station
 from residency.runtime.store import Store
@@ -38,6 +40,8 @@ class Progress:
 
     stages: dict[int, Stage] = field(default_factory=dict)
     """Those that ran, by position. A stage that depends on a wrong guess does not."""
+    seconds: dict[int, float] = field(default_factory=dict)
+    """What each of those took, by the clock."""
     facts: dict[int, Fact] = field(default_factory=dict)
     """The real results of the operations that were guessed wrongly."""
     exhausted: tuple[Stage, list[str]] | None = None
@@ -53,11 +57,14 @@ class Execution:
         self._store = Store()
         self._on_device: tuple[Station, Session] | None = None
         self._given: dict[ValueId, HostArray] = {}
+        self._borrowed: dict[ValueId, DeviceArray] = {}
         self._done: set[int] = set()
         self._host_readers: Counter[ValueId] = Counter()
         self._lock = threading.Lock()
         self._host_seconds = 0.0
         self._limit: int | None = None
+        self.failed: Stage | None = None
+        """The stage that raised, if one did."""
 
     def __enter__(self) -> Self:
         self._store.gate.on_exit(self._store.clear)
@@ -92,11 +99,9 @@ class Execution:
         """Take on a recording, or its revision, and give the part of its graph still to run."""
         store = self._store
         store.bodies = recording.bodies
-        for key, array in recording.inputs.items():
-            if key not in self._given:
-                assert not isinstance(array, Spec)
-                self._given[key] = array
+        self._given, self._borrowed = recording.on_host, recording.on_device
         store.host.update(self._given)
+        store.device.update(self._borrowed)
         if not self._done:
             return graph
         graph = graph.remainder(self._done, store.host, store.device)
@@ -109,33 +114,25 @@ class Execution:
         stages, progress = schedule.stages, Progress()
         read = [value for stage in stages for value in stage.host_inputs]
         self._host_readers = Counter(value.id for value in (*read, *graph.results))
-        if len(stages) == 1 and (stages[0].side == "gpu" or len(stages[0].chunks) == 1):
+        if len(stages) == 1:
             self._store.gate.call(self._run_stage, 0, stages[0], progress)
         elif stages:
             self._run_as_tasks(stages, progress)
-        self._done.update(i.operation.id for s in progress.stages.values() for i in s.instructions)
+        self._done.update(op.id for stage in progress.stages.values() for op in stage.operations)
         return progress
 
-    def result(self, recording: Recording) -> Any:
+    def result(self, recording: Recording, side: Side) -> Any:
         """The pipeline's result, in which no array shares storage with an input or another."""
-        taken = {id(storage_of(array)) for array in self._given.values()}
-
-        def deliver(leaf: Any) -> Any:
-            if not isinstance(leaf, Value):  # A masked array or a matrix may be a view too.
-                return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-            array = self._store.host[leaf.id]
-            if not array.ndim:
-                return array[()]
-            if id(storage_of(array)) in taken or not array.flags.writeable:
-                return array.astype(leaf.spec.dtype, order="C")
-            taken.add(id(storage_of(array)))
-            return array
-
-        return map_leaves(deliver, recording.result)
+        if side == "cpu":
+            return on_the_host(recording.result, self._store.host, self._given.values())
+        assert self._on_device is not None
+        station, session = self._on_device
+        work = (recording.result, self._store.device, self._borrowed.values(), station.device)
+        return station.visit(self._store.gate, session, lambda: on_the_device(*work))
 
     def _run_as_tasks(self, stages: tuple[Stage, ...], progress: Progress) -> None:
         gate, token = self._store.gate, uuid.uuid4().hex
-        names = [stage.steps[-1] if stage.steps else "download" for stage in stages]
+        names = [stage.steps[-1] if stage.steps else "copy" for stage in stages]
         keys = [f"{name}-{token}-{position}" for position, name in enumerate(names)]
         failures: dict[int, BaseException] = {}
 
@@ -162,10 +159,17 @@ class Execution:
         if over and not any(op.traits.loose for op in stage.operations):
             progress.unfit = True
             return False
-        facts = run_on_host(stage, store) if stage.side == "cpu" else self._convey(stage, progress)
+        started = time.perf_counter()
+        try:
+            on_host = stage.side == "cpu"
+            facts = run_on_host(stage, store) if on_host else self._convey(stage, progress)
+        except Exception:
+            self.failed = self.failed or stage
+            raise
         if facts is None:
             return False
         with self._lock:
+            progress.seconds[position] = time.perf_counter() - started
             ragged = stage.ragged
             made = (
                 d
@@ -175,7 +179,7 @@ class Execution:
             progress.stages[position] = replace(stage, downloads=tuple(made)) if facts else stage
             progress.facts.update(facts)
             if stage.side == "cpu":
-                self._host_seconds += stage.seconds
+                self._host_seconds += stage.forecast.seconds
             for value in stage.host_inputs:
                 self._host_readers[value.id] -= 1
                 if not self._host_readers[value.id] and not facts:
@@ -201,6 +205,8 @@ class Execution:
                 del store.device[key]
             return None
 
+        if len(stage.chunks) == 1 and not stage.is_opaque:
+            return station.visit(store.gate, session, attempt)
         return station.issue(store.gate, session, attempt, work=stage)
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 from concurrent.futures import wait
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
 from residency.core.pieces import chunk_of, part_of, window_of
-from residency.graph.recording import Fact
+from residency.graph.nodes import Operation
+from residency.graph.precedents import Fact
 from residency.planner.schedule import Access, Key, Stage
 from residency.planner.windows import Layout
+from residency.runtime.blas import blas_threads, openmp_threads
 from residency.runtime.compute import Computation
 from residency.runtime.sides import HOST, normalized
 from residency.runtime.store import Store
@@ -55,17 +58,28 @@ def _run_chunks(
             if access.key in live:
                 collected[layout.index] = live[access.key].copy()
 
-    def work() -> None:
-        while not failures and (index := next(tickets)) < len(stage.chunks):
-            try:
-                run(Layout(stage, index))
-            except BaseException as error:
-                failures[index] = error
+    workers = min(CORES, len(stage.chunks))
+    share = CORES // workers if any(map(_may_start_threads, stage.operations)) else None
 
-    workers = range(min(CORES, len(stage.chunks)))
-    wait([chunk_pool().submit(store.gate.call, work) for _ in workers])
+    def work() -> None:
+        with openmp_threads(share) if share else nullcontext():
+            while not failures and (index := next(tickets)) < len(stage.chunks):
+                try:
+                    run(Layout(stage, index))
+                except BaseException as error:
+                    failures[index] = error
+
+    store.gate.shield()
+    with blas_threads(share) if share else nullcontext():
+        helpers = [chunk_pool().submit(store.gate.call, work) for _ in range(workers - 1)]
+        work()
+        wait([helper for helper in helpers if not helper.cancel()])
     raise_first(failures)  # Chunks start in order, so it is the same whatever the timing.
     for access, collected in pieces.items():
         ordered = [collected[index] for index in sorted(collected)]
         targets[access.key] = np.concatenate(ordered, access.axis)
     return targets
+
+
+def _may_start_threads(operation: Operation) -> bool:
+    return not (operation.traits.terms or operation.traits.folds)

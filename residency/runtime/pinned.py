@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from residency.core.spec import HostArray, Spec
-from residency.core.units import GIB, MIB
+from residency.core.units import GIB, MIB, rounded_up
 from residency.devices.protocol import Device
 
 _TOUCHED_AT_ONCE = 16 * MIB
@@ -31,7 +31,7 @@ class Block:
 
     def __init__(self, nbytes: int) -> None:
         page = mmap.PAGESIZE
-        self.nbytes = -(-nbytes // page) * page
+        self.nbytes = rounded_up(nbytes, page)
         raw = np.empty(self.nbytes + page, np.uint8)
         start = -raw.ctypes.data % page
         self.memory = raw[start : start + self.nbytes]

@@ -8,10 +8,13 @@ from __future__ import annotations
 import functools
 import logging
 import threading
+from collections.abc import Sequence
+from typing import Any
 
 from residency.core.costs import Gpu, Machine
-from residency.core.errors import DeviceError
-from residency.devices.cuda import CudaDevice
+from residency.core.errors import DeviceError, InputError
+from residency.core.namespaces import is_cupy
+from residency.devices.cuda import CudaDevice, gpu_of, is_started
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.station import COSTS, Station, Tuning
@@ -20,6 +23,7 @@ from residency.runtime.threads import in_forked_children
 DeviceOption = str | Station
 """"auto", "simulated" or "cuda:N". Tests and benchmarks may give a station of their own."""
 
+_SECOND = ", second lane"
 _log = logging.getLogger("residency")
 
 
@@ -71,6 +75,34 @@ def try_station(option: DeviceOption) -> Station | None:
         return None
 
 
+def is_ready(option: DeviceOption) -> bool:
+    """Whether using the device would not have to start CUDA."""
+    if isinstance(option, Station) or option == "simulated":
+        return True
+    return _name(option) in _registries[-1].stations or is_started()
+
+
+def holder_of(option: DeviceOption, arrays: Sequence[Any]) -> DeviceOption:
+    """The device to use beside these device arrays: with "auto", the one that holds them."""
+    for array in arrays:
+        name = f"cuda:{gpu_of(array)}" if is_cupy(array) else "simulated"
+        option = name if option == "auto" else option
+        fits = isinstance(option, Station) or option.removesuffix(_SECOND) == name
+        if not (fits and open_station(option).device.owns(array)):
+            raise InputError(
+                f"An array is on the device {name!r}, and the pipeline runs on {option!r}.\n"
+                f"Keep all arrays on one device, and use device={name!r}, or pass array.get()."
+            )
+    return option
+
+
+def second_lane(option: DeviceOption) -> DeviceOption:
+    """The same GPU with other streams and threads, so that two runs on it can overlap."""
+    if isinstance(option, Station) or option == "simulated":
+        return option
+    return f"{_name(option)}{_SECOND}"
+
+
 def release_memory() -> None:
     """Give back the pinned memory and FFT plans kept for later runs. Results stay valid."""
     for station in list(_registries[-1].stations.values()):
@@ -88,4 +120,4 @@ def _name(option: str) -> str:
 
 
 def _index(name: str) -> int:
-    return int(name.removeprefix("cuda:"))
+    return int(name.removeprefix("cuda:").removesuffix(_SECOND))

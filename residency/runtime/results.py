@@ -15,7 +15,7 @@ from residency.core.spec import Spec, conforms, resized
 from residency.core.trees import leaves, map_leaves
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
-from residency.graph.recording import Fact
+from residency.graph.precedents import Fact
 from residency.graph.samples import as_tuple, shaped_like
 from residency.planner.schedule import Access, Instruction, Key
 from residency.planner.windows import Layout
@@ -46,6 +46,11 @@ class Results:
     ) -> dict[Key, Any]:
         """The outputs of one call, or of all chunks merged. None if they became a fact."""
         operation, planned = instruction.operation, instruction.outputs
+        if len(planned) == 1 and not instruction.joins:  # The usual case, without the rest's cost.
+            access, array = planned[0], self._arrays.own(result)
+            length = len(layout.held(access)) if layout else 0
+            if array is not None and _has_spec(array, access, length):
+                return {access.key: array}
         traits = operation.traits
         is_unpacked = traits.guessed and len(planned) > 1
         if is_unpacked and looks_like_array(result) and result.shape[:1] == (len(planned),):

@@ -66,4 +66,6 @@ HOST = HostArrays()
 def normalized(array: Any) -> HostArray:
     """A host array in C order and native byte order, copied only if it is not."""
     dtype = array.dtype
+    if type(array) is np.ndarray and dtype.isnative and array.flags.c_contiguous:
+        return array
     return np.asarray(array, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")

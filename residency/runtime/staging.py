@@ -18,6 +18,7 @@ import numpy as np
 from residency.core.crossings import Direction
 from residency.core.pieces import pieces
 from residency.core.spec import HostArray, Spec
+from residency.core.units import rounded_up
 from residency.devices.protocol import DeviceArray, Event, Tally
 from residency.planner.schedule import Stage, Transfer
 from residency.runtime.station import Station
@@ -70,10 +71,12 @@ class Ring:
     def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
         transfers = stage.uploads if direction == "up" else stage.downloads
         largest = max((_piece_bytes(transfer, station) for transfer in transfers), default=0)
-        self._slot_bytes = (-(-largest // _CACHE_LINE) + 1) * _CACHE_LINE
+        self._slot_bytes = rounded_up(largest, _CACHE_LINE) + _CACHE_LINE
         self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), station.tuning.slots)
         self.turns = itertools.cycle(range(self.slots))
         self._station, self._direction = station, direction
+        self.nbytes = sum(transfer.crossing.nbytes for transfer in transfers)
+        self.is_aided = self.nbytes > station.tuning.unaided_bytes or len(stage.chunks) > 1
 
     def view(self, slot: int, like: HostArray) -> HostArray:
         """A slot as an array of this shape and dtype, in native byte order."""
@@ -135,7 +138,12 @@ class Uploader:
 
     def _start_filling(self, queued: _Queued) -> None:
         station, sent, slot = self._station, self._sent.get(queued.slot), queued.source
-        for part in pieces(Spec.of(slot), station.tuning.job_bytes):
+        if not self._ring.is_aided:
+            self._fill(sent, slot, queued.piece.host)
+            return
+        tuning = station.tuning
+        share = max(self._ring.nbytes // tuning.helpers, tuning.unaided_bytes)
+        for part in pieces(Spec.of(slot), min(max(share, _CACHE_LINE), tuning.job_bytes)):
             work = (sent, slot[part], queued.piece.host[part])
             queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
 
@@ -168,6 +176,9 @@ class Downloader:
             self._drains[slot].join()
         target = self._ring.view(slot, like=piece.host)
         device.download(target, piece.device, piece.tally)
+        if not self._ring.is_aided:
+            self._drain(device.downloads, piece.host, target)
+            return
         work = (device.downloads.record(), piece.host, target)
         self._drains[slot] = Job(station.drainers, device, self._drain, *work)
 

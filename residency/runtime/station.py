@@ -39,6 +39,8 @@ class Tuning:
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
     job_bytes: int = 11 * MIB
     """The most that one helper stages at a time. Several share a piece, to get it ready sooner."""
+    unaided_bytes: int = 2 * MIB
+    """A stage that moves no more in one direction stages it without helpers, which wake slowly."""
     smallest_pooled: int = 4 * MIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
@@ -74,6 +76,11 @@ class Station:
                 return function()
 
         return interruptible(self._issuer.submit(gate.admit, issuing))
+
+    def visit(self, gate: Gate, session: Session, function: Callable[[], T]) -> T:
+        """Like `issue`, on this thread. It spares two hand-offs, for work with no user's code."""
+        with session.visiting():
+            return gate.call(function)
 
     def staging(self, direction: Direction, nbytes: int) -> HostArray:
         """At least this much pinned memory. Whatever it gave before must be out of use."""

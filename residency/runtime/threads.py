@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import os
 import signal
@@ -15,7 +14,7 @@ from typing import Any, Self, TypeVar
 from dask.system import CPU_COUNT
 
 from residency.devices.protocol import Device, Event
-from residency.graph.context import IN_KERNEL, active
+from residency.graph.context import IN_KERNEL, context_with
 
 T = TypeVar("T")
 
@@ -37,8 +36,7 @@ class Gate:
     """
 
     def __init__(self) -> None:
-        self._context = contextvars.copy_context()
-        self._context.run(active.set, IN_KERNEL)
+        self._context = context_with(IN_KERNEL)
         self._changed = threading.Condition()
         self._inside = 0
         self._closed = False
@@ -151,7 +149,8 @@ class Job:
 
 def join_all(jobs: Iterable[Job]) -> None:
     """Wait for every job, even if one has failed, and then raise the first failure."""
-    jobs = list(jobs)
+    if not (jobs := list(jobs)):
+        return
     wait([job.future for job in jobs])
     for job in sorted(jobs, key=lambda job: job.future.exception() is not None):
         job.join()

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from residency.core.costs import Costs, Gpu
 from residency.core.errors import DeviceError
-from residency.core.spec import HostArray, Spec
+from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.units import GIB
 from residency.devices.protocol import Meter, Tally
 from residency.devices.simulated.arrays import SimulatedArray, data_of
@@ -54,16 +54,22 @@ class _Session:
         memory = self._memory
         clock = memory.thread.clock
         clock.merge(self._idle)
+        clock.merge(memory.compute.clock)  # The caller may have worked on arrays of its own.
         memory.meter, start = self._meter, clock.seconds
         try:
             yield
         finally:
             self._meter.modelled_seconds += clock.seconds - start
             self._idle.merge(clock)
+            memory.meter = Meter()
             memory.settle()
+
+    visiting = issuing
 
 
 class SimulatedDevice:
+    index = 0
+
     def __init__(self, capacity: int = 16 * GIB) -> None:
         self.gpu = Gpu("the simulated device", capacity, modelled=True, granule=1)
         self.memory = memory = Memory(capacity, Costs())
@@ -95,6 +101,9 @@ class SimulatedDevice:
 
     def owns(self, array: object) -> bool:
         return isinstance(array, SimulatedArray) and self.memory.holds(data_of(array))
+
+    def storage(self, array: SimulatedArray) -> object:
+        return id(storage_of(data_of(array)))
 
     def contiguous(self, array: SimulatedArray) -> SimulatedArray:
         return array if array.flags.c_contiguous else array.copy(order="C")

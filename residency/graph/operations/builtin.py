@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.spec import gpu_holds
-from residency.graph.calls import Arguments, Body, Description, Returns
+from residency.graph.calls import Arguments, Body, Callee, Description, Returns
 from residency.graph.nodes import Cut, Scratch, Traits, Value
 from residency.graph.samples import Samples, as_tuple
 
@@ -20,6 +20,7 @@ _NO_SCRATCH = Scratch()
 
 class Builtin(ABC):
     is_kernel = False
+    is_steady = True
     pattern: str
     """Its label, with {} for each operand."""
 
@@ -33,6 +34,9 @@ class Builtin(ABC):
     def needs_a_plan(self, operands: Sequence[Any]) -> bool:
         """False if its operands turned out to be plain Python, so that it can run at once."""
         return bool(Arguments(operands, {}).values)
+
+    def repeats(self, earlier: Callee, body: Body) -> bool:
+        return self is earlier or self == earlier
 
     def label(self, arguments: Arguments) -> str:
         names = [arg.name if isinstance(arg, Value) else _show(arg) for arg in arguments.args]
@@ -63,13 +67,15 @@ def described(
     body: Body,
     scratch: Scratch = _NO_SCRATCH,
     not_on_gpu: str = "",
+    terms: int = 0,
+    folds: bool = False,
 ) -> Description:
     """A call's description. It stays on the CPU for the given reason, or for its dtypes."""
     arguments = body.arguments
     dtypes = [spec.dtype for spec in (*(v.spec for v in arguments.values), *as_tuple(returns))]
     dtypes += [arg.dtype for arg in arguments.args if isinstance(arg, np.generic)]
     lacking = (f"the GPU has no dtype {dtype}" for dtype in dtypes if not gpu_holds(dtype))
-    traits = Traits(is_kernel=False, cuts=tuple(cuts), scratch=scratch)
+    traits = Traits(is_kernel=False, cuts=tuple(cuts), scratch=scratch, terms=terms, folds=folds)
     if reason := not_on_gpu or next(lacking, ""):
         traits = replace(traits, only="cpu", only_reason=reason)
     return Description(returns, traits, body)

@@ -18,6 +18,8 @@ import numpy as np
 from residency.core.errors import PlanError
 from residency.core.spec import Spec
 from residency.graph.calls import Arguments, Body, Description
+from residency.graph.fusion.promotion import POWERS, loop_of, promotion_type
+from residency.graph.fusion.runs import count_terms
 from residency.graph.nodes import Scratch, Value
 from residency.graph.operations.builtin import Builtin, described
 from residency.graph.operations.corrections import CORRECTED
@@ -25,10 +27,6 @@ from residency.graph.samples import Samples, as_tuple
 from residency.graph.splits import ELEMENTWISE, placed_cuts
 
 _NOT_IN_CUPY = (np.spacing, np.isnat)
-#: The exponents for which NumPy's `**` takes an exact and faster route.
-_POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
-
-Dtypes = tuple[np.dtype[Any], ...]
 
 
 @dataclass(frozen=True)
@@ -59,10 +57,11 @@ class Elementwise(Builtin):
         returns = specs if many else specs[0]
         cuts = placed_cuts(axes, [(axis.number,) * len(specs) for axis in axes], specs)
         on_gpu = functools.partial(self.on_gpu or self._evaluate_on_gpu, as_tuple(returns))
-        body = Body(arguments, self.evaluate, on_gpu)
+        stored = functools.partial(self._stored_as, specs[0].dtype)
+        body = Body(arguments, self.evaluate, on_gpu, traceable=stored if self.in_place else None)
         reason = self._why_not_on_gpu(specs)
         scratch = Scratch() if reason else self._casts(arguments, specs[0])
-        return described(returns, cuts, body, scratch, reason)
+        return described(returns, cuts, body, scratch, reason, terms=count_terms(body, specs))
 
     def evaluate(self, *operands: Any) -> Any:
         result, target = self.function(*operands), operands[0]
@@ -75,6 +74,9 @@ class Elementwise(Builtin):
                 f"{target.dtype}.\nAssign the result instead, as in x = x * y."
             )
         return result.astype(target.dtype, copy=False)
+
+    def _stored_as(self, dtype: np.dtype[Any], *operands: Any) -> Any:
+        return self.function(*operands).astype(dtype)
 
     def _why_not_on_gpu(self, outputs: Sequence[Spec]) -> str:
         ufunc = self.ufunc
@@ -91,7 +93,7 @@ class Elementwise(Builtin):
         operands = [arg.spec if isinstance(arg, Value) else arg for arg in arguments.args]
         loop: Sequence[np.dtype[Any]] = [output.dtype] * len(operands)
         if self.ufunc is not None:
-            loop = _loop(self.ufunc, tuple(map(_promotion_type, operands)), self.dtype)
+            loop = loop_of(self.ufunc, tuple(map(promotion_type, operands)), self.dtype)
         elif len(operands) == 1:
             return Scratch()
         cast = sum(
@@ -107,10 +109,10 @@ class Elementwise(Builtin):
         if ufunc is None:
             return operands[0].astype(outputs[0].dtype)
         if self.function is operator.pow and isinstance(operands[1], int | float):
-            shortcut = _POWERS.get((type(operands[1]), operands[1]))
+            shortcut = POWERS.get((type(operands[1]), operands[1]))
             if shortcut is not None and operands[0].dtype.kind in "fc":
                 ufunc, operands = shortcut, operands[:1]
-        loop = _loop(ufunc, tuple(map(_promotion_type, operands)), self.dtype)
+        loop = loop_of(ufunc, tuple(map(promotion_type, operands)), self.dtype)
         result = CORRECTED.get((ufunc, loop[0].kind), ufunc)(*map(_cast, operands, loop))
         if isinstance(result, tuple):
             pairs = zip(result, outputs, strict=True)
@@ -118,11 +120,13 @@ class Elementwise(Builtin):
         return result.astype(outputs[0].dtype, copy=False)
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def ufunc_call(ufunc: np.ufunc, dtype: np.dtype[Any] | None = None) -> Elementwise:
     function = ufunc if dtype is None else functools.partial(ufunc, dtype=dtype)
     return Elementwise(function, ufunc, f"{ufunc.__name__}({', '.join(['{}'] * ufunc.nin)})", dtype)
 
 
+@functools.lru_cache(maxsize=64)
 def cast_to(dtype: np.dtype[Any]) -> Elementwise:
     return Elementwise(operator.methodcaller("astype", dtype), None, f"{{}}.astype({dtype})")
 
@@ -163,19 +167,6 @@ def _check_storable(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
             f"A result of shape {shape} cannot be stored in place in an array of shape {target}.\n"
             "Assign the result instead, as in x = x * y."
         )
-
-
-def _promotion_type(operand: Any) -> Any:
-    """An operand as NumPy's promotion sees it: Python's own numbers have no width."""
-    if type(operand) in (int, float, complex):
-        return type(operand)
-    return operand.dtype if hasattr(operand, "dtype") else np.asarray(operand).dtype
-
-
-@functools.lru_cache(maxsize=1024)
-def _loop(ufunc: np.ufunc, types: tuple[Any, ...], dtype: np.dtype[Any] | None) -> Dtypes:
-    signature = (*[None] * ufunc.nin, *[dtype] * ufunc.nout)
-    return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature)
 
 
 def _cast(operand: Any, dtype: np.dtype[Any]) -> Any:

@@ -8,12 +8,15 @@ The order depends on the shape alone, so results repeat bit for bit.
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Literal
 
 import numpy as np
 
 from residency.core.namespaces import beside, is_cupy, xp
+from residency.graph.fusion.expressions import PRELUDE, computed_as
+from residency.graph.fusion.formulas import Formula, Kind, kind_of
+from residency.graph.fusion.fused import Fused
+from residency.graph.fusion.source import Broadcast, parameters_of, statements
 
 How = Literal["add", "multiply", "minimum", "maximum", "fmin", "fmax"]
 Term = Literal["value", "nonzero", "known", "square", "position"]
@@ -28,10 +31,9 @@ _LEAST_PER_THREAD = 32
 
 _TERMS = {
     "value": "A(v)",
-    "nonzero": "A(!(v == T(0)))",
+    "nonzero": "A(bool(v))",
     "known": "A(v == v)",
-    "square": "(C(v) - c) * (C(v) - c)",
-    "norm": "norm(C(v) - c)",
+    "square": "A(norm2(C(v) - c))",
     "position": "(v == c || (v != v && c != c)) ? A(j) : A(9223372036854775807LL)",
 }
 _STEPS = {
@@ -43,19 +45,30 @@ _STEPS = {
     "fmax": "(t > a || a != a) ? t : a",
 }
 _CODE = """
-const long long outer = i / (lanes * inner), lane = i / inner % lanes, column = i % inner;
-const T* row = &x[0] + outer * count * inner + column;
-const C c = centre[{centre}];
-long long j = lane;
-T v = row[j * inner];
-A a = {term};
-#pragma unroll 4
-for (j += lanes; j < count; j += lanes) {{
-    v = row[j * inner];
-    const A t = {term};
-    a = {step};
+typedef {A} A;
+typedef {C} C;
+extern "C" __global__ void {name}(
+    {parameters}, const C* centres, A* y, i8 count, i8 lanes, i8 inner, i8 threads
+) {{
+    const i8 thread = i8(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (thread >= threads) return;
+    const i8 outer = thread / (lanes * inner), column = thread % inner;
+    {centre}
+    const auto term = [&](i8 j) {{
+        const i8 i = (outer * count + j) * inner + column;
+        {statements}
+        const auto v = v{output};
+        return {term};
+    }};
+    i8 j = thread / inner % lanes;
+    A a = term(j);
+    #pragma unroll 4
+    for (j += lanes; j < count; j += lanes) {{
+        const A t = term(j);
+        a = {step};
+    }}
+    y[thread] = a;
 }}
-y = a;
 """
 
 
@@ -72,11 +85,18 @@ def fold(
     centre: Any = None,
     nan: int | None = None,
 ) -> Any:
-    """An (outer, inner) array of `dtype`. With `nan`, that stands for the term of each NaN."""
+    """An (outer, inner) array of `dtype`. With `nan`, that stands for the term of each NaN.
+
+    `x` is an array, or fused work that is computed on the way.
+    """
     if x.dtype.kind not in "fc":
         nan = None
-    function = _with_cupy if is_cupy(x) else beside(x, _with_numpy)
-    return function(x, how, dtype, term, centre, nan)
+    if not isinstance(x, Fused):
+        function = _with_cupy if is_cupy(x) else beside(x, _with_numpy)
+        return function(x, how, dtype, term, centre, nan)
+    if is_cupy(x.arrays[0]):
+        return _with_cupy(x, how, dtype, term, centre, nan)
+    return x.simulated(lambda xs, centre: _with_numpy(xs[0], how, dtype, term, centre, nan), centre)
 
 
 def lanes_for(outer: int, n: int, inner: int) -> int:
@@ -104,29 +124,39 @@ def _with_numpy(
 def _with_cupy(
     x: Any, how: How, dtype: np.dtype[Any], term: Term, centre: Any, nan: int | None
 ) -> Any:
-    cupy, (outer, n, inner) = xp(x), x.shape
-    if x.dtype == np.float16:  # Its arithmetic differs between CUDA versions.
-        x = x.astype(np.float32)
-    centre = centre.astype(x.dtype) if term == "position" else centre
-    working = np.dtype(np.float32) if dtype == np.float16 else dtype
+    fused, (outer, n, inner) = x if isinstance(x, Fused) else Fused.reading(x), x.shape
+    cupy, working = xp(fused.arrays[0]), computed_as(kind_of(dtype))
+    centres = working if centre is None else computed_as(kind_of(centre.dtype))
+    centre = None if centre is None else centre.astype(centres, copy=False).ravel()
     while True:
         lanes = lanes_for(outer, n, inner)
         folded = cupy.empty(outer * lanes * inner, working)
-        kernel = _kernel(
-            cupy, how, "norm" if term == "square" and x.dtype.kind == "c" else term, nan
-        )
-        kernel(x.ravel(), (x if centre is None else centre).ravel(), n, lanes, inner, folded)
+        arguments = (folded if centre is None else centre, folded, n, lanes, inner, folded.size)
+        fused.launch(_folding_source, (how, term, nan, working, centres), folded.size, *arguments)
         if lanes == 1:
             return folded.reshape(outer, inner).astype(dtype, copy=False)
-        x, n, term, centre, nan = folded, lanes, "value", None, None
+        fused, n, term, centre, centres = Fused.reading(folded), lanes, "value", None, working
+        nan = None
 
 
-@functools.cache
-def _kernel(cupy: Any, how: How, term: str, nan: int | None) -> Any:
-    code = _CODE.format(
-        term=_TERMS[term] if nan is None else f"v != v ? A({nan}) : A({_TERMS[term]})",
+def _folding_source(
+    name: str,
+    formula: Formula,
+    broadcast: Broadcast,
+    how: How,
+    term: Term,
+    nan: int | None,
+    working: Kind,
+    centres: Kind,
+) -> str:
+    return PRELUDE + _CODE.format(
+        name=name,
+        A=working,
+        C=centres,
+        parameters=", ".join(parameters_of(formula, broadcast)),
+        centre="const C c = centres[outer * inner + column];" * (term in ("square", "position")),
+        statements=statements(formula, broadcast),
+        output=formula.outputs[0],
+        term=_TERMS[term] if nan is None else f"v != v ? A({nan}) : {_TERMS[term]}",
         step=_STEPS[how],
-        centre="outer * inner + column" if term in ("square", "norm", "position") else "0",
     )
-    parameters = "raw T x, raw C centre, int64 count, int64 lanes, int64 inner"
-    return cupy.ElementwiseKernel(parameters, "A y", code, f"residency_{how}_{term}")

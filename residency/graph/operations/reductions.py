@@ -59,7 +59,8 @@ class Reduction(Builtin):
             placed = [cut for cut in cuts if cut.gather == "place"]
             return described(returns, placed, body, not_on_gpu=reason)
         body = _body(arguments, method, shapes, dtype)
-        return described(returns, cuts, body, _scratch(method, shapes, spec, dtype))
+        folds = shapes.adjacent and not (isinstance(method, Position) and method.skips_nan)
+        return described(returns, cuts, body, _scratch(method, shapes, spec, dtype), folds=folds)
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,7 @@ def _body(arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dt
 def _scratch(method: Statistic, shapes: _Shapes, spec: Spec, dtype: np.dtype[Any]) -> Scratch:
     outer, n, inner = shapes.block_shape(spec.shape)
     lanes = 8 * outer * inner * (lanes_for(outer, n, inner) - 1)
-    copies = (not shapes.adjacent) + 2 * (spec.dtype == np.float16)
-    copies += 2 * (isinstance(method, Position) and method.skips_nan)
+    copies = (not shapes.adjacent) + 2 * (isinstance(method, Position) and method.skips_nan)
     return Scratch(
         per_input=copies + lanes / spec.nbytes, per_output=8 * method.words / dtype.itemsize
     )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.spec import Spec
+from residency.graph.fusion.promotion import within
 from residency.graph.operations.elementwise import Elementwise
 
 
@@ -28,10 +29,7 @@ def _where(outputs: Sequence[Spec], condition: Any, a: Any, b: Any) -> Any:
 
 def _clip(limits: Sequence[np.ufunc], outputs: Sequence[Spec], x: Any, *bounds: Any) -> Any:
     dtype = outputs[0].dtype
-    if dtype.kind in "iu":  # NumPy ignores a Python integer that lies beyond the dtype's range.
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        bounds = tuple(min(max(b, low), high) if type(b) is int else b for b in bounds)
-    x, *cast = (_as(operand, dtype) for operand in (x, *bounds))
+    x, *cast = (_as(within(operand, dtype), dtype) for operand in (x, *bounds))
     if [isinstance(bound, np.generic) for bound in cast] == [True, True] and cast[0] <= cast[1]:
         return x.clip(*cast)
     for limit, bound in zip(limits, cast, strict=True):
@@ -39,6 +37,7 @@ def _clip(limits: Sequence[np.ufunc], outputs: Sequence[Spec], x: Any, *bounds: 
     return x
 
 
+@functools.cache
 def clip(has_min: bool, has_max: bool) -> Elementwise:
     """`np.clip`, whose operands are the array and the bounds that are given."""
 

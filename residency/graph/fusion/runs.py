@@ -1,0 +1,68 @@
+"""From the bodies of operations to one formula."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from residency.core.spec import Spec
+from residency.graph.calls import Body
+from residency.graph.context import IN_KERNEL, context_with
+from residency.graph.fusion.formulas import Formula
+from residency.graph.fusion.fused import Fused
+from residency.graph.fusion.terms import Tape, sealed
+from residency.graph.nodes import Value
+
+#: More would compile slowly, and pass more arguments than a launch can take.
+MOST_TERMS = 256
+MOST_ARRAYS = 32
+
+
+class Traced(NamedTuple):
+    formula: Formula
+    scalars: list[Any]
+    arrays: list[int]
+    """For each of the formula's arrays, its place among the inputs."""
+
+    def on(self, inputs: Sequence[Any]) -> Fused:
+        return Fused.of(self.formula, self.scalars, [inputs[at] for at in self.arrays])
+
+
+def traced(
+    calls: Sequence[tuple[Body, Sequence[Value], Sequence[Value]]],
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+) -> Traced | None:
+    """The formula of calls, each with its inputs and outputs. None unless all are elementwise.
+
+    The bodies are called anew each time, so the scalars are those that they would use now.
+    """
+    tape = Tape()
+    terms = {value.id: tape.input(at, value.spec) for at, value in enumerate(inputs)}
+    try:
+        with np.errstate(all="ignore"):
+            for body, read, made in calls:
+                result = body.on_terms([terms[value.id] for value in read])
+                items = result if isinstance(result, tuple | list) else [result]
+                for value, item in zip(made, items, strict=True):
+                    if not sealed(item, value.spec):
+                        return None
+                    terms[value.id] = item
+        formula = tape.formula([terms[value.id] for value in outputs])
+    except Exception:  # If the fault is real, the body raises it again when it runs as it is.
+        return None
+    if tape.refused or any(value.spec.shape != tape.shape for value in outputs):
+        return None
+    return Traced(formula, tape.scalars, tape.arrays)
+
+
+def count_terms(body: Body, returns: Sequence[Spec]) -> int:
+    """The size of one call's formula, or 0 if it cannot be fused."""
+    read = [Value((0, at), "", value.spec) for at, value in enumerate(body.arguments.values)]
+    made = [Value((1, at), "", spec) for at, spec in enumerate(returns)]
+    found = context_with(IN_KERNEL).run(traced, [(body, read, made)], read, made)
+    if found is None or len(read) + len(made) > MOST_ARRAYS:
+        return 0
+    return len(found.formula.nodes) if len(found.formula.nodes) <= MOST_TERMS else 0

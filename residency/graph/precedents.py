@@ -1,0 +1,84 @@
+"""What an earlier trace leaves for the next, so that a repeated call is not worked out again.
+
+The pipeline's function still runs every time. Each call that it makes is compared with the one in
+the same place last time: the callee, its closure, and every argument. Only if all are the same is
+the earlier operation taken over. Globals need no comparing, since bodies read them when they run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from residency.graph.calls import Arguments, Callee, Description
+from residency.graph.nodes import Graph, Operation, Value
+
+_IMMUTABLE = (type(None), bool, int, float, complex, str, np.generic, np.dtype, type)
+
+
+@dataclass(frozen=True, slots=True)
+class Fact:
+    """What an operation really returned, with a `Spec` in the place of each array."""
+
+    returned: Any
+
+
+@dataclass(slots=True)
+class Recorded:
+    """One call in a recording."""
+
+    callee: Callee
+    arguments: Arguments
+    source: str
+    result: Any = None
+    fact: Fact | None = None
+    unpacked: int | None = None
+    """How many names the pipeline unpacked the result into."""
+    described: Description | None = None
+
+    @property
+    def can_recur(self) -> bool:
+        """Whether it holds nothing that could change unseen, or should not be kept alive."""
+        given = (*self.arguments.args, *self.arguments.kwargs.values())
+        return self.unpacked is None and self.callee.is_steady and _is_immutable(given)
+
+    def recurs(self, callee: Callee, args: Any, kwargs: dict[str, Any], source: str) -> bool:
+        before = self.arguments
+        if source != self.source or self.described is None or not _alike(args, before.args):
+            return False
+        if (kwargs or before.kwargs) and not _alike([*kwargs.items()], [*before.kwargs.items()]):
+            return False
+        return callee.repeats(self.callee, self.described.body)
+
+
+@dataclass(frozen=True, slots=True)
+class Precedent:
+    """It holds no array."""
+
+    inputs: tuple[Value, ...]
+    calls: tuple[Recorded | None, ...]
+    operations: tuple[Operation, ...]
+    graph: Graph
+    notes: dict[object, Any] = field(default_factory=dict)
+    """What later layers have worked out for just these calls."""
+
+
+def _is_immutable(leaf: Any) -> bool:
+    if type(leaf) is tuple:
+        return all(map(_is_immutable, leaf))
+    return isinstance(leaf, (Value, *_IMMUTABLE))
+
+
+def _alike(now: Any, before: Any) -> bool:
+    """For two sequences. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    if len(now) != len(before):
+        return False
+    for a, b in zip(now, before, strict=True):
+        if a is not b:
+            if type(a) is not type(b) or type(a) is Value:
+                return False
+            if not (_alike(a, b) if type(a) is tuple else a == b and repr(a) == repr(b)):
+                return False
+    return True

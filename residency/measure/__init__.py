@@ -1,0 +1,1 @@
+"""Building `Costs`: calibrating the machine, timing kernels, and learning from real runs."""

@@ -1,0 +1,127 @@
+"""Keeping calibrations in the user's cache folder. Whatever goes wrong only means measuring again.
+
+A file is JSON: `format`, the `machine` that it describes, and the `host` and `gpu` figures. Its
+name has the format's version and a digest of the machine, so that all can share one folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import logging
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from residency.devices.discovery import find_driver, find_link
+from residency.measure.calibration import Calibration, GpuFigures, HostFigures
+from residency.measure.probes import calibrate
+from residency.runtime.pinned import host_memory
+from residency.runtime.station import Station
+from residency.runtime.threads import CORES
+
+FORMAT = 1
+
+_log = logging.getLogger("residency")
+#: What this process has read or measured, by file name. It serves where nothing can be written.
+_known: dict[str, Calibration] = {}
+
+
+def folder() -> Path:
+    if given := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
+        return Path(given, "residency")
+    return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "residency"
+
+
+def cached(station: Station | None) -> Calibration | None:
+    machine = described(station)
+    if (name := _file_name(machine)) not in _known:
+        try:
+            stored = json.loads((folder() / name).read_text(encoding="utf-8"))
+            _known[name] = _parsed(stored, machine)
+        except (OSError, RuntimeError, ValueError, TypeError, KeyError):
+            return None
+    return _known[name]
+
+
+def measured(station: Station | None) -> tuple[Calibration, Path | str]:
+    """A new calibration, with its file, or else the reason why it could not be kept."""
+    machine = described(station)
+    name = _file_name(machine)
+    calibration = _known[name] = calibrate(station)
+    stored = {"format": FORMAT, "machine": machine, **dataclasses.asdict(calibration)}
+    try:
+        _write(folder() / name, json.dumps(stored, indent=1))
+    except (OSError, RuntimeError) as error:
+        _log.info("The calibration could not be kept: %s", error)
+        return calibration, str(error)
+    return calibration, folder() / name
+
+
+def described(station: Station | None) -> dict[str, Any]:
+    """All that the figures depend on, as far as the system tells."""
+    machine = {"cpu": _processor(), "cores": CORES, "memory": round(host_memory() / 2**30)}
+    if station is None:
+        return machine
+    driver, link = find_driver(), find_link(station.device.index)
+    return {
+        **machine,
+        "gpu": station.device.gpu.name,
+        "index": station.device.index,
+        "driver": driver.version if driver else "",
+        "link": [link.generation, link.lanes] if link else None,
+    }
+
+
+@functools.cache
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _file_name(machine: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(machine, sort_keys=True).encode()).hexdigest()
+    return f"calibration-{FORMAT}-{digest[:16]}.json"
+
+
+def _parsed(stored: Any, machine: dict[str, Any]) -> Calibration:
+    if (stored["format"], stored["machine"]) != (FORMAT, machine):
+        raise ValueError("It describes another machine.")
+    host = _figures(HostFigures, stored["host"])
+    gpu = _figures(GpuFigures, stored["gpu"]) if "gpu" in machine else None
+    lists = (host.threads, host.copy_rates, host.fresh_rates)
+    rates = (gpu.pinned_rates, gpu.pageable_rates) if gpu else ()
+    if not all(lists) or len(lists[0]) != len(lists[1]) or any(len(each) != 3 for each in rates):
+        raise ValueError("A list has the wrong length.")
+    return Calibration(host, gpu)
+
+
+def _figures(kind: Any, stored: Any) -> Any:
+    figures = {}
+    for field in dataclasses.fields(kind):
+        given, is_list = stored[field.name], field.type.startswith("tuple")
+        if not all(1e-9 < number < 1e15 for number in (given if is_list else [given])):
+            raise ValueError("A figure is impossible.")
+        figures[field.name] = tuple(given) if is_list else given
+    return kind(**figures)
+
+
+def _write(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(".part", dir=path.parent)
+    try:
+        with open(handle, "w", encoding="utf-8") as file:
+            file.write(text)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

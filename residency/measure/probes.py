@@ -1,0 +1,159 @@
+"""Measuring a machine. Each figure is the best of a few tries, fewer where they are slow."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import HostArray, Spec
+from residency.core.units import KIB, MIB
+from residency.devices.protocol import Meter, Tally
+from residency.graph.kernel import kernel
+from residency.graph.samples import Samples
+from residency.graph.tracing import trace
+from residency.measure.calibration import Calibration, GpuFigures, HostFigures
+from residency.planner.request import Request
+from residency.planner.strategies import plan
+from residency.runtime.execution import Execution
+from residency.runtime.pinned import host_memory
+from residency.runtime.registry import machine_for
+from residency.runtime.sampling import on_device, sampler
+from residency.runtime.station import Station
+from residency.runtime.threads import CORES, chunk_pool
+
+_SECONDS_EACH = 0.02
+_MOST_TRIES = 20
+#: Larger than a CPU's caches, unless that would be a large part of the memory.
+_BYTES = max(min(128 * MIB, host_memory() // 32), MIB) // MIB * MIB
+_LINK_BYTES = 32 * MIB
+_CHUNKS = 32
+_SHORTEST = 1e-7
+
+
+def calibrate(station: Station | None) -> Calibration:
+    source = np.empty(_BYTES, np.uint8)
+    _shared_out(lambda part: part.fill(1), CORES, source)
+    return Calibration(_host(source), _gpu(station, source) if station else None)
+
+
+def fastest(work: Callable[[], object]) -> float:
+    """The least time of some calls. The first only warms up."""
+    work()
+    times: list[float] = []
+    while len(times) < _MOST_TRIES and sum(times) < _SECONDS_EACH:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return max(min(times), _SHORTEST)
+
+
+def _shared_out(work: Callable[..., object], threads: int, *arrays: HostArray) -> None:
+    parts = zip(*(np.array_split(array, threads) for array in arrays), strict=True)
+    for job in wait([chunk_pool().submit(work, *part) for part in parts]).done:
+        job.result()
+
+
+def _host(source: HostArray) -> HostFigures:
+    threads = tuple(sorted({min(4**power, CORES) for power in range(6)}))
+    target = np.empty_like(source)
+
+    def copy_rate(count: int, *, fresh: bool) -> float:
+        nbytes = min(_BYTES, 32 * MIB * count + MIB)
+
+        def copy() -> None:
+            into = np.empty(nbytes, np.uint8) if fresh else target[:nbytes]
+            _shared_out(np.copyto, count, into, source[:nbytes])
+
+        return nbytes / fastest(copy)
+
+    def arithmetic(x: HostArray) -> None:
+        for _ in range(8):
+            np.tanh(x, out=x)
+
+    numbers = np.ones((CORES, 128 * KIB), np.float32)
+    one = fastest(lambda: _shared_out(arithmetic, 1, numbers[:1]))
+    speed_up = one * CORES / fastest(lambda: _shared_out(arithmetic, CORES, numbers))
+    few = min(max(CORES, 2), 4)
+    whole, shared = (_stage_seconds(source[: few * KIB], None, n) for n in (1, few))
+    many = _stage_seconds(source[: 4 * _CHUNKS * 16 * KIB], None, 4 * _CHUNKS)
+    return HostFigures(
+        threads,
+        copy_rates=tuple(copy_rate(count, fresh=False) for count in reversed(threads))[::-1],
+        fresh_rates=tuple(copy_rate(count, fresh=True) for count in (1, CORES)),
+        efficiency=min(max((speed_up - 1) / max(CORES - 1, 1), 0.05), 1.0),
+        thread_overhead=max(shared - whole, _SHORTEST),
+        chunk_overhead=many / (4 * _CHUNKS),
+    )
+
+
+def _gpu(station: Station, source: HostArray) -> GpuFigures:
+    whole, chunked = (_stage_seconds(source[: _CHUNKS * KIB], station, n) for n in (1, _CHUNKS))
+    return GpuFigures(
+        **on_device(station, Meter(), _link, station, source[:_LINK_BYTES]),
+        staged_rate=source.nbytes / _stage_seconds(source, station, 16),
+        stage_overhead=whole,
+        chunk_overhead=max(chunked - whole, _SHORTEST) / _CHUNKS,
+    )
+
+
+def _link(station: Station, ordinary: HostArray) -> dict[str, Any]:
+    device, tally, nbytes = station.device, Tally("", ""), ordinary.nbytes
+    there, back = (device.empty(Spec.of(ordinary)) for _ in range(2))
+    pinned = station.staging("up", nbytes)[:nbytes], station.staging("down", nbytes)[:nbytes]
+    device.compute.synchronize()
+
+    def move(up: HostArray | None, down: HostArray | None) -> None:
+        if up is not None:
+            device.upload(there[: up.size], up, tally)
+        if down is not None:
+            device.download(down, back[: down.size], tally)
+        device.uploads.synchronize()
+        device.downloads.synchronize()
+
+    def rates(up: HostArray, down: HostArray) -> tuple[float, ...]:
+        ways = ((up, None), (None, down), (up, down))
+        return tuple(nbytes / fastest(lambda way=way: move(*way)) for way in ways)  # type: ignore[misc]
+
+    def copies(length: int, count: int) -> float:
+        """Work on the compute stream that needs no compiler."""
+        target, origin = there[:length], back[:length]
+
+        def work() -> None:
+            for _ in range(count):
+                target[...] = origin
+            device.compute.synchronize()
+
+        return fastest(work) / count
+
+    figures = {
+        "pinned_rates": rates(*pinned),
+        "pageable_rates": rates(ordinary, ordinary.copy()),
+        "copy_latency": fastest(lambda: move(pinned[0][:4], None)),
+        "launch_overhead": copies(4, _CHUNKS),
+    }
+    # The arrays must be larger than the card's cache.
+    size = min(8 * nbytes, device.spare_bytes(32 * nbytes) // 4)
+    there, back = (device.empty(Spec(size, np.uint8)) for _ in range(2))
+    return {**figures, "device_rate": 2 * size / copies(size, 4)}
+
+
+def _stage_seconds(x: HostArray, station: Station | None, chunks: int) -> float:
+    """The time of a real stage whose kernel does nothing."""
+    nothing = kernel(lambda x: x, split=0, returns=Spec.of(x))
+    recording = trace(nothing, ["x"], [x], {}, Samples(sampler(lambda: None), fresh=True))
+    graph, machine = recording.graph(), station.machine if station else machine_for("auto")
+    request = Request(machine, "streamed" if station else "cpu", x.nbytes // chunks, fuse=False)
+    schedule = plan(graph, request)
+
+    def run() -> None:
+        with Execution() as execution:
+            if station is not None:
+                execution.use(station)
+            if execution.run(execution.remaining(recording, graph), schedule, None).exhausted:
+                raise MemoryError("The GPU has no room to be calibrated.")
+
+    return fastest(run)

@@ -1,0 +1,178 @@
+"""Timing operations on small synthetic samples.
+
+Each sample runs once to warm up, and again on the clock. A short one comes first, and gives the
+cost of a call. A longer one follows only if the whole operation is long enough to matter and the
+short one was quick. The GPU is timed as it will run, fused, and is waited for.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from traceback import clear_frames
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from residency.core.costs import Side, Timing
+from residency.core.spec import Spec, resized
+from residency.core.units import KIB, MIB
+from residency.devices.protocol import Meter
+from residency.graph.fusion.runs import traced
+from residency.graph.nodes import Operation
+from residency.graph.recording import Recording
+from residency.graph.samples import like_the_last_chunk
+from residency.graph.splits import ELEMENTWISE, placed_cuts
+from residency.measure.likeness import likeness
+from residency.planner.schedule import Instruction
+from residency.runtime.compute import call_body
+from residency.runtime.sampling import on_device, synthetic_inputs
+from residency.runtime.sides import HOST, Arrays, DeviceArrays
+from residency.runtime.station import Station
+from residency.runtime.threads import Gate
+
+Figures = dict[tuple[int, Side], Timing]
+Work = Callable[[list[Any]], object]
+
+_SHORT = 16 * KIB
+#: On the CPU, a chunk. On the GPU, enough to show beside a launch.
+_LONG = {"cpu": 1 * MIB, "gpu": 16 * MIB}
+_LARGEST_SAMPLE = 64 * MIB
+#: Less than this, for a whole operation, is not worth a longer sample.
+_NEGLIGIBLE = 100e-6
+#: A longer sample is cut down until it should take no more.
+_SLOWEST_SAMPLE = 20e-3
+#: A first call that takes longer is not repeated, though it may have included compiling.
+_SLOWEST_REPEAT = {"cpu": 2.0, "gpu": math.inf}
+_MOST_REMEMBERED = 4096
+
+#: Seconds by what was timed, where, and on which specs. None if it failed.
+_remembered: dict[object, float | None] = {}
+
+
+class _Subject(NamedTuple):
+    operation: Operation
+    likeness: object
+    work: Work
+
+
+def may_be_timed(op: Operation, recording: Recording) -> bool:
+    """A kernel that is uncut, impure or declares its result never meets synthetic data."""
+    return not op.traits.is_kernel or op.id in recording.measured or op.traits.terms > 0
+
+
+def time_on_cpu(operations: Iterable[Operation], recording: Recording) -> Figures:
+    figures: Figures = {}
+    for op in operations:
+        may = op.traits.only != "gpu" and may_be_timed(op, recording)
+        if may and (timing := _timed(_alone(op, recording, "cpu"), None, None)):
+            figures[op.id, "cpu"] = timing
+    return figures
+
+
+def time_on_gpu(
+    instructions: Iterable[Instruction], recording: Recording, station: Station, limit: int | None
+) -> Figures:
+    """A fused launch's time is shared equally among its members."""
+    figures: Figures = {}
+    for instruction in instructions:
+        operations = [part.operation for part in instruction.parts]
+        if instruction.deferred or not all(may_be_timed(op, recording) for op in operations):
+            continue
+        subject = _alone(operations[0], recording, "gpu")
+        if instruction.members:
+            subject = _fused(instruction, recording)
+        if timing := _timed(subject, station, limit):
+            share = Timing(timing.per_call / len(operations), timing.seconds / len(operations))
+            figures.update({(op.id, "gpu"): share for op in operations})
+    return figures
+
+
+def _alone(op: Operation, recording: Recording, side: Side) -> _Subject:
+    body = recording.bodies[op.id]
+    return _Subject(op, likeness(op, recording), lambda inputs: call_body(body, side, inputs))
+
+
+def _fused(instruction: Instruction, recording: Recording) -> _Subject:
+    op, members = instruction.operation, [member.operation for member in instruction.members]
+    calls = [(recording.bodies[each.id], each.inputs, each.outputs) for each in members]
+    found = Gate().call(traced, calls, op.inputs, op.outputs)
+    axes, specs = ELEMENTWISE.align(op.name, op.inputs), [op.outputs[0].spec]
+    cuts = placed_cuts(axes, [(axis.number,) for axis in axes], specs)
+    shrinkable = replace(op, traits=replace(op.traits, cuts=cuts))
+    formula = found and found.formula
+    return _Subject(shrinkable, formula, lambda inputs: found and found.on(inputs).outputs())
+
+
+def _timed(subject: _Subject, station: Station | None, limit: int | None) -> Timing | None:
+    op, longest = subject.operation, _LONG["gpu" if station else "cpu"]
+    room = _LARGEST_SAMPLE if limit is None else min(_LARGEST_SAMPLE, limit // 8)
+    specs, share = _shrunk(op, _SHORT)
+    nbytes = sum(spec.nbytes for spec in specs)
+    if (
+        not 0 < nbytes <= (room if op.traits.cuts else _SHORT)
+        or (short := _seconds(subject, specs, station, limit)) is None
+    ):
+        return None
+    if share == 1 or short / share < _NEGLIGIBLE:
+        return Timing(short, 0.0) if station else Timing(0.0, short / share)
+    affordable = (
+        longest if station and short < _SLOWEST_SAMPLE / 10 else nbytes * _SLOWEST_SAMPLE / short
+    )
+    specs, more = _shrunk(op, min(longest, room // 2, round(affordable)))
+    if more < 2 * share or (long := _seconds(subject, specs, station, limit)) is None:
+        return Timing(short, 0.0) if station else Timing(0.0, short / share)
+    seconds = min(max(long - short, 0.0) / (more - share), long / more)
+    return Timing(max(long - seconds * more, 0.0), seconds)
+
+
+def _shrunk(op: Operation, nbytes: int) -> tuple[list[Spec], float]:
+    """Inputs of which the largest that is cut has about this size, and their share of the work."""
+    specs, share = [value.spec for value in op.inputs], 1.0
+    for cut in op.traits.cuts:
+        pairs = list(zip(specs, cut.inputs, strict=True))
+        largest = max(spec.nbytes for spec, axis in pairs if axis is not None)
+        if largest > (nbytes if share == 1 else 2 * nbytes):
+            strides = max(nbytes * cut.length // largest // cut.reach.take, 2)
+            length = like_the_last_chunk(cut.length, cut.reach, strides)
+            specs = [resized(spec, axis, length) for spec, axis in pairs]
+            share *= length / cut.length
+    return specs, share
+
+
+def _seconds(
+    subject: _Subject, specs: Sequence[Spec], station: Station | None, limit: int | None
+) -> float | None:
+    key = (subject.likeness, station and station.device.gpu, *specs)
+    if (seconds := _remembered.get(key, math.nan)) is not None and math.isnan(seconds):
+        try:
+            if station is None:
+                seconds = Gate().call(_clocked, subject.work, specs, HOST, lambda: None)
+            else:
+                arrays, wait = DeviceArrays(station.device), station.device.compute.synchronize
+                work = (_clocked, subject.work, specs, arrays, wait)
+                seconds = on_device(station, Meter(limit=limit), *work)
+        except Exception as error:  # If the fault is real, the run reports it, on real data.
+            clear_frames(error.__traceback__)
+            seconds = None
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = seconds
+    return seconds
+
+
+def _clocked(work: Work, specs: Sequence[Spec], arrays: Arrays, wait: Callable[[], None]) -> float:
+    inputs = [arrays.guarded(x, at_risk=False) for x in synthetic_inputs(specs, arrays, (1, None))]
+    times: list[float] = []
+    wait()
+    with np.errstate(all="ignore"):
+        while len(times) < 2 or (len(times) < 4 and sum(times[1:]) < _SLOWEST_SAMPLE / 10):
+            started = time.perf_counter()
+            work(inputs)
+            wait()
+            times.append(time.perf_counter() - started)
+            if times[0] > _SLOWEST_REPEAT[arrays.side]:
+                break
+    return min(times)
