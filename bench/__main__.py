@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 import residency as rs
-from bench import limit
+from bench import batches, fusion, host, limit, placements, sizes
 from bench.checking import WrongResultError, checker, in_turns, judged, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
@@ -114,26 +114,41 @@ def report(workload, times, uploaded):
     return judged(rows, targets)
 
 
+WITHOUT_A_GPU = {"cpu": host.measure_cpu, "planning": host.measure_planning}
+OTHERS = {
+    "sizes": sizes.measure,
+    "placements": placements.measure,
+    "fusion": fusion.measure,
+    "batches": batches.measure,
+    **WITHOUT_A_GPU,
+}
+
+
 def main():
+    names = [*WORKLOADS, "limit", *OTHERS]
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", choices=[*WORKLOADS, "limit"], nargs="+", help="run just these")
+    parser.add_argument("--only", choices=names, nargs="+", default=names, help="run just these")
     parser.add_argument("--size", default="2GiB", help="the input's size, in multiples of 256 MiB")
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--brief", action="store_true", help="only the rows that targets need")
     options = parser.parse_args()
-    gpu = find_gpu(0)
-    if isinstance(gpu, str):
-        raise SystemExit(f"The benchmarks need a GPU. {gpu}")
     nbytes = max(parse_bytes(options.size, "--size") // (256 * MIB), 1) * 256 * MIB
-    cupy = importlib.import_module("cupy")
-    print(f"{gpu.name}, {CORES} cores, CuPy {cupy.__version__}, NumPy {np.__version__}")
+    machine = f"{CORES} cores, NumPy {np.__version__}"
+    if set(options.only) - set(WITHOUT_A_GPU):
+        if isinstance(gpu := find_gpu(0), str):
+            raise SystemExit(f"All but {' and '.join(WITHOUT_A_GPU)} need a GPU. {gpu}")
+        machine = f"{gpu.name}, {machine}, CuPy {importlib.import_module('cupy').__version__}"
+    print(machine)
     met = []
-    for name in options.only or [*WORKLOADS, "limit"]:
+    for name in options.only:
         if name == "limit":
             met.append(limit.measure(8 * nbytes, max(options.repeats // 3, 1)))
+        elif name in OTHERS:
+            met.append(OTHERS[name](nbytes))
         else:
             workload = WORKLOADS[name]
             met.append(report(workload, *measure(workload, nbytes, options.repeats, options.brief)))
+        rs.release_memory()
     return 0 if all(met) else 1
 
 

@@ -1,5 +1,6 @@
 """Timing calls, checking each result off the clock, and judging targets."""
 
+import statistics
 import time
 
 import numpy as np
@@ -37,6 +38,25 @@ def in_turns(contenders, repeats):
         for name, (function, check) in contenders.items():
             laps[name] += timed(function, 1, check)
     return {name: times[1:] for name, times in laps.items()}
+
+
+def in_blocks(contenders, check, rounds=3, warm_ups=4):
+    """The median seconds of each function, by name, when it is called again and again.
+
+    In each round every contender has a block of calls: two at least, and 30 ms. The first call of a
+    block is not counted, and its result is checked.
+    """
+    laps = {name: [] for name in contenders}
+    for function in contenders.values():
+        timed(function, warm_ups - 1)
+    for _ in range(rounds):
+        for name, function in contenders.items():
+            timed(function, 1, check)
+            block = []
+            while len(block) < 2 or sum(block) < 0.03:
+                block += timed(function, 1)
+            laps[name] += block
+    return {name: statistics.median(times) for name, times in laps.items()}
 
 
 def judged(rows, targets):

@@ -50,6 +50,11 @@ def chain5(apply, x):
     return x
 
 
+def plain_chain5(x):
+    """The kernels' own functions, with nothing of Residency's around them."""
+    return chain5(lambda kernel, x: kernel.__wrapped__(x), x)
+
+
 @rs.kernel(split=0)
 def remove_mean(x):
     return x - x.mean(axis=1, keepdims=True)

@@ -18,6 +18,7 @@ from residency.core.spec import Spec
 from residency.core.version import VERSION
 from residency.graph.kernel import Kernel, kernel
 from residency.pipelines.pipeline import Pipeline, pipeline
+from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
 from residency.report.run import Run
@@ -26,6 +27,7 @@ from residency.runtime.registry import release_memory
 __version__ = VERSION
 
 __all__ = [
+    "Breakeven",
     "Comparison",
     "Crossing",
     "Crossings",

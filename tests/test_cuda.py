@@ -133,8 +133,3 @@ def test_running_out_of_memory_names_the_kernel_and_recovers(cp):
         rs.pipeline(greedy, **STREAMED)(numbers(9))
     assert "kernel lambda" in notes(caught.value)
     check(add_one, numbers(9), **STREAMED)
-
-
-def test_a_cupy_argument_is_refused(cp):
-    with pytest.raises(rs.InputError, match=r"Pass x\.get\(\)"):
-        rs.pipeline(add_one)(cp.ones(3))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
 from residency.devices.cuda_memory import FftPlans, metered, pool_of
 from residency.devices.protocol import DeviceArray, Event, Meter, Session, Tally
+
+T = TypeVar("T")
 
 _REGISTER_PORTABLE = 1
 #: DLPack's numbers for ordinary and for managed device memory.
@@ -163,6 +165,20 @@ def is_started() -> bool:
         return "cupy" in sys.modules and bool(sys.modules["cupy"].cuda.driver.ctxGetCurrent())
     except (AttributeError, RuntimeError):
         return False
+
+
+def on_callers_stream(work: Callable[[], T]) -> Callable[[], T]:
+    """`work`, to be called on another thread with this one's stream and allocator."""
+    if not is_started():
+        return work
+    cuda = sys.modules["cupy"].cuda
+    device, stream, allocator = cuda.Device().id, cuda.get_current_stream(), cuda.get_allocator()
+
+    def carried() -> T:
+        with cuda.Device(device), stream, cuda.using_allocator(allocator):
+            return work()
+
+    return carried
 
 
 def as_cupy(name: str, leaf: Any) -> Any:

@@ -9,11 +9,16 @@ import contextlib
 import dis
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Number
 from typing import Any
 
+import numpy as np
+
 from residency.core.errors import TraceError
+from residency.graph.nodes import Value
+
+_BY_VALUE = (int, float, complex, str, np.generic, np.dtype, Value)
 
 
 def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +35,19 @@ def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
     return frozen
 
 
+def are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """Item by item. 1, 1.0 and True differ, as do 0.0 and -0.0, and any two mutable objects."""
+    if len(ours) != len(theirs):
+        return False
+    for a, b in zip(ours, theirs, strict=True):
+        if a is not b:
+            if type(a) is not type(b) or not isinstance(a, (tuple, *_BY_VALUE)):
+                return False
+            if not (are_equal(a, b) if isinstance(a, tuple) else a == b and repr(a) == repr(b)):
+                return False
+    return True
+
+
 def are_alike(one: Any, other: Any) -> bool:
     """Whether two functions are one, or differ only in when their closures were held."""
     if one is other or not type(one) is type(other) is types.FunctionType:
@@ -39,7 +57,7 @@ def are_alike(one: Any, other: Any) -> bool:
         return False
     cells = zip(one.__closure__ or (), other.__closure__ or (), strict=True)
     try:
-        return all(a is b or a.cell_contents is b.cell_contents for a, b in cells)
+        return all(a is b or are_equal([a.cell_contents], [b.cell_contents]) for a, b in cells)
     except ValueError:  # The variable has no value yet.
         return False
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from residency.graph.calls import Arguments, Callee, Description
+from residency.graph.closures import are_equal
 from residency.graph.nodes import Graph, Operation, Value
 
 _IMMUTABLE = (type(None), bool, int, float, complex, str, np.generic, np.dtype, type)
@@ -46,9 +47,9 @@ class Recorded:
 
     def recurs(self, callee: Callee, args: Any, kwargs: dict[str, Any], source: str) -> bool:
         before = self.arguments
-        if source != self.source or self.described is None or not _alike(args, before.args):
+        if source != self.source or self.described is None or not are_equal(args, before.args):
             return False
-        if (kwargs or before.kwargs) and not _alike([*kwargs.items()], [*before.kwargs.items()]):
+        if (kwargs or before.kwargs) and not are_equal([*kwargs.items()], [*before.kwargs.items()]):
             return False
         return callee.repeats(self.callee, self.described.body)
 
@@ -69,16 +70,3 @@ def _is_immutable(leaf: Any) -> bool:
     if type(leaf) is tuple:
         return all(map(_is_immutable, leaf))
     return isinstance(leaf, (Value, *_IMMUTABLE))
-
-
-def _alike(now: Any, before: Any) -> bool:
-    """For two sequences. 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    if len(now) != len(before):
-        return False
-    for a, b in zip(now, before, strict=True):
-        if a is not b:
-            if type(a) is not type(b) or type(a) is Value:
-                return False
-            if not (_alike(a, b) if type(a) is tuple else a == b and repr(a) == repr(b)):
-                return False
-    return True

@@ -206,6 +206,15 @@ def on_one_side(side: Side, graph: Graph, request: Request, reason: str = "") ->
     return replace(request, verdict=Verdict((side,) * len(graph.steps), reason))
 
 
+def fully_measured(recording: Recording, graph: Graph, request: Request, station: Station) -> Costs:
+    """The costs that `auto` would have, before any run, if all measuring paid."""
+    costs, figures = request.machine.costs, time_on_cpu(graph.operations, recording)
+    if not _is_modelled(request):
+        costs = calibrated(costs, station, may_measure=True)
+        figures |= gpu_figures(recording, graph, request, station)
+    return replace(costs, timings=Timings(figures))
+
+
 def calibrated(costs: Costs, station: Station, *, may_measure: bool) -> Costs:
     try:
         calibration = cached(station) or (measured(station)[0] if may_measure else None)

@@ -16,6 +16,7 @@ from residency.graph.closures import only_read
 from residency.graph.declaration import Declaration
 from residency.graph.nodes import Graph, Operation, Value
 from residency.graph.recording import Recording
+from residency.graph.stacking import Stacked
 
 _DEEPEST = 4
 
@@ -23,6 +24,8 @@ _DEEPEST = 4
 def likeness(op: Operation, recording: Recording) -> object:
     """What an operation does, whatever the sizes of its arrays."""
     callee, body = recording.callee(op.id), recording.bodies[op.id]
+    if isinstance(callee, Stacked):
+        return likeness(callee.operation, callee.recording), callee.differs
     if not isinstance(callee, Declaration):
         return getattr(callee, "pattern", ""), tuple(type(x) for x in body.arguments.args)
     given = leaves((body.arguments.args, body.arguments.kwargs))

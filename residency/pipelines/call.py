@@ -64,8 +64,8 @@ class Call:
     precedents: Precedents = field(default_factory=dict)
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
-    measured: bool = True
-    """False to place by estimates alone."""
+    advice: Callable[[Graph, Request], Request] | None = None
+    """Takes the place of what `auto` would measure and choose."""
 
     @classmethod
     def of(
@@ -98,7 +98,7 @@ class Call:
                 )
         recording = self.trace(fresh=True)
         graph = recording.graph(self.delivery)
-        prepared = self.prepare(recording, graph, _NO_SETBACKS, None)
+        prepared = self.prepare(recording, graph)
         return Plan(self.title, graph, prepared.request, prepared.schedule)
 
     @property
@@ -121,17 +121,26 @@ class Call:
                 f"device={self.options.device!r} is not available.\n{machine.missing}"
             )
 
-    def run(self) -> Run:
+    def on_some_device(self) -> Call:
+        """This call, on the simulated device if "auto" finds no GPU."""
+        device = self.options.device
+        if device == "auto" and (machine_for(device).gpu is None or try_station(device) is None):
+            return replace(self, options=replace(self.options, device="simulated"))
+        return self
+
+    def run(self, amend: Callable[[Recording], None] = lambda recording: None) -> Run:
         self.check_runnable()
         started = time.perf_counter()
         recording = self.trace(fresh=False)
         try:
+            amend(recording)
             return self.execute(recording, started)
         except (MismatchError, PlanError):
             if not recording.samples.used_memory:
                 raise
-        # A kernel may have changed since it was sampled.
-        return self.execute(self.trace(fresh=True), started)
+        recording = self.trace(fresh=True)  # A kernel may have changed since it was sampled.
+        amend(recording)
+        return self.execute(recording, started)
 
     def trace(self, *, fresh: bool) -> Recording:
         """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
@@ -168,7 +177,7 @@ class Call:
             ledger, stage = ledgers[-1], execution.failed
             if not (ledger and stage and recording.is_pure and (moved := ledger.moved(stage))):
                 raise
-        run = replace(self, measured=False).execute(recording, started)
+        run = replace(self, advice=lambda graph, request: request).execute(recording, started)
         ledger.keep_on_cpu(moved)
         _log.warning("%s failed on the GPU, and stays on the CPU. %s", subject(stage), _DECLARE)
         return run
@@ -216,7 +225,11 @@ class Call:
         return run
 
     def prepare(
-        self, recording: Recording, graph: Graph, setbacks: Setbacks, execution: Execution | None
+        self,
+        recording: Recording,
+        graph: Graph,
+        setbacks: Setbacks = _NO_SETBACKS,
+        execution: Execution | None = None,
     ) -> Prepared:
         """Plan. Only if the plan uses the device, open it, and plan again with what that shows."""
         request, ledger = self._advised(recording, graph, setbacks)
@@ -245,11 +258,11 @@ class Call:
             schedule = plan(graph, request)
         return Prepared(request, schedule, ledger)
 
-    def request(self, setbacks: Setbacks = _NO_SETBACKS) -> Request:
+    def request(self) -> Request:
         options = self.options
         sizes = (options.chunk_bytes, options.memory_limit, options.fuse)
         machine = machine_for(options.device)
-        return Request(machine, options.strategy, *sizes, setbacks=setbacks, forced=self.forced)
+        return Request(machine, options.strategy, *sizes, forced=self.forced)
 
     def _advised(
         self, recording: Recording, graph: Graph, setbacks: Setbacks
@@ -257,7 +270,9 @@ class Call:
         """The request, with what has been measured if `auto` has a choice of sides."""
         request = self.request()
         machine, ledger = request.machine, None
-        if self.measured and request.strategy == "auto" and machine.gpu and not machine.missing:
+        if self.advice is not None:
+            request = self.advice(graph, request)
+        elif request.strategy == "auto" and machine.gpu and not machine.missing:
             from_specs = len({*recording.on_host, *recording.on_device}) < len(recording.inputs)
             if not from_specs:
                 ledger = ledger_of(recording, graph, request)

@@ -11,7 +11,7 @@ from residency.pipelines.call import Call
 from residency.planner.schedule import Strategy
 from residency.report.comparison import Comparison, Measurement
 from residency.report.run import Run
-from residency.runtime.registry import machine_for, try_station
+from residency.runtime.registry import machine_for
 
 _STRATEGIES: tuple[Strategy, ...] = ("naive", "resident", "streamed", "cpu", "auto")
 _MOST_REPEATS = 5
@@ -19,9 +19,7 @@ _SECONDS_OF_REPEATS = 1.0
 
 
 def compare(call: Call) -> Comparison:
-    device = call.options.device
-    if device == "auto" and (machine_for(device).gpu is None or try_station(device) is None):
-        call = replace(call, options=replace(call.options, device="simulated"))
+    call = call.on_some_device()
     operations = list(call.trace(fresh=True).operations.values())
     is_pure = all(op.traits.pure for op in operations)
     tolerance = Tolerance.of(v.spec.dtype for op in operations for v in (*op.inputs, *op.outputs))

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Unpack, overload
 
 from residency.core.errors import OptionError, TraceError
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
+from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call, Precedents
 from residency.pipelines.compare import compare
+from residency.pipelines.items import Drawer
+from residency.pipelines.mapping import Results
 from residency.pipelines.options import Options, PipelineOptions
 from residency.pipelines.verify import verify
+from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
 from residency.report.run import Run
@@ -91,6 +95,26 @@ class Pipeline:
         own = {parameter.name for parameter in self._parameters}
         given = {name: kwargs.pop(name) for name in {"rtol", "atol"} & set(kwargs) - own}
         verify(self.options(**given)._call("verify", args, kwargs))
+
+    def breakeven(self, /, *args: Any, **kwargs: Any) -> Breakeven:
+        """Time both sides as the largest argument grows, and find where the GPU starts to win.
+
+        An argument may be a `Spec`. The keyword `sizes` lists the sizes to try, such as
+        ["1MiB", "1GiB"], unless the function has such a parameter.
+        """
+        is_ours = all(parameter.name != "sizes" for parameter in self._parameters)
+        sizes = kwargs.pop("sizes", None) if is_ours else None
+        return breakeven(self._call("breakeven", args, kwargs), sizes)
+
+    def map(self, items: Iterable[Any], /, *args: Any, **kwargs: Any) -> Results:
+        """An iterator over the results for many items, in order, batched and overlapped.
+
+        An item is the function's first argument, or a tuple of its first few. Further arguments
+        are the same for all items.
+        """
+        options = self._call("map", args, kwargs).options
+        windows = Drawer(items, signature_of(self._fn), len(args), kwargs).windows()
+        return Results(windows, lambda item: self._call("map", item.args + args, kwargs), options)
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
         """The same pipeline with these options changed."""

@@ -61,7 +61,7 @@ def on_device(station: Station, meter: Meter, function: Callable[..., T], *args:
 
 def synthetic_inputs(specs: Sequence[Spec], arrays: Arrays, fill: Fill = _FILLS[1]) -> list[Any]:
     library = xp(arrays.from_scalar(0, Spec((), bool)))
-    return [library.array(_synthetic(spec, fill)) for spec in specs]
+    return [library.array(synthetic(spec, fill)) for spec in specs]
 
 
 def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returns:
@@ -103,12 +103,12 @@ def _call(kernel: str, body: Body, specs: Sequence[Spec], fill: Fill, arrays: Ar
     with np.errstate(all="ignore"):
         result = call_body(body, arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
     after = (x if arrays is HOST else x.get() for x in inputs)
-    if not all(map(same_bits, after, (_synthetic(spec, fill) for spec in specs))):
+    if not all(map(same_bits, after, (synthetic(spec, fill) for spec in specs))):
         raise WrittenError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
     return result
 
 
-def _synthetic(spec: Spec, fill: Fill) -> HostArray:
+def synthetic(spec: Spec, fill: Fill = _FILLS[0]) -> HostArray:
     integer, real = fill
     if spec.dtype.kind == "b":  # A mask that selects nothing is seldom valid.
         return np.ones(spec.shape, bool)

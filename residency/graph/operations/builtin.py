@@ -38,6 +38,10 @@ class Builtin(ABC):
     def repeats(self, earlier: Callee, body: Body) -> bool:
         return self is earlier or self == earlier
 
+    def on_stacks(self, shape: tuple[int, ...]) -> tuple[Builtin, tuple[int, ...]] | None:
+        """The same for each item along a new first axis, and the shape that items must have."""
+        return None
+
     def label(self, arguments: Arguments) -> str:
         names = [arg.name if isinstance(arg, Value) else _show(arg) for arg in arguments.args]
         if "({" not in self.pattern:

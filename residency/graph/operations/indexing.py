@@ -46,6 +46,9 @@ class Index(Builtin):
     def evaluate(self, *operands: Any) -> Any:
         return operands[0][self.index]
 
+    def on_stacks(self, shape: tuple[int, ...]) -> tuple[Builtin, tuple[int, ...]]:
+        return Index((slice(None), *self._items)), shape
+
     def needs_a_plan(self, operands: Sequence[Any]) -> bool:
         """A kernel's result may turn out to be a tuple or a table, and this picks from it."""
         return isinstance(operands[0], Value)
@@ -89,9 +92,16 @@ class Transpose(Builtin):
     def evaluate(self, *operands: Any) -> Any:
         return self.function(operands[0])
 
+    def on_stacks(self, shape: tuple[int, ...]) -> tuple[Builtin, tuple[int, ...]]:
+        order = (0, *(axis + 1 for axis in self._order(len(shape))))
+        return Transpose(operator.methodcaller("transpose", order), self.pattern), shape
+
+    def _order(self, rank: int) -> Any:
+        return self.function(_without_data(Spec(range(rank), bool))).shape
+
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         spec = arguments.values[0].spec
-        order = self.function(_without_data(Spec(range(spec.ndim), bool))).shape
+        order = self._order(spec.ndim)
         cuts = [
             Cut(length, (axis,), (order.index(axis),), length)
             for axis, length in enumerate(spec.shape)

@@ -6,7 +6,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,14 @@ class Reduction(Builtin):
         if self.if_empty is not None and not np.size(operands[0]):
             return np.array(self.if_empty, np.asarray(operands[0]).dtype)
         return getattr(np, self.name)(operands[0], **self.options)
+
+    def on_stacks(self, shape: tuple[int, ...]) -> tuple[Builtin, tuple[int, ...]]:
+        axis = self.options.get("axis")
+        if axis is None or not shape:
+            axis, shape = 0, (math.prod(shape),)
+        axes = tuple(each + 1 for each in normalize_axis_tuple(axis, len(shape)))
+        options = self.options | {"axis": axes[0] if len(axes) == 1 else axes}
+        return replace(self, options=options), shape
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         spec, axis = arguments.values[0].spec, self.options.get("axis")

@@ -1,0 +1,70 @@
+"""The arrays that all of a `map`'s items share, kept on the device from their first upload on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+from residency.core.spec import HostArray
+from residency.graph.inputs import same_bits
+from residency.graph.nodes import Value
+from residency.graph.recording import Recording
+from residency.pipelines.call import Call
+from residency.pipelines.options import Options
+from residency.report.run import Run
+from residency.runtime.registry import machine_for
+
+#: They may take this part of the memory limit, or else of the card.
+_SHARE = 1 / 2
+
+
+class Residents:
+    def __init__(self, options: Options, on_run: Callable[[Run], None]) -> None:
+        self._options, self._on_run = options, on_run
+        self._held: dict[str, tuple[HostArray, Any]] = {}
+        """By name: the array on the host, and its copy on the device."""
+
+    def attach(self, call: Call, recording: Recording, shared: Collection[Value]) -> None:
+        """Give the recording a device copy of each shared input that it would upload."""
+        for value in shared:
+            array = recording.on_host[value.id]
+            if (held := self._held.get(value.name)) and _is_same(held[0], array):
+                recording.on_device[value.id] = held[1]
+        if absent := {value for value in shared if value.id not in recording.on_device}:
+            self._leave_room(call)
+            stages = call.prepare(recording, recording.graph(call.delivery)).schedule.stages
+            uploaded = {up.access.value for stage in stages for up in stage.uploads}
+            for value in sorted(absent & uploaded, key=lambda value: value.id):
+                self._held.pop(value.name, None)
+                if self._nbytes + value.spec.nbytes <= self._room:
+                    recording.on_device[value.id] = self._upload(call, value, recording)
+        self._leave_room(call)
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    @property
+    def _nbytes(self) -> int:
+        return sum(array.nbytes for array, _ in self._held.values())
+
+    @property
+    def _room(self) -> float:
+        gpu = machine_for(self._options.device).gpu
+        return _SHARE * (self._options.memory_limit or (gpu and gpu.memory) or float("inf"))
+
+    def _leave_room(self, call: Call) -> None:
+        if (limit := self._options.memory_limit) is not None:
+            call.options = replace(call.options, memory_limit=limit - self._nbytes)
+
+    def _upload(self, call: Call, value: Value, recording: Recording) -> Any:
+        array = recording.on_host[value.id]
+        options = replace(call.options, strategy="resident", output="device")
+        run = Call(call.name, lambda x: x, [value.name], [array], {}, options).run()
+        self._on_run(run)
+        self._held[value.name] = array, run.result
+        return run.result
+
+
+def _is_same(held: HostArray, array: HostArray) -> bool:
+    return held is array or same_bits(held, array)

@@ -1,0 +1,189 @@
+"""`map` gives what a loop of calls gives, in few transfers."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import residency as rs
+from residency.cli.demo import chain5
+from residency.pipelines import items as drawing
+from residency.pipelines import mapping
+from tests.helpers import (
+    add_one,
+    along_columns,
+    along_rows,
+    assert_close,
+    assert_same,
+    negate_on_cpu,
+    notes,
+    numbers,
+)
+
+shift = rs.kernel(lambda x: np.roll(x, 1))
+smooth = rs.kernel(lambda x: x + np.roll(x, 1, axis=0), split=0, halo=1, periodic=True)
+weigh = rs.kernel(lambda x, w: np.cumsum(x * w, axis=1), split=0)
+total = rs.kernel(lambda x: x.sum(axis=0), split=0, reduce=np.add)
+above = rs.kernel(lambda x: x[x > 4], split=0, returns=lambda x: rs.Spec((None,), x.dtype))
+WEIGHTS = numbers(4, 5, seed=99)
+
+
+def in_place(x):
+    mean = x.max()
+    mean += 0.5
+    x += mean
+    return x
+
+
+BATCHED = {
+    "kernels": chain5.__wrapped__,
+    "statistics": lambda x: (x - x.mean(), x.var(0)),
+    "positions": lambda x: {"all": x.argmax(), "rows": (x * 2).argmin(axis=-1), "plain": "text"},
+    "indices": lambda x: (x[1:, ::-2].T, x[0] + x[:, :1], x[2, 3], x[None, ..., 0]),
+    "axes": lambda x: along_columns(along_rows(x)),
+    "constant": lambda x: (weigh(x, WEIGHTS), x @ WEIGHTS.T, add_one(WEIGHTS), x[0] @ WEIGHTS.T),
+    "halo": lambda x: total(smooth(x)),
+    "uncut": lambda x: shift(x) + 1,
+    "both sides": lambda x: add_one(negate_on_cpu(x + 1)),
+    "in place": lambda x: in_place(x + 0),
+    "histogram": lambda x: np.histogram(x, 3),
+    "itself": lambda x: (x, x),
+}
+
+
+def some(count, *shape):
+    return [numbers(*shape, seed=seed) for seed in range(count)]
+
+
+@pytest.fixture
+def no_stacks(monkeypatch):
+    monkeypatch.setattr(mapping, "_LARGEST_STACKED", 0)
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_batch_gives_each_item_its_own_result(name, chunked):
+    items, function = some(9, 4, 5), BATCHED[name]
+    results = rs.pipeline(function, **chunked, chunk_bytes=320).map(items)
+    plain = list(map(function, items))
+    found = list(results)
+    if name == "positions":
+        assert {each.pop("plain") for each in (*found, *plain)} == {"text"}
+    assert_close(found, plain)
+    assert all(crossing.copies <= 3 for crossing in results.crossings)
+
+
+@pytest.mark.parametrize(
+    "function", [above, rs.kernel(lambda x: x[:2]), rs.kernel(lambda x: float(x.sum()))]
+)
+def test_results_that_cannot_be_stacked(function, chunked):
+    items = some(5, 6)
+    assert_same(list(rs.pipeline(function, **chunked).map(items)), list(map(function, items)))
+
+
+def test_many_small_items_take_few_copies_and_share_no_memory(device):
+    items = some(3000, 16)
+    results = rs.pipeline(add_one, strategy="streamed", device=device).map(items)
+    found = list(results)
+    assert_same(found, [x + 1 for x in items])
+    assert results.crossings.copies == 2 and all(x.flags.owndata for x in found)
+
+
+def test_mixed_items_keep_their_order(chunked):
+    items = [(numbers(n % 3, seed=n).astype("if"[n % 2]), n // 8) for n in range(16)]
+    found = rs.pipeline(lambda x, k: x * k, **chunked).map(iter(items))
+    assert_same(list(found), [x * k for x, k in items])
+    assert list(rs.pipeline(add_one).map([])) == []
+
+
+def test_a_tuple_is_one_argument_where_there_is_no_room_for_more():
+    pairs = [(x, 2 * x) for x in some(3, 4)]
+    found = rs.pipeline(lambda pair, k: pair[1] - pair[0] + k).map(pairs, 1)
+    assert_same(list(found), [x + 1 for x, _ in pairs])
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+@pytest.mark.parametrize("how", ["argument", "closure", "in each item"])
+def test_shared_arrays_go_up_once(how, stacks, device, monkeypatch, request):
+    stacks or request.getfixturevalue("no_stacks")
+    monkeypatch.setattr(drawing, "_WINDOW_ITEMS", 3)
+    items = some(10, 4, 5)
+    pipeline = rs.pipeline(lambda x, w=None: x * (WEIGHTS if w is None else w))
+    pipeline = pipeline.options(strategy="streamed", device=device)
+    results = {
+        "argument": lambda: pipeline.map(items, w=WEIGHTS),
+        "closure": lambda: pipeline.map(items),
+        "in each item": lambda: pipeline.map((x, WEIGHTS) for x in items),
+    }[how]()
+    assert_same(list(results), [x * WEIGHTS for x in items])
+    assert results.crossings.bytes_up == 11 * WEIGHTS.nbytes
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+def test_a_generator_may_refill_its_buffers(stacks, chunked, request):
+    stacks or request.getfixturevalue("no_stacks")
+
+    def refilled():
+        x, gain = np.empty(5), np.empty(5)
+        for n in range(12):
+            x[:], gain[:] = n, n // 4
+            yield x, gain
+
+    found = rs.pipeline(lambda x, gain: x * gain, **chunked).map(refilled())
+    assert_same(list(found), [np.full(5, float(n * (n // 4))) for n in range(12)])
+
+
+def test_an_endless_generator_is_read_only_a_little_ahead():
+    drawn = itertools.count()
+    results = rs.pipeline(add_one).map(np.full(2**18, n, "f4") for n in drawn)
+    assert [x[0] for x in itertools.islice(results, 40)] == list(range(1, 41))
+    results.close()
+    assert next(drawn) <= 40 + 2 * 16
+
+
+@pytest.mark.parametrize("stacks", [True, False])
+def test_an_error_comes_in_its_items_turn(stacks, chunked, request):
+    stacks or request.getfixturevalue("no_stacks")
+
+    @rs.kernel(returns=lambda x: x)
+    def picky(x):
+        if float(x[0]) == 3:
+            raise LookupError("three")
+        return x + 1
+
+    results = rs.pipeline(picky, **chunked).map(np.full(2, n) for n in range(6))
+    assert [next(results)[0] for _ in range(3)] == [1, 2, 3]
+    with pytest.raises(LookupError) as caught:
+        next(results)
+    assert "item 3" in notes(caught.value) and "picky" in notes(caught.value)
+
+
+def test_results_before_a_failing_generator_or_a_bad_item_are_not_lost():
+    def failing():
+        yield from some(3, 2)
+        raise OSError("the disk")
+
+    masked = [*some(3, 2), np.ma.masked_array([1.0], [True])]
+    for items, error in ((failing(), OSError), (masked, rs.InputError)):
+        found = []
+        with pytest.raises(error):
+            found.extend(rs.pipeline(add_one).map(items))
+        assert_same(found, [x + 1 for x in some(3, 2)])
+
+
+def test_impure_work_is_done_once_for_each_item_in_order(chunked):
+    counter = itertools.count()
+    stamp = rs.kernel(lambda x: x + next(counter), pure=False)
+    assert [x[0] for x in rs.pipeline(stamp, **chunked).map([np.zeros(1)] * 7)] == list(range(7))
+
+
+def test_a_function_that_draws_numbers_draws_for_each_item():
+    rng = np.random.default_rng(0)
+    for function in (lambda x: x + rng.random(), lambda x: x + rng.random(1)):
+        assert len({x[0] for x in rs.pipeline(function).map([np.zeros(1)] * 9)}) == 9
+
+
+def test_items_and_results_on_the_device(device):
+    pipeline = rs.pipeline(add_one, strategy="streamed", device=device, output="device")
+    again = pipeline.map(pipeline.map(some(5, 3)))
+    assert_same([x.get() for x in again], [x + 2 for x in some(5, 3)])
+    assert again.crossings.count == 0
