@@ -40,6 +40,8 @@ def named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
 
 
 def map_named_leaves(function: Callable[[str, Any], Any], name: str, tree: Any) -> Any:
+    if not isinstance(tree, (*_SEQUENCES, dict)):
+        return function(name, tree)
     mapped = (function(*named) for named in named_leaves(name, tree))
     return map_leaves(lambda _: next(mapped), tree)
 

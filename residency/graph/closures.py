@@ -93,13 +93,15 @@ class Witness:
         if not isinstance(function, types.FunctionType):
             return
         names = only_read(function.__code__)
+        if not names:
+            return
         holders = [*arguments, getattr(fn, "__self__", None), *map(function.__globals__.get, names)]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 holders.append(cell.cell_contents)
         self._note(kernel, function.__globals__, names)
         for holder in holders:
-            if type(attributes := getattr(holder, "__dict__", None)) is dict:
+            if holder is not None and type(attributes := getattr(holder, "__dict__", None)) is dict:
                 self._note(kernel, attributes, names)
 
     def check(self) -> None:

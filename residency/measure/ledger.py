@@ -53,7 +53,11 @@ _ledgers: dict[object, Ledger] = {}
 
 def ledger_of(recording: Recording, graph: Graph, request: Request) -> Ledger:
     if (ledger := recording.notes.get((graph, request))) is None:
-        key = (likeness_of_all(graph, recording), request)
+        # Opening a GPU corrects its size a little, and it is still the same one.
+        machine, gpu = request.machine, request.machine.gpu
+        if gpu is not None and not gpu.modelled:
+            machine = replace(machine, gpu=replace(gpu, memory=None))
+        key = (likeness_of_all(graph, recording), replace(request, machine=machine))
         ledger = _ledgers.pop(key, None) or Ledger()
         _ledgers[key] = ledger
         for stale in list(_ledgers)[:-_MOST_LEDGERS] if len(_ledgers) > _MOST_LEDGERS else ():
@@ -88,6 +92,9 @@ class Ledger:
         elif self._is_due:
             self._correct(advice.machine.costs, _is_modelled(request))
         elif self._hoped is None or not (self._lost >= _START_SECONDS or is_ready(device)):
+            if advice.machine.gpu is not request.machine.gpu:
+                machine = replace(advice.machine, gpu=request.machine.gpu)
+                advice = self._advice = replace(advice, machine=machine)
             return advice
         self._advice = self._decide(recording, graph, request, device)
         if advice is None or _sides(advice) != _sides(self._advice):

@@ -22,6 +22,7 @@ from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
 from residency.measure.ledger import fully_measured, on_one_side, with_costs
 from residency.pipelines.call import Call
+from residency.pipelines.running import run_call
 from residency.report.breakeven import Breakeven, Point
 from residency.runtime.registry import open_station
 from residency.runtime.sampling import synthetic
@@ -120,7 +121,7 @@ def _point(call: Call, nbytes: int) -> Point:
 
     def times(side: Side) -> tuple[float, float]:
         placed = replace(call, advice=lambda g, r: on_one_side(side, g, with_costs(r, costs)))
-        run = placed.run()
+        run = run_call(placed)
         predicted, taken = run.plan.seconds, list[float]()
         is_modelled = run.modelled and "gpu" in run.plan.placement.values()
         del run  # Its memory goes back to the pool, as it would in a loop.
@@ -129,7 +130,7 @@ def _point(call: Call, nbytes: int) -> Point:
             if is_modelled:  # Tracing is all that such a call shares with one on a GPU.
                 placed.trace(fresh=False)
             else:
-                placed.run()
+                run_call(placed)
             taken.append(time.perf_counter() - started + predicted * is_modelled)
         return predicted, statistics.median_low(taken)
 

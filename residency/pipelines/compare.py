@@ -8,6 +8,7 @@ from dataclasses import replace
 from residency.core.errors import PlanError
 from residency.pipelines.agreement import Tolerance, check_agreement, on_host
 from residency.pipelines.call import Call
+from residency.pipelines.running import run_call
 from residency.planner.schedule import Strategy
 from residency.report.comparison import Comparison, Measurement
 from residency.report.run import Run
@@ -32,7 +33,7 @@ def compare(call: Call) -> Comparison:
     for strategy in _STRATEGIES:
         variant = replace(call, options=replace(call.options, strategy=strategy))
         try:
-            run = variant.run()
+            run = run_call(variant)
         except PlanError as error:
             refusals.append(error)
             remarks.append(f'"{strategy}" did not run: {error}')
@@ -70,5 +71,5 @@ def _time(call: Call) -> float:
     """The median time of a few runs. The run that was checked has warmed them up."""
     times: list[float] = []
     while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_OF_REPEATS:
-        times.append(call.run().seconds)
+        times.append(run_call(call).seconds)
     return statistics.median(times)

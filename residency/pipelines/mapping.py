@@ -36,6 +36,7 @@ from residency.pipelines.call import Call
 from residency.pipelines.items import Item, is_among
 from residency.pipelines.options import Options
 from residency.pipelines.residents import Residents
+from residency.pipelines.running import execute, run_call
 from residency.report.run import Run
 from residency.runtime.registry import second_lane
 from residency.runtime.results import MismatchError
@@ -210,7 +211,9 @@ class _Mapper:
     def _now(self, item: Item) -> Any:
         try:
             call = self._call_on(item)
-            run = call.run(lambda r: self._residents.attach(call, r, self._shared_in(r, item)))
+            run = run_call(
+                call, lambda r: self._residents.attach(call, r, self._shared_in(r, item))
+            )
         except Exception as error:
             raise _noted(error, item) from error.__cause__
         self._on_run(run)
@@ -222,7 +225,7 @@ class _Mapper:
         return worker.submit(copy_context().run, on_callers_stream(work))
 
     def _execute(self, call: Call, recording: Recording, started: float) -> Any:
-        run = call.execute(recording, started)
+        run = execute(call, recording, started)
         self._on_run(run)
         return run.result
 

@@ -17,6 +17,8 @@ from residency.pipelines.compare import compare
 from residency.pipelines.items import Drawer
 from residency.pipelines.mapping import Results
 from residency.pipelines.options import Options, PipelineOptions
+from residency.pipelines.planning import plan_of
+from residency.pipelines.running import run_call
 from residency.pipelines.verify import verify
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
@@ -68,7 +70,7 @@ class Pipeline:
         """The result. Inside another pipeline or a kernel, this is a plain call of the function."""
         if active.get() is not None:
             return self._fn(*args, **kwargs)
-        return self._call("", args, kwargs).run().result
+        return run_call(self._call("", args, kwargs)).result
 
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
         """The result, with the run's observed crossings, its time and its plan."""
@@ -77,11 +79,11 @@ class Pipeline:
                 "run reserves the keyword out, and does not write into given arrays.\n"
                 "Use the run's .result. Pass a pipeline's own out parameter by position."
             )
-        return self._call("run", args, kwargs).run()
+        return run_call(self._call("run", args, kwargs))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What would run where, and why. It reads no data, and an argument may be a `Spec`."""
-        return self._call("plan", args, kwargs).plan()
+        return plan_of(self._call("plan", args, kwargs))
 
     def compare(self, /, *args: Any, **kwargs: Any) -> Comparison:
         """Run under every strategy, check that the results agree, and tabulate the cost."""

@@ -12,6 +12,8 @@ from residency.graph.nodes import Value
 from residency.graph.recording import Recording
 from residency.pipelines.call import Call
 from residency.pipelines.options import Options
+from residency.pipelines.planning import prepare
+from residency.pipelines.running import run_call
 from residency.report.run import Run
 from residency.runtime.registry import machine_for
 
@@ -33,7 +35,7 @@ class Residents:
                 recording.on_device[value.id] = held[1]
         if absent := {value for value in shared if value.id not in recording.on_device}:
             self._leave_room(call)
-            stages = call.prepare(recording, recording.graph(call.delivery)).schedule.stages
+            stages = prepare(call, recording, recording.graph(call.delivery)).schedule.stages
             uploaded = {up.access.value for stage in stages for up in stage.uploads}
             for value in sorted(absent & uploaded, key=lambda value: value.id):
                 self._held.pop(value.name, None)
@@ -60,7 +62,7 @@ class Residents:
     def _upload(self, call: Call, value: Value, recording: Recording) -> Any:
         array = recording.on_host[value.id]
         options = replace(call.options, strategy="resident", output="device")
-        run = Call(call.name, lambda x: x, [value.name], [array], {}, options).run()
+        run = run_call(Call(call.name, lambda x: x, [value.name], [array], {}, options))
         self._on_run(run)
         self._held[value.name] = array, run.result
         return run.result

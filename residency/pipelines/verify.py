@@ -38,6 +38,7 @@ from residency.graph.steps import numbered
 from residency.graph.symbolic import tracer_for
 from residency.pipelines.agreement import Tolerance, disagreement, on_host, rounding_of
 from residency.pipelines.call import Call
+from residency.pipelines.running import run_call
 from residency.pipelines.watching import WriteError, watched
 from residency.planner.capacity import CapacityError
 from residency.runtime.registry import machine_for, try_station
@@ -151,7 +152,7 @@ class _Check:
 
     def _result(self, side: Side, chunks: _Chunks | None = None) -> Any:
         try:
-            return self._as_call(side, chunks).run().result
+            return run_call(self._as_call(side, chunks)).result
         except WriteError as error:
             raise self._wrote(error, side) from None
         except (*_NO_ROOM, MemoryError, OptionError):

@@ -46,7 +46,9 @@ def step_cost(step: Step, side: Side, costs: Costs) -> int:
 
 
 def crossing_cost(value: Value, costs: Costs) -> int:
-    return round(1e9 * costs.link_seconds(value.spec.nbytes))
+    """Uploads and downloads overlap, so each adds half of what the two take together."""
+    rate = min(2 * costs.link_rate, 2 * costs.staged_rate, costs.up_rate)
+    return round(1e9 * (costs.copy_overhead + value.spec.nbytes / rate))
 
 
 def _placed(step: Step, side: Side, reason: str) -> Placed:

@@ -6,6 +6,7 @@ time a maximum, so `auto` weighs the cut against all-CPU and all-GPU by overlapp
 """
 
 import functools
+import gc
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -23,10 +24,23 @@ from residency.planner.schedule import Placed, Schedule, Stage
 from residency.planner.transfers import counted
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
+_MANY_STEPS = 200
 
 
 @functools.lru_cache(maxsize=256)
 def plan(graph: Graph, request: Request) -> Schedule:
+    # A long graph makes so many objects that the collector's passes over them outgrow the rest.
+    pauses = len(graph.steps) > _MANY_STEPS and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
+        return _plan(graph, request)
+    finally:
+        if pauses:
+            gc.enable()
+
+
+def _plan(graph: Graph, request: Request) -> Schedule:
     machine, strategy = request.machine, request.strategy
     for value in graph.results if graph.delivery == "gpu" else ():
         if not gpu_holds(value.spec.dtype):
@@ -78,11 +92,9 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
     candidates = [on_cpu, on_gpu]
     # No plan that uses the GPU beats the cost of starting one stage there.
     if on_cpu.seconds > costs.stage_overhead and len(graph.steps) > 1:
-        # Where uploads and downloads overlap, a crossing adds only half its time.
-        for each in (costs, replace(costs, link_rate=2 * costs.link_rate)):
-            cut = minimum_cut(graph, each)
-            if _sides(cut) not in (_sides(known.placement) for known in candidates):
-                candidates.append(_fitted(graph, cut, request))
+        cut = minimum_cut(graph, costs)
+        if _sides(cut) not in (_sides(known.placement) for known in candidates):
+            candidates.append(_fitted(graph, cut, request))
     chosen = best(graph, candidates, request)
     if chosen is not on_cpu:
         return chosen

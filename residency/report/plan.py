@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from residency.core.costs import Side
 from residency.core.crossings import Crossings
-from residency.core.spec import Spec
 from residency.core.units import format_bytes, format_seconds
-from residency.graph.nodes import Graph, Operation
+from residency.graph.nodes import Graph, Operation, Value
 from residency.planner.request import Request
 from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
@@ -23,10 +22,10 @@ class Title(NamedTuple):
     """A call's name and arrays. It becomes text only if it is shown."""
 
     name: str
-    arrays: Sequence[tuple[str, Spec]]
+    arrays: Sequence[Value]
 
     def __str__(self) -> str:
-        return f"{self.name}({abridged([f'{name} {spec}' for name, spec in self.arrays])})"
+        return f"{self.name}({abridged([f'{v.name} {v.spec}' for v in self.arrays])})"
 
 
 class Plan:

@@ -1,0 +1,122 @@
+"""Calibrating a machine, and keeping the figures."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from residency.cli import main
+from residency.core.costs import Costs
+from residency.devices.discovery import Link
+from residency.devices.simulated import SimulatedDevice
+from residency.measure import cache
+from residency.runtime.station import Station
+from tests.helpers import python
+
+#: As format 1 wrote it, but for the machine.
+FORMAT_1 = """{"format": 1,
+ "host": {"threads": [1, 4], "copy_rates": [7e9, 2e10], "fresh_rates": [2e9, 8e9],
+  "efficiency": 0.9, "thread_overhead": 1e-4, "chunk_overhead": 2e-5},
+ "gpu": {"pinned_rates": [5e10, 4e10, 3e10], "pageable_rates": [9e9, 8e9, 4e9],
+  "staged_rate": 2e10, "copy_latency": 1e-5, "launch_overhead": 5e-6, "device_rate": 2e12,
+  "stage_overhead": 4e-4, "chunk_overhead": 1e-4}}"""
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """A station, and the file of its calibration."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(cache, "_known", {})
+    station = Station(SimulatedDevice())
+    machine = cache.described(station)
+    path = tmp_path / "residency" / cache._file_name(machine)
+    path.parent.mkdir()
+    path.write_text(json.dumps({**json.loads(FORMAT_1), "machine": machine}))
+    return station, path
+
+
+def test_format_1_opens_whole_and_is_written_back_the_same(kept, monkeypatch):
+    station, path = kept
+    before, calibration = json.loads(path.read_text()), cache.cached(station)
+    costs = calibration.applied_to(Costs())
+    assert (costs.up_rate, costs.down_rate, costs.link_rate) == (5e10, 4e10, 3e10)
+    assert costs.copy_rates == (7e9, 2e10) and costs.calibrated
+    path.unlink()
+    monkeypatch.setattr(cache, "calibrate", lambda station: calibration)
+    assert cache.measured(station) == (calibration, path)
+    assert json.loads(path.read_text()) == before and os.listdir(path.parent) == [path.name]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: "",
+        lambda text: "[]",
+        lambda text: "\udcff",
+        lambda text: text.replace('"format": 1', '"format": 2'),
+        lambda text: text.replace("0.9", "NaN"),
+        lambda text: text.replace("0.9", "0"),
+        lambda text: text.replace("0.9", '"fast"'),
+        lambda text: text.replace("[1, 4]", "[]"),
+        lambda text: text.replace("[1, 4]", "4"),
+        lambda text: text.replace("staged_rate", "other"),
+        lambda text: text.replace("50000000000.0, ", ""),
+        lambda text: text.replace('"driver": "', '"driver": "other'),
+    ],
+)
+def test_a_damaged_file_is_no_calibration(damage, kept):
+    station, path = kept
+    path.write_text(damage(path.read_text()), errors="surrogateescape")
+    assert cache.cached(station) is None
+
+
+def test_other_hardware_has_another_file(kept, monkeypatch):
+    station, _ = kept
+    other = SimulatedDevice()
+    other.gpu = replace(other.gpu, name="another card")
+    assert cache.cached(Station(other)) is None and cache.cached(station) is not None
+    monkeypatch.setattr(cache, "CORES", cache.CORES + 1)
+    assert cache.cached(station) is None
+
+
+def test_a_failed_write_keeps_the_old_file_and_the_new_figures(kept, monkeypatch):
+    station, path = kept
+    before, new = path.read_text(), replace(cache.cached(station), gpu=None)
+    monkeypatch.setattr(cache, "calibrate", lambda station: new)
+
+    def full(*paths):
+        raise OSError("No space left")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert cache.measured(station) == (new, "No space left") and cache.cached(station) is new
+    assert path.read_text() == before and os.listdir(path.parent) == [path.name]
+
+
+def test_the_command_measures_the_allowed_cores_even_if_nothing_can_be_kept(tmp_path):
+    (blocked := tmp_path / "a file").touch()
+    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); "
+    code += "from residency.cli import main; raise SystemExit(main(['calibrate']))"
+    output = python("-c", code, XDG_CACHE_HOME=str(blocked), CUDA_VISIBLE_DEVICES="")
+    assert "1 core allowed" in output and "could not be kept" in output
+    assert "copy with 1 thread" in output and "2 threads" not in output
+
+
+@pytest.mark.parametrize(("device", "status"), [("simulated", 2), ("cuda:99", 1)])
+def test_the_command_refuses_what_it_cannot_measure(device, status, capsys):
+    assert main(["calibrate", "--device", device]) == status
+    assert capsys.readouterr().err.startswith("residency: ")
+
+
+def test_rated_speeds():
+    rates = [round(Link(generation, 16).rate / 1e9, 1) for generation in (2, 3, 5)]
+    assert rates == [8.0, 15.8, 63.0]
+
+
+@pytest.mark.gpu
+def test_the_command_on_a_gpu(tmp_path):
+    output = python("-m", "residency", "calibrate", XDG_CACHE_HOME=str(tmp_path))
+    (path,) = (tmp_path / "residency").iterdir()
+    assert "rated" in output and str(path) in output
+    assert len(json.loads(path.read_text())["gpu"]["pinned_rates"]) == 3

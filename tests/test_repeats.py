@@ -1,0 +1,91 @@
+"""A call that takes over an earlier trace is never stale, and keeps no array alive."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import residency as rs
+from residency.graph.declaration import Declaration
+from residency.runtime import host
+from tests.helpers import add_one, assert_same, double, numbers
+
+WIDTH = 1
+
+
+def test_a_repeated_call_is_not_described_again(monkeypatch):
+    pipeline, x = rs.pipeline(lambda x: double(add_one(x)) + 1), numbers(4)
+    pipeline(x)
+    monkeypatch.setattr(Declaration, "describe", None)
+    assert_same(pipeline(x + 1), 2 * x + 5)
+
+
+def test_whatever_changes_between_calls_is_seen(chunked):
+    state, offset = {}, 0
+    moved = rs.kernel(lambda x, by: np.roll(x, 0) * by + offset, split=True)
+
+    def work(x):
+        y = state["first"](x)
+        y = moved(y, state["by"]) if state["moves"] else y
+        return [y, y / state["over"], x * state["constant"]][state["pick"]]
+
+    pipeline, x = rs.pipeline(work, **chunked), numbers(5, dtype="i2")
+    state = {"first": add_one, "by": 1, "moves": True, "over": 0.0, "pick": 0}
+    state["constant"] = np.ones(5)
+    changes = [{}, {"by": 1.0}, {"by": True}, {"by": np.float32(1)}, {"first": double}, {}]
+    changes += [{"moves": False}, {"moves": True, "pick": 1}, {"over": -0.0}, {"pick": 2}, {}]
+    for turn, change in enumerate(changes):
+        state.update(change)
+        state["constant"] += 1
+        offset = turn // 5
+        with np.errstate(all="ignore"):
+            for given in (x, x, x.astype("f4"), x):
+                assert_same(pipeline(given), work(given))
+
+
+def test_an_option_that_is_a_function_is_asked_every_time(monkeypatch):
+    def spread(x):
+        return np.convolve(x, np.ones(2 * WIDTH + 1), "same")
+
+    pipeline = rs.pipeline(rs.kernel(spread, split=0, halo=lambda: WIDTH), chunk_bytes=64)
+    for width in (1, 1, 3):
+        monkeypatch.setitem(globals(), "WIDTH", width)
+        assert_same(pipeline(numbers(64, dtype="f8")), spread(numbers(64, dtype="f8")))
+
+
+def test_no_argument_or_constant_outlives_its_call(device):
+    def work(x, holder):
+        local = rs.kernel(lambda y: y + len(holder), split=True)
+        return local(add_one(x)) * holder[0]
+
+    pipeline = rs.pipeline(work, device=device)
+    for _ in range(2):
+        x, constant = numbers(4), numbers(4)
+        pipeline(x, type("Holder", (list,), {})([constant]))
+    alive = weakref.ref(x), weakref.ref(constant)
+    del x, constant
+    gc.collect()
+    assert [each() for each in alive] == [None, None]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_blas_gets_one_thread_a_chunk_and_its_own_back(fails, monkeypatch):
+    def threads():
+        pools = threadpoolctl.threadpool_info()
+        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+    @rs.kernel(split=0, returns=lambda x: x)
+    def product(x):
+        seen.update(threads())
+        return x @ np.eye(2 + fails)
+
+    monkeypatch.setattr(host, "CORES", 2)
+    seen, pipeline = set(), rs.pipeline(product, strategy="cpu", chunk_bytes=32)
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        if threads() != {2}:
+            pytest.skip("NumPy's BLAS has no threads to set.")
+        with pytest.raises(ValueError) if fails else np.errstate():
+            pipeline(np.ones((4, 2)))
+        assert seen == {1} and threads() == {2}
