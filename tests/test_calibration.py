@@ -19,7 +19,8 @@ FORMAT_1 = """{"format": 1,
  "host": {"threads": [1, 4], "copy_rates": [7e9, 2e10], "fresh_rates": [2e9, 8e9],
   "efficiency": 0.9, "thread_overhead": 1e-4, "chunk_overhead": 2e-5},
  "gpu": {"pinned_rates": [5e10, 4e10, 3e10], "pageable_rates": [9e9, 8e9, 4e9],
-  "staged_rate": 2e10, "copy_latency": 1e-5, "launch_overhead": 5e-6, "device_rate": 2e12,
+  "staged_bytes": [10, 80, 640], "staging_seconds": [1.0, 2.0, 9.0],
+  "copy_latency": 1e-5, "launch_overhead": 5e-6, "device_rate": 2e12,
   "stage_overhead": 4e-4, "chunk_overhead": 1e-4}}"""
 
 
@@ -42,6 +43,7 @@ def test_format_1_opens_whole_and_is_written_back_the_same(kept, monkeypatch):
     costs = calibration.applied_to(Costs())
     assert (costs.up_rate, costs.down_rate, costs.link_rate) == (5e10, 4e10, 3e10)
     assert costs.copy_rates == (7e9, 2e10) and costs.calibrated
+    assert [costs.staging_seconds(n) for n in (5, 80, 1200)] == [0.5, 2.0, 16.0]
     path.unlink()
     monkeypatch.setattr(cache, "calibrate", lambda station: calibration)
     assert cache.measured(station) == (calibration, path)
@@ -61,7 +63,8 @@ def test_format_1_opens_whole_and_is_written_back_the_same(kept, monkeypatch):
         lambda text: text.replace("0.9", '"fast"'),
         lambda text: text.replace("[1, 4]", "[]"),
         lambda text: text.replace("[1, 4]", "4"),
-        lambda text: text.replace("staged_rate", "other"),
+        lambda text: text.replace("staged_bytes", "other"),
+        lambda text: text.replace("640", "80"),
         lambda text: text.replace("50000000000.0, ", ""),
         lambda text: text.replace('"driver": "', '"driver": "other'),
     ],

@@ -213,7 +213,7 @@ def in_place(x):
 
 def swallowing(x):
     try:
-        return x + x.shape[-1]
+        return x.astype("f4", casting="safe") * 2
     except:  # noqa: E722
         return x
 
@@ -263,3 +263,42 @@ def test_a_second_body_is_what_runs(device):
 def test_a_long_loop_repeats_one_kernel_of_bounded_size():
     sizes = launches_of(lambda x: functools.reduce(lambda y, _: y + 1, range(1000), x), numbers(9))
     assert sum(sizes) == 1000 and len(set(sizes)) <= 2 and 50 < max(sizes) < 200
+
+
+def helper(x):
+    return x * 2
+
+
+def test_a_change_that_a_body_reaches_is_seen(device, monkeypatch):
+    settings = types.SimpleNamespace(terms=[1])
+    step = rs.kernel(lambda x: helper(x) + sum(settings.terms), split=True)
+    pipeline, x = rs.pipeline(step, strategy="streamed", device=device), numbers(4)
+    for change in (
+        lambda: None,
+        lambda: settings.terms.append(2),
+        lambda: setattr(settings, "terms", [7]),
+        lambda: monkeypatch.setattr(helper, "__code__", (lambda x: x * 3).__code__),
+        lambda: monkeypatch.setitem(globals(), "helper", lambda x: x * hasattr(x, "flags")),
+    ):
+        change()
+        for _ in range(2):
+            assert_same(pipeline(x), step(x))
+
+
+@pytest.mark.parametrize(
+    ("work", "x"),
+    [
+        (lambda x: (x**2, x**0.5, x**-1, x**1), np.array([-np.inf, -0.0, 0.1, 3], "f4")),
+        (lambda x: np.signbit(np.clip(x, 0.0, 1.0)), np.array([-1, 0.5, 2])),
+        (lambda x: np.clip(x, x.astype("i2") * 2, 300), np.array([1, 200], "u1")),
+        (lambda x: np.isinf(np.exp(x).real), np.array([89 + 1j, complex(-np.inf, np.inf)], "c8")),
+    ],
+)
+def test_corners(work, x, device):
+    with np.errstate(all="ignore"):
+        check(work, x, strategy="resident", device=device)
+
+
+def test_many_broadcast_axes_of_complex_numbers(device):
+    a, b = numbers(*(2, 1) * 4, 2, dtype="c8"), numbers(*(1, 2) * 4, 1, dtype="c8")
+    check(np.multiply, a, b, strategy="resident", device=device)

@@ -1,14 +1,16 @@
 """`map` gives what a loop of calls gives, in few transfers."""
 
+import collections
 import itertools
+import threading
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import residency as rs
 from residency.cli.demo import chain5
-from residency.pipelines import items as drawing
-from residency.pipelines import mapping
+from residency.pipelines import batches, mapping
 from tests.helpers import (
     add_one,
     along_columns,
@@ -105,7 +107,7 @@ def test_a_tuple_is_one_argument_where_there_is_no_room_for_more():
 @pytest.mark.parametrize("how", ["argument", "closure", "in each item"])
 def test_shared_arrays_go_up_once(how, stacks, device, monkeypatch, request):
     stacks or request.getfixturevalue("no_stacks")
-    monkeypatch.setattr(drawing, "_WINDOW_ITEMS", 3)
+    monkeypatch.setattr(batches, "_WINDOW_ITEMS", 3)
     items = some(10, 4, 5)
     pipeline = rs.pipeline(lambda x, w=None: x * (WEIGHTS if w is None else w))
     pipeline = pipeline.options(strategy="streamed", device=device)
@@ -124,9 +126,10 @@ def test_a_generator_may_refill_its_buffers(stacks, chunked, request):
 
     def refilled():
         x, gain = np.empty(5), np.empty(5)
+        seen = np.frombuffer(memoryview(x).toreadonly())
         for n in range(12):
             x[:], gain[:] = n, n // 4
-            yield x, gain
+            yield seen, gain
 
     found = rs.pipeline(lambda x, gain: x * gain, **chunked).map(refilled())
     assert_same(list(found), [np.full(5, float(n * (n // 4))) for n in range(12)])
@@ -176,10 +179,70 @@ def test_impure_work_is_done_once_for_each_item_in_order(chunked):
     assert [x[0] for x in rs.pipeline(stamp, **chunked).map([np.zeros(1)] * 7)] == list(range(7))
 
 
-def test_a_function_that_draws_numbers_draws_for_each_item():
-    rng = np.random.default_rng(0)
-    for function in (lambda x: x + rng.random(), lambda x: x + rng.random(1)):
-        assert len({x[0] for x in rs.pipeline(function).map([np.zeros(1)] * 9)}) == 9
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, rng: x + rng.random(),
+        lambda x, rng: x + rng.random(2),
+        lambda x, rng: x[::-1] if rng.random() < 0.5 else x + 0,
+    ],
+)
+def test_a_function_that_draws_numbers_draws_once_for_each_item(function, chunked):
+    items, (ours, theirs) = some(40, 2), (np.random.default_rng(1) for _ in range(2))
+    found = rs.pipeline(function, **chunked).map(items, ours)
+    assert_same(list(found), [function(x, theirs) for x in items])
+
+
+def test_a_function_with_effects_is_still_batched(device):
+    log = []
+    pipeline = rs.pipeline(lambda x: (log.append(1), x + 1)[1], strategy="streamed", device=device)
+    results = pipeline.map(some(50, 2))
+    assert_same(list(results), [x + 1 for x in some(50, 2)])
+    assert len(log) == 50 and results.crossings.copies == 2
+
+
+def test_items_in_other_containers_are_of_another_kind():
+    forward, backward = (collections.namedtuple("Pair", names) for names in ("x y", "y x"))
+    a, b = some(2, 3)
+    found = rs.pipeline(lambda d: d.x - d.y).map([forward(a, b), forward(a, b), backward(a, b)])
+    assert_same(list(found), [a - b, a - b, b - a])
+
+
+def test_small_items_with_large_results_take_bounded_memory():
+    results = rs.pipeline(lambda s, grid: grid * s[0], strategy="cpu").map(
+        some(1000, 2), numbers(256, 256)
+    )
+    tracemalloc.start()
+    try:
+        next(results)
+        assert tracemalloc.get_traced_memory()[1] < 100 * 2**20
+    finally:
+        tracemalloc.stop()
+        results.close()
+
+
+def test_shared_arrays_make_way_under_a_limit():
+    uncut = rs.kernel(lambda x: np.roll(x, 1), returns=lambda x: x)
+    options = {"strategy": "streamed", "device": "simulated", "memory_limit": "340KiB"}
+    items, w = [x.astype("f8") for x in some(3, 128, 128)], np.ones((128, 128))
+    found = rs.pipeline(lambda x, w: uncut(x + w), **options).map(items, w)
+    assert_same(list(found), [np.roll(x + w, 1) for x in items])
+
+
+def test_closing_stops_a_batch_under_way(monkeypatch):
+    monkeypatch.setattr(batches, "_WINDOW_ITEMS", 200)
+    later = []
+
+    @rs.kernel
+    def slow(x):
+        if x[0] >= 200:
+            later.append(threading.Event().wait(0.05))
+        return x + 1
+
+    results = rs.pipeline(slow, strategy="cpu").map([np.full(1, n) for n in range(400)])
+    assert next(results)[0] == 1
+    results.close()
+    assert len(later) < 200
 
 
 def test_items_and_results_on_the_device(device):

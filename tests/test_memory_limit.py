@@ -203,11 +203,11 @@ def test_memory_stays_flat_over_many_runs_and_shapes(hardware):
     work = work.options(chunk_bytes="16KiB", memory_limit="256KiB")
     work(numbers(2000, 64))
     gc.collect()
-    before = device_bytes(station), station.staging_bytes
+    before = device_bytes(station), station.staging_bytes, station.results.nbytes
     for run in range(100):
         work(numbers(200 + run % 50 * 7, 64))
     assert device_bytes(station) <= before[0] and station.staging_bytes <= 2 * before[1]
-    assert station.results.nbytes == 0
+    assert station.results.nbytes == before[2]
 
 
 @pytest.mark.gpu

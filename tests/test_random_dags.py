@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -27,7 +28,8 @@ def eager_station(station):
     costs = Costs(
         cpu_rate=1e8, cpu_overhead=0, launch_overhead=2e-6, copy_overhead=3e-5, stage_overhead=0
     )
-    station.machine = Machine(costs, station.device.gpu, station.tuning.piece_bytes, 2)
+    gpu = replace(station.device.gpu, modelled=True)  # So it measures nothing.
+    station.machine = Machine(costs, gpu, station.tuning.piece_bytes, 2)
     return station
 
 

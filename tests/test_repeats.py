@@ -89,3 +89,14 @@ def test_blas_gets_one_thread_a_chunk_and_its_own_back(fails, monkeypatch):
         with pytest.raises(ValueError) if fails else np.errstate():
             pipeline(np.ones((4, 2)))
         assert seen == {1} and threads() == {2}
+
+
+def test_equal_numbers_that_carry_more_are_told_apart(chunked):
+    class Gain(float):
+        pass
+
+    scaled = rs.kernel(lambda x, gain: x * gain.factor, split=True)
+    pipeline, gain = rs.pipeline(scaled, **chunked), Gain(1)
+    for given, factor in ((gain, 2), (gain, 3), (Gain(1), 4)):
+        given.factor = factor
+        assert_same(pipeline(numbers(3), given), numbers(3) * factor)

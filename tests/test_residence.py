@@ -106,6 +106,18 @@ def test_unknown_results_and_the_other_methods(device):
         rs.pipeline(rs.kernel(np.cumsum, split=0)).verify(x)
 
 
+@pytest.mark.gpu
+def test_a_write_that_no_sample_shows_does_not_reach_the_callers_array():
+    @rs.kernel(split=True)
+    def mend(x):
+        if np.isnan(x).any():
+            x[np.isnan(x)] = 0
+        return x * 2
+
+    x = put(np.array([1, np.nan]), "cuda")
+    assert rs.pipeline(mend)(x).tolist() == [2, 0] and np.isnan(x.get()[1])
+
+
 def test_what_cannot_be_is_refused():
     x = put(numbers(3), "simulated")
     with pytest.raises(rs.InputError, match="device='simulated'"):

@@ -138,6 +138,25 @@ def test_a_long_call_measures_at_once_and_a_short_one_does_not_calibrate(monkeyp
     assert trial.calls(1, gpu=1e-3) == "g" and trial.spent == ["start", "samples"]
 
 
+def test_a_late_start_is_corrected_like_any_other(monkeypatch):
+    sides = Trial(monkeypatch, cpu=0.03, started=False).calls(400, cpu=0.0055, gpu=0.2)
+    assert sides.strip("c") == "ggg" and sides.endswith("c")
+
+
+def test_a_slow_first_call_moves_nothing(monkeypatch):
+    trial = Trial(monkeypatch, cpu=1e-4)
+    assert trial.calls(1, cpu=0.5) + trial.calls(9, cpu=1e-4) == "c" * 10
+
+
+def test_an_integer_that_keeps_changing_stops_being_measured():
+    calls = []
+    step = rs.kernel(lambda x, frame: (calls.append(frame), x + frame)[1], split=True)
+    pipeline = rs.pipeline(step, device="simulated")
+    for frame in range(30):
+        pipeline(numbers(4), frame)
+    assert calls.count(0) > calls.count(29) == 2  # Its sample, and its run.
+
+
 def test_a_kernel_that_is_slow_on_the_gpu_stays_on_the_cpu(monkeypatch):
     assert Trial(monkeypatch, cpu=0.01, gpu=0.1).calls(5, cpu=0.002) == "ccccc"
 
@@ -166,8 +185,8 @@ def test_measured_costs_choose_the_chunks(monkeypatch):
 @pytest.mark.parametrize(
     ("costs", "size", "bound", "least_gain"),
     [
-        ({"staged_rate": 1e11, "copy_rates": (1e11, 1e12)}, 2**28, "link", 1),
-        ({"staged_rate": 1e9}, 2**28, "host memory", 1),
+        ({"staging": ((10**11, 1.0),)}, 2**28, "link", 1),
+        ({"staging": ((10**9, 1.0),)}, 2**28, "host memory", 1),
         ({"gpu_rate": 1e9}, 2**28, "compute", 10),
         ({}, 16, "launches", 1),
     ],
@@ -205,6 +224,8 @@ def test_breakeven_sweeps_from_a_spec_and_skips_sizes_that_do_not_run():
     assert "1.0 KiB did not run" in str(found)
     with pytest.raises(rs.OptionError, match="lists no sizes"):
         rs.pipeline(add_one).breakeven(numbers(4), sizes="1MiB")
+    with pytest.raises(rs.PlanError, match="no step that can run on both"):
+        rs.pipeline(rs.kernel(abs, where="cpu")).breakeven(numbers(4))
     with pytest.raises(rs.InputError, match="no array to resize"):
         rs.pipeline(add_one).breakeven(numbers())
 

@@ -52,7 +52,12 @@ def _gpu(gpu: GpuFigures, station: Station) -> str:
         ["link", "up", "down", "each way at once"],
         ["pinned", *map(_rate, gpu.pinned_rates)],
         ["pageable", *map(_rate, gpu.pageable_rates)],
-        ["pageable, staged by threads", "", "", _rate(gpu.staged_rate)],
+        [
+            "pageable, staged by threads",
+            "",
+            "",
+            _rate(gpu.staged_bytes[-1] / gpu.staging_seconds[-1]),
+        ],
     ]
     if link := find_link(station.device.index):
         rates.append([f"rated (PCIe {link.generation} ×{link.lanes})", *[_rate(link.rate)] * 3])

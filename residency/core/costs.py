@@ -1,5 +1,6 @@
 """What the planner knows of a machine: its GPU, if any, and what work costs on each side."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -57,12 +58,12 @@ class Costs:
     down_rate: float = 40e9
     link_rate: float = 25e9
     """Each way, while the other way is busy too."""
-    staged_rate: float = 25e9
-    """The same, from ordinary memory."""
+    staging: tuple[tuple[int, float], ...] = ((2**23, 1e-3), (2**26, 4e-3), (2**29, 22e-3))
+    """The seconds that helpers take to stage so many bytes, beside a busy link."""
     copy_overhead: float = 10e-6
     stage_overhead: float = 300e-6
-    """Starting and draining the conveyor."""
-    gpu_chunk_overhead: float = 100e-6
+    """Running a stage that has no data."""
+    gpu_chunk_overhead: float = 200e-6
     """Issuing one chunk's copies and events."""
 
     calibrated: bool = False
@@ -74,6 +75,12 @@ class Costs:
     def copy_seconds(self, nbytes: int, threads: int, *, fresh: bool = False) -> float:
         one, together = self.fresh_rates if fresh else self.copy_rates
         return nbytes / min(one * self.speed_up(threads), max(one, together))
+
+    def staging_seconds(self, nbytes: int) -> float:
+        """On straight lines through the known points, and on beyond the last."""
+        lines = list(itertools.pairwise([(0, 0.0), *self.staging]))
+        (low, least), (high, most) = next((x for x in lines if nbytes <= x[1][0]), lines[-1])
+        return least + (most - least) * (nbytes - low) / (high - low)
 
     def gpu_seconds(self, nbytes: int) -> float:
         return self.launch_overhead + nbytes / self.gpu_rate

@@ -20,6 +20,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def structure(tree: Any) -> object:
+    """Equal for trees that differ only in their leaves."""
+    kind = type(tree)
+    if kind in _MAPPINGS:
+        return kind, *((type(key), key, structure(item)) for key, item in tree.items())
+    return (kind, *map(structure, tree)) if kind in _SEQUENCES or _is_named_tuple(tree) else None
+
+
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, tree)

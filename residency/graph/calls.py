@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
+from residency.graph.inert import Guards
 from residency.graph.nodes import Cut, Traits, Value
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Body:
     """What a result with unknown lengths must conform to."""
     traceable: Callable[..., Any] | None = None
     """The function to trace for fusion, where that is not `cpu`."""
+    guards: Guards = ()
+    """While they hold, tracing it would give the same formula and scalars."""
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         return self._call(self.cpu if side == "cpu" else self.gpu, arrays)

@@ -18,7 +18,7 @@ import numpy as np
 from residency.core.errors import TraceError
 from residency.graph.nodes import Value
 
-_BY_VALUE = (int, float, complex, str, np.generic, np.dtype, Value)
+_BY_VALUE = (type(None), int, float, complex, str, np.generic, np.dtype, Value)
 
 
 def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,13 +35,18 @@ def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
     return frozen
 
 
+def is_plain_value(thing: Any) -> bool:
+    """Whether its value is all that there is to it."""
+    return isinstance(thing, _BY_VALUE) and not hasattr(thing, "__dict__")
+
+
 def are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """Item by item. 1, 1.0 and True differ, as do 0.0 and -0.0, and any two mutable objects."""
     if len(ours) != len(theirs):
         return False
     for a, b in zip(ours, theirs, strict=True):
         if a is not b:
-            if type(a) is not type(b) or not isinstance(a, (tuple, *_BY_VALUE)):
+            if type(a) is not type(b) or not (type(a) is tuple or is_plain_value(a)):
                 return False
             if not (are_equal(a, b) if isinstance(a, tuple) else a == b and repr(a) == repr(b)):
                 return False

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextvars import Context, ContextVar, copy_context
+from threading import Event
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ IN_KERNEL: Literal["in a kernel"] = "in a kernel"
 #: takes over each kernel call while a pipeline is verified, or None.
 Activity: TypeAlias = "Tracer | Literal['in a kernel'] | Callable[..., Any] | None"
 active: ContextVar[Activity] = ContextVar("active", default=None)
+#: Once it is set, the runs that started in this context stop.
+stopping: ContextVar[Event | None] = ContextVar("stopping", default=None)
 
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _COMMAND = os.path.join(_PACKAGE, "cli")

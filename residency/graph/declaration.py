@@ -19,8 +19,9 @@ from residency.core.trees import leaves, map_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description, Memory, Returns, values_in
 from residency.graph.closures import are_alike, as_of_now
 from residency.graph.context import active, user_line
-from residency.graph.fusion.inert import is_inert
 from residency.graph.fusion.runs import count_terms
+from residency.graph.fusion.terms import is_elementwise
+from residency.graph.inert import guards_of, hold
 from residency.graph.nodes import Cut, Traits, Value
 from residency.graph.options import Checked
 from residency.graph.samples import Samples, as_tuple, shaped_like
@@ -76,7 +77,8 @@ class Declaration:
 
     def repeats(self, earlier: Callee, body: Body) -> bool:
         same = isinstance(earlier, Declaration) and earlier.options is self.options
-        return same and are_alike(self.fn, body.cpu) and are_alike(self.gpu_fn, body.gpu)
+        same = same and are_alike(self.fn, body.cpu) and are_alike(self.gpu_fn, body.gpu)
+        return same and hold(body.guards)
 
     def with_array_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """`kwargs`, and any omitted default that is an array, since it must cross like the rest."""
@@ -124,20 +126,20 @@ class Declaration:
         else:
             described = self._sampled(described, axes, samples)
         described = self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
-        if may_cut and (terms := self._terms(described)):
-            described = replace(described, traits=replace(described.traits, terms=terms))
-        return described
+        return self._fusible(described) if may_cut else described
 
-    def _terms(self, described: Description) -> int:
-        """The size of the call's formula, if it has one."""
-        traits, arguments = described.traits, described.body.arguments
+    def _fusible(self, described: Description) -> Description:
+        """With the size of the call's formula, if it has one."""
+        traits, body = described.traits, described.body
         reaches = any(map(self.options.has, ("halo", "stride", "reduce")))
         if reaches or traits.loose or traits.only == "cpu" or self.gpu_fn is not self.fn:
-            return 0
-        plain = (x for x in leaves((arguments.args, arguments.kwargs)) if not isinstance(x, Value))
-        if described.returns is None or not is_inert([self.fn, *plain]):
-            return 0
-        return count_terms(described.body, as_tuple(described.returns))
+            return described
+        given = leaves((body.arguments.args, body.arguments.kwargs))
+        guards = guards_of([self.fn, *(x for x in given if type(x) is not Value)], is_elementwise)
+        if guards is None or described.returns is None:
+            return described
+        traits = replace(traits, terms=count_terms(body, as_tuple(described.returns)))
+        return replace(described, traits=traits, body=replace(body, guards=guards))
 
     def _places(
         self, arguments: Arguments, axes: list[Axis], specs: Sequence[Spec]

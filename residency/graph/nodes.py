@@ -166,7 +166,7 @@ class Graph:
     def _hash(self) -> int:
         return hash((self.steps, self.results, self.on_host, self.on_device, self.delivery))
 
-    @property
+    @functools.cached_property
     def touches_device(self) -> bool:
         """Whether it needs the device wherever its steps run."""
         return self.delivery == "gpu" or not set(self.on_device) <= set(self.on_host)

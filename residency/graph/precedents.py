@@ -2,7 +2,8 @@
 
 The pipeline's function still runs every time. Each call that it makes is compared with the one in
 the same place last time: the callee, its closure, and every argument. Only if all are the same is
-the earlier operation taken over. Globals need no comparing, since bodies read them when they run.
+the earlier operation taken over. Bodies read their globals when they run, so only a fused one,
+which may not run at all, has those compared too.
 """
 
 from __future__ import annotations
@@ -10,13 +11,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from residency.graph.calls import Arguments, Callee, Description
-from residency.graph.closures import are_equal
+from residency.graph.closures import are_equal, is_plain_value
 from residency.graph.nodes import Graph, Operation, Value
-
-_IMMUTABLE = (type(None), bool, int, float, complex, str, np.generic, np.dtype, type)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,4 +66,4 @@ class Precedent:
 def _is_immutable(leaf: Any) -> bool:
     if type(leaf) is tuple:
         return all(map(_is_immutable, leaf))
-    return isinstance(leaf, (Value, *_IMMUTABLE))
+    return isinstance(leaf, type) or is_plain_value(leaf)

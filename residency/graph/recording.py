@@ -8,6 +8,7 @@ its id.
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -185,6 +186,13 @@ class Recording:
     @property
     def is_pure(self) -> bool:
         return all(operation.traits.pure for operation in self.operations.values())
+
+    def with_arguments(self, arrays: Sequence[HostArray]) -> Recording:
+        """The same calls, on other host arrays of the same specs as its first inputs."""
+        new = copy.copy(self)
+        new.on_host = self.on_host | {(-1, at): array for at, array in enumerate(arrays)}
+        new.on_device = dict(self.on_device)
+        return new
 
     def callee(self, number: int) -> Callee:
         return self._calls[number].callee

@@ -28,6 +28,7 @@ from residency.core.spec import HostArray, Spec, resized
 from residency.core.trees import leaves, map_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description
 from residency.graph.closures import are_alike, are_equal
+from residency.graph.context import stopping
 from residency.graph.fusion.runs import count_terms
 from residency.graph.inputs import is_plain_array, is_unchanged
 from residency.graph.nodes import Cut, Operation, Value, ValueId
@@ -155,6 +156,8 @@ class Stacked:
     def _in_turn(self, side: Side, *arrays: Any) -> list[Any]:
         op, results = self.operation, []
         for item in range(self._count_in(arrays)):
+            if (stop := stopping.get()) is not None and stop.is_set():
+                raise KernelError(f"{op.name} was stopped in the middle of a batch.")
             triples = zip(arrays, op.inputs, self.differs, strict=True)
             inputs = [x[item, ...].reshape(v.spec.shape) if d else x for x, v, d in triples]
             results.append(self._call(side, inputs, [value.spec for value in op.outputs]))

@@ -98,10 +98,14 @@ def _parsed(stored: Any, machine: dict[str, Any]) -> Calibration:
         raise ValueError("It describes another machine.")
     host = _figures(HostFigures, stored["host"])
     gpu = _figures(GpuFigures, stored["gpu"]) if "gpu" in machine else None
-    lists = (host.threads, host.copy_rates, host.fresh_rates)
-    rates = (gpu.pinned_rates, gpu.pageable_rates) if gpu else ()
-    if not all(lists) or len(lists[0]) != len(lists[1]) or any(len(each) != 3 for each in rates):
+    if not (host.fresh_rates and 0 < len(host.threads) == len(host.copy_rates)):
         raise ValueError("A list has the wrong length.")
+    if gpu is not None:
+        curve = (gpu.staged_bytes, gpu.staging_seconds)
+        if any(len(each) != 3 for each in (gpu.pinned_rates, gpu.pageable_rates, *curve)):
+            raise ValueError("A list has the wrong length.")
+        if any(list(each) != sorted(set(each)) for each in curve):
+            raise ValueError("A list does not rise.")
     return Calibration(host, gpu)
 
 

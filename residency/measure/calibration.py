@@ -27,7 +27,9 @@ class GpuFigures:
     """Up, down, and each way when both go at once."""
     pageable_rates: tuple[float, ...]
     """The same, when the driver is given ordinary memory."""
-    staged_rate: float
+    staged_bytes: tuple[int, ...]
+    staging_seconds: tuple[float, ...]
+    """One for each of those sizes, both rising."""
     copy_latency: float
     launch_overhead: float
     device_rate: float
@@ -61,7 +63,7 @@ class Calibration:
             up_rate=up,
             down_rate=down,
             link_rate=both,
-            staged_rate=gpu.staged_rate,
+            staging=tuple(zip(gpu.staged_bytes, gpu.staging_seconds, strict=True)),
             copy_overhead=gpu.copy_latency,
             stage_overhead=gpu.stage_overhead,
             gpu_chunk_overhead=gpu.chunk_overhead,

@@ -26,6 +26,7 @@ from residency.graph.nodes import Graph, Operation
 from residency.graph.recording import Recording
 from residency.measure.cache import cached, measured
 from residency.measure.likeness import likeness_of_all
+from residency.measure.probes import ROOM
 from residency.measure.timing import Figures, time_on_cpu, time_on_gpu
 from residency.planner.estimates import timing_of
 from residency.planner.request import Request, Verdict
@@ -38,7 +39,7 @@ from residency.runtime.station import Station
 _START_SECONDS = 1.0
 #: A call is taken to be one of so many.
 _EXPECTED_CALLS = 50
-#: A review takes two warm runs, or one that is too long to be noise.
+#: A review takes two runs, not counting the GPU's first, or one there too long to be noise.
 _LONG_RUN = 0.25
 _CLEARLY_FASTER = 0.85
 _MOST_REVIEWS = 3
@@ -96,10 +97,13 @@ class Ledger:
                 machine = replace(advice.machine, gpu=request.machine.gpu)
                 advice = self._advice = replace(advice, machine=machine)
             return advice
+        was_waiting = self._hoped is not None
         self._advice = self._decide(recording, graph, request, device)
         if advice is None or _sides(advice) != _sides(self._advice):
-            self._runs = 0
+            self._runs, self._reviews = 0, 0 if was_waiting else self._reviews
         else:
+            self._reviews = _MOST_REVIEWS
+        if graph.touches_device:  # Its runs also wait for the caller's own work on the GPU.
             self._reviews = _MOST_REVIEWS
         self._observed, self._is_due = {}, False
         return self._advice
@@ -114,8 +118,8 @@ class Ledger:
             for position, taken in seconds.items():
                 stage = schedule.stages[position]
                 self._observed.setdefault(position, (stage, []))[1].append(taken)
-            enough = self._runs >= 2 + schedule.uses_gpu
-            self._is_due = enough or sum(seconds.values()) > _LONG_RUN
+            is_clear = not schedule.uses_gpu or sum(seconds.values()) > _LONG_RUN
+            self._is_due = self._runs >= 3 - is_clear
 
     def moved(self, stage: Stage) -> list[int]:
         """The kernels of a stage that are on the GPU only because of what was measured."""
@@ -163,7 +167,10 @@ class Ledger:
                 return on_one_side("cpu", graph, informed, f"{reason}repay starting CUDA")
             if (station := try_station(device)) is None:
                 return informed
-            costs = calibrated(costs, station, may_measure=self._repays(on_cpu.seconds))
+            has_room = (request.memory_limit or ROOM) >= ROOM
+            costs = calibrated(
+                costs, station, may_measure=has_room and self._repays(on_cpu.seconds)
+            )
             if saving > 0:
                 self._figures = gpu_figures(recording, graph, request, station) | self._figures
             informed = self._informed(request, costs)

@@ -2,6 +2,7 @@
 
 Floats are left out, since they seldom change a cost and often change from call to call. A kernel
 is known by its code and by the other plain values that it reads, so a redefined one is a new one.
+Once those values have differed many times, as a frame's number does, they are left out too.
 """
 
 from __future__ import annotations
@@ -19,6 +20,10 @@ from residency.graph.recording import Recording
 from residency.graph.stacking import Stacked
 
 _DEEPEST = 4
+_MOST_VARIANTS = 16
+_MOST_KERNELS = 4096
+
+_variants: dict[object, set[object]] = {}
 
 
 def likeness(op: Operation, recording: Recording) -> object:
@@ -29,7 +34,15 @@ def likeness(op: Operation, recording: Recording) -> object:
     if not isinstance(callee, Declaration):
         return getattr(callee, "pattern", ""), tuple(type(x) for x in body.arguments.args)
     given = leaves((body.arguments.args, body.arguments.kwargs))
-    return tuple(_mark(each) for each in (body.cpu, body.gpu, *given))
+    fine, coarse = (
+        tuple(_mark(each, values) for each in (body.cpu, body.gpu, *given))
+        for values in (True, False)
+    )
+    if len(_variants) > _MOST_KERNELS:
+        _variants.clear()
+    if len(known := _variants.setdefault(coarse, set())) < _MOST_VARIANTS:
+        known.add(fine)
+    return fine if fine in known else coarse
 
 
 def likeness_of_all(graph: Graph, recording: Recording) -> object:
@@ -46,11 +59,13 @@ def likeness_of_all(graph: Graph, recording: Recording) -> object:
     return steps, graph.delivery, *map(described, (graph.results, graph.on_host, graph.on_device))
 
 
-def _mark(thing: Any, depth: int = 0) -> object:
-    if isinstance(thing, int | str):
+def _mark(thing: Any, values: bool, depth: int = 0) -> object:
+    if isinstance(thing, int | str) and values:
         return thing
     parts: list[Any] = []
-    if isinstance(thing, types.FunctionType):
+    if isinstance(thing, tuple):
+        parts = list(thing[:_MOST_VARIANTS])
+    elif isinstance(thing, types.FunctionType):
         names = sorted(only_read(thing.__code__))
         parts = [*(thing.__defaults__ or ()), *map(thing.__globals__.get, names)]
         for cell in thing.__closure__ or ():
@@ -61,6 +76,7 @@ def _mark(thing: Any, depth: int = 0) -> object:
     elif isinstance(thing, functools.partial):
         parts = [thing.func, *thing.args, *thing.keywords.values()]
     elif callable(thing):
-        parts = [getattr(thing, "__wrapped__", None), getattr(thing, "__name__", None)]
+        wrapped = _mark(getattr(thing, "__wrapped__", None), values, depth + 1)
+        return type(thing), str(getattr(thing, "__name__", "")), wrapped
     own = thing.__code__ if isinstance(thing, types.FunctionType) else type(thing)
-    return own, *(_mark(part, depth + 1) for part in (parts if depth < _DEEPEST else ()))
+    return own, *(_mark(part, values, depth + 1) for part in (parts if depth < _DEEPEST else ()))

@@ -25,12 +25,16 @@ from residency.runtime.sampling import on_device, sampler
 from residency.runtime.station import Station
 from residency.runtime.threads import CORES, chunk_pool
 
+#: About the most device memory that calibrating takes.
+ROOM = 1024 * MIB
+
 _SECONDS_EACH = 0.02
 _MOST_TRIES = 20
 #: Larger than a CPU's caches, unless that would be a large part of the memory.
-_BYTES = max(min(128 * MIB, host_memory() // 32), MIB) // MIB * MIB
+_BYTES = max(min(512 * MIB, host_memory() // 64), MIB) // MIB * MIB
 _LINK_BYTES = 32 * MIB
 _CHUNKS = 32
+_FEW = 4
 _SHORTEST = 1e-7
 
 
@@ -62,7 +66,7 @@ def _host(source: HostArray) -> HostFigures:
     target = np.empty_like(source)
 
     def copy_rate(count: int, *, fresh: bool) -> float:
-        nbytes = min(_BYTES, 32 * MIB * count + MIB)
+        nbytes = min(_BYTES, 16 * MIB * (count + 1) + MIB)
 
         def copy() -> None:
             into = np.empty(nbytes, np.uint8) if fresh else target[:nbytes]
@@ -71,10 +75,9 @@ def _host(source: HostArray) -> HostFigures:
         return nbytes / fastest(copy)
 
     def arithmetic(x: HostArray) -> None:
-        for _ in range(8):
-            np.tanh(x, out=x)
+        np.sin(x, out=x)
 
-    numbers = np.ones((CORES, 128 * KIB), np.float32)
+    numbers = np.ones((CORES, 512 * KIB))
     one = fastest(lambda: _shared_out(arithmetic, 1, numbers[:1]))
     speed_up = one * CORES / fastest(lambda: _shared_out(arithmetic, CORES, numbers))
     few = min(max(CORES, 2), 4)
@@ -91,12 +94,28 @@ def _host(source: HostArray) -> HostFigures:
 
 
 def _gpu(station: Station, source: HostArray) -> GpuFigures:
-    whole, chunked = (_stage_seconds(source[: _CHUNKS * KIB], station, n) for n in (1, _CHUNKS))
+    link = on_device(station, Meter(), _link, station, source[:_LINK_BYTES])
+    up, down, _ = link["pinned_rates"]
+    sizes = [_BYTES // 64, _BYTES // 8, _BYTES]
+    try:
+        seconds = [_stage_seconds(source[:size], station, _FEW) for size in reversed(sizes)][::-1]
+        many = _stage_seconds(source[: sizes[1]], station, 4 * _FEW)
+        idle = _stage_seconds(source[:KIB], station, 1)
+    finally:
+        with station.lock:
+            station.results.release()
+    # More chunks also shorten the ends, at which only one direction is busy.
+    ends = [size * (1 / up + 1 / down) / _FEW for size in sizes]
+    each = max(many - seconds[1] + 0.75 * ends[1], 3 * _FEW * idle / 4) / (3 * _FEW)
+    staging = [0.0]
+    for taken, end in zip(seconds, ends, strict=True):
+        staging.append(max(taken - idle - (_FEW - 1) * each - end, taken / 4, 2 * staging[-1]))
     return GpuFigures(
-        **on_device(station, Meter(), _link, station, source[:_LINK_BYTES]),
-        staged_rate=source.nbytes / _stage_seconds(source, station, 16),
-        stage_overhead=whole,
-        chunk_overhead=max(chunked - whole, _SHORTEST) / _CHUNKS,
+        **link,
+        staged_bytes=tuple(sizes),
+        staging_seconds=tuple(staging[1:]),
+        stage_overhead=idle,
+        chunk_overhead=each,
     )
 
 

@@ -12,8 +12,8 @@ import networkx as nx
 import numpy as np
 
 from residency.core.costs import Side
-from residency.core.errors import InputError, OptionError, ResidencyError
-from residency.core.namespaces import is_on_device, xp
+from residency.core.errors import InputError, OptionError, PlanError, ResidencyError
+from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, resized
 from residency.core.trees import map_leaves
 from residency.core.units import KIB, MIB, format_bytes, parse_bytes
@@ -44,6 +44,11 @@ def breakeven(call: Call, sizes: Any) -> Breakeven:
     arguments = [v for v in recording.inputs[: recording.arguments] if v.spec.ndim and v.spec.size]
     if not arguments:
         raise InputError(f"{call.name} has no array to resize.\nPass an array, or a Spec.")
+    if all(op.traits.only for op in recording.graph().operations):
+        raise PlanError(
+            f"{call.name} has no step that can run on both sides, so there is no break-even.\n"
+            "Its plan says what holds each step to its side."
+        )
     largest = max(arguments, key=lambda value: value.spec.nbytes)
     axes, given = _tied(recording, largest), largest.spec.shape[0]
     row = largest.spec.nbytes // given
@@ -108,8 +113,8 @@ def _resized(call: Call, axes: dict[ValueId, int], length: int) -> Call:
             return synthetic(resized(leaf, axis, length))
         if axis is None:
             return leaf
-        positions = (xp(leaf) if is_on_device(leaf) else np).arange(length) % leaf.shape[axis]
-        return leaf.take(positions, axis)
+        repeats = [-(-length // n) if at == axis else 1 for at, n in enumerate(leaf.shape)]
+        return chunk_of(np.tile(chunk_of(leaf, axis, range(length)), repeats), axis, range(length))
 
     args, kwargs = map_leaves(resize, (list(call.args), call.kwargs))
     return replace(call, args=args, kwargs=kwargs)
@@ -123,15 +128,13 @@ def _point(call: Call, nbytes: int) -> Point:
         placed = replace(call, advice=lambda g, r: on_one_side(side, g, with_costs(r, costs)))
         run = run_call(placed)
         predicted, taken = run.plan.seconds, list[float]()
-        is_modelled = run.modelled and "gpu" in run.plan.placement.values()
+        if run.modelled and side == "gpu":
+            return predicted, predicted
         del run  # Its memory goes back to the pool, as it would in a loop.
         while len(taken) < _MOST_REPEATS and (len(taken) < 2 or sum(taken) < _SECONDS_OF_REPEATS):
             started = time.perf_counter()
-            if is_modelled:  # Tracing is all that such a call shares with one on a GPU.
-                placed.trace(fresh=False)
-            else:
-                run_call(placed)
-            taken.append(time.perf_counter() - started + predicted * is_modelled)
+            run_call(placed)
+            taken.append(time.perf_counter() - started)
         return predicted, statistics.median_low(taken)
 
     cpu, gpu = times("cpu"), times("gpu")

@@ -1,4 +1,4 @@
-"""Drawing `map`'s items from an iterable, a bounded window at a time."""
+"""Drawing `map`'s items from an iterable."""
 
 from __future__ import annotations
 
@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.core.spec import HostArray
-from residency.core.trees import map_named_leaves
-from residency.core.units import MIB
-from residency.graph.inputs import is_plain_array, is_unchanged, snapshot
-
-_WINDOW_BYTES = 16 * MIB
-_WINDOW_ITEMS = 4096
+from residency.core.trees import map_named_leaves, structure
+from residency.graph.closures import is_plain_value
+from residency.graph.inputs import is_plain_array, same_bits
 
 
 class Item(NamedTuple):
@@ -43,55 +40,40 @@ class Drawer:
         others: int,
         named: Mapping[str, Any],
     ) -> None:
-        self._named = named
-        self._items, self._signature, self._others = iter(items), signature, others
+        """`others` counts the positional arguments that follow each item."""
+        self._items, self._signature = iter(items), signature
+        self._others, self._named = others, named
         self._may_refill = not isinstance(items, tuple | list | np.ndarray)
         self._latest: dict[str, tuple[Any, HostArray]] = {}
         self._spreads: dict[int, bool] = {}
 
-    def windows(self) -> Iterator[list[Item]]:
-        """If the iterable raises, the items before that still come first."""
-        window: list[Item] = []
-        nbytes = 0
-        try:
-            for number, given in enumerate(self._items):
-                before = window[-1].arrays if window else ()
-                window.append(item := self._item(number, given))
-                nbytes += sum([x.nbytes for x in item.arrays if not is_among(x, before)])
-                # The second item shows which arrays the items share.
-                is_full = number and (nbytes >= _WINDOW_BYTES or len(window) >= _WINDOW_ITEMS)
-                if is_full or item.kind is None:
-                    yield window
-                    window, nbytes = [], 0
-        except Exception:
-            yield window
-            raise
-        yield window
+    def __iter__(self) -> Iterator[Item]:
+        for number, given in enumerate(self._items):
+            if type(given) is np.ndarray and is_plain_array(given):
+                arrays = (given.copy() if self._may_refill else given,)
+                yield Item(number, arrays, arrays, (given.shape, given.dtype))
+            else:
+                yield self._nested(number, given if self._is_spread(given) else (given,))
 
-    def _item(self, number: int, given: Any) -> Item:
-        if type(given) is np.ndarray and is_plain_array(given):
-            array = snapshot(given) if self._may_refill else given
-            return Item(number, (array,), (array,), (array.shape, array.dtype))
+    def _nested(self, number: int, args: tuple[Any, ...]) -> Item:
         arrays: list[HostArray] = []
-        kind: list[object] = []
+        kind: list[object] = [structure(args)]
+        before, self._latest = self._latest, {}
 
         def take(name: str, leaf: Any) -> Any:
             if not is_plain_array(leaf):
-                is_scalar = isinstance(leaf, int | float | complex | str | np.generic | None)
-                kind.append((name, type(leaf), repr(leaf)) if is_scalar else None)
+                kind.append((type(leaf), repr(leaf)) if is_plain_value(leaf) else None)
                 return leaf
-            original, held = self._latest.get(name, (None, leaf))
-            if original is not leaf or (self._may_refill and not is_unchanged(held, leaf)):
-                held = snapshot(leaf) if self._may_refill else leaf
+            original, held = before.get(name, (None, leaf))
+            if original is not leaf or (self._may_refill and not same_bits(held, leaf)):
+                held = np.array(leaf) if self._may_refill else np.asarray(leaf)
             self._latest[name] = leaf, held
             arrays.append(held)
-            kind.append((name, held.shape, held.dtype))
+            kind.append((held.shape, held.dtype))
             return held
 
-        args = given if self._is_spread(given) else (given,)
         args = map_named_leaves(take, "", args)
-        is_held = len(arrays) > 0 and None not in kind
-        return Item(number, args, arrays, tuple(kind) if is_held else None)
+        return Item(number, args, arrays, tuple(kind) if arrays and None not in kind else None)
 
     def _is_spread(self, given: Any) -> bool:
         """A plain tuple is several arguments, if the function has room for them."""

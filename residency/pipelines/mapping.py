@@ -8,13 +8,14 @@ so each gets just the result, or the error, that a call of its own would give.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
@@ -22,21 +23,24 @@ from typing import Any
 import numpy as np
 
 from residency.core.crossings import Crossing, Crossings
-from residency.core.errors import PlanError
+from residency.core.errors import OutOfMemoryError, PlanError
 from residency.core.namespaces import is_on_device
 from residency.core.trees import leaves, map_leaves
 from residency.core.units import MIB
 from residency.devices.cuda import on_callers_stream
 from residency.graph.calls import values_in
+from residency.graph.context import stopping
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
-from residency.graph.stacking import is_same_work, stacked
+from residency.graph.stacking import stacked
+from residency.pipelines.batches import Batch
 from residency.pipelines.call import Call
 from residency.pipelines.items import Item, is_among
 from residency.pipelines.options import Options
 from residency.pipelines.residents import Residents
 from residency.pipelines.running import execute, run_call
+from residency.planner.capacity import CapacityError
 from residency.report.run import Run
 from residency.runtime.registry import second_lane
 from residency.runtime.results import MismatchError
@@ -44,7 +48,7 @@ from residency.runtime.threads import interruptible
 
 #: Copying a larger item into a stack takes longer than a run of its own.
 _LARGEST_STACKED = 2 * MIB
-#: A larger item overlaps its own chunks, and Ctrl-C should not have to wait for it.
+#: A larger item overlaps its own chunks, and two results of it at once could be too many.
 _LARGEST_OVERLAPPED = 512 * MIB
 
 Pending = Callable[[], Any]
@@ -54,11 +58,9 @@ Pending = Callable[[], Any]
 class Results(Iterator[Any]):
     """The results of `Pipeline.map`, in the items' order, computed as they are asked for."""
 
-    def __init__(
-        self, windows: Iterable[list[Item]], call_on: Callable[[Item], Call], options: Options
-    ) -> None:
+    def __init__(self, windows: Iterator[list[Batch]], options: Options) -> None:
         self._totals = _Totals()
-        self._results = _Mapper(call_on, options, self._totals.add).results(windows)
+        self._results = _Mapper(options, self._totals.add).results(windows)
 
     def __next__(self) -> Any:
         return next(self._results)
@@ -69,7 +71,7 @@ class Results(Iterator[Any]):
         return self._totals.crossings
 
     def close(self) -> None:
-        """Stop early: wait for the runs under way, and free what is held."""
+        """Stop early: end the runs under way, and free what is held."""
         self._results.close()
 
 
@@ -93,161 +95,144 @@ class _Totals:
 
 
 class _Mapper:
-    def __init__(
-        self, call_on: Callable[[Item], Call], options: Options, on_run: Callable[[Run], None]
-    ) -> None:
-        self._call_on, self._on_run = call_on, on_run
+    def __init__(self, options: Options, on_run: Callable[[Run], None]) -> None:
+        self._on_run = on_run
         self._residents = Residents(options, on_run)
         # A memory limit is for one run at a time.
         lanes = [options.device, second_lane(options.device)][: 1 if options.memory_limit else 2]
         self._lanes = [(lane, ThreadPoolExecutor(1, "residency-map")) for lane in lanes]
         self._turns = itertools.cycle(self._lanes)
+        self._stop = threading.Event()
         self._may_stack = True
         self._shared: list[Any] = []
         """The arrays that neighbouring items have in common."""
 
-    def results(self, windows: Iterable[list[Item]]) -> Generator[Any, None, None]:
+    def results(self, windows: Iterator[list[Batch]]) -> Generator[Any, None, None]:
         pending: deque[Pending] = deque()
-        source, latest = iter(windows), list[Item]()
+        latest: list[Item] = []
         try:
             while True:
                 try:
-                    window = next(source, None)
+                    batches = next(windows, None)
                 except Exception:
                     yield from _taken(pending, len(pending))
                     raise
-                if window is None:
+                if batches is None:
                     break
-                pairs = itertools.pairwise([*latest, *window])
+                items = sorted((i for b in batches for i in b.items), key=lambda item: item.number)
+                pairs = itertools.pairwise([*latest, *items])
                 common = (x for a, b in pairs for x in b.arrays[1:] if is_among(x, a.arrays[1:]))
-                self._shared, latest = list({id(x): x for x in common}.values()), window[-1:]
-                pending.extend(self._start(window))
-                ahead = len(window) if window and window[-1].kind is not None else 0
+                self._shared, latest = list({id(x): x for x in common}.values()), items[-1:]
+                started: dict[int, Pending] = {}
+                for batch in batches:
+                    each = self._together(batch) or (self._alone(batch, i) for i in batch.items)
+                    started.update(zip((item.number for item in batch.items), each, strict=True))
+                pending.extend(started.pop(item.number) for item in items)
+                ahead = len(items) if all(batch.recording for batch in batches) else 0
                 yield from _taken(pending, len(pending) - ahead)
             yield from _taken(pending, len(pending))
         finally:
+            self._stop.set()
             for _, worker in self._lanes:
                 worker.shutdown(cancel_futures=True)
-            self._residents.clear()
+            self._residents.give_up()
 
-    def _start(self, window: list[Item]) -> list[Pending]:
-        groups: dict[object, list[Item]] = {}
-        for item in window:
-            groups.setdefault(item.kind, []).append(item)
-        started: dict[int, Pending] = {}
-        for group in groups.values():
-            numbers = (item.number for item in group)
-            each = self._as_batch(group) or map(self._alone, group)
-            started.update(zip(numbers, each, strict=True))
-        return [started[item.number] for item in window]
-
-    def _as_batch(self, group: list[Item]) -> list[Pending] | None:
-        first, count = group[0], len(group)
-        if count < 2 or first.kind is None or not self._may_stack:
+    def _together(self, batch: Batch) -> list[Pending] | None:
+        one, items = batch.recording, batch.items
+        if one is None or len(items) < 2 or not self._may_stack:
             return None
-        columns = list(zip(*(item.arrays for item in group), strict=True))
+        columns = list(zip(*(item.arrays for item in items), strict=True))
         own = [at for at, xs in enumerate(columns) if not at or any(x is not xs[0] for x in xs)]
-        if sum(first.arrays[at].nbytes for at in own) > _LARGEST_STACKED:
+        if max(sum(columns[at][0].nbytes for at in own), batch.growth) > _LARGEST_STACKED:
             return None
         try:
-            call, started = self._call_on(first), time.perf_counter()
-            call.check_runnable()
-            one, other = call.trace(fresh=True), self._call_on(group[1]).trace(fresh=False)
-            stacks = {one.inputs[at].id: np.array(columns[at]) for at in own}
-            many = stacked(one, stacks) if is_same_work(one, other) else None
-            if many is not None:
-                self._residents.attach(call, many, self._shared_in(many, first))
+            many = stacked(one, {one.inputs[at].id: np.array(columns[at]) for at in own})
+            if many is None:
+                return None
+            running = self._submitted(batch.call, many, items[0])
         except Exception:
-            many = None
-        if many is None:
             self._may_stack = False
             return None
-        running = self._submit(call, lambda: self._execute(call, many, started))
-        shapes = [value.spec.shape for value in values_in(one.result)]
+        shapes, planned = [value.spec.shape for value in values_in(one.result)], many.result
 
         @functools.cache
         def split() -> list[Any] | None:
             try:
-                return _unstacked(interruptible(running), many.result, shapes, count)
+                return _unstacked(running(), planned, shapes, len(items))
             except Exception:
                 self._may_stack = False
                 return None
 
         def result(at: int) -> Any:
             if (results := split()) is None:
-                return self._now(group[at])
+                return self._alone(batch, items[at])()
             taken, results[at] = results[at], None
             return taken
 
-        return [functools.partial(result, at) for at in range(count)]
+        return [functools.partial(result, at) for at in range(len(items))]
 
-    def _alone(self, item: Item) -> Pending:
-        now = functools.partial(self._now, item)
-        if item.kind is None or sum(x.nbytes for x in item.arrays) > _LARGEST_OVERLAPPED:
-            return now
-        try:
-            call, started = self._call_on(item), time.perf_counter()
-            call.check_runnable()
-            recording = call.trace(fresh=False)
-            self._residents.attach(call, recording, self._shared_in(recording, item))
-        except Exception:  # It is raised again when this item's turn comes.
-            return now
-        work = functools.partial(self._execute, call, recording, started)
-        if recording.is_pure:
-            work = functools.partial(interruptible, self._submit(call, work))
+    def _alone(self, batch: Batch, item: Item) -> Pending:
+        call = batch.call
+        call = replace(call, args=(*item.args, *call.args[len(item.args) :]))
+        recording = batch.recording and batch.recording.with_arguments(item.arrays)
+        running = None
+        nbytes = batch.growth + sum(x.nbytes for x in item.arrays)
+        if recording and recording.is_pure and nbytes <= _LARGEST_OVERLAPPED:
+            with contextlib.suppress(Exception):  # It is raised again in this item's turn.
+                running = self._submitted(call, recording, item)
+
+        def in_turn(recording: Recording | None) -> Any:
+            shares = functools.partial(self._with_residents, call, item=item)
+            run = run_call(call, recording, shares)
+            self._on_run(run)
+            return run.result
 
         def result() -> Any:
             try:
-                return work()
-            except (MismatchError, PlanError) as error:
-                if not recording.samples.used_memory:
-                    raise _noted(error, item) from error.__cause__
+                try:
+                    return running() if running else in_turn(recording)
+                except (MismatchError, PlanError, OutOfMemoryError) as error:
+                    is_full = isinstance(error, CapacityError | OutOfMemoryError)
+                    if not (running or is_full) or (recording and not recording.is_pure):
+                        raise
+                    if is_full:  # The shared arrays may have taken the room that it needs.
+                        self._residents.give_up()
+                return in_turn(batch.recording and batch.recording.with_arguments(item.arrays))
             except Exception as error:
-                raise _noted(error, item) from error.__cause__
-            return now()
+                error.add_note(f"Raised on item {item.number} of the map.")
+                raise
 
         return result
 
-    def _now(self, item: Item) -> Any:
-        try:
-            call = self._call_on(item)
-            run = run_call(
-                call, lambda r: self._residents.attach(call, r, self._shared_in(r, item))
-            )
-        except Exception as error:
-            raise _noted(error, item) from error.__cause__
-        self._on_run(run)
-        return run.result
+    def _submitted(self, call: Call, recording: Recording, item: Item) -> Pending:
+        started, (lane, worker) = time.perf_counter(), next(self._turns)
+        call = self._with_residents(call, recording, item)
+        call = replace(call, options=replace(call.options, device=lane))
 
-    def _submit(self, call: Call, work: Callable[[], Any]) -> Future[Any]:
-        lane, worker = next(self._turns)
-        call.options = replace(call.options, device=lane)
-        return worker.submit(copy_context().run, on_callers_stream(work))
+        def work() -> Any:
+            stopping.set(self._stop)
+            run = execute(call, recording, started)
+            self._on_run(run)
+            return run.result
 
-    def _execute(self, call: Call, recording: Recording, started: float) -> Any:
-        run = execute(call, recording, started)
-        self._on_run(run)
-        return run.result
+        running = worker.submit(copy_context().run, on_callers_stream(work))
+        return functools.partial(interruptible, running)
 
-    def _shared_in(self, recording: Recording, item: Item) -> list[Value]:
-        """Its inputs that come from no item, or from all."""
+    def _with_residents(self, call: Call, recording: Recording, item: Item) -> Call:
+        """The inputs that come from no item, or from all, are shared."""
         own = sum(map(looks_like_array, leaves(item.args)))
-        return [
+        shared = [
             value
             for value in recording.inputs
             if (array := recording.on_host.get(value.id)) is not None
             and (value.id[1] >= own or is_among(array, self._shared))
         ]
+        return self._residents.attached(call, recording, shared)
 
 
 def _taken(pending: deque[Pending], count: int) -> Iterator[Any]:
     for _ in range(count):
         yield pending.popleft()()
-
-
-def _noted(error: Exception, item: Item) -> Exception:
-    error.add_note(f"Raised on item {item.number} of the map.")
-    return error
 
 
 def _unstacked(

@@ -11,6 +11,7 @@ from typing import Any, Unpack, overload
 from residency.core.errors import OptionError, TraceError
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
+from residency.pipelines.batches import windows
 from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call, Precedents
 from residency.pipelines.compare import compare
@@ -115,8 +116,9 @@ class Pipeline:
         are the same for all items.
         """
         options = self._call("map", args, kwargs).options
-        windows = Drawer(items, signature_of(self._fn), len(args), kwargs).windows()
-        return Results(windows, lambda item: self._call("map", item.args + args, kwargs), options)
+        drawn = Drawer(items, signature_of(self._fn), len(args), kwargs)
+        batches = windows(drawn, lambda item: self._call("map", item.args + args, kwargs))
+        return Results(batches, options)
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
         """The same pipeline with these options changed."""

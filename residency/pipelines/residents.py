@@ -24,26 +24,33 @@ _SHARE = 1 / 2
 class Residents:
     def __init__(self, options: Options, on_run: Callable[[Run], None]) -> None:
         self._options, self._on_run = options, on_run
+        self._has_given_up = False
         self._held: dict[str, tuple[HostArray, Any]] = {}
         """By name: the array on the host, and its copy on the device."""
 
-    def attach(self, call: Call, recording: Recording, shared: Collection[Value]) -> None:
-        """Give the recording a device copy of each shared input that it would upload."""
+    def attached(self, call: Call, recording: Recording, shared: Collection[Value]) -> Call:
+        """Give the recording a device copy of each shared input that it would upload.
+
+        The call that is returned has what is left of the memory limit.
+        """
+        if self._has_given_up:
+            return call
         for value in shared:
             array = recording.on_host[value.id]
             if (held := self._held.get(value.name)) and _is_same(held[0], array):
                 recording.on_device[value.id] = held[1]
         if absent := {value for value in shared if value.id not in recording.on_device}:
-            self._leave_room(call)
-            stages = prepare(call, recording, recording.graph(call.delivery)).schedule.stages
+            graph = recording.graph(call.delivery)
+            stages = prepare(self._beside(call), recording, graph).schedule.stages
             uploaded = {up.access.value for stage in stages for up in stage.uploads}
             for value in sorted(absent & uploaded, key=lambda value: value.id):
                 self._held.pop(value.name, None)
                 if self._nbytes + value.spec.nbytes <= self._room:
                     recording.on_device[value.id] = self._upload(call, value, recording)
-        self._leave_room(call)
+        return self._beside(call)
 
-    def clear(self) -> None:
+    def give_up(self) -> None:
+        self._has_given_up = True
         self._held.clear()
 
     @property
@@ -55,9 +62,10 @@ class Residents:
         gpu = machine_for(self._options.device).gpu
         return _SHARE * (self._options.memory_limit or (gpu and gpu.memory) or float("inf"))
 
-    def _leave_room(self, call: Call) -> None:
-        if (limit := self._options.memory_limit) is not None:
-            call.options = replace(call.options, memory_limit=limit - self._nbytes)
+    def _beside(self, call: Call) -> Call:
+        if (limit := self._options.memory_limit) is None:
+            return call
+        return replace(call, options=replace(call.options, memory_limit=limit - self._nbytes))
 
     def _upload(self, call: Call, value: Value, recording: Recording) -> Any:
         array = recording.on_host[value.id]

@@ -29,20 +29,22 @@ _log = logging.getLogger("residency")
 _DECLARE = 'If it uses a library that works on the host only, declare it with where="cpu".'
 
 
-def run_call(call: Call, amend: Callable[[Recording], None] = lambda recording: None) -> Run:
-    """`amend` sees each recording before it runs."""
+def run_call(
+    call: Call,
+    recording: Recording | None = None,
+    amended: Callable[[Recording], Call] | None = None,
+) -> Run:
+    """`recording` is a trace made already. `amended` sees each, and gives the call to run."""
     call.check_runnable()
     started = time.perf_counter()
-    recording = call.trace(fresh=False)
+    recording = recording or call.trace(fresh=False)
     try:
-        amend(recording)
-        return execute(call, recording, started)
+        return execute(amended(recording) if amended else call, recording, started)
     except (MismatchError, PlanError):
         if not recording.samples.used_memory:
             raise
     recording = call.trace(fresh=True)  # A kernel may have changed since it was sampled.
-    amend(recording)
-    return execute(call, recording, started)
+    return execute(amended(recording) if amended else call, recording, started)
 
 
 def execute(call: Call, recording: Recording, started: float) -> Run:

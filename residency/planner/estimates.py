@@ -19,9 +19,9 @@ from residency.planner.windows import redundancy
 _PASSES_IN_A_KERNEL = 3
 #: The allocator recycles smaller blocks, and asks the system for each larger one.
 _FRESH_FROM = 32 * MIB
-#: The least that one helper stages, and the smallest result that needs no staging.
-_HELPERS_SHARE = 2 * MIB
-_POOLED_FROM = 4 * MIB
+#: The most that a stage on whole arrays stages by itself, and the smallest pinned result.
+_ERRAND = 4 * MIB
+_POOLED_FROM = MIB // 4
 
 
 def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
@@ -91,33 +91,29 @@ def _on_cpu(
 def _on_gpu(
     stage: Stage, costs: Costs, work: float, calls: float
 ) -> tuple[float, Mapping[Bound, float]]:
-    chunks = len(stage.chunks)
-    ahead = [up for up in stage.uploads if up.access.axis is None]
-    first, up, down = _moved(ahead), _moved(stage.uploads) - _moved(ahead), _moved(stage.downloads)
+    chunks, up, down = len(stage.chunks), stage.moved["up"], stage.moved["down"]
+    ups, downs = (sum(t.crossing.copies for t in each) for each in (stage.uploads, stage.downloads))
     small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < _POOLED_FROM)
-    copies = sum(each.crossing.copies for each in (*stage.uploads, *stage.downloads))
-
-    def staging(nbytes: int) -> float:
-        """Helpers share the host's memory with the link."""
-        alone = costs.copy_seconds(nbytes, max(nbytes // _HELPERS_SHARE, 1))
-        return max(alone, nbytes / costs.staged_rate)
-
-    one_way = (up / costs.up_rate, down / costs.down_rate)
-    link = max(*one_way, (up + down) / (2 * costs.link_rate))
-    host = staging(up) + costs.copy_seconds(small, 1)
-    launches = calls + copies * costs.copy_overhead + (chunks - 1) * costs.gpu_chunk_overhead
-    before = staging(first), first / costs.up_rate
+    is_errand = chunks == 1 and max(up, down) <= _ERRAND
+    staging = costs.copy_seconds(up, 1) if is_errand else costs.staging_seconds(up)
+    host = staging + costs.copy_seconds(small, 1)
+    rising, falling = up / costs.up_rate, down / costs.down_rate
+    # Handing chunks between threads also holds up the staging, so it is not hidden.
+    handing = costs.stage_overhead + (chunks - 1) * costs.gpu_chunk_overhead
+    issuing = calls + (ups + downs) * costs.copy_overhead
+    arriving = max(host, rising) + min(host, rising) / max(ups, 1)
+    serial = arriving + max(work, issuing) + falling
+    link = max(rising, falling, (up + down) / (2 * costs.link_rate))
+    ahead = _moved(each for each in stage.uploads if each.access.axis is None) / max(up, 1)
+    busiest = max(link, arriving, ahead * arriving + max(work, issuing, falling))
+    overlapped = busiest + (serial - busiest) / chunks if stage.depth > 1 else serial
     lanes: dict[Bound, float] = {
-        "link": link + before[1],
-        "host memory": host + before[0],
+        "link": link if stage.depth > 1 else rising + falling,
+        "host memory": host,
         "compute": work,
-        "launches": launches + costs.stage_overhead,
+        "launches": handing + issuing,
     }
-    serial = sum(one_way) + host + work + launches
-    busiest = serial if stage.depth == 1 else max(link, host, work, launches)
-    pieces = max(sum(each.crossing.copies for each in ahead), 1)
-    start = costs.stage_overhead + max(before) + min(before) / pieces
-    return start + busiest + (serial - busiest) / chunks, lanes
+    return handing + overlapped, lanes
 
 
 def _nbytes(operation: Operation) -> int:

@@ -47,8 +47,9 @@ def step_cost(step: Step, side: Side, costs: Costs) -> int:
 
 def crossing_cost(value: Value, costs: Costs) -> int:
     """Uploads and downloads overlap, so each adds half of what the two take together."""
-    rate = min(2 * costs.link_rate, 2 * costs.staged_rate, costs.up_rate)
-    return round(1e9 * (costs.copy_overhead + value.spec.nbytes / rate))
+    nbytes = value.spec.nbytes
+    link = nbytes / min(2 * costs.link_rate, costs.up_rate)
+    return round(1e9 * (costs.copy_overhead + max(link, costs.staging_seconds(nbytes) / 2)))
 
 
 def _placed(step: Step, side: Side, reason: str) -> Placed:

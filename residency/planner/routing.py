@@ -67,6 +67,7 @@ class _Router:
         self._results = {value.id: value for value in graph.results}
         self._staying = self._results if graph.delivery == "gpu" else {}
         self._borrowed = graph.borrowed
+        self._callers = graph.borrowed - self._on_host
         self._step_of = {op.id: step.name for step in graph.steps for op in step.operations}
         self._shared = shared_values(graph, groups)
         #: For each side and value, the last group that reads it there and the first step.
@@ -156,7 +157,7 @@ class _Router:
         return Stage(
             side=group.side,
             steps=tuple(dict.fromkeys(self._step_of[op.id] for op in group.operations)),
-            instructions=instructions(wired, outliving, self._shared, fuse=fuse),
+            instructions=instructions(wired, outliving, self._shared, self._callers, fuse=fuse),
             chunks=Chunking(),
             uploads=uploads,
             reads=tuple(access for access in needed.values() if access not in streamed),

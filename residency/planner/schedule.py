@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from residency.core.costs import Side
-from residency.core.crossings import Crossing, Crossings
+from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.spec import Spec, resized
 from residency.graph.nodes import Cut, Operation, Value, ValueId
 
@@ -53,7 +53,7 @@ class Wired(NamedTuple):
     outputs: tuple[Access, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Instruction:
     """One operation within a stage, or several that are fused into one."""
 
@@ -71,15 +71,21 @@ class Instruction:
     deferred: bool = False
     """Whether its result is never stored, since the reductions that read it compute it."""
 
+    @functools.cached_property
+    def ids(self) -> object:
+        """Those of its operations, its inputs and its outputs."""
+        values = (tuple(a.value.id for a in each) for each in (self.inputs, self.outputs))
+        return tuple(part.operation.id for part in self.parts), *values
+
     @property
     def parts(self) -> tuple[Wired, ...]:
         return self.members or (Wired(self.operation, self.cut, self.inputs, self.outputs),)
 
-    @property
+    @functools.cached_property
     def merges(self) -> bool:
         return self.cut is not None and self.cut.gather == "merge"
 
-    @property
+    @functools.cached_property
     def joins(self) -> bool:
         return self.cut is not None and self.cut.gather == "join"
 
@@ -148,6 +154,12 @@ class Stage:
         return [part.operation for i in self.instructions for part in i.parts]
 
     @functools.cached_property
+    def moved(self) -> dict[Direction, int]:
+        """The bytes that cross each way."""
+        up, down = (sum(t.crossing.nbytes for t in each) for each in (self.uploads, self.downloads))
+        return {"up": up, "down": down}
+
+    @functools.cached_property
     def is_opaque(self) -> bool:
         """Whether it runs anything but fused operations and reductions."""
         return not all(i.members or i.operation.traits.folds for i in self.instructions)
@@ -156,6 +168,10 @@ class Stage:
     def outliving(self) -> list[Access]:
         """What is kept or downloaded."""
         return list(dict.fromkeys([*self.keeps, *(down.access for down in self.downloads)]))
+
+    @functools.cached_property
+    def merges(self) -> bool:
+        return any(instruction.merges for instruction in self.instructions)
 
     @functools.cached_property
     def ragged(self) -> set[Access]:

@@ -96,6 +96,10 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
         if _sides(cut) not in (_sides(known.placement) for known in candidates):
             candidates.append(_fitted(graph, cut, request))
     chosen = best(graph, candidates, request)
+    # Data that is on the device, or wanted there, leaves it only for a clear gain.
+    is_close = on_gpu.seconds < 2 * (chosen.seconds + costs.stage_overhead)
+    if graph.touches_device and is_close and not too_large(graph, on_gpu, request):
+        return on_gpu
     if chosen is not on_cpu:
         return chosen
     if _sides(on_gpu.placement) == _sides(on_cpu.placement):

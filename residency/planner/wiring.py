@@ -24,8 +24,14 @@ def is_plain(wired: Sequence[Wired]) -> bool:
 
 
 def instructions(
-    wired: Sequence[Wired], outliving: Collection[Key], shared: Collection[ValueId], *, fuse: bool
+    wired: Sequence[Wired],
+    outliving: Collection[Key],
+    shared: Collection[ValueId],
+    callers: Collection[ValueId],
+    *,
+    fuse: bool,
 ) -> tuple[Instruction, ...]:
+    """No kernel sees one of `callers` itself: a sample cannot prove that it never writes."""
     seen = set(outliving)
     overlapping = not is_plain(wired)
     listed = []
@@ -39,7 +45,8 @@ def instructions(
         # Another chunk reads an uncut input too, and so it does a halo.
         reused = [cut is not None and (overlapping or a.axis is None) for a in inputs]
         at_risk = tuple(
-            op.traits.may_write and (again or a.value.id in shared)
+            (op.traits.may_write and (again or a.value.id in shared))
+            or (op.traits.is_kernel and a.value.id in callers)
             for a, again in zip(inputs, reused, strict=True)
         )
         freed = tuple(frees.values())

@@ -16,6 +16,8 @@ from residency.report.text import abridged, paragraph, sections, table
 
 _MOST_STAGES = 24
 _MOST_REMARKS = 8
+#: About what a warm call takes before its first stage.
+_CALL_SECONDS, _OPERATION_SECONDS = 60e-6, 15e-6
 
 
 class Title(NamedTuple):
@@ -65,7 +67,7 @@ class Plan:
     @property
     def seconds(self) -> float:
         """The predicted time of a warm call."""
-        return self._schedule.seconds
+        return self._schedule.seconds + self._tracing
 
     @property
     def bound(self) -> Bound:
@@ -78,8 +80,11 @@ class Plan:
     @property
     def most_gain(self) -> float:
         """The predicted speed-up if the kernels took no time."""
-        least = sum(stage.forecast.least for stage in self._schedule.stages)
-        return self.seconds / least if least else 1.0
+        return self.seconds / (self._tracing + sum(s.forecast.least for s in self._schedule.stages))
+
+    @property
+    def _tracing(self) -> float:
+        return _CALL_SECONDS + _OPERATION_SECONDS * sum(1 for _ in self._graph.operations)
 
     def __repr__(self) -> str:
         return sections(

@@ -12,6 +12,7 @@ from residency.core.trees import map_leaves
 from residency.graph.calls import Body
 from residency.graph.fusion.fused import Fused
 from residency.graph.fusion.runs import Traced, traced
+from residency.graph.inert import hold
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
 from residency.planner.schedule import Instruction, Key, Stage
@@ -40,7 +41,6 @@ class Computation:
     def __init__(self, stage: Stage, arrays: Arrays, store: Store) -> None:
         self._stage, self._arrays, self._store = stage, arrays, store
         self.results = Results(arrays, store)
-        self._merging = any(instruction.merges for instruction in stage.instructions)
         self._lock = threading.Lock()
         self._merged: dict[int, Any] = {}
         self._waiting: dict[int, dict[int, Any]] = {}
@@ -65,7 +65,7 @@ class Computation:
                 del result
             for access in instruction.frees:
                 live.pop(access.key, None)
-        if self._merging:
+        if self._stage.merges:
             self._merge(layout.index, partials)
 
     def finish(self) -> dict[Key, Any]:
@@ -151,6 +151,10 @@ class Computation:
 def _traced(instruction: Instruction, store: Store) -> Traced:
     operations = [member.operation for member in instruction.members]
     calls = [(store.bodies[op.id], op.inputs, op.outputs) for op in operations]
+    is_unchanged = all(hold(body.guards) for body, _, _ in calls)
+    known: Traced | None = store.notes.get(instruction.ids)
+    if known and is_unchanged:
+        return known
     found = traced(calls, instruction.operation.inputs, instruction.operation.outputs)
     if found is None:
         raise MismatchError(
@@ -158,6 +162,8 @@ def _traced(instruction: Instruction, store: Store) -> Traced:
             "longer the elementwise work that was planned.\nA kernel must do the same each time it "
             "is called. If it cannot, declare pure=False."
         )
+    if is_unchanged:
+        store.notes[instruction.ids] = found
     return found
 
 

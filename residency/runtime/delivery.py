@@ -1,6 +1,6 @@
 """Handing results to the caller, so that none shares storage with an input or with another."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,8 +35,8 @@ def on_the_device(
     stored: Mapping[ValueId, DeviceArray],
     inputs: Iterable[DeviceArray],
     device: Device,
+    copied: Callable[[DeviceArray], DeviceArray],
 ) -> Any:
-    """The results are complete when this returns, so any stream may read them."""
     taken = {device.storage(array) for array in inputs}
 
     def deliver(leaf: Any) -> Any:
@@ -45,14 +45,11 @@ def on_the_device(
         array = stored[leaf.id]
         storage = device.storage(array)
         if storage in taken or not getattr(array.flags, "writeable", True):
-            return array.copy(order="C")
+            return copied(array)
         taken.add(storage)
         return array
 
-    try:
-        return map_leaves(deliver, result)
-    finally:
-        device.compute.synchronize()
+    return map_leaves(deliver, result)
 
 
 def _plain(leaf: Any) -> Any:

@@ -28,6 +28,7 @@ from residency.graph.recording import Recording
 from residency.planner.schedule import Schedule, Stage
 from residency.runtime.conveyor import Conveyor
 from residency.runtime.delivery import on_the_device, on_the_host
+from residency.runtime.errand import Errand, is_errand
 from residency.runtime.host import run_on_host
 from residency.runtime.station import Station
 from residency.runtime.store import Store
@@ -58,8 +59,8 @@ class Execution:
         self._on_device: tuple[Station, Session] | None = None
         self._given: dict[ValueId, HostArray] = {}
         self._borrowed: dict[ValueId, DeviceArray] = {}
-        self._done: set[int] = set()
-        self._host_readers: Counter[ValueId] = Counter()
+        self._done: list[Stage] = []
+        self._host_readers: dict[ValueId, int] = {}
         self._lock = threading.Lock()
         self._host_seconds = 0.0
         self._limit: int | None = None
@@ -74,7 +75,8 @@ class Execution:
         try:
             self._store.gate.__exit__()
         finally:
-            _forget_locals(traceback)
+            if traceback is not None:
+                _forget_locals(traceback)
 
     @property
     def meter(self) -> Meter:
@@ -98,13 +100,13 @@ class Execution:
     def remaining(self, recording: Recording, graph: Graph) -> Graph:
         """Take on a recording, or its revision, and give the part of its graph still to run."""
         store = self._store
-        store.bodies = recording.bodies
+        store.bodies, store.notes = recording.bodies, recording.notes
         self._given, self._borrowed = recording.on_host, recording.on_device
         store.host.update(self._given)
         store.device.update(self._borrowed)
-        if not self._done:
+        if not (done := {op.id for stage in self._done for op in stage.operations}):
             return graph
-        graph = graph.remainder(self._done, store.host, store.device)
+        graph = graph.remainder(done, store.host, store.device)
         store.host = {value.id: store.host[value.id] for value in graph.on_host}
         store.device = {value.id: store.device[value.id] for value in graph.on_device}
         return graph
@@ -112,13 +114,14 @@ class Execution:
     def run(self, graph: Graph, schedule: Schedule, limit: int | None) -> Progress:
         self._limit = limit
         stages, progress = schedule.stages, Progress()
-        read = [value for stage in stages for value in stage.host_inputs]
-        self._host_readers = Counter(value.id for value in (*read, *graph.results))
+        self._host_readers = {}
         if len(stages) == 1:
             self._store.gate.call(self._run_stage, 0, stages[0], progress)
         elif stages:
+            read = [value for stage in stages for value in stage.host_inputs]
+            self._host_readers = Counter(value.id for value in (*read, *graph.results))
             self._run_as_tasks(stages, progress)
-        self._done.update(op.id for stage in progress.stages.values() for op in stage.operations)
+        self._done += progress.stages.values()
         return progress
 
     def result(self, recording: Recording, side: Side) -> Any:
@@ -127,8 +130,18 @@ class Execution:
             return on_the_host(recording.result, self._store.host, self._given.values())
         assert self._on_device is not None
         station, session = self._on_device
-        work = (recording.result, self._store.device, self._borrowed.values(), station.device)
-        return station.visit(self._store.gate, session, lambda: on_the_device(*work))
+        store, device = self._store, station.device
+
+        def copied(array: DeviceArray) -> DeviceArray:
+            with session.visiting():
+                try:
+                    return array.copy(order="C")
+                finally:
+                    device.compute.synchronize()
+
+        return on_the_device(
+            recording.result, store.device, self._borrowed.values(), device, copied
+        )
 
     def _run_as_tasks(self, stages: tuple[Stage, ...], progress: Progress) -> None:
         gate, token = self._store.gate, uuid.uuid4().hex
@@ -170,17 +183,11 @@ class Execution:
             return False
         with self._lock:
             progress.seconds[position] = time.perf_counter() - started
-            ragged = stage.ragged
-            made = (
-                d
-                for d in stage.downloads
-                if d.access.value.id[0] not in facts or d.access in ragged
-            )
-            progress.stages[position] = replace(stage, downloads=tuple(made)) if facts else stage
+            progress.stages[position] = _as_it_ran(stage, facts) if facts else stage
             progress.facts.update(facts)
             if stage.side == "cpu":
                 self._host_seconds += stage.forecast.seconds
-            for value in stage.host_inputs:
+            for value in stage.host_inputs if self._host_readers else ():
                 self._host_readers[value.id] -= 1
                 if not self._host_readers[value.id] and not facts:
                     del store.host[value.id]
@@ -195,7 +202,9 @@ class Execution:
         def attempt() -> dict[int, Fact] | None:
             before = set(store.device)
             try:
-                return Conveyor(stage, store, station).run()
+                return (Errand if is_errand(stage, station) else Conveyor)(
+                    stage, store, station
+                ).run()
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy"):  # It is the host that is full.
                     raise
@@ -210,7 +219,15 @@ class Execution:
         return station.issue(store.gate, session, attempt, work=stage)
 
 
-def _forget_locals(traceback: TracebackType | None) -> None:
+def _as_it_ran(stage: Stage, facts: dict[int, Fact]) -> Stage:
+    """A result that was guessed wrongly did not come down."""
+    made = (
+        d for d in stage.downloads if d.access.value.id[0] not in facts or d.access in stage.ragged
+    )
+    return replace(stage, downloads=tuple(made))
+
+
+def _forget_locals(traceback: TracebackType) -> None:
     """Empty the runtime's frames in a traceback, and leave the user's for debugging.
 
     They hold arrays, and futures that point back at the exception. That cycle would keep a failed

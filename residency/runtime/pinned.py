@@ -24,6 +24,8 @@ from residency.devices.protocol import Device
 _TOUCHED_AT_ONCE = 16 * MIB
 #: `y = p(x)` in a loop holds the last result while it makes the next.
 _PINNED_AT_ONCE = 2
+#: Once the caller keeps this many results, only those this many times larger are worth a block.
+_FEW = 16
 
 
 class Block:
@@ -57,9 +59,14 @@ def _unpin(device: Device, memory: HostArray, process: int) -> None:
 class _Lease:
     """The base of a result. It dies with the last view of it, unlike the array itself."""
 
-    def __init__(self, block: Block, nbytes: int) -> None:
-        self.__array_interface__ = block.memory[:nbytes].__array_interface__
-        self._block = block
+    def __init__(self, block: Block, spec: Spec, returned: deque[Block]) -> None:
+        self.__array_interface__ = np.ndarray(
+            spec.shape, spec.dtype, block.memory
+        ).__array_interface__
+        self._block, self._returned = block, returned
+
+    def __del__(self) -> None:
+        self._returned.append(self._block)
 
 
 class ResultPool:
@@ -79,13 +86,13 @@ class ResultPool:
 
     def empty(self, spec: Spec) -> HostArray:
         """An array to download into: from the pool if it is large and the cap allows."""
-        block = self._take(spec.nbytes) if spec.nbytes >= self._smallest else None
+        self._collect()
+        smallest = self._smallest * (1 if len(self._leased) < _FEW else _FEW)
+        block = self._take(nbytes) if (nbytes := spec.nbytes) >= smallest else None
         if block is None:
             return np.empty(spec.shape, spec.dtype)
         self._leased.add(block)
-        lease = _Lease(block, spec.nbytes)
-        weakref.finalize(lease, self._returned.append, block).atexit = False
-        return np.asarray(lease).view(spec.dtype).reshape(spec.shape)
+        return np.asarray(_Lease(block, spec, self._returned))
 
     def release(self) -> None:
         """Free every block that no result is using."""
@@ -102,7 +109,6 @@ class ResultPool:
         def fits(block: Block) -> bool:
             return nbytes <= block.nbytes <= 2 * nbytes + mmap.PAGESIZE
 
-        self._collect()
         if fitting := list(filter(fits, self._idle)):
             block = min(fitting, key=lambda block: (not block.pinned, block.nbytes))
             self._idle.remove(block)

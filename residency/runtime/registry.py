@@ -46,10 +46,10 @@ def machine_for(option: DeviceOption) -> Machine:
     name, registry = _name(option), _registries[-1]
     if station := registry.stations.get(name):
         return station.machine
-    found = registry.failures.get(name) or find_gpu(_index(name))
+    found = registry.failures.get(name.removesuffix(_SECOND)) or find_gpu(_index(name))
     if isinstance(found, Gpu):
         return _unopened(found, "")
-    return _unopened(None if option == "auto" else Gpu("a CUDA GPU", None), found)
+    return _unopened(None if _is_auto(option) else Gpu("a CUDA GPU", None), found)
 
 
 def open_station(option: DeviceOption) -> Station:
@@ -68,9 +68,9 @@ def try_station(option: DeviceOption) -> Station | None:
     try:
         return open_station(option)
     except DeviceError as error:
-        if option != "auto":
+        if not _is_auto(option):
             raise
-        _registries[-1].failures[_name(option)] = str(error)
+        _registries[-1].failures[_name("auto")] = str(error)
         _log.warning("Running on the CPU. %s", error)
         return None
 
@@ -86,7 +86,8 @@ def holder_of(option: DeviceOption, arrays: Sequence[Any]) -> DeviceOption:
     """The device to use beside these device arrays: with "auto", the one that holds them."""
     for array in arrays:
         name = f"cuda:{gpu_of(array)}" if is_cupy(array) else "simulated"
-        option = name if option == "auto" else option
+        if _is_auto(option):
+            option = name if option == "auto" else second_lane(name)
         fits = isinstance(option, Station) or option.removesuffix(_SECOND) == name
         if not (fits and open_station(option).device.owns(array)):
             raise InputError(
@@ -100,7 +101,7 @@ def second_lane(option: DeviceOption) -> DeviceOption:
     """The same GPU with other streams and threads, so that two runs on it can overlap."""
     if isinstance(option, Station) or option == "simulated":
         return option
-    return f"{_name(option)}{_SECOND}"
+    return f"{option}{_SECOND}"
 
 
 def release_memory() -> None:
@@ -115,8 +116,12 @@ def _unopened(gpu: Gpu | None, missing: str) -> Machine:
     return Machine(COSTS, gpu, tuning.piece_bytes, tuning.depth, missing)
 
 
+def _is_auto(option: DeviceOption) -> bool:
+    return option in ("auto", f"auto{_SECOND}")
+
+
 def _name(option: str) -> str:
-    return "cuda:0" if option == "auto" else option
+    return option.replace("auto", "cuda:0")
 
 
 def _index(name: str) -> int:

@@ -75,8 +75,6 @@ class Ring:
         self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), station.tuning.slots)
         self.turns = itertools.cycle(range(self.slots))
         self._station, self._direction = station, direction
-        self.nbytes = sum(transfer.crossing.nbytes for transfer in transfers)
-        self.is_aided = self.nbytes > station.tuning.unaided_bytes or len(stage.chunks) > 1
 
     def view(self, slot: int, like: HostArray) -> HostArray:
         """A slot as an array of this shape and dtype, in native byte order."""
@@ -104,6 +102,9 @@ class Uploader:
         """`source` gives each piece with the index of the first chunk that needs it."""
         self._station, self._gate, self._source = station, gate, source
         self._ring = Ring(station, "up", stage)
+        tuning = station.tuning
+        share = max(stage.moved["up"] // tuning.helpers, tuning.smallest_job)
+        self._job_bytes = min(share, tuning.job_bytes)
         self._queue: deque[_Queued] = deque()
         self._sent: dict[int, Event] = {}
 
@@ -138,12 +139,7 @@ class Uploader:
 
     def _start_filling(self, queued: _Queued) -> None:
         station, sent, slot = self._station, self._sent.get(queued.slot), queued.source
-        if not self._ring.is_aided:
-            self._fill(sent, slot, queued.piece.host)
-            return
-        tuning = station.tuning
-        share = max(self._ring.nbytes // tuning.helpers, tuning.unaided_bytes)
-        for part in pieces(Spec.of(slot), min(max(share, _CACHE_LINE), tuning.job_bytes)):
+        for part in pieces(Spec.of(slot), self._job_bytes):
             work = (sent, slot[part], queued.piece.host[part])
             queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
 
@@ -176,9 +172,6 @@ class Downloader:
             self._drains[slot].join()
         target = self._ring.view(slot, like=piece.host)
         device.download(target, piece.device, piece.tally)
-        if not self._ring.is_aided:
-            self._drain(device.downloads, piece.host, target)
-            return
         work = (device.downloads.record(), piece.host, target)
         self._drains[slot] = Job(station.drainers, device, self._drain, *work)
 

@@ -13,7 +13,7 @@ from residency.core.costs import Costs, Machine
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
-from residency.core.units import MIB, format_bytes
+from residency.core.units import KIB, MIB, format_bytes
 from residency.devices.protocol import Device, Meter, Session
 from residency.runtime.pinned import Block, ResultPool, host_memory
 from residency.runtime.threads import CORES, Gate, interruptible
@@ -39,9 +39,10 @@ class Tuning:
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
     job_bytes: int = 11 * MIB
     """The most that one helper stages at a time. Several share a piece, to get it ready sooner."""
-    unaided_bytes: int = 2 * MIB
-    """A stage that moves no more in one direction stages it without helpers, which wake slowly."""
-    smallest_pooled: int = 4 * MIB
+    smallest_job: int = 2 * MIB
+    errand_bytes: int = 4 * MIB
+    """A stage on whole arrays that moves no more each way skips the conveyor."""
+    smallest_pooled: int = 256 * KIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from residency.core.spec import HostArray
 from residency.devices.protocol import DeviceArray, Meter
@@ -17,6 +18,8 @@ class Store:
     """The whole arrays that live between stages, on each side, and what stages need to run."""
 
     bodies: Mapping[int, Body] = field(default_factory=dict)
+    notes: dict[object, Any] = field(default_factory=dict)
+    """They last as long as the same bodies recur."""
     host: dict[ValueId, HostArray] = field(default_factory=dict)
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
     gate: Gate = field(default_factory=Gate)

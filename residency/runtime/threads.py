@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import signal
@@ -14,7 +13,7 @@ from typing import Any, Self, TypeVar
 from dask.system import CPU_COUNT
 
 from residency.devices.protocol import Device, Event
-from residency.graph.context import IN_KERNEL, context_with
+from residency.graph.context import IN_KERNEL, context_with, stopping
 
 T = TypeVar("T")
 
@@ -37,12 +36,14 @@ class Gate:
 
     def __init__(self) -> None:
         self._context = context_with(IN_KERNEL)
-        self._changed = threading.Condition()
+        self._stop = stopping.get()
+        self._changed: threading.Condition | None = None
+        """Made by `shield`, before any work goes to another thread."""
         self._inside = 0
         self._closed = False
         self._handler: Any = None
         self._interrupts: list[BaseException] = []
-        self._held = contextlib.ExitStack()
+        self._held = list[Callable[[], object]]()
 
     def __enter__(self) -> Self:
         return self
@@ -50,9 +51,12 @@ class Gate:
     def __exit__(self, *failure: object) -> None:
         self.cancel()
         try:
-            with self._held, self._changed:
-                self._changed.wait_for(lambda: not self._inside)
+            if self._changed is not None:
+                with self._changed:
+                    self._changed.wait_for(lambda: not self._inside)
         finally:
+            while self._held:
+                self._held.pop()()
             if self._handler is not None:
                 signal.signal(signal.SIGINT, self._handler)
         if self._interrupts:
@@ -64,6 +68,7 @@ class Gate:
         Raised at once, it could land between taking a lock and arranging to release it, here or
         inside a thread pool, and every later run would hang.
         """
+        self._changed = self._changed or threading.Condition()
         if self._handler is None and threading.current_thread() is threading.main_thread():
             handler = signal.getsignal(signal.SIGINT)
             if callable(handler):
@@ -75,11 +80,11 @@ class Gate:
         self.shield()
         while not lock.acquire(timeout=_SIGNAL_POLL_SECONDS):
             self.check()
-        self._held.callback(lock.release)
+        self._held.append(lock.release)
 
     def on_exit(self, function: Callable[[], object]) -> None:
         """Call `function` once the run's work has stopped."""
-        self._held.callback(function)
+        self._held.append(function)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` with the context of the run's caller, such as its `np.errstate`."""
@@ -87,6 +92,7 @@ class Gate:
 
     def admit(self, function: Callable[..., T], *args: Any) -> T:
         """Like `call`, for other threads: the block does not end until it has returned."""
+        assert self._changed is not None
         with self._changed:
             self.check()
             self._inside += 1
@@ -101,7 +107,7 @@ class Gate:
         self._closed = True
 
     def check(self) -> None:
-        if self._closed:
+        if self._closed or (self._stop is not None and self._stop.is_set()):
             raise CancelledError
 
     def _on_interrupt(self, number: int, frame: object) -> None:

@@ -5,7 +5,7 @@ may overflow, and {f} the suffix of C's function for them. Half precision is com
 rounded after each operation, as in NumPy.
 """
 
-from residency.graph.fusion.formulas import Kind
+from residency.graph.fusion.formulas import Kind, Node
 
 TYPES: dict[Kind, str] = {
     "b1": "bool",
@@ -68,9 +68,15 @@ template <class R> struct alignas(2 * sizeof(R)) Complex {{
 {"".join(f"typedef {name} {kind};" for kind, name in TYPES.items() if kind != "f2")}
 template <class R> INLINE R norm2(R x) {{ return x * x; }}
 template <class R> INLINE R norm2(Complex<R> x) {{ return x.re * x.re + x.im * x.im; }}
-template <class R> INLINE Complex<R> turned(R length, R angle) {{
-    return angle == 0 ? Complex<R>(length, angle)
-                      : Complex<R>(length * cos(angle), length * sin(angle));
+template <class R> INLINE Complex<R> complex_exp(R re, R im) {{
+    // In two halves, a length that overflows may still give a part that does not.
+    const R length = exp(re > 80 ? re / 2 : re), rest = re > 80 ? length : 1;
+    if (im == 0) return Complex<R>(length * rest, im);
+    if (re < 0 && isinf(re)) return Complex<R>(0, 0);
+    return Complex<R>(length * cos(im) * rest, length * sin(im) * rest);
+}}
+template <class R> INLINE R scalar_power(R a, R b) {{
+    return b == 2 ? a * a : b == R(0.5) ? sqrt(a) : b == -1 ? 1 / a : b == 1 ? a : pow(a, b);
 }}
 template <class T> INLINE bool wraps(T rest, T b) {{ return rest != 0 && (rest < 0) != (b < 0); }}
 template <class T> INLINE T whole_rest(T a, T b) {{
@@ -177,7 +183,7 @@ _GROUPS: dict[str, dict[str, str]] = {
         "negative": "{T}(-{0}.re, -{0}.im)",
         "conjugate": "{T}({0}.re, -{0}.im)",
         "absolute": "hypot{f}({0}.re, {0}.im)",
-        "exp": "turned(exp{f}({0}.re), {0}.im)",
+        "exp": "complex_exp({0}.re, {0}.im)",
         "isinf": "isinf({0}.re) || isinf({0}.im)",
         "isfinite": "isfinite({0}.re) && isfinite({0}.im)",
     },
@@ -196,10 +202,12 @@ def computed_as(kind: Kind) -> Kind:
     return "f4" if kind == "f2" else kind
 
 
-def expression(operation: str, operands: list[str], given: Kind, kind: Kind) -> str:
-    """A value of `kind`, from operands of which the last is of the kind `given`."""
-    text = operands[0]
-    if operation != "cast":
+def expression(operation: str, operands: list[str], last: Node, kind: Kind) -> str:
+    """A value of `kind`, from operands of which `last` is the last."""
+    text, given = operands[0], last.kind
+    if (operation, last.operation, given[0]) == ("power", "scalar", "f"):
+        text = f"scalar_power({operands[0]}, {operands[1]})"  # NumPy has the same exact routes.
+    elif operation != "cast":
         text = TEMPLATES[operation, given[0]].format(
             *operands,
             T=computed_as(given),

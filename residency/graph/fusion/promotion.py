@@ -5,9 +5,6 @@ from typing import Any
 
 import numpy as np
 
-#: The exponents for which NumPy's `**` takes an exact and faster route.
-POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
-
 Dtypes = tuple[np.dtype[Any], ...]
 
 
@@ -29,8 +26,13 @@ def _loop(ufunc: np.ufunc, dtype: np.dtype[Any] | None, *types: Any) -> Dtypes:
     return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature)
 
 
-def within(bound: Any, dtype: np.dtype[Any]) -> Any:
-    """A bound of `clip`, which ignores a Python integer that lies beyond the dtype's range."""
-    if type(bound) is not int or dtype.kind not in "iu":
+def bound_of(bound: Any, given: np.dtype[Any], result: np.dtype[Any], *, is_upper: bool) -> Any:
+    """A bound of `clip`, which ignores a Python integer at or beyond the end of the given dtype."""
+    if type(bound) is not int or given.kind not in "iu":
         return bound
-    return min(max(bound, np.iinfo(dtype).min), np.iinfo(dtype).max)
+    if bound < np.iinfo(given).max if is_upper else bound > np.iinfo(given).min:
+        return bound
+    ends = (
+        (np.iinfo(result).min, np.iinfo(result).max) if result.kind in "iu" else (-np.inf, np.inf)
+    )
+    return ends[is_upper]

@@ -35,10 +35,7 @@ def traced(
     inputs: Sequence[Value],
     outputs: Sequence[Value],
 ) -> Traced | None:
-    """The formula of calls, each with its inputs and outputs. None unless all are elementwise.
-
-    The bodies are called anew each time, so the scalars are those that they would use now.
-    """
+    """The formula of calls, each with its inputs and outputs. None unless all are elementwise."""
     tape = Tape()
     terms = {value.id: tape.input(at, value.spec) for at, value in enumerate(inputs)}
     try:
@@ -53,7 +50,7 @@ def traced(
         formula = tape.formula([terms[value.id] for value in outputs])
     except Exception:  # If the fault is real, the body raises it again when it runs as it is.
         return None
-    if tape.refused or any(value.spec.shape != tape.shape for value in outputs):
+    if any(value.spec.shape != tape.shape for value in outputs):
         return None
     return Traced(formula, tape.scalars, tape.arrays)
 

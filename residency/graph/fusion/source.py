@@ -75,17 +75,17 @@ def parameters_of(formula: Formula, broadcast: Broadcast) -> list[str]:
 def statements(formula: Formula, broadcast: Broadcast, *, wide: bool = False) -> str:
     """Code that computes each node's value, `v0` and so on, for the result's element `i`."""
     index = "u8" if broadcast.long else "u4"
-    lines = [f"{index} c0 = i;"]
+    lines = [f"{index} p0 = i;"]
     for axis in range(len(broadcast.covers[0]) - 1, 0, -1):
-        lines.append(f"const {index} c{axis} = c0 % {index}(n{axis}); c0 /= {index}(n{axis});")
+        lines.append(f"const {index} p{axis} = p0 % {index}(n{axis}); p0 /= {index}(n{axis});")
     for number, (operation, operands, kind) in enumerate(formula.nodes):
         if operation == "array":
             value = _element(operands[0], broadcast.covers[operands[0]], wide)
         elif operation == "scalar":
             value = f"s{operands[0]}"
         else:
-            given = formula.nodes[operands[-1]].kind
-            value = expression(operation, [f"v{operand}" for operand in operands], given, kind)
+            last = formula.nodes[operands[-1]]
+            value = expression(operation, [f"v{operand}" for operand in operands], last, kind)
         lines.append(f"const {computed_as(kind)} v{number} = {value};")
     return "\n".join(lines)
 
@@ -120,5 +120,5 @@ def _element(array: int, covers: tuple[bool, ...], wide: bool) -> str:
         return f"wx{array}.at[k]" if wide else f"x{array}[i]"
     offset = ""
     for axis in itertools.compress(itertools.count(), covers):
-        offset = f"({offset}) * n{axis} + c{axis}" if offset else f"c{axis}"
+        offset = f"({offset}) * n{axis} + p{axis}" if offset else f"p{axis}"
     return f"x{array}[{offset or 0}]"

@@ -17,7 +17,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from residency.core.spec import Spec
 from residency.graph.fusion.expressions import TEMPLATES, TYPES
 from residency.graph.fusion.formulas import Formula, Kind, Node, kind_of
-from residency.graph.fusion.promotion import POWERS, loop_of, promotion_type, within
+from residency.graph.fusion.promotion import bound_of, loop_of, promotion_type
 
 Shape = tuple[int, ...]
 _SCALARS = (bool, int, float, complex, np.number, np.bool_)
@@ -37,8 +37,6 @@ class Tape:
         self.arrays: list[int] = []
         """The caller's number for each array that is used."""
         self.shape: Shape = ()
-        self.refused = False
-        """Stays set even if the traced code catches the error."""
 
     def input(self, number: int, spec: Spec) -> Term:
         return Term(self, ~number, spec.dtype, spec.shape, owned=False)
@@ -48,7 +46,6 @@ class Tape:
         return Formula(tuple(self.nodes), numbers)
 
     def refuse(self) -> NoReturn:
-        self.refused = True
         raise NotElementwiseError
 
     def node(self, operand: Any, dtype: np.dtype[Any]) -> int:
@@ -133,7 +130,8 @@ class Term(NDArrayOperatorsMixin):
         dtype = _common(self, *(bound for _, bound in limits))
         term = self.astype(dtype)
         for name, bound in limits:
-            term = tape.apply(name, (term, within(bound, dtype)), (dtype,) * 3)
+            limit = bound_of(bound, self.dtype, dtype, is_upper=name == "minimum")
+            term = tape.apply(name, (limit, term), (dtype,) * 3)  # A tie gives the second.
         return term
 
     def conj(self) -> Any:
@@ -152,10 +150,8 @@ class Term(NDArrayOperatorsMixin):
     def __pow__(self, exponent: Any) -> Any:
         if self.dtype == _BOOL:  # Its result's dtype differs between NumPy's releases.
             self._tape.refuse()
-        if self.dtype.kind in "fc" and type(exponent) in (int, float):
-            shortcut = POWERS.get((type(exponent), exponent))
-            if shortcut is not None:
-                return self._tape.ufunc(shortcut, [self])
+        if self.dtype.kind == "c" and type(exponent) is int and exponent == 2:
+            return self._tape.ufunc(np.square, [self])
         return self._tape.ufunc(np.power, [self, exponent])
 
     def __ipow__(self, exponent: Any) -> Any:

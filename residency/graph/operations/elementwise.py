@@ -18,7 +18,7 @@ import numpy as np
 from residency.core.errors import PlanError
 from residency.core.spec import Spec
 from residency.graph.calls import Arguments, Body, Description
-from residency.graph.fusion.promotion import POWERS, loop_of, promotion_type
+from residency.graph.fusion.promotion import loop_of, promotion_type
 from residency.graph.fusion.runs import count_terms
 from residency.graph.nodes import Scratch, Value
 from residency.graph.operations.builtin import Builtin, described
@@ -27,6 +27,8 @@ from residency.graph.samples import Samples, as_tuple
 from residency.graph.splits import ELEMENTWISE, placed_cuts
 
 _NOT_IN_CUPY = (np.spacing, np.isnat)
+#: The exponents for which NumPy's `**` takes an exact and faster route.
+_POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class Elementwise(Builtin):
         if ufunc is None:
             return operands[0].astype(outputs[0].dtype)
         if self.function is operator.pow and isinstance(operands[1], int | float):
-            shortcut = POWERS.get((type(operands[1]), operands[1]))
+            shortcut = _POWERS.get((type(operands[1]), operands[1]))
             if shortcut is not None and operands[0].dtype.kind in "fc":
                 ufunc, operands = shortcut, operands[:1]
         loop = loop_of(ufunc, tuple(map(promotion_type, operands)), self.dtype)

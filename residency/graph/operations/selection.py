@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.spec import Spec
-from residency.graph.fusion.promotion import within
+from residency.graph.fusion.promotion import bound_of
 from residency.graph.operations.elementwise import Elementwise
 
 
@@ -29,7 +29,9 @@ def _where(outputs: Sequence[Spec], condition: Any, a: Any, b: Any) -> Any:
 
 def _clip(limits: Sequence[np.ufunc], outputs: Sequence[Spec], x: Any, *bounds: Any) -> Any:
     dtype = outputs[0].dtype
-    x, *cast = (_as(within(operand, dtype), dtype) for operand in (x, *bounds))
+    pairs, given = zip(limits, bounds, strict=True), getattr(x, "dtype", dtype)
+    bounds = tuple(bound_of(b, given, dtype, is_upper=limit is np.minimum) for limit, b in pairs)
+    x, *cast = (_as(operand, dtype) for operand in (x, *bounds))
     if [isinstance(bound, np.generic) for bound in cast] == [True, True] and cast[0] <= cast[1]:
         return x.clip(*cast)
     for limit, bound in zip(limits, cast, strict=True):

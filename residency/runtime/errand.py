@@ -1,0 +1,115 @@
+"""A stage on the GPU that is too small for the conveyor: whole arrays, and no helper threads.
+
+Waking a thread takes about as long as copying a megabyte, and there is nothing to overlap.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from residency.core.crossings import Direction
+from residency.core.spec import HostArray
+from residency.core.units import rounded_up
+from residency.devices.protocol import DeviceArray, Tally
+from residency.graph.precedents import Fact
+from residency.planner.schedule import Key, Stage, Transfer
+from residency.planner.windows import Layout
+from residency.runtime.compute import Computation
+from residency.runtime.sides import DeviceArrays
+from residency.runtime.station import Station
+from residency.runtime.store import Store
+
+_ALIGNMENT = 64
+
+
+def is_errand(stage: Stage, station: Station) -> bool:
+    most = min(station.tuning.errand_bytes, station.tuning.piece_bytes)
+    return len(stage.chunks) == 1 and max(stage.moved.values()) <= most
+
+
+class Errand:
+    def __init__(self, stage: Stage, store: Store, station: Station) -> None:
+        self._stage, self._store, self._station = stage, store, station
+        self._device = station.device
+        self._tallies: list[Tally] = []
+        self._used = {"up": 0, "down": 0}
+
+    def run(self) -> dict[int, Fact]:
+        """Run the stage. However it ends, nothing is in flight afterwards."""
+        stage, store, device = self._stage, self._store, self._device
+        computation = Computation(stage, DeviceArrays(device), store)
+        live: dict[Key, DeviceArray] = {}
+        try:
+            if stage.uploads:
+                self._upload()
+            for access in stage.reads:
+                live[access.key] = device.contiguous(store.device[access.value.id])
+            computation.chunk(Layout(stage, 0), live)
+            landing = self._download(live) if stage.downloads else []
+            store.device.update({a.value.id: live[a.key] for a in stage.keeps if a.key in live})
+        except MemoryError:
+            store.meter.interrupt(self._tallies)
+            raise
+        finally:
+            device.uploads.synchronize()
+            device.compute.synchronize()
+            device.downloads.synchronize()
+            live.clear()
+        for transfer, result, slot in landing:
+            if slot is not result:
+                device.copy_on_host(result, slot)
+            store.host[transfer.access.value.id] = result
+        for value in stage.drops:
+            del store.device[value.id]
+        return computation.results.facts
+
+    def _upload(self) -> None:
+        store, device = self._store, self._device
+        values = [transfer.access.value for transfer in self._stage.uploads]
+        store.device.update({value.id: device.empty(value.spec) for value in values})
+        # The allocator may hand out a block that the compute stream is still using.
+        device.uploads.wait(device.compute.record())
+        for transfer, value in zip(self._stage.uploads, values, strict=True):
+            if (host := store.host[value.id]).size:
+                if (slot := self._slot("up", host)) is not host:
+                    device.copy_on_host(slot, host)
+                device.upload(store.device[value.id], slot, self._tally(transfer))
+        device.compute.wait(device.uploads.record())
+
+    def _download(
+        self, live: dict[Key, DeviceArray]
+    ) -> list[tuple[Transfer, HostArray, HostArray]]:
+        """Start each download, and give its result with the array in which it lands."""
+        device, landing = self._device, []
+        device.downloads.wait(device.compute.record())
+        for transfer in self._stage.downloads:
+            if (source := live.get(transfer.access.key)) is not None:
+                result = slot = self._station.results.empty(transfer.access.value.spec)
+                if result.size:
+                    slot = self._slot("down", result)
+                    device.download(slot, source, self._tally(transfer))
+                landing.append((transfer, result, slot))
+        return landing
+
+    def _slot(self, direction: Direction, host: HostArray) -> HostArray:
+        """Pinned memory for an array: itself if it is pinned, and large enough to ask."""
+        stage, station = self._stage, self._station
+        is_large = host.nbytes >= station.tuning.smallest_pooled
+        if (
+            is_large
+            and host.flags.c_contiguous
+            and host.dtype.isnative
+            and self._device.is_pinned(host)
+        ):
+            return host
+        padding = _ALIGNMENT * (len(stage.uploads) + len(stage.downloads))
+        memory = station.staging(direction, stage.moved[direction] + padding)
+        start = self._used[direction]
+        self._used[direction] += rounded_up(host.nbytes, _ALIGNMENT)
+        return np.ndarray(host.shape, host.dtype.newbyteorder("="), memory, start)
+
+    def _tally(self, transfer: Transfer) -> Tally:
+        crossing = transfer.crossing
+        tally = self._store.meter.tally(crossing.value, crossing.reason, crossing.direction)
+        self._tallies.append(tally)
+        return tally
