@@ -1,6 +1,7 @@
 """A call that takes over an earlier trace is never stale, and keeps no array alive."""
 
 import gc
+import types
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ import threadpoolctl
 
 import residency as rs
 from residency.graph.declaration import Declaration
+from residency.pipelines import call
 from residency.runtime import host
 from tests.helpers import add_one, assert_same, double, numbers
 
@@ -20,6 +22,80 @@ def test_a_repeated_call_is_not_described_again(monkeypatch):
     pipeline(x)
     monkeypatch.setattr(Declaration, "describe", None)
     assert_same(pipeline(x + 1), 2 * x + 5)
+
+
+def test_a_function_without_effects_is_skipped_and_one_with_them_never(monkeypatch):
+    calls = []
+
+    def counted(x):
+        calls.append(1)
+        return add_one(x)
+
+    def growing(x):
+        steps = calls
+        steps += [1]
+        return add_one(x)
+
+    inert, x = rs.pipeline(lambda x, by: double(x).sum() * by), numbers(4)
+    effects = [rs.pipeline(counted), rs.pipeline(growing)]
+    for _ in range(5):
+        [inert(x, by=3), *(each(x) for each in effects)]
+    assert len(calls) == 10
+    monkeypatch.setattr(call, "trace", None)
+    assert_same(inert(x + 1, by=3), (2 * x + 2).sum() * 3)
+
+
+def test_what_changes_behind_a_skipped_function_is_seen(chunked, monkeypatch):
+    gain, offset, extra, flags = 1, 0, [], np.zeros(1)
+    settings = types.SimpleNamespace(power=1)
+    fused = rs.kernel(lambda x: x + offset + WIDTH, split=True)
+    opaque = first = rs.kernel(lambda x: np.roll(x, 0) - offset * 3, split=True)
+
+    def work(x, by):
+        return opaque(fused(x)) ** settings.power * gain + len(extra) + by * WIDTH
+
+    def flagged(x, by):
+        return x + by if flags[0] else x - by
+
+    pipelines = {fn: rs.pipeline(fn, **chunked) for fn in (work, flagged)}
+
+    def check(x=None, by=1):
+        for turn in range(4):
+            given = numbers(6, dtype="i4") + turn if x is None else x
+            for fn, pipeline in pipelines.items():
+                assert_same(pipeline(given, by), fn(given, by))
+
+    check()
+    check(by=1.0)
+    check(numbers(6, dtype="f8"))
+    check(numbers(2, 3, dtype="i4"))
+    gain = 1.0
+    check()
+    offset = 2
+    check()
+    extra.append(0)
+    check()
+    flags[0] = settings.power = 2
+    check()
+    monkeypatch.setitem(globals(), "WIDTH", 5)
+    check()
+    opaque = double
+    check()
+    opaque = first
+    check()
+    first.gpu(lambda x: x * 0)
+    is_all_zero = (pipelines[work](numbers(6, dtype="i4"), 0) == len(extra)).all()
+    assert is_all_zero == (chunked["strategy"] != "cpu")
+
+
+def test_a_skipped_function_keeps_no_argument_alive(device):
+    pipeline = rs.pipeline(add_one, device=device)
+    for _ in range(4):
+        pipeline(x := numbers(4))
+        alive = weakref.ref(x)
+        del x
+        gc.collect()
+        assert alive() is None
 
 
 def test_whatever_changes_between_calls_is_seen(chunked):

@@ -105,13 +105,15 @@ class CudaDevice:
     def guarded(self, array: DeviceArray, *, at_risk: bool) -> DeviceArray:
         return array.copy() if at_risk else array  # CuPy has no read-only arrays.
 
-    def upload(self, target: DeviceArray, source: HostArray, tally: Tally) -> None:
-        kind, stream = self._runtime.memcpyHostToDevice, self.uploads.native.ptr
+    def upload(self, target: DeviceArray, source: HostArray, tally: Tally, on: Any = None) -> None:
+        kind, stream = self._runtime.memcpyHostToDevice, (on or self.uploads).native.ptr
         self._runtime.memcpyAsync(target.data.ptr, source.ctypes.data, source.nbytes, kind, stream)
         tally.count("up", source.nbytes)
 
-    def download(self, target: HostArray, source: DeviceArray, tally: Tally) -> None:
-        kind, stream = self._runtime.memcpyDeviceToHost, self.downloads.native.ptr
+    def download(
+        self, target: HostArray, source: DeviceArray, tally: Tally, on: Any = None
+    ) -> None:
+        kind, stream = self._runtime.memcpyDeviceToHost, (on or self.downloads).native.ptr
         self._runtime.memcpyAsync(target.ctypes.data, source.data.ptr, target.nbytes, kind, stream)
         tally.count("down", target.nbytes)
 

@@ -157,11 +157,13 @@ class Device(Protocol):
     def guarded(self, array: DeviceArray, *, at_risk: bool) -> DeviceArray:
         """`array` as a kernel's input. If `at_risk`, no write to it may reach the original."""
 
-    def upload(self, target: DeviceArray, source: HostArray, tally: Tally) -> None:
-        """Start a copy from pinned memory on the upload stream. Both arrays are contiguous."""
+    def upload(self, target: DeviceArray, source: HostArray, tally: Tally, on: Any = None) -> None:
+        """Start a contiguous copy from pinned memory, `on` a stream or else the upload stream."""
 
-    def download(self, target: HostArray, source: DeviceArray, tally: Tally) -> None:
-        """Start a copy to pinned memory on the download stream. Both arrays are contiguous."""
+    def download(
+        self, target: HostArray, source: DeviceArray, tally: Tally, on: Any = None
+    ) -> None:
+        """Start a contiguous copy to pinned memory, `on` a stream or else the download stream."""
 
     def copy_on_host(self, target: HostArray, source: HostArray) -> None:
         """Copy into or out of pinned memory on this thread."""

@@ -47,6 +47,7 @@ class Declaration:
         self.takes_samples = not self.options.has("returns")
         """Whether it may be called on synthetic data."""
         self.memory: Memory = {}
+        self._held_from: Declaration | None = None
         varies = any(map(self.options.varies, ("halo", "stride", "periodic", "returns")))
         self.is_steady = not varies and active.get() is None
         parameters = self.options.signature.parameters.values()
@@ -72,13 +73,17 @@ class Declaration:
         if fn is self.fn and gpu_fn is self.gpu_fn:
             return self
         held = copy.copy(self)
-        held.fn, held.gpu_fn = fn, gpu_fn
+        held.fn, held.gpu_fn, held._held_from = fn, gpu_fn, self
         return held
 
     def repeats(self, earlier: Callee, body: Body) -> bool:
         same = isinstance(earlier, Declaration) and earlier.options is self.options
         same = same and are_alike(self.fn, body.cpu) and are_alike(self.gpu_fn, body.gpu)
         return same and hold(body.guards)
+
+    def still_gives(self, body: Body) -> bool:
+        """Whether calling the kernel now would record this body again."""
+        return (self._held_from or self).as_of_now().repeats(self, body)
 
     def with_array_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """`kwargs`, and any omitted default that is an array, since it must cross like the rest."""

@@ -1,7 +1,7 @@
 """What an earlier trace leaves for the next, so that a repeated call is not worked out again.
 
-The pipeline's function still runs every time. Each call that it makes is compared with the one in
-the same place last time: the callee, its closure, and every argument. Only if all are the same is
+Each call that the pipeline's function makes is compared with the one in the same place last
+time: the callee, its closure, and every argument. Only if all are the same is
 the earlier operation taken over. Bodies read their globals when they run, so only a fused one,
 which may not run at all, has those compared too.
 """

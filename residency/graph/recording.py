@@ -8,7 +8,6 @@ its id.
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -139,26 +138,28 @@ class Recording:
                 )
 
     def graph(self, delivery: Side = "cpu") -> Graph:
-        results = tuple(distinct(values_in(self.result)))
-        graph = self._graph or (self._precedent.graph if self._precedent else None)
-        if graph is None or not (self._graph or self._ends_alike(results)):
-            graph = build_graph(list(self.operations.values()), results)
-        borrowed, self._graph = frozenset(self.on_device), graph
-        if not (borrowed or graph.borrowed) and graph.delivery == delivery:
+        graph, borrowed = self._graph or self._first_graph(), frozenset(self.on_device)
+        self._graph = graph
+        if borrowed == graph.borrowed and graph.delivery == delivery and not self._has_copies:
             return graph
         read = sorted({*graph.on_host, *graph.on_device}, key=lambda value: value.id)
         on_host = tuple(v for v in read if v.id in self.on_host or v.id not in borrowed)
         on_device = tuple(value for value in read if value.id in borrowed)
         sides = (on_host, on_device, borrowed, delivery)
         same = sides == (graph.on_host, graph.on_device, graph.borrowed, graph.delivery)
-        self._graph = graph if same else Graph(graph.steps, results, *sides)
+        self._graph = graph if same else Graph(graph.steps, graph.results, *sides)
         return self._graph
 
-    def _ends_alike(self, results: tuple[Value, ...]) -> bool:
-        precedent = self._precedent
-        return len(self._calls) == self._expected and bool(
-            precedent and results == precedent.graph.results
-        )
+    def _first_graph(self) -> Graph:
+        results, precedent = tuple(distinct(values_in(self.result))), self._precedent
+        if precedent and len(self._calls) == self._expected and results == precedent.graph.results:
+            return precedent.graph
+        return build_graph(list(self.operations.values()), results)
+
+    @property
+    def _has_copies(self) -> bool:
+        """Whether an input is on both sides."""
+        return not self.on_host.keys().isdisjoint(self.on_device)
 
     @property
     def is_repeat(self) -> bool:
@@ -187,11 +188,17 @@ class Recording:
     def is_pure(self) -> bool:
         return all(operation.traits.pure for operation in self.operations.values())
 
-    def with_arguments(self, arrays: Sequence[HostArray]) -> Recording:
-        """The same calls, on other host arrays of the same specs as its first inputs."""
-        new = copy.copy(self)
-        new.on_host = self.on_host | {(-1, at): array for at, array in enumerate(arrays)}
-        new.on_device = dict(self.on_device)
+    def with_arguments(self, arrays: Sequence[Any], samples: Samples | None = None) -> Recording:
+        """The same calls, on other arrays of the same specs and sides as its first inputs."""
+        new = Recording.__new__(Recording)
+        vars(new).update(vars(self))
+        # A revision may add constants.
+        new.inputs, new._constants = self.inputs.copy(), self._constants.copy()
+        new.on_host, new.on_device = self.on_host.copy(), self.on_device.copy()
+        for at, array in enumerate(arrays):
+            (new.on_host if isinstance(array, np.ndarray) else new.on_device)[-1, at] = array
+        if samples is not None:
+            new.samples, samples.used_memory = samples, self.samples.used_memory
         return new
 
     def callee(self, number: int) -> Callee:

@@ -10,16 +10,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from residency.core.namespaces import is_on_device
 from residency.core.units import MIB
 from residency.graph.calls import values_in
 from residency.graph.inert import guards_of
 from residency.graph.inputs import is_plain_array
-from residency.graph.kernel import Kernel
-from residency.graph.operations.functions import FUNCTIONS
 from residency.graph.recording import Recording
+from residency.graph.replays import is_traced
 from residency.graph.stacking import is_same_work
 from residency.pipelines.call import Call
 from residency.pipelines.items import Item, is_among
@@ -80,7 +77,7 @@ class Window:
         batch.recording, batch.growth = recording, _growth(recording, len(item.arrays))
         self._nbytes += sum(value.spec.nbytes for value in recording.inputs[recording.arguments :])
         given = [call.fn, *call.args, *call.kwargs.values()]
-        if recording.is_pure and guards_of(given, _is_traced) is not None:
+        if recording.is_pure and guards_of(given, _is_harmless) is not None:
             self._sure[item.kind] = batch
         return batch
 
@@ -111,8 +108,6 @@ def _growth(recording: Recording, own: int) -> int:
     return max(largest, sum(value.spec.nbytes for value in values_in(recording.result)))
 
 
-def _is_traced(thing: Any) -> bool:
-    """Whether a pipeline's function can only hand this to the tracer, or compute with it."""
-    if isinstance(thing, Kernel) or is_on_device(thing) or is_plain_array(thing):
-        return True
-    return any(thing is each for each in (*FUNCTIONS, np.shape, np.ndim, np.size))
+def _is_harmless(thing: Any) -> bool:
+    """Arrays count too, since the items of one window see them at one moment."""
+    return is_traced(thing) or is_on_device(thing) or is_plain_array(thing)

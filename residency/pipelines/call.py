@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Graph, Value
 from residency.graph.precedents import Precedent
 from residency.graph.recording import Recording
+from residency.graph.replays import Replays
 from residency.graph.samples import Samples, remember
 from residency.graph.tracing import trace
 from residency.pipelines.options import Options
@@ -41,6 +43,7 @@ class Call:
     kwargs: dict[str, Any]
     options: Options
     precedents: Precedents = field(default_factory=dict)
+    replays: Replays = field(default_factory=Replays)
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
     advice: Callable[[Graph, Request], Request] | None = None
@@ -56,6 +59,7 @@ class Call:
         kwargs: dict[str, Any],
         options: Options,
         precedents: Precedents,
+        replays: Replays,
     ) -> Call:
         """The call, with CUDA tensors as CuPy arrays, on the device that holds them."""
         if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
@@ -63,7 +67,7 @@ class Call:
             kwargs = {key: _imported(key, argument) for key, argument in kwargs.items()}
             if held := list(filter(is_on_device, leaves((args, kwargs)))):
                 options = replace(options, device=holder_of(options.device, held))
-        return cls(name, fn, names, args, kwargs, options, precedents)
+        return cls(name, fn, names, args, kwargs, options, precedents, replays)
 
     @property
     def title(self) -> str:
@@ -100,6 +104,13 @@ class Call:
     def trace(self, *, fresh: bool) -> Recording:
         """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
         samples = Samples(sampler(self.station_for_samples), fresh=fresh)
+        if fresh:
+            self.replays.forget()
+            return self._traced(samples, fresh=True)
+        anew = functools.partial(self._traced, samples, fresh=False)
+        return self.replays.recording(self.fn, self.args, self.kwargs, samples, anew)
+
+    def _traced(self, samples: Samples, *, fresh: bool) -> Recording:
         key = tuple([getattr(each, "shape", None) for each in self.args if looks_like_array(each)])
         precedent = None if fresh else self.precedents.get(key)
         try:

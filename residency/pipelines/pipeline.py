@@ -11,6 +11,7 @@ from typing import Any, Unpack, overload
 from residency.core.errors import OptionError, TraceError
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
+from residency.graph.replays import Replays
 from residency.pipelines.batches import windows
 from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call, Precedents
@@ -63,6 +64,7 @@ class Pipeline:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
         self._precedents: Precedents = {} if precedents is None else precedents
+        self._replays = Replays()
         self._named: dict[int, list[str]] = {}
         self._name = function_name(fn)
         self._parameters = list(signature_of(fn).parameters.values())
@@ -140,7 +142,8 @@ class Pipeline:
             )
         if (names := self._named.get(len(args))) is None:
             names = self._named[len(args)] = self._names(len(args))
-        return Call.of(self._name, self._fn, names, args, kwargs, self._options, self._precedents)
+        known = (self._precedents, self._replays)
+        return Call.of(self._name, self._fn, names, args, kwargs, self._options, *known)
 
     def _names(self, count: int) -> list[str]:
         """A name for each of `count` positional arguments."""

@@ -1,4 +1,4 @@
-"""A stage on the GPU that is too small for the conveyor: whole arrays, and no helper threads.
+"""A stage on the GPU that is too small for the conveyor: whole arrays, one stream, no helpers.
 
 Waking a thread takes about as long as copying a megabyte, and there is nothing to overlap.
 """
@@ -51,9 +51,7 @@ class Errand:
             store.meter.interrupt(self._tallies)
             raise
         finally:
-            device.uploads.synchronize()
             device.compute.synchronize()
-            device.downloads.synchronize()
             live.clear()
         for transfer, result, slot in landing:
             if slot is not result:
@@ -67,27 +65,23 @@ class Errand:
         store, device = self._store, self._device
         values = [transfer.access.value for transfer in self._stage.uploads]
         store.device.update({value.id: device.empty(value.spec) for value in values})
-        # The allocator may hand out a block that the compute stream is still using.
-        device.uploads.wait(device.compute.record())
         for transfer, value in zip(self._stage.uploads, values, strict=True):
             if (host := store.host[value.id]).size:
                 if (slot := self._slot("up", host)) is not host:
                     device.copy_on_host(slot, host)
-                device.upload(store.device[value.id], slot, self._tally(transfer))
-        device.compute.wait(device.uploads.record())
+                device.upload(store.device[value.id], slot, self._tally(transfer), device.compute)
 
     def _download(
         self, live: dict[Key, DeviceArray]
     ) -> list[tuple[Transfer, HostArray, HostArray]]:
         """Start each download, and give its result with the array in which it lands."""
         device, landing = self._device, []
-        device.downloads.wait(device.compute.record())
         for transfer in self._stage.downloads:
             if (source := live.get(transfer.access.key)) is not None:
                 result = slot = self._station.results.empty(transfer.access.value.spec)
                 if result.size:
                     slot = self._slot("down", result)
-                    device.download(slot, source, self._tally(transfer))
+                    device.download(slot, source, self._tally(transfer), device.compute)
                 landing.append((transfer, result, slot))
         return landing
 

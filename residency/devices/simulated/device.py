@@ -113,12 +113,16 @@ class SimulatedDevice:
         view.flags.writeable = False
         return SimulatedArray(self.memory, view)
 
-    def upload(self, target: SimulatedArray, source: HostArray, tally: Tally) -> None:
-        self._link(self.uploads.actor, data_of(target), source, up=True)
+    def upload(
+        self, target: SimulatedArray, source: HostArray, tally: Tally, on: _Stream | None = None
+    ) -> None:
+        self._link((on or self.uploads).actor, data_of(target), source, up=True)
         tally.count("up", source.nbytes)
 
-    def download(self, target: HostArray, source: SimulatedArray, tally: Tally) -> None:
-        self._link(self.downloads.actor, data_of(source), target, up=False)
+    def download(
+        self, target: HostArray, source: SimulatedArray, tally: Tally, on: _Stream | None = None
+    ) -> None:
+        self._link((on or self.downloads).actor, data_of(source), target, up=False)
         tally.count("down", target.nbytes)
 
     def copy_on_host(self, target: HostArray, source: HostArray) -> None:

@@ -1,0 +1,99 @@
+"""Skipping a pipeline's function when it provably would record the same calls again.
+
+That takes a function that is inert, arguments of the same kind, and kernels that are as they were.
+A function is examined on its second call of a kind, so that one-off calls pay nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from residency.core.namespaces import is_on_device
+from residency.graph.calls import Body
+from residency.graph.closures import is_plain_value
+from residency.graph.declaration import Declaration
+from residency.graph.inert import Guards, guards_of, hold
+from residency.graph.kernel import Kernel
+from residency.graph.operations.functions import FUNCTIONS
+from residency.graph.recording import Recording
+from residency.graph.samples import Samples, remember
+
+_TRACED = (*FUNCTIONS, np.shape, np.ndim, np.size)
+_SEEN = "seen"
+
+
+class _Replay(NamedTuple):
+    guards: Guards
+    kernels: list[tuple[Declaration, Body]]
+    recording: Recording
+    """Without its arrays."""
+
+
+class Replays:
+    """What is known of one function, by the kind of its arguments."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Any] = {}
+
+    def recording(
+        self,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        samples: Samples,
+        trace: Callable[[], Recording],
+    ) -> Recording:
+        """What `trace` would give, without calling it if that can be spared."""
+        kind, arrays = _kind_of((*args, *kwargs.values()))
+        if kind is None:
+            return trace()
+        key = (kind, *kwargs)
+        known = self._known.get(key, ())
+        if type(known) is _Replay and hold(known.guards):
+            for kernel, body in known.kernels:
+                if not kernel.still_gives(body):
+                    break
+            else:
+                return known.recording.with_arguments(arrays, samples)
+        if known is not _SEEN:
+            if known is not None:
+                remember(self._known, key, _SEEN)
+            return trace()
+        guards, recording = guards_of([fn], is_traced), trace()
+        is_whole = recording.is_repeat and len(recording.inputs) == len(arrays)
+        is_sure = guards is not None and is_whole and hold(guards)
+        self._known[key] = _replay(guards or (), recording) if is_sure else None
+        return recording
+
+    def forget(self) -> None:
+        self._known.clear()
+
+
+def is_traced(thing: Any) -> bool:
+    """Whether a pipeline's function can only hand calls of this to the tracer."""
+    return isinstance(thing, Kernel) or any(thing is each for each in _TRACED)
+
+
+def _kind_of(given: Iterable[Any]) -> tuple[object, list[Any]]:
+    """Equal for arguments that differ only in their arrays' contents, or None. And those arrays."""
+    kind, arrays = list[object](), []
+    for each in given:
+        if type(each) is np.ndarray or is_on_device(each):
+            kind.append((type(each), each.shape, each.dtype))
+            arrays.append(each)
+        elif is_plain_value(each):
+            kind.append((type(each), repr(each)))
+        else:
+            return None, arrays
+    return tuple(kind), arrays
+
+
+def _replay(guards: Guards, recording: Recording) -> _Replay:
+    calls = ((recording.callee(number), body) for number, body in recording.bodies.items())
+    kernels = [(callee, body) for callee, body in calls if isinstance(callee, Declaration)]
+    bare = recording.with_arguments((), Samples(lambda *_: None, fresh=False))
+    bare.on_host, bare.on_device = {}, {}
+    return _Replay(guards, kernels, bare)
