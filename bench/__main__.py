@@ -142,7 +142,7 @@ def main():
     met = []
     for name in options.only:
         if name == "limit":
-            met.append(limit.measure(8 * nbytes, max(options.repeats // 3, 1)))
+            met.append(limit.measure(8 * nbytes, max(options.repeats // 3, 3)))
         elif name in OTHERS:
             met.append(OTHERS[name](nbytes))
         else:

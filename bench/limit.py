@@ -47,8 +47,10 @@ def measure(nbytes, repeats):
     seconds = {name: statistics.median(times) for name, times in laps.items()}
     peaks = {name: driver_peak(call) for name, call in calls.items()}
 
-    rows = [["memory_limit", "median ms", "runs", "MiB, by the driver"]]
-    rows += [[n, f"{1e3 * seconds[n]:.1f}", str(repeats), str(peaks[n] // MIB)] for n in calls]
+    rows = [["memory_limit", "median ms", "min", "max", "runs", "MiB, by the driver"]]
+    for name, times in laps.items():
+        shown = [f"{1e3 * each:.1f}" for each in (seconds[name], min(times), max(times))]
+        rows.append([name, *shown, str(repeats), str(peaks[name] // MIB)])
     used, pace = peaks["1 GiB"] / LIMIT, seconds["no limit"] / seconds["1 GiB"]
     targets = [
         ("keeps to the limit", used, used <= 1),

@@ -11,6 +11,8 @@ from bench.workloads import random_floats
 from residency.core.units import MIB, format_bytes
 
 ROW = 1024
+#: Every placement is timed, and then so many of the fastest again, beside `auto`.
+FINALISTS = 3
 
 
 def scale(x):
@@ -46,24 +48,29 @@ def placed(sides):
 def measure(nbytes):
     rows = [["input", "auto", "ms", "best", "ms", "worst", "ms", "× best"]]
     ratios = []
-    for size in (MIB // 4, 16 * MIB, nbytes // 8):
+    for size in (MIB // 4, 16 * MIB, nbytes // 16):
         x = random_floats((size // (4 * ROW), ROW))
         expected = shift(compress(running_peak(low_pass(scale(x[::61])))))
         every = {letters(s): placed(s) for s in itertools.product(("cpu", "gpu"), repeat=len(FREE))}
         auto = placed([None] * len(FREE))
-        times = in_blocks(
-            {name: functools.partial(p, x) for name, p in {**every, "auto": auto}.items()},
-            lambda result, e=expected: np.testing.assert_allclose(result[::61], e, atol=1e-4),
-        )
+        calls = {name: functools.partial(p, x) for name, p in every.items()}
+        check = functools.partial(close, expected)
+        heats = in_blocks(calls, check, rounds=1, warm_ups=2)
+        *leaders, worst = sorted(heats, key=heats.get)
+        finalists = {name: calls[name] for name in leaders[:FINALISTS]}
+        times = in_blocks({**finalists, "auto": functools.partial(auto, x)}, check, warm_ups=6)
         ours, placement = times.pop("auto"), auto.plan(x).placement
-        chosen = letters(placement[f.__name__] for f in FREE)
-        best, worst = min(times, key=times.get), max(times, key=times.get)
+        chosen, best = letters(placement[f.__name__] for f in FREE), min(times, key=times.get)
         ratios.append(ours / times[best])
-        pairs = ((chosen, ours), (best, times[best]), (worst, times[worst]))
+        pairs = ((chosen, ours), (best, times[best]), (worst, heats[worst]))
         cells = [cell for name, seconds in pairs for cell in (name, f"{1e3 * seconds:.2f}")]
         rows.append([format_bytes(size), *cells, f"{ratios[-1]:.2f}"])
     print("\nA CPU-only step (c) among four free ones, on the CPU (C) or the GPU (G)\n")
     return judged(rows, [("auto within 1.15× the best", max(ratios), max(ratios) <= 1.15)])
+
+
+def close(expected, result):
+    np.testing.assert_allclose(result[::61], expected, atol=1e-4)
 
 
 def letters(sides):

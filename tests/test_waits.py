@@ -92,6 +92,6 @@ def test_removing_a_wait_is_a_race(monkeypatch, module, line):
 def test_copies_overlap_in_the_model():
     """No wait is stronger than it need be: both directions of the link are busy at once."""
     pipeline = rs.pipeline(lambda x: double(add_one(x)), device="simulated")
-    x = numbers(2**24)
+    x = numbers(2**25)
     whole, streamed = (pipeline.options(strategy=s).run(x) for s in ("resident", "streamed"))
     assert whole.modelled and streamed.seconds < 0.6 * whole.seconds

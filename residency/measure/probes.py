@@ -1,7 +1,8 @@
-"""Measuring a machine. Each figure is the best of a few tries, fewer where they are slow."""
+"""Measuring a machine. Each figure comes from a few tries, fewer where they are slow."""
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -45,14 +46,18 @@ def calibrate(station: Station | None) -> Calibration:
 
 
 def fastest(work: Callable[[], object]) -> float:
-    """The least time of some calls. The first only warms up."""
+    return min(_tries(work))
+
+
+def _tries(work: Callable[[], object]) -> list[float]:
+    """The times of some calls, after one that warms up."""
     work()
     times: list[float] = []
     while len(times) < _MOST_TRIES and sum(times) < _SECONDS_EACH:
         started = time.perf_counter()
         work()
-        times.append(time.perf_counter() - started)
-    return max(min(times), _SHORTEST)
+        times.append(max(time.perf_counter() - started, _SHORTEST))
+    return times
 
 
 def _shared_out(work: Callable[..., object], threads: int, *arrays: HostArray) -> None:
@@ -82,14 +87,18 @@ def _host(source: HostArray) -> HostFigures:
     speed_up = one * CORES / fastest(lambda: _shared_out(arithmetic, CORES, numbers))
     few = min(max(CORES, 2), 4)
     whole, shared = (_stage_seconds(source[: few * KIB], None, n) for n in (1, few))
-    many = _stage_seconds(source[: 4 * _CHUNKS * 16 * KIB], None, 4 * _CHUNKS)
+    # Threads compete for the GIL only if they let go of it for longer than it takes to wake one.
+    part = source[: min(512 * KIB, _BYTES // (2 * _CHUNKS))]
+    many = _stage_seconds(source[: 2 * _CHUNKS * len(part)], None, 2 * _CHUNKS, _tripled)
+    each = many / (2 * _CHUNKS)
+    work = fastest(lambda: _tripled(part).copy()) / speed_up
     return HostFigures(
         threads,
         copy_rates=tuple(copy_rate(count, fresh=False) for count in reversed(threads))[::-1],
         fresh_rates=tuple(copy_rate(count, fresh=True) for count in (1, CORES)),
         efficiency=min(max((speed_up - 1) / max(CORES - 1, 1), 0.05), 1.0),
         thread_overhead=max(shared - whole, _SHORTEST),
-        chunk_overhead=many / (4 * _CHUNKS),
+        chunk_overhead=max(each - work, each / 4),
     )
 
 
@@ -160,10 +169,16 @@ def _link(station: Station, ordinary: HostArray) -> dict[str, Any]:
     return {**figures, "device_rate": 2 * size / copies(size, 4)}
 
 
-def _stage_seconds(x: HostArray, station: Station | None, chunks: int) -> float:
-    """The time of a real stage whose kernel does nothing."""
-    nothing = kernel(lambda x: x, split=0, returns=Spec.of(x))
-    recording = trace(nothing, ["x"], [x], {}, Samples(sampler(lambda: None), fresh=True))
+def _tripled(x: Any) -> Any:
+    return x + x + x
+
+
+def _stage_seconds(
+    x: HostArray, station: Station | None, chunks: int, body: Callable[[Any], Any] = lambda x: x
+) -> float:
+    """The typical time of a real stage, whose kernel does nothing by default."""
+    step = kernel(body, split=0, returns=Spec.of(x))
+    recording = trace(step, ["x"], [x], {}, Samples(sampler(lambda: None), fresh=True))
     graph, machine = recording.graph(), station.machine if station else machine_for("auto")
     request = Request(machine, "streamed" if station else "cpu", x.nbytes // chunks, fuse=False)
     schedule = plan(graph, request)
@@ -175,4 +190,4 @@ def _stage_seconds(x: HostArray, station: Station | None, chunks: int) -> float:
             if execution.run(execution.remaining(recording, graph), schedule, None).exhausted:
                 raise MemoryError("The GPU has no room to be calibrated.")
 
-    return fastest(run)
+    return statistics.median(_tries(run))

@@ -15,14 +15,17 @@ from residency.planner.request import Request
 from residency.planner.schedule import Chunking, Stage
 from residency.planner.transfers import counted
 
-#: On the GPU, larger chunks hide launches, and more chunks shorten the unoverlapped ends.
-_GPU_CHUNKS = 16
-_SMALLEST_GPU_CHUNK = 4 * MIB
+#: On the GPU, each further chunk costs about as much as moving this up and down, and more chunks
+#: shorten the unoverlapped ends. The two balance at the geometric mean of this and the whole.
+_PRICE_OF_A_CHUNK = 4 * MIB
+#: `auto` cuts nothing smaller, for which setting up the overlap takes longer than it saves.
+_SMALLEST_WORTHWHILE = 16 * MIB
 _LARGEST_CHUNK = 64 * MIB
 #: How much larger than that a chunk of an intermediate value may be.
 _WIDENING = 4
-#: On the CPU, a chunk's temporaries should stay in cache.
-_CPU_CHUNK = 1 * MIB
+#: On the CPU, a chunk's temporaries should stay in cache. But one such chunk keeps only so many
+#: threads from queueing for the GIL, and with more it grows.
+_CPU_CHUNK, _THREADS_FOR_A_CHUNK = 1 * MIB, 4
 #: A chunk's length in halos, so that the work done twice stays a small part.
 _HALOS_IN_A_CHUNK = 3
 #: Some CuPy kernels overflow their indices past this.
@@ -123,14 +126,17 @@ def _default_slices(group: Group, request: Request, cut: list[Value], largest: i
     if group.side == "cpu":
         # Every chunk reads the uncut inputs again, so chunks should not be much smaller than them.
         uncut = [value.spec.nbytes for value, axis in _values(group) if axis is None]
-        size = max(_CPU_CHUNK, min(max(uncut, default=0), largest // threads, _LARGEST_CHUNK))
+        wanted = max([_CPU_CHUNK * threads // _THREADS_FOR_A_CHUNK, *uncut])
+        size = max(_CPU_CHUNK, min(wanted, largest // threads, _LARGEST_CHUNK))
         for_halos = min(for_halos, max(-(-length // threads), for_halos // _HALOS_IN_A_CHUNK))
     else:
         read = {value.id for op in group.operations for value in op.inputs}
         own = group.ids
         ends = [v.spec.nbytes for v in cut if v.id[0] not in own or v.id not in read]
         largest = max(*ends, largest // _WIDENING)
-        size = min(max(largest // _GPU_CHUNKS, _SMALLEST_GPU_CHUNK), _LARGEST_CHUNK)
+        balanced = 1 << math.isqrt(largest * _PRICE_OF_A_CHUNK).bit_length() >> 1
+        least = _SMALLEST_WORTHWHILE if request.strategy == "auto" else _PRICE_OF_A_CHUNK
+        size = min(max(balanced, least), _LARGEST_CHUNK)
     return max(size * length // max(largest, 1), for_halos)
 
 

@@ -64,6 +64,7 @@ class Execution:
         self._lock = threading.Lock()
         self._host_seconds = 0.0
         self._limit: int | None = None
+        self._has_issued = False
         self.failed: Stage | None = None
         """The stage that raised, if one did."""
 
@@ -202,9 +203,8 @@ class Execution:
         def attempt() -> dict[int, Fact] | None:
             before = set(store.device)
             try:
-                return (Errand if is_errand(stage, station) else Conveyor)(
-                    stage, store, station
-                ).run()
+                runner = Errand if is_errand(stage, station) else Conveyor
+                return runner(stage, store, station).run()
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy"):  # It is the host that is full.
                     raise
@@ -214,8 +214,10 @@ class Execution:
                 del store.device[key]
             return None
 
-        if len(stage.chunks) == 1 and not stage.is_opaque:
+        # Only the issuing thread can drop the FFT plans that an earlier stage has left there.
+        if not stage.is_opaque and (len(stage.chunks) == 1 or not self._has_issued):
             return station.visit(store.gate, session, attempt)
+        self._has_issued = True
         return station.issue(store.gate, session, attempt, work=stage)
 
 
