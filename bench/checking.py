@@ -84,8 +84,14 @@ def checker(workload, arguments):
         steps = cp.maximum(found, expected) - cp.minimum(found, expected)
         return steps.max() <= 1 and cp.count_nonzero(steps) < 1e-3 * steps.size
 
+    def uploaded(result):
+        """`cp.asarray` would keep a pinned result alive, and so out of the pool, for a while."""
+        found = cp.empty_like(expected)
+        found.set(result)
+        return found
+
     def check(result):
-        if not (rs.Spec.of(result) == rs.Spec.of(expected) and is_right(cp.asarray(result))):
+        if not (rs.Spec.of(result) == rs.Spec.of(expected) and is_right(uploaded(result))):
             raise WrongResultError(workload.name)
         result.reshape(-1)[::1009] = 127  # Recycled memory must not pass for the next result.
 

@@ -1,5 +1,7 @@
 """Staging and the result pool."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -94,3 +96,15 @@ def test_release_memory_spares_results_in_use(device):
     rs.release_memory()
     assert (station.staging_bytes, station.results.nbytes) == (0, before + kept.nbytes)
     assert_same(kept, numbers(2**21) + 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": "1MiB"}, {"strategy": "naive"}])
+def test_a_dropped_result_is_free_without_the_collector(options, device):
+    pipeline = rs.pipeline(lambda x: add_one(x) - x.max(), device=device, strategy="streamed")
+    gc.disable()
+    try:
+        for _ in range(4):
+            result = weakref.ref(pipeline.options(**options)(numbers(2**19)).base)
+            assert result() is None
+    finally:
+        gc.enable()

@@ -41,7 +41,7 @@ _START_SECONDS = 1.0
 _EXPECTED_CALLS = 50
 #: A review takes two runs, not counting the GPU's first, or one there too long to be noise.
 _LONG_RUN = 0.25
-_CLEARLY_FASTER = 0.85
+_CLEARLY_FASTER = 0.9
 _MOST_REVIEWS = 3
 #: How many times the model's figure, and how long, a time must be to count beside that model.
 _FAR_SLOWER, _BEYOND_NOISE = 4, 5e-3

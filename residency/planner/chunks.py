@@ -24,8 +24,8 @@ _LARGEST_CHUNK = 64 * MIB
 #: How much larger than that a chunk of an intermediate value may be.
 _WIDENING = 4
 #: On the CPU, a chunk's temporaries should stay in cache. But one such chunk keeps only so many
-#: threads from queueing for the GIL, and with more it grows.
-_CPU_CHUNK, _THREADS_FOR_A_CHUNK = 1 * MIB, 4
+#: threads from queueing for the GIL, and with more it grows, up to a point.
+_CPU_CHUNK, _THREADS_FOR_A_CHUNK, _LARGEST_CACHED = 1 * MIB, 4, 4 * MIB
 #: A chunk's length in halos, so that the work done twice stays a small part.
 _HALOS_IN_A_CHUNK = 3
 #: Some CuPy kernels overflow their indices past this.
@@ -126,8 +126,9 @@ def _default_slices(group: Group, request: Request, cut: list[Value], largest: i
     if group.side == "cpu":
         # Every chunk reads the uncut inputs again, so chunks should not be much smaller than them.
         uncut = [value.spec.nbytes for value, axis in _values(group) if axis is None]
-        wanted = max([_CPU_CHUNK * threads // _THREADS_FOR_A_CHUNK, *uncut])
-        size = max(_CPU_CHUNK, min(wanted, largest // threads, _LARGEST_CHUNK))
+        grown = min(_CPU_CHUNK * threads // _THREADS_FOR_A_CHUNK, _LARGEST_CACHED)
+        wanted = min(max([grown, *uncut]), largest // threads, _LARGEST_CHUNK)
+        size = max(_CPU_CHUNK, grown // 2, wanted)
         for_halos = min(for_halos, max(-(-length // threads), for_halos // _HALOS_IN_A_CHUNK))
     else:
         read = {value.id for op in group.operations for value in op.inputs}

@@ -209,6 +209,11 @@ class Schedule:
         return sum(stage.forecast.seconds for stage in self.stages)
 
     @functools.cached_property
+    def is_chain(self) -> bool:
+        """Whether each stage waits for the one before it."""
+        return all(at in stage.after for at, stage in enumerate(self.stages[1:]))
+
+    @functools.cached_property
     def uses_gpu(self) -> bool:
         return any(stage.side == "gpu" for stage in self.stages)
 

@@ -1,7 +1,8 @@
 """A schedule as a Dask task graph, with one task for each stage.
 
 Chunks are not tasks: one takes about as long as Dask needs to schedule it. Tasks pass arrays
-through the run's store, and return only whether their results were as planned.
+through the run's store, and return only whether their results were as planned. A lone stage, or a
+brief chain of them, has nothing to schedule, and runs on the caller's thread.
 """
 
 from __future__ import annotations
@@ -33,6 +34,9 @@ from residency.runtime.host import run_on_host
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
+
+#: Handing a few stages to Dask's threads takes about a twentieth of this.
+_BRIEF = 0.02
 
 
 @dataclass(slots=True)
@@ -116,12 +120,15 @@ class Execution:
         self._limit = limit
         stages, progress = schedule.stages, Progress()
         self._host_readers = {}
-        if len(stages) == 1:
-            self._store.gate.call(self._run_stage, 0, stages[0], progress)
-        elif stages:
+        if len(stages) > 1:
             read = [value for stage in stages for value in stage.host_inputs]
             self._host_readers = Counter(value.id for value in (*read, *graph.results))
+        if len(stages) > 1 and not (schedule.is_chain and schedule.seconds < _BRIEF):
             self._run_as_tasks(stages, progress)
+        else:
+            for position, stage in enumerate(stages):
+                if not self._store.gate.call(self._run_stage, position, stage, progress):
+                    break
         self._done += progress.stages.values()
         return progress
 
