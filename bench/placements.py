@@ -55,7 +55,7 @@ def measure(nbytes):
         auto = placed([None] * len(FREE))
         calls = {name: functools.partial(p, x) for name, p in every.items()}
         check = functools.partial(close, expected)
-        heats = in_blocks(calls, check, rounds=1, warm_ups=2)
+        heats = in_blocks(calls, check, rounds=1)
         *leaders, worst = sorted(heats, key=heats.get)
         finalists = {name: calls[name] for name in leaders[:FINALISTS]}
         times = in_blocks({**finalists, "auto": functools.partial(auto, x)}, check, warm_ups=6)

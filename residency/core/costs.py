@@ -49,7 +49,7 @@ class Costs:
     """The same, into memory that has never been touched."""
     thread_overhead: float = 200e-6
     """Sharing a stage out over threads."""
-    cpu_chunk_overhead: float = 20e-6
+    cpu_chunk_overhead: float = 50e-6
     """For each chunk and operation, while all threads compete for the GIL."""
 
     gpu_rate: float = 1.5e12

@@ -158,6 +158,10 @@ class Ledger:
         costs = (self._advice or request).machine.costs
         informed, self._hoped = self._informed(request, costs), None
         chosen = plan(graph, informed)
+        is_open = chosen.seconds > costs.stage_overhead and not _is_modelled(request)
+        if is_open and not costs.calibrated and is_ready(device) and (ready := try_station(device)):
+            costs = calibrated(costs, ready, may_measure=False)
+            chosen = plan(graph, informed := self._informed(request, costs))
         if chosen.uses_gpu and not _is_modelled(request):
             on_cpu = plan(graph, on_one_side("cpu", graph, informed))
             saving = on_cpu.seconds - chosen.seconds
