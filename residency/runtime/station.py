@@ -37,7 +37,7 @@ class Tuning:
     """Chunks on the device at once."""
     lead: int = 1
     """Chunks that uploads run ahead of compute, in case a kernel blocks the issuing thread."""
-    job_bytes: int = 11 * MIB
+    job_bytes: int = 16 * MIB
     """The most that one helper stages at a time. Several share a piece, to get it ready sooner."""
     smallest_job: int = 2 * MIB
     errand_bytes: int = 4 * MIB
