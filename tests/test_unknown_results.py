@@ -11,7 +11,16 @@ import residency as rs
 from residency.devices.simulated import SimulatedDevice
 from residency.graph.recording import Recording
 from residency.runtime.station import Station
-from tests.helpers import STRATEGIES, add_one, along_rows, check, double, moved, numbers
+from tests.helpers import (
+    STRATEGIES,
+    add_one,
+    along_rows,
+    assert_same,
+    check,
+    double,
+    moved,
+    numbers,
+)
 
 
 @pytest.fixture(params=STRATEGIES)
@@ -182,3 +191,17 @@ def test_a_named_tuples_fields_need_a_declaration():
         rs.pipeline(lambda x: rs.kernel(lambda x: Pair(x, -x))(x).high)(numbers(9))
     declared = rs.kernel(lambda x: Pair(x, -x), returns=lambda x: Pair(x, x))
     check(lambda x: declared(x).high, numbers(9))
+
+
+@pytest.mark.parametrize("length", [8, 2**20])
+def test_a_guess_that_held_is_not_revised_by_another_calls_result(length, options):
+    valid = rs.kernel(lambda x: x[~np.isnan(x)])
+
+    def centred(*arrays):
+        first, second = map(valid, arrays)
+        return second - first.max()
+
+    whole = numbers(length, dtype="f8")
+    gappy = np.where(np.arange(length) % 2, whole, np.nan)
+    pipeline = rs.pipeline(centred, **options).options(chunk_bytes=2 * length)
+    assert_same(pipeline(gappy, whole), centred(gappy, whole))

@@ -9,7 +9,7 @@ its id.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -232,8 +232,12 @@ class Recording:
         self.operations[number] = replace(operation, outputs=call.result, traits=traits)
         return tuple(call.result)
 
-    def revised(self, facts: Mapping[int, Fact]) -> Recording:
-        """The same calls, given what some of them really returned."""
+    def revised(self, facts: Mapping[int, Fact], ran: Iterable[Operation]) -> Recording:
+        """The same calls, given what some of those that ran returned against the plan."""
+        # A guess that held must not be made again, from what other calls have returned.
+        held = (op.id for op in ran if self.operations[op.id].traits.guessed)
+        specs = {at: map_leaves(lambda value: value.spec, self._calls[at].result) for at in held}
+        facts = {**{at: Fact(returned) for at, returned in specs.items()}, **facts}
         new = Recording(self.samples)
         new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
         new.arguments, new._constants, new._is_revision = self.arguments, self._constants, True

@@ -107,7 +107,9 @@ class _Attempt:
             if not (progress.exhausted or progress.facts or progress.unfit):
                 break
             ran += [stage for _, stage in sorted(progress.stages.items())]
-            recording = recording.revised(progress.facts) if progress.facts else recording
+            if progress.facts:
+                done = (op for stage in ran for op in stage.operations)
+                recording = recording.revised(progress.facts, done)
         title = Title(call.name, recording.inputs[: recording.arguments])
         result = execution.result(recording, delivery)
         return result, Plan(title, graph, request, account), request.machine.gpu
