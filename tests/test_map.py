@@ -250,3 +250,83 @@ def test_items_and_results_on_the_device(device):
     again = pipeline.map(pipeline.map(some(5, 3)))
     assert_same([x.get() for x in again], [x + 2 for x in some(5, 3)])
     assert again.crossings.count == 0
+
+
+SCALED = rs.kernel(lambda x, gain=1, offset=0: x * gain + offset, split=True)
+BANK = numbers(5, 50)
+BANK.flags.writeable = False
+
+
+def set_gain(state, gain):
+    state["gain"] = gain
+
+
+def stateful(kind):
+    """A function whose items each need a trace of their own, with its state."""
+    turns, state, phase, log = itertools.count(), {"gain": 0}, np.zeros(1, "f4"), []
+    reads = rs.kernel(lambda x: x * state["gain"], split=True)
+    notes_down = rs.kernel(lambda x: set_gain(state, float(x.sum())) or x, pure=False)
+    return {
+        "keys": lambda x: {f"frame{next(turns)}": x + 1},
+        "keywords": lambda x: SCALED(x, **{("gain", "offset")[next(turns) % 2]: 3}),
+        "options": lambda x: x.var(ddof=next(turns) % 2),
+        "views": lambda x: x + BANK[:, next(turns)],
+        "in place": lambda x: x + np.add(phase, 1, out=phase),
+        "late": lambda x: x + int(np.add(phase, 1, out=phase)[0] > 4),
+        "appending": lambda x, log=log: log.append(0) or x + len(log) // 4,
+        "setting": lambda x: set_gain(state, next(turns)) or reads(x),
+        "impure": lambda x: notes_down(x) - state["gain"],
+    }[kind]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["keys", "keywords", "options", "views", "in place", "late", "appending", "setting", "impure"],
+)
+def test_a_function_with_state_gives_what_a_loop_does(kind, chunked):
+    items, looped = some(8, 5), rs.pipeline(stateful(kind), **chunked)
+    assert_close(list(rs.pipeline(stateful(kind), **chunked).map(items)), list(map(looped, items)))
+
+
+def test_an_effect_on_a_further_argument_happens_for_each_item():
+    log = []
+    list(rs.pipeline(lambda x, log: log.append(0) or x + 1).map(some(6, 2), log))
+    assert len(log) == 6
+
+
+def test_reused_buffers_are_read_in_time():
+    class Frames(list):
+        def __iter__(self):
+            for n in range(4):
+                frame[:] = n
+                yield frame
+
+    frame, workspace = np.empty(2), np.empty(2)
+    summed = rs.kernel(lambda x: np.cumsum(x, out=workspace), where="cpu")
+    found = rs.pipeline(lambda x: summed(x) + 0).map(Frames())
+    assert_same(list(found), [np.array([n, 2.0 * n]) for n in range(4)])
+
+
+def test_an_error_that_would_not_recur_is_still_raised():
+    divisors = iter([1, 0, 1, 1])
+    results = rs.pipeline(lambda x: x * (1 / next(divisors))).map(some(3, 2))
+    next(results)
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+@pytest.mark.parametrize("tag", ["plain", object()], ids=["plain", "opaque"])
+def test_an_impure_kernel_runs_once_when_memory_runs_out(tag):
+    calls = []
+    counted = rs.kernel(lambda x: calls.append(0) or x, pure=False, where="cpu")
+    greedy = rs.kernel(lambda x: x + rs.xp(x).ones(2**20).sum())
+    options = {"device": "simulated", "strategy": "resident", "memory_limit": "1MiB"}
+    with pytest.raises(rs.OutOfMemoryError):
+        list(rs.pipeline(lambda x, tag: greedy(counted(x)), **options).map([(numbers(4), tag)]))
+    assert len(calls) == 1
+
+
+def test_results_on_the_device_have_their_own_storage(station):
+    pipeline = rs.pipeline(add_one, strategy="streamed", device=station, output="device")
+    found = list(pipeline.map(some(6, 4)))
+    assert len(set(map(station.device.storage, found))) == 6

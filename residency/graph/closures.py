@@ -37,7 +37,8 @@ def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_plain_value(thing: Any) -> bool:
     """Whether its value is all that there is to it."""
-    return isinstance(thing, _BY_VALUE) and not hasattr(thing, "__dict__")
+    is_view = isinstance(thing, np.void)
+    return isinstance(thing, _BY_VALUE) and not (is_view or hasattr(thing, "__dict__"))
 
 
 def are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:

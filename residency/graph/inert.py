@@ -7,13 +7,17 @@ is no. A yes comes with guards: it holds, and the function does the same, for as
 
 from __future__ import annotations
 
+import argparse
 import builtins
+import dataclasses
 import dis
 import functools
 import itertools
 import operator
+import re
+import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,30 +34,36 @@ _HARMLESS = [
     *(reversed, round, sum, tuple, zip, dict.get, dict.items, dict.keys, dict.values),
     *(np.dtype, np.errstate, np.finfo, np.iinfo, np.result_type, xp),
 ]
-_EFFECTS = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_", "IMPORT_")
-_BEHAVIOURS = ("__call__", "__iter__", "__getitem__", "__getattr__", "__enter__")
+_ASSIGNMENTS = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE")
+_EFFECTS = (*_ASSIGNMENTS, "DELETE_", "IMPORT_")
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+#: Special methods that merely using an object never calls.
+_UNCALLED = re.compile(
+    r"__(new|(post_)?init|[gs]etstate|reduce.*|replace|del.*|setattr|annotate.*)__"
+)
+#: Those that a plain record is given, and which depend on its fields alone.
+_BY_FIELDS = re.compile(r"__(eq|ne|[lg][te]|hash|repr|contains|getattribute)__")
 _ABSENT = object()
 
 
 class _Code(NamedTuple):
     has_effects: bool
+    assigns: bool
     globals: frozenset[str]
     attributes: frozenset[str]
 
 
 def guards_of(roots: Iterable[Any], also_harmless: Callable[[Any], bool]) -> Guards | None:
     """None unless these functions and arguments, and all that they can name, are harmless."""
-    walk, seen = _Walk(), dict[int, Any]()
-    waiting = list(roots)
-    while waiting:
-        thing = waiting.pop()
-        if id(thing) not in seen and not (_is_harmless(thing) or also_harmless(thing)):
-            seen[id(thing)] = thing
-            if (reached := walk.reached(thing)) is None or len(seen) + len(reached) > _MOST_OBJECTS:
-                return None
-            waiting += reached
-        waiting = waiting or walk.newly_named()
-    return tuple(walk.guards)
+    walk = _Walk(lambda thing: _is_harmless(thing) or also_harmless(thing))
+    return None if any(True for _ in walk.harms(roots)) else tuple(walk.guards)
+
+
+def assigns(function: Any, is_apart: Callable[[Any], bool]) -> bool:
+    """Whether it, or code of the user's that it names, assigns to a global, attribute or item."""
+    walk = _Walk(lambda thing: is_apart(thing) or _is_a_librarys(thing))
+    harmful = (thing for thing in walk.harms([function]) if isinstance(thing, types.FunctionType))
+    return any(_read(thing.__code__).assigns for thing in harmful)
 
 
 def hold(guards: Guards) -> bool:
@@ -76,42 +86,91 @@ def _is_harmless(thing: Any) -> bool:
     return thing is _ABSENT or any(thing is each for each in _HARMLESS)
 
 
+def _has_hidden_state(thing: Any) -> bool:
+    """A view of a record, the type that can read the clock, and a ufunc around Python code."""
+    if isinstance(thing, np.ufunc):
+        return all("O" in loop for loop in thing.types)
+    return isinstance(thing, np.void) or thing is np.datetime64
+
+
+def _is_a_librarys(thing: Any) -> bool:
+    name = getattr(thing, "__name__" if isinstance(thing, types.ModuleType) else "__module__", None)
+    package = name.partition(".")[0] if isinstance(name, str) else ""
+    is_code = isinstance(thing, types.FunctionType | types.ModuleType)
+    return is_code and package in (*sys.stdlib_module_names, "numpy", "scipy", "cupy", "residency")
+
+
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, is_harmless: Callable[[Any], bool]) -> None:
         self.guards: list[tuple[Callable[[], object], object]] = []
+        self._is_harmless = is_harmless
         self._attributes: set[str] = set()
         self._holders: list[tuple[Mapping[str, Any], bool, set[str]]] = []
         """Each namespace, whether it may gain names that matter, and the names looked up in it."""
+        self._waiting: list[Any] = []
 
-    def reached(self, thing: Any) -> list[Any] | None:
-        """What a thing leads to, or None if it may do harm itself."""
+    def harms(self, roots: Iterable[Any]) -> Iterator[Any]:
+        """Visit all that can be reached, and give each thing that may do harm."""
+        seen, waiting = dict[int, Any](), self._waiting
+        waiting += roots
+        while waiting:
+            if id(thing := waiting.pop()) not in seen:
+                seen[id(thing)] = thing
+                if not self._visit(thing):
+                    yield thing
+            if len(seen) + len(waiting) > _MOST_OBJECTS:
+                yield _ABSENT
+                return
+            waiting += () if waiting else self._newly_named()
+
+    def _visit(self, thing: Any) -> bool:
+        """Queue what a thing leads to. False if it may do harm itself."""
         kind = type(thing)
+        if callable(thing) and type(attributes := getattr(thing, "__dict__", None)) is dict:
+            self._holders.append((attributes, False, set()))
+        if _has_hidden_state(thing):
+            return False
+        if self._is_harmless(thing):
+            return True
         if isinstance(thing, types.FunctionType):
-            return self._read_by(thing)
-        if isinstance(thing, types.MethodType):
-            return [thing.__func__, thing.__self__]
-        if isinstance(thing, functools.partial):
-            return [thing.func, *thing.args, thing.keywords]
+            return self._visit_function(thing)
         if isinstance(thing, types.ModuleType):
             self._holders.append((vars(thing), False, set()))
-            return []
-        if kind.__module__.startswith("residency.") and hasattr(thing, "__wrapped__"):
-            return [thing.__wrapped__]
-        if kind in (tuple, list, dict):
+            is_lazy = kind is not types.ModuleType or "__getattr__" in vars(thing)
+            return not is_lazy or thing.__name__.partition(".")[0] == "numpy"
+        if isinstance(thing, types.MethodType):
+            self._waiting += [thing.__func__, thing.__self__]
+        elif kind is functools.partial:
+            self._waiting += [thing.func, *thing.args, thing.keywords]
+        elif kind.__module__.startswith("residency.") and hasattr(thing, "__wrapped__"):
+            self._waiting.append(thing.__wrapped__)
+        elif kind in (tuple, list, dict):
             self._holders.append((vars(kind), False, set()))
-            items = _items(thing)
-            self._guard(lambda: len(now := _items(thing)) == len(items) and _same(now, items))
-            return items
-        if not hasattr(thing, "__dict__") or any(
-            name in vars(each) for each in kind.__mro__ for name in _BEHAVIOURS
-        ):
-            return None
-        self._guard(functools.partial(type, thing))
-        scopes = [self._attribute(thing, "__dict__"), *map(vars, kind.__mro__[:-1])]
-        self._holders += [(scope, True, set()) for scope in scopes]
-        return []
+            self._waiting += self._contents(thing)
+        elif hasattr(thing, "__dict__") and not isinstance(thing, type):
+            self._visit_object(thing)
+        else:
+            return False
+        return True
 
-    def newly_named(self) -> list[Any]:
+    def _visit_object(self, thing: Any) -> None:
+        kind, fields = (
+            self._guard(functools.partial(type, thing)),
+            self._attribute(thing, "__dict__"),
+        )
+        classes = [vars(each) for each in kind.__mro__[:-1]]
+        self._holders += [(scope, True, set()) for scope in (fields, *classes)]
+        is_record = dataclasses.is_dataclass(kind) or kind in _NAMESPACES
+        if is_record:  # Functions compare by identity, which is guarded.
+            self._waiting += [each for each in self._contents(fields) if not callable(each)]
+        for scope in classes:
+            for name, member in scope.items():
+                is_special = name.startswith("__") and callable(member)
+                is_known = _UNCALLED.fullmatch(name) or (is_record and _BY_FIELDS.fullmatch(name))
+                if is_special and not is_known:
+                    self._waiting.append(self._entry(scope, name))
+
+    def _newly_named(self) -> list[Any]:
         """What the attributes that any of the code names are, in any of the namespaces."""
         found = []
         for scope, may_gain, done in self._holders:
@@ -120,17 +179,23 @@ class _Walk:
             done |= self._attributes
         return found
 
-    def _read_by(self, function: types.FunctionType) -> list[Any] | None:
+    def _visit_function(self, function: types.FunctionType) -> bool:
         code = _read(self._attribute(function, "__code__"))
         self._attributes |= code.attributes
         try:
             cells = [self._attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
         except ValueError:  # A variable has no value yet.
-            return None
+            return False
         named = {name: self._entry(function.__globals__, name) for name in code.globals}
         found = [getattr(builtins, n, None) if x is _ABSENT else x for n, x in named.items()]
         defaults = [self._attribute(function, each) for each in ("__defaults__", "__kwdefaults__")]
-        return None if code.has_effects else [*cells, *found, *defaults]
+        self._waiting += [*cells, *found, *defaults]
+        return not code.has_effects
+
+    def _contents(self, container: Any) -> list[Any]:
+        items = _items(container)
+        self._guard(lambda: len(now := _items(container)) == len(items) and _same(now, items))
+        return items
 
     def _entry(self, scope: Mapping[str, Any], name: str) -> Any:
         return self._guard(functools.partial(scope.get, name, _ABSENT))
@@ -167,6 +232,7 @@ def _read(code: types.CodeType) -> _Code:
     pries = any(name.startswith("__") for name in attributes)
     return _Code(
         has_effects or pries or any(each.has_effects for each in inner),
+        any(step.opname in _ASSIGNMENTS for step in steps) or any(each.assigns for each in inner),
         frozenset(names.union(*(each.globals for each in inner))),
         frozenset(attributes.union(*(each.attributes for each in inner))),
     )

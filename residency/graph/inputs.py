@@ -81,4 +81,6 @@ def same_bits(first: Any, second: Any) -> bool:
 
 def is_unchanged(held: Any, array: Any) -> bool:
     """Whether `array` is still as its snapshot has it."""
-    return (not is_on_device(array) and np.may_share_memory(held, array)) or same_bits(held, array)
+    on_host = not (is_on_device(held) or is_on_device(array))
+    is_itself = on_host and held.__array_interface__ == array.__array_interface__
+    return is_itself or same_bits(held, array)

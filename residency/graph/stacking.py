@@ -15,6 +15,7 @@ So the planner sees an ordinary graph that may be cut between items.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +26,7 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.namespaces import is_on_device, xp
 from residency.core.spec import HostArray, Spec, resized
-from residency.core.trees import leaves, map_leaves
+from residency.core.trees import leaves, map_leaves, structure
 from residency.graph.calls import Arguments, Body, Callee, Description
 from residency.graph.closures import are_alike, are_equal
 from residency.graph.context import stopping
@@ -160,7 +161,8 @@ class Stacked:
                 raise KernelError(f"{op.name} was stopped in the middle of a batch.")
             triples = zip(arrays, op.inputs, self.differs, strict=True)
             inputs = [x[item, ...].reshape(v.spec.shape) if d else x for x, v, d in triples]
-            results.append(self._call(side, inputs, [value.spec for value in op.outputs]))
+            outputs = self._call(side, inputs, [value.spec for value in op.outputs])
+            results.append([x.copy() for x in outputs])  # It may use one workspace for them all.
         return [np.stack(outputs) for outputs in zip(*results, strict=True)]
 
     def _call(self, side: Side, inputs: Sequence[Any], specs: Sequence[Spec]) -> Sequence[Any]:
@@ -186,15 +188,24 @@ def _padded(spec: Spec, count: int, rank: int) -> Spec:
 
 def is_same_work(one: Recording, other: Recording) -> bool:
     """Whether two traces made the same calls. A function that draws random numbers does not."""
-    if one.graph() != other.graph() or not are_equal(leaves(one.result), leaves(other.result)):
+    if one.graph() != other.graph() or not _are_equal_trees(one.result, other.result):
         return False
     for op in one.graph().operations:
         ours, theirs = one.bodies[op.id], other.bodies[op.id]
-        given = [leaves((body.arguments.args, body.arguments.kwargs)) for body in (ours, theirs)]
-        if not are_equal(*given) or (op.traits.is_kernel and not are_alike(ours.cpu, theirs.cpu)):
+        given = [(body.arguments.args, body.arguments.kwargs) for body in (ours, theirs)]
+        if op.traits.is_kernel:
+            pairs = ((ours.cpu, theirs.cpu), (ours.gpu, theirs.gpu), (ours.merge, theirs.merge))
+            is_same_callee = all(itertools.starmap(are_alike, pairs))
+        else:
+            is_same_callee = one.callee(op.id).repeats(other.callee(op.id), theirs)
+        if not (is_same_callee and _are_equal_trees(*given)):
             return False
     constants = [
         [(r.on_host | r.on_device)[value.id] for value in r.inputs[r.arguments :]]
         for r in (one, other)
     ]
     return all(map(is_unchanged, *constants))
+
+
+def _are_equal_trees(one: Any, other: Any) -> bool:
+    return structure(one) == structure(other) and are_equal(leaves(one), leaves(other))

@@ -1,7 +1,8 @@
 """Sorting `map`'s items into batches that do the same work, a bounded window at a time.
 
-If the pipeline's function provably does the same whenever it is called, one trace serves all items
-of a kind. Otherwise each item is traced, once and in order, and joins those with the same trace.
+Each item is traced, once and in order, and joins those with the same trace. Once two of a kind show
+that the pipeline's function provably does the same whenever it is called, the rest need no trace.
+An item's trace may come before earlier items' kernels have run, unless one could affect the other.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from typing import Any
 from residency.core.namespaces import is_on_device
 from residency.core.units import MIB
 from residency.graph.calls import values_in
-from residency.graph.inert import guards_of
-from residency.graph.inputs import is_plain_array
+from residency.graph.inert import assigns, guards_of, hold
+from residency.graph.inputs import is_plain_array, is_unchanged, snapshot
 from residency.graph.recording import Recording
 from residency.graph.replays import is_traced
 from residency.graph.stacking import is_same_work
@@ -37,13 +38,22 @@ class Batch:
     growth: int = 0
     """The bytes that each item's work adds to its own."""
     items: list[Item] = field(default_factory=list)
+    error: Exception | None = None
+    """What tracing its item raised."""
+
+    @property
+    def is_in_turn(self) -> bool:
+        """Whether its item must have run before the next is drawn."""
+        return self.recording is None or not self.recording.is_pure
 
 
 class Window:
-    def __init__(self, call_on: Callable[[Item], Call]) -> None:
+    def __init__(self, call_on: Callable[[Item], Call], may_trace_ahead: bool) -> None:
         self.batches: list[Batch] = []
         self.is_full = False
-        self._call_on = call_on
+        self._call_on, self._may_trace_ahead = call_on, may_trace_ahead
+        self._first: dict[object, Recording | None] = {}
+        """The first trace of each kind, until the function has been examined for that kind."""
         self._sure: dict[object, Batch] = {}
         self._count = self._nbytes = 0
 
@@ -57,41 +67,47 @@ class Window:
         is_large = self._nbytes >= _WINDOW_BYTES or self._count >= _WINDOW_ITEMS
         # The second item shows which arrays the items share.
         is_large = (is_large and item.number > 0) or len(self.batches) >= _WINDOW_BATCHES
-        self.is_full = is_large or batch.recording is None
+        self.is_full = is_large or batch.is_in_turn
 
     def _batch_for(self, item: Item) -> Batch:
         call = self._call_on(item)
         self.batches.append(batch := Batch(call, None))
-        if item.kind is None:
+        if item.kind is None or not self._may_trace_ahead:
             return batch
+        first = self._first.get(item.kind)
+        is_inert = _examined(call, first) if first else None
         try:
             call.check_runnable()
             recording = call.trace(fresh=False)
-        except Exception:  # It is raised again in this item's turn.
+        except Exception as error:
+            batch.error = error
             return batch
+        self._first[item.kind] = None if item.kind in self._first else recording
         for other in self.batches[-1 - _COMPARED : -1]:
             earlier = other.recording if other.items[0].kind == item.kind else None
             if earlier and recording.is_pure and is_same_work(earlier, recording):
                 self.batches.pop()
+                if is_inert and is_inert():
+                    self._sure[item.kind] = other
                 return other
         batch.recording, batch.growth = recording, _growth(recording, len(item.arrays))
-        self._nbytes += sum(value.spec.nbytes for value in recording.inputs[recording.arguments :])
-        given = [call.fn, *call.args, *call.kwargs.values()]
-        if recording.is_pure and guards_of(given, _is_harmless) is not None:
-            self._sure[item.kind] = batch
+        self._nbytes += _constant_bytes(recording)
         return batch
 
 
-def windows(items: Iterable[Item], call_on: Callable[[Item], Call]) -> Iterator[list[Batch]]:
+def windows(
+    fn: Callable[..., Any], items: Iterable[Item], call_on: Callable[[Item], Call]
+) -> Iterator[list[Batch]]:
     """If the iterable raises, the items before that still come first."""
-    window, before = Window(call_on), None
+    may_trace_ahead = not assigns(fn, is_traced)
+    window, before = Window(call_on, may_trace_ahead), None
     try:
         for item in items:
             window.add(item, before)
             before = item
             if window.is_full:
                 yield window.batches
-                window = Window(call_on)
+                window = Window(call_on, may_trace_ahead)
     except Exception:
         yield window.batches
         raise
@@ -108,6 +124,22 @@ def _growth(recording: Recording, own: int) -> int:
     return max(largest, sum(value.spec.nbytes for value in values_in(recording.result)))
 
 
-def _is_harmless(thing: Any) -> bool:
-    """Arrays count too, since the items of one window see them at one moment."""
-    return is_traced(thing) or is_on_device(thing) or is_plain_array(thing)
+def _constant_bytes(recording: Recording) -> int:
+    return sum(value.spec.nbytes for value in recording.inputs[recording.arguments :])
+
+
+def _examined(call: Call, earlier: Recording) -> Callable[[], bool] | None:
+    """If the function is inert but for the arrays that it names: whether all is still as now."""
+    named, symbolic = list[Any](), [array for _, array in call.arrays()]
+
+    def is_harmless(thing: Any) -> bool:
+        is_array = is_on_device(thing) or is_plain_array(thing)
+        named.extend([thing] if is_array and not is_among(thing, symbolic) else [])
+        return is_array or is_traced(thing)
+
+    guards = guards_of([call.fn, *call.args, *call.kwargs.values()], is_harmless)
+    # Copying a large array of which it takes a small part would cost more than tracing each item.
+    if guards is None or sum(x.nbytes for x in named) > _constant_bytes(earlier) + _WINDOW_BYTES:
+        return None
+    held = list(map(snapshot, named))
+    return lambda: hold(guards) and all(map(is_unchanged, held, named))

@@ -43,7 +43,7 @@ class Drawer:
         """`others` counts the positional arguments that follow each item."""
         self._items, self._signature = iter(items), signature
         self._others, self._named = others, named
-        self._may_refill = not isinstance(items, tuple | list | np.ndarray)
+        self._may_refill = type(items) not in (tuple, list, np.ndarray, np.memmap)
         self._latest: dict[str, tuple[Any, HostArray]] = {}
         self._spreads: dict[int, bool] = {}
 

@@ -24,7 +24,6 @@ import numpy as np
 
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import OutOfMemoryError, PlanError
-from residency.core.namespaces import is_on_device
 from residency.core.trees import leaves, map_leaves
 from residency.core.units import MIB
 from residency.devices.cuda import on_callers_stream
@@ -128,7 +127,7 @@ class _Mapper:
                     each = self._together(batch) or (self._alone(batch, i) for i in batch.items)
                     started.update(zip((item.number for item in batch.items), each, strict=True))
                 pending.extend(started.pop(item.number) for item in items)
-                ahead = len(items) if all(batch.recording for batch in batches) else 0
+                ahead = 0 if any(batch.is_in_turn for batch in batches) else len(items)
                 yield from _taken(pending, len(pending) - ahead)
             yield from _taken(pending, len(pending))
         finally:
@@ -181,8 +180,14 @@ class _Mapper:
             with contextlib.suppress(Exception):  # It is raised again in this item's turn.
                 running = self._submitted(call, recording, item)
 
+        def shares(traced: Recording) -> Call:
+            nonlocal recording
+            recording = traced
+            return self._with_residents(call, traced, item)
+
         def in_turn(recording: Recording | None) -> Any:
-            shares = functools.partial(self._with_residents, call, item=item)
+            if batch.error is not None:
+                raise batch.error
             run = run_call(call, recording, shares)
             self._on_run(run)
             return run.result
@@ -238,7 +243,7 @@ def _taken(pending: deque[Pending], count: int) -> Iterator[Any]:
 def _unstacked(
     result: Any, planned: Any, shapes: Sequence[tuple[int, ...]], count: int
 ) -> list[Any]:
-    """Each item's own result. On the host it is a copy, which does not hold the whole batch."""
+    """Each item's own result. It is a copy, which does not hold the whole batch."""
     columns, unused = [], iter(shapes)
     for leaf, value in zip(leaves(result), leaves(planned), strict=True):
         if not isinstance(value, Value):
@@ -247,7 +252,7 @@ def _unstacked(
             columns.append([leaf.copy() for _ in range(count)])
         else:
             rows = leaf.reshape((count, *shape))
-            columns.append(list(rows) if is_on_device(rows) else [row.copy() for row in rows])
+            columns.append([row.copy() for row in rows])
     if isinstance(planned, Value):
         return columns[0]
     rows = (iter([column[at] for column in columns]) for at in range(count))

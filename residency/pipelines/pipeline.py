@@ -119,7 +119,7 @@ class Pipeline:
         """
         options = self._call("map", args, kwargs).options
         drawn = Drawer(items, signature_of(self._fn), len(args), kwargs)
-        batches = windows(drawn, lambda item: self._call("map", item.args + args, kwargs))
+        batches = windows(self._fn, drawn, lambda item: self._call("map", item.args + args, kwargs))
         return Results(batches, options)
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:

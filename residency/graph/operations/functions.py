@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import operator
 from collections.abc import Callable
@@ -46,13 +45,18 @@ def _reduction(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 _SYNONYMS = {"correction": "ddof"}
 
 
+def _by_value(axes: Any) -> Any:
+    return tuple(axes) if isinstance(axes, list | np.ndarray) and np.ndim(axes) else axes
+
+
 def _reordering(function: Callable[..., Any]) -> Callable[..., Any]:
     def handler(record: Record, a: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = copy.deepcopy((args, kwargs))
         pattern = f"{function.__name__}({{}})" if args or kwargs else "{}.T"
         if function is np.matrix_transpose:
             pattern = "{}.mT"
-        return record(Transpose(lambda x: function(x, *args, **kwargs), pattern), a, view=True)
+        named = tuple((name, _by_value(axes)) for name, axes in kwargs.items())
+        reordering = Transpose(function, pattern, tuple(map(_by_value, args)), named)
+        return record(reordering, a, view=True)
 
     return handler
 

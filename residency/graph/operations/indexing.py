@@ -85,19 +85,21 @@ class Index(Builtin):
 
 @dataclass(frozen=True)
 class Transpose(Builtin):
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
     """Any of NumPy's ways to reorder axes."""
     pattern: str
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
 
     def evaluate(self, *operands: Any) -> Any:
-        return self.function(operands[0])
+        return self.function(operands[0], *self.args, **dict(self.kwargs))
 
     def on_stacks(self, shape: tuple[int, ...]) -> tuple[Builtin, tuple[int, ...]]:
         order = (0, *(axis + 1 for axis in self._order(len(shape))))
-        return Transpose(operator.methodcaller("transpose", order), self.pattern), shape
+        return Transpose(np.transpose, self.pattern, (order,)), shape
 
     def _order(self, rank: int) -> Any:
-        return self.function(_without_data(Spec(range(rank), bool))).shape
+        return self.evaluate(_without_data(Spec(range(rank), bool))).shape
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         spec = arguments.values[0].spec
