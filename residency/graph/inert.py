@@ -154,10 +154,8 @@ class _Walk:
         return True
 
     def _visit_object(self, thing: Any) -> None:
-        kind, fields = (
-            self._guard(functools.partial(type, thing)),
-            self._attribute(thing, "__dict__"),
-        )
+        kind = self._guard(functools.partial(type, thing))
+        fields = self._attribute(thing, "__dict__")
         classes = [vars(each) for each in kind.__mro__[:-1]]
         self._holders += [(scope, True, set()) for scope in (fields, *classes)]
         is_record = dataclasses.is_dataclass(kind) or kind in _NAMESPACES
