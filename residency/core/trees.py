@@ -1,7 +1,7 @@
 """Nested tuples, lists and dicts. Anything else, other subclasses included, is a leaf."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _SEQUENCES = (tuple, list)
@@ -52,6 +52,11 @@ def map_named_leaves(function: Callable[[str, Any], Any], name: str, tree: Any) 
         return function(name, tree)
     mapped = (function(*named) for named in named_leaves(name, tree))
     return map_leaves(lambda _: next(mapped), tree)
+
+
+def is_among(thing: Any, others: Iterable[Any]) -> bool:
+    """By identity. `in` would compare arrays element by element."""
+    return any(thing is each for each in others)
 
 
 def _is_named_tuple(tree: Any) -> bool:

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.core.namespaces import xp
+from residency.core.trees import is_among
 
 Guards = tuple[tuple[Callable[[], object], object], ...]
 """Ways to read what a function depends on, each with the object that it gave."""
@@ -80,10 +81,10 @@ def _is_harmless(thing: Any) -> bool:
     if isinstance(thing, _PLAIN):
         return isinstance(thing, np.ufunc) or not hasattr(thing, "__dict__")
     if isinstance(thing, type):
-        return issubclass(thing, np.generic) or any(thing is each for each in _HARMLESS)
+        return issubclass(thing, np.generic) or is_among(thing, _HARMLESS)
     if isinstance(thing, types.BuiltinFunctionType) and thing.__module__ == "math":
         return True
-    return thing is _ABSENT or any(thing is each for each in _HARMLESS)
+    return thing is _ABSENT or is_among(thing, _HARMLESS)
 
 
 def _has_hidden_state(thing: Any) -> bool:

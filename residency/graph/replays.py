@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.core.namespaces import is_on_device
+from residency.core.trees import is_among
 from residency.graph.calls import Body
 from residency.graph.closures import is_plain_value
 from residency.graph.declaration import Declaration
@@ -22,7 +23,8 @@ from residency.graph.recording import Recording
 from residency.graph.samples import Samples, remember
 
 _TRACED = (*FUNCTIONS, np.shape, np.ndim, np.size)
-_SEEN = "seen"
+#: A kind of call that has no replay: it is examined next time, or has been, and gets none.
+_SEEN, _REFUSED = "seen", "refused"
 
 
 class _Replay(NamedTuple):
@@ -30,6 +32,9 @@ class _Replay(NamedTuple):
     kernels: list[tuple[Declaration, Body]]
     recording: Recording
     """Without its arrays."""
+
+    def holds(self) -> bool:
+        return hold(self.guards) and all(k.still_gives(body) for k, body in self.kernels)
 
 
 class Replays:
@@ -51,21 +56,20 @@ class Replays:
         if kind is None:
             return trace()
         key = (kind, *kwargs)
-        known = self._known.get(key, ())
-        if type(known) is _Replay and hold(known.guards):
-            for kernel, body in known.kernels:
-                if not kernel.still_gives(body):
-                    break
-            else:
-                return known.recording.with_arguments(arrays, samples)
+        known = self._known.get(key)
+        if type(known) is _Replay and known.holds():
+            return known.recording.with_arguments(arrays, samples)
+        if known is _REFUSED:
+            return trace()
         if known is not _SEEN:
-            if known is not None:
-                remember(self._known, key, _SEEN)
+            remember(self._known, key, _SEEN)
             return trace()
         guards, recording = guards_of([fn], is_traced), trace()
         is_whole = recording.is_repeat and len(recording.inputs) == len(arrays)
-        is_sure = guards is not None and is_whole and hold(guards)
-        self._known[key] = _replay(guards or (), recording) if is_sure else None
+        if guards is not None and is_whole and hold(guards):
+            self._known[key] = _replay(guards, recording)
+        else:
+            self._known[key] = _REFUSED
         return recording
 
     def forget(self) -> None:
@@ -74,7 +78,7 @@ class Replays:
 
 def is_traced(thing: Any) -> bool:
     """Whether a pipeline's function can only hand calls of this to the tracer."""
-    return isinstance(thing, Kernel) or any(thing is each for each in _TRACED)
+    return isinstance(thing, Kernel) or is_among(thing, _TRACED)
 
 
 def _kind_of(given: Iterable[Any]) -> tuple[object, list[Any]]:

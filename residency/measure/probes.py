@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
@@ -17,6 +16,7 @@ from residency.graph.kernel import kernel
 from residency.graph.samples import Samples
 from residency.graph.tracing import trace
 from residency.measure.calibration import Calibration, GpuFigures, HostFigures
+from residency.measure.laps import clocked, laps
 from residency.planner.request import Request
 from residency.planner.strategies import plan
 from residency.runtime.execution import Execution
@@ -52,12 +52,7 @@ def fastest(work: Callable[[], object]) -> float:
 def _tries(work: Callable[[], object]) -> list[float]:
     """The times of some calls, after one that warms up."""
     work()
-    times: list[float] = []
-    while len(times) < _MOST_TRIES and sum(times) < _SECONDS_EACH:
-        started = time.perf_counter()
-        work()
-        times.append(max(time.perf_counter() - started, _SHORTEST))
-    return times
+    return laps(lambda: max(clocked(work), _SHORTEST), _MOST_TRIES, _SECONDS_EACH)
 
 
 def _shared_out(work: Callable[..., object], threads: int, *arrays: HostArray) -> None:

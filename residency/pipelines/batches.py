@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from residency.core.namespaces import is_on_device
+from residency.core.trees import is_among
 from residency.core.units import MIB
 from residency.graph.calls import values_in
 from residency.graph.inert import assigns, guards_of, hold
@@ -20,7 +21,7 @@ from residency.graph.recording import Recording
 from residency.graph.replays import is_traced
 from residency.graph.stacking import is_same_work
 from residency.pipelines.call import Call
-from residency.pipelines.items import Item, is_among
+from residency.pipelines.items import Item
 
 _WINDOW_BYTES = 16 * MIB
 _WINDOW_ITEMS = 4096

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +20,7 @@ from residency.core.units import KIB, MIB, format_bytes, parse_bytes
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
+from residency.measure.laps import clocked, laps
 from residency.measure.ledger import fully_measured, on_one_side, with_costs
 from residency.pipelines.call import Call
 from residency.pipelines.running import run_call
@@ -127,14 +128,12 @@ def _point(call: Call, nbytes: int) -> Point:
     def times(side: Side) -> tuple[float, float]:
         placed = replace(call, advice=lambda g, r: on_one_side(side, g, with_costs(r, costs)))
         run = run_call(placed)
-        predicted, taken = run.plan.seconds, list[float]()
+        predicted = run.plan.seconds
         if run.modelled and side == "gpu":
             return predicted, predicted
         del run  # Its memory goes back to the pool, as it would in a loop.
-        while len(taken) < _MOST_REPEATS and (len(taken) < 2 or sum(taken) < _SECONDS_OF_REPEATS):
-            started = time.perf_counter()
-            run_call(placed)
-            taken.append(time.perf_counter() - started)
+        call_again = functools.partial(run_call, placed)
+        taken = laps(lambda: clocked(call_again), _MOST_REPEATS, _SECONDS_OF_REPEATS, least=2)
         return predicted, statistics.median_low(taken)
 
     cpu, gpu = times("cpu"), times("gpu")

@@ -6,6 +6,7 @@ import statistics
 from dataclasses import replace
 
 from residency.core.errors import PlanError
+from residency.measure.laps import laps
 from residency.pipelines.agreement import Tolerance, check_agreement, on_host
 from residency.pipelines.call import Call
 from residency.pipelines.running import run_call
@@ -69,7 +70,5 @@ def compare(call: Call) -> Comparison:
 
 def _time(call: Call) -> float:
     """The median time of a few runs. The run that was checked has warmed them up."""
-    times: list[float] = []
-    while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_OF_REPEATS:
-        times.append(run_call(call).seconds)
+    times = laps(lambda: run_call(call).seconds, _MOST_REPEATS, _SECONDS_OF_REPEATS)
     return statistics.median(times)

@@ -86,7 +86,3 @@ class Drawer:
             except TypeError:
                 self._spreads[len(given)] = False
         return self._spreads[len(given)]
-
-
-def is_among(array: Any, arrays: Iterable[Any]) -> bool:
-    return any(array is each for each in arrays)

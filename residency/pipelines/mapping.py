@@ -24,7 +24,7 @@ import numpy as np
 
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import OutOfMemoryError, PlanError
-from residency.core.trees import leaves, map_leaves
+from residency.core.trees import is_among, leaves, map_leaves
 from residency.core.units import MIB
 from residency.devices.cuda import on_callers_stream
 from residency.graph.calls import values_in
@@ -35,7 +35,7 @@ from residency.graph.recording import Recording
 from residency.graph.stacking import stacked
 from residency.pipelines.batches import Batch
 from residency.pipelines.call import Call
-from residency.pipelines.items import Item, is_among
+from residency.pipelines.items import Item
 from residency.pipelines.options import Options
 from residency.pipelines.residents import Residents
 from residency.pipelines.running import execute, run_call

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from residency.core.spec import Spec
+from residency.core.trees import is_among
 from residency.graph.fusion.expressions import TEMPLATES, TYPES
 from residency.graph.fusion.formulas import Formula, Kind, Node, kind_of
 from residency.graph.fusion.promotion import bound_of, loop_of, promotion_type
@@ -234,7 +235,7 @@ def is_elementwise(member: Any) -> bool:
     """Whether this member of NumPy takes terms, or is a constant or a scalar type."""
     if isinstance(member, type):
         return issubclass(member, np.generic)
-    return isinstance(member, np.ufunc | float) or any(member is each for each in FUNCTIONS)
+    return isinstance(member, np.ufunc | float) or is_among(member, FUNCTIONS)
 
 
 def sealed(result: Any, spec: Spec) -> bool:
