@@ -295,7 +295,8 @@ def test_a_loop_runs_out_on_its_first_turn_only(streamed, caplog):
     assert 0 < caplog.text.count("ran out") < 8
 
 
-def test_a_full_host_is_not_blamed_on_the_device():
+def test_a_full_host_is_not_blamed_on_the_device(monkeypatch):
+    monkeypatch.setattr("residency.runtime.homes.free_memory", lambda **_: 2**62)
     huge = np.broadcast_to(np.float32(1), (2**28, 2**21))
     with pytest.raises(MemoryError, match="Unable to allocate") as caught:
         rs.pipeline(add_one, strategy="streamed", device="simulated")(huge)

@@ -287,8 +287,3 @@ def test_options_leave_the_original_alone():
     original = rs.pipeline(add_one, strategy="naive", device="simulated")
     assert original.options(strategy="cpu").plan(numbers(3)).placement == {"add_one": "cpu"}
     assert original.plan(numbers(3)).placement == {"add_one": "gpu"}
-
-
-def test_run_reserves_out():
-    with pytest.raises(rs.OptionError, match="reserves the keyword out"):
-        rs.pipeline(add_one).run(numbers(3), out=numbers(3))

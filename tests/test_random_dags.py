@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import residency as rs
-from residency.core.costs import Costs, Machine
+from residency.core.costs import Costs
 from tests.helpers import STRATEGIES, assert_same, moved, python
 from tests.random_dags import random_dag
 
@@ -29,7 +29,7 @@ def eager_station(station):
         cpu_rate=1e8, cpu_overhead=0, launch_overhead=2e-6, copy_overhead=3e-5, stage_overhead=0
     )
     gpu = replace(station.device.gpu, modelled=True)  # So it measures nothing.
-    station.machine = Machine(costs, gpu, station.tuning.piece_bytes, 2)
+    station.machine = replace(station.tuning.machine(gpu), costs=costs, depth=2)
     return station
 
 

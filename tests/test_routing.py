@@ -8,13 +8,14 @@ import pytest
 import scipy.ndimage
 
 import residency as rs
-from residency.core.costs import Costs, Gpu, Machine, Timing
+from residency.core.costs import Costs, Gpu, Timing
 from residency.core.units import MIB
 from residency.measure import ledger as ledgers
 from residency.measure.ledger import Ledger
 from residency.planner.request import Request
 from residency.planner.strategies import plan
 from residency.report.breakeven import Breakeven, Point
+from residency.runtime.station import Tuning
 from tests.helpers import add_one, along_rows, assert_same, numbers, python
 
 
@@ -90,7 +91,9 @@ class Trial:
         self.ledger, self._started = Ledger(), started
         self._recording = rs.pipeline(along_rows)._call("", (numbers(256, size // 1024),), {})
         self._recording = self._recording.trace(fresh=True)
-        self._request = Request(Machine(Costs(threads=8), Gpu("a card", None), 32 * MIB, 8), "auto")
+        self._request = Request(
+            replace(Tuning().machine(Gpu("a card", None)), costs=Costs(threads=8)), "auto"
+        )
         for name, stand_in in {
             "time_on_cpu": lambda *_: {(0, "cpu"): Timing(0, cpu)},
             "gpu_figures": lambda *_: self._spend("samples", {(0, "gpu"): Timing(0, gpu)}),

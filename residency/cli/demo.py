@@ -9,7 +9,7 @@ from residency.graph.kernel import kernel
 from residency.pipelines.options import Options
 from residency.pipelines.pipeline import pipeline
 from residency.report.text import paragraph
-from residency.runtime.pinned import host_memory
+from residency.runtime.memory import host_memory
 from residency.runtime.registry import machine_for
 from residency.runtime.threads import CORES
 

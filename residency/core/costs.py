@@ -108,5 +108,9 @@ class Machine:
     """The largest single copy over the link."""
     depth: int
     """How many chunks of a stage are on the device at once."""
+    errand_bytes: int
+    """The most that a stage on whole arrays moves each way without the conveyor."""
+    smallest_pooled: int
+    """The smallest result that comes down in place."""
     missing: str = ""
     """Why there is no GPU, and how to get one."""

@@ -1,8 +1,11 @@
 """Nested tuples, lists and dicts. Anything else, other subclasses included, is a leaf."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+Path = tuple[Any, ...]
+"""The keys and positions that lead to a leaf."""
 
 _SEQUENCES = (tuple, list)
 _MAPPINGS = (dict, OrderedDict)
@@ -34,17 +37,38 @@ def leaves(tree: Any) -> list[Any]:
     return found
 
 
-def named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    """Each leaf, with the expression that selects it from a tree called `name`."""
+def keyed_leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if type(tree) in _MAPPINGS:
         items = tree.items()
     elif type(tree) in _SEQUENCES or _is_named_tuple(tree):
         items = enumerate(tree)
     else:
-        yield name, tree
+        yield path, tree
         return
     for key, item in items:
-        yield from named_leaves(f"{name}[{key!r}]", item)
+        yield from keyed_leaves(item, (*path, key))
+
+
+def subscripts(path: Path) -> str:
+    return "".join([f"[{key!r}]" for key in path])
+
+
+def named_leaves(name: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    """Each leaf, with the expression that selects it from a tree called `name`."""
+    return ((name + subscripts(path), leaf) for path, leaf in keyed_leaves(tree))
+
+
+def replaced(tree: Any, others: Mapping[Path, Any]) -> Any:
+    """A copy of `tree` with other leaves at some paths."""
+    new = (others.get(path, leaf) for path, leaf in keyed_leaves(tree))
+    return map_leaves(lambda _: next(new), tree)
+
+
+def attributes_of(holder: object) -> list[Any]:
+    """The leaves that an object holds in its attributes."""
+    names = (name for kind in type(holder).__mro__ for name in vars(kind).get("__slots__", ()))
+    slots = [getattr(holder, name, None) for name in names]
+    return leaves([*getattr(holder, "__dict__", {}).values(), *slots])
 
 
 def map_named_leaves(function: Callable[[str, Any], Any], name: str, tree: Any) -> Any:

@@ -16,6 +16,7 @@ from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
 from residency.devices.cuda_memory import FftPlans, metered, pool_of
 from residency.devices.protocol import DeviceArray, Event, Meter, Session, Tally
+from residency.storage.regions import Hosted, copy_into
 
 T = TypeVar("T")
 
@@ -117,8 +118,8 @@ class CudaDevice:
         self._runtime.memcpyAsync(target.ctypes.data, source.data.ptr, target.nbytes, kind, stream)
         tally.count("down", target.nbytes)
 
-    def copy_on_host(self, target: HostArray, source: HostArray) -> None:
-        np.copyto(target, source)
+    def copy_on_host(self, target: Hosted, source: Hosted) -> None:
+        copy_into(target, source)
 
     def pin(self, memory: HostArray) -> bool:
         try:

@@ -18,6 +18,7 @@ from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.errors import OutOfMemoryError
 from residency.core.spec import HostArray, Spec
 from residency.core.units import format_bytes
+from residency.storage.regions import Hosted
 
 DeviceArray = Any
 
@@ -48,6 +49,9 @@ class Meter:
     modelled_seconds: float = 0.0
     limit: int | None = None
     _interrupted: list[Tally] = field(default_factory=list)
+
+    def tally_for(self, planned: Crossing) -> Tally:
+        return self.tally(planned.value, planned.reason, planned.direction)
 
     def tally(self, value: str, reason: str, direction: Direction = "up") -> Tally:
         for tally in self._interrupted:
@@ -165,8 +169,8 @@ class Device(Protocol):
     ) -> None:
         """Start a contiguous copy to pinned memory, `on` a stream or else the download stream."""
 
-    def copy_on_host(self, target: HostArray, source: HostArray) -> None:
-        """Copy into or out of pinned memory on this thread."""
+    def copy_on_host(self, target: Hosted, source: Hosted) -> None:
+        """Copy, read or write into or out of pinned memory, on this thread."""
 
     def pin(self, memory: HostArray) -> bool:
         """Page-lock contiguous host memory. False if the system refuses."""

@@ -33,6 +33,10 @@ def context_with(activity: Activity) -> Context:
     return context
 
 
+def is_in_package(path: str) -> bool:
+    return path.startswith(_PACKAGE)
+
+
 def user_line() -> str:
     """The file and line of the innermost call from outside the library. The command is a user."""
     frame = sys._getframe(1)
@@ -43,5 +47,5 @@ def user_line() -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _users_file(path: str) -> str | None:
-    is_ours = path.startswith(_PACKAGE) and not path.startswith(_COMMAND)
+    is_ours = is_in_package(path) and not path.startswith(_COMMAND)
     return None if is_ours else os.path.basename(path)

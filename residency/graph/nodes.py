@@ -171,6 +171,10 @@ class Graph:
         """Whether it needs the device wherever its steps run."""
         return self.delivery == "gpu" or not set(self.on_device) <= set(self.on_host)
 
+    @functools.cached_property
+    def result_bytes(self) -> int:
+        return sum(value.spec.nbytes for value in self.results)
+
     @property
     def operations(self) -> Iterator[Operation]:
         return (operation for step in self.steps for operation in step.operations)

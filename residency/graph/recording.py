@@ -32,6 +32,7 @@ from residency.graph.operations.builtin import Builtin
 from residency.graph.precedents import Fact, Precedent, Recorded
 from residency.graph.samples import Samples
 from residency.graph.steps import build_graph, numbered
+from residency.storage.regions import HOSTED, Hosted
 
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
@@ -42,7 +43,7 @@ class Recording:
         self.inputs: list[Value] = []
         self.arguments = 0
         """How many of the inputs are the call's arguments. The rest are constants."""
-        self.on_host: dict[ValueId, HostArray] = {}
+        self.on_host: dict[ValueId, Hosted] = {}
         self.on_device: dict[ValueId, Any] = {}
         """The inputs' arrays. One that was given as a `Spec` is in neither."""
         self.notes: dict[object, Any] = {}
@@ -82,7 +83,7 @@ class Recording:
             value, self._precedent = Value((-1, number), name, Spec.of(array)), None
         self.inputs.append(value)
         if not isinstance(array, Spec):
-            (self.on_host if isinstance(array, np.ndarray) else self.on_device)[value.id] = array
+            (self.on_host if isinstance(array, HOSTED) else self.on_device)[value.id] = array
         return value
 
     def add_call(
@@ -196,7 +197,7 @@ class Recording:
         new.inputs, new._constants = self.inputs.copy(), self._constants.copy()
         new.on_host, new.on_device = self.on_host.copy(), self.on_device.copy()
         for at, array in enumerate(arrays):
-            (new.on_host if isinstance(array, np.ndarray) else new.on_device)[-1, at] = array
+            (new.on_host if isinstance(array, HOSTED) else new.on_device)[-1, at] = array
         if samples is not None:
             new.samples, samples.used_memory = samples, self.samples.used_memory
         return new

@@ -22,7 +22,7 @@ from typing import Any
 from residency.devices.discovery import find_driver, find_link
 from residency.measure.calibration import Calibration, GpuFigures, HostFigures
 from residency.measure.probes import calibrate
-from residency.runtime.pinned import host_memory
+from residency.runtime.memory import host_memory
 from residency.runtime.station import Station
 from residency.runtime.threads import CORES
 

@@ -20,7 +20,8 @@ from residency.measure.laps import clocked, laps
 from residency.planner.request import Request
 from residency.planner.strategies import plan
 from residency.runtime.execution import Execution
-from residency.runtime.pinned import host_memory
+from residency.runtime.homes import Homes
+from residency.runtime.memory import host_memory
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import on_device, sampler
 from residency.runtime.station import Station
@@ -179,10 +180,12 @@ def _stage_seconds(
     schedule = plan(graph, request)
 
     def run() -> None:
-        with Execution() as execution:
+        with Execution(Homes()) as execution:
             if station is not None:
                 execution.use(station)
-            if execution.run(execution.remaining(recording, graph), schedule, None).exhausted:
+            if execution.run(
+                recording, execution.remaining(recording, graph), schedule, None
+            ).exhausted:
                 raise MemoryError("The GPU has no room to be calibrated.")
 
     return statistics.median(_tries(run))

@@ -17,7 +17,7 @@ from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, resized
 from residency.core.trees import map_leaves
 from residency.core.units import KIB, MIB, format_bytes, parse_bytes
-from residency.graph.inputs import looks_like_array
+from residency.graph.inputs import accepted, looks_like_array
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
 from residency.measure.laps import clocked, laps
@@ -27,6 +27,7 @@ from residency.pipelines.running import run_call
 from residency.report.breakeven import Breakeven, Point
 from residency.runtime.registry import open_station
 from residency.runtime.sampling import synthetic
+from residency.storage.regions import Region
 
 _SMALLEST = 1 * KIB
 _STEP = 4
@@ -40,7 +41,7 @@ _SECONDS_OF_REPEATS = 0.1
 
 def breakeven(call: Call, sizes: Any) -> Breakeven:
     call = call.on_some_device()
-    call.options = replace(call.options, strategy="auto")
+    call.options = replace(call.options, strategy="auto", progress=False)
     recording = call.trace(fresh=True)
     arguments = [v for v in recording.inputs[: recording.arguments] if v.spec.ndim and v.spec.size]
     if not arguments:
@@ -112,6 +113,8 @@ def _resized(call: Call, axes: dict[ValueId, int], length: int) -> Call:
         axis = axes.get((-1, next(numbers)))
         if isinstance(leaf, Spec):
             return synthetic(resized(leaf, axis, length))
+        if isinstance(leaf := accepted(call.name, leaf), Region):  # Reading is not what is timed.
+            leaf = np.asarray(chunk_of(leaf, axis, range(length)))
         if axis is None:
             return leaf
         repeats = [-(-length // n) if at == axis else 1 for at, n in enumerate(leaf.shape)]

@@ -16,7 +16,7 @@ from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_named_leaves, named_leaves
 from residency.devices.cuda import as_cupy
-from residency.graph.inputs import looks_like_array
+from residency.graph.inputs import accepted, looks_like_array
 from residency.graph.nodes import Graph, Value
 from residency.graph.precedents import Precedent
 from residency.graph.recording import Recording
@@ -26,6 +26,7 @@ from residency.graph.tracing import trace
 from residency.pipelines.options import Options
 from residency.planner.request import Request
 from residency.report.plan import Title
+from residency.runtime.outlets import Outlets
 from residency.runtime.registry import holder_of, machine_for, try_station
 from residency.runtime.sampling import sampler
 from residency.runtime.station import Station
@@ -48,6 +49,7 @@ class Call:
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
     advice: Callable[[Graph, Request], Request] | None = None
     """Takes the place of what `auto` would measure and choose."""
+    outlets: Outlets | None = None
 
     @classmethod
     def of(
@@ -71,8 +73,8 @@ class Call:
 
     @property
     def title(self) -> str:
-        arrays = [Value((-1, 0), name, Spec.of(leaf)) for name, leaf in self.arrays()]
-        return str(Title(self.name, arrays))
+        arrays = ((n, x if isinstance(x, Spec) else accepted(n, x)) for n, x in self.arrays())
+        return str(Title(self.name, [Value((-1, 0), name, Spec.of(x)) for name, x in arrays]))
 
     @property
     def delivery(self) -> Side:

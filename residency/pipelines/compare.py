@@ -70,5 +70,6 @@ def compare(call: Call) -> Comparison:
 
 def _time(call: Call) -> float:
     """The median time of a few runs. The run that was checked has warmed them up."""
+    call = replace(call, options=replace(call.options, progress=False))
     times = laps(lambda: run_call(call).seconds, _MOST_REPEATS, _SECONDS_OF_REPEATS)
     return statistics.median(times)

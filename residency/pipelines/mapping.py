@@ -24,6 +24,7 @@ import numpy as np
 
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import OutOfMemoryError, PlanError
+from residency.core.progress import Bar
 from residency.core.trees import is_among, leaves, map_leaves
 from residency.core.units import MIB
 from residency.devices.cuda import on_callers_stream
@@ -57,9 +58,10 @@ Pending = Callable[[], Any]
 class Results(Iterator[Any]):
     """The results of `Pipeline.map`, in the items' order, computed as they are asked for."""
 
-    def __init__(self, windows: Iterator[list[Batch]], options: Options) -> None:
+    def __init__(self, windows: Iterator[list[Batch]], options: Options, bar: Bar | None) -> None:
         self._totals = _Totals()
-        self._results = _Mapper(options, self._totals.add).results(windows)
+        results = _Mapper(options, self._totals.add).results(windows)
+        self._results = results if bar is None else _counted(results, bar)
 
     def __next__(self) -> Any:
         return next(self._results)
@@ -233,6 +235,13 @@ class _Mapper:
             and (value.id[1] >= own or is_among(array, self._shared))
         ]
         return self._residents.attached(call, recording, shared)
+
+
+def _counted(results: Generator[Any, None, None], bar: Bar) -> Generator[Any, None, None]:
+    with contextlib.closing(bar), contextlib.closing(results):
+        for result in results:
+            bar.advance(1)
+            yield result
 
 
 def _taken(pending: deque[Pending], count: int) -> Iterator[Any]:

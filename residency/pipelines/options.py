@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
 
 from residency.core.errors import OptionError, choices
+from residency.core.progress import Progress
 from residency.core.units import parse_bytes
 from residency.planner.schedule import Strategy
 from residency.runtime.registry import DeviceOption
@@ -21,6 +23,9 @@ class PipelineOptions(TypedDict, total=False):
     device: str
     chunk_bytes: int | str | None
     memory_limit: int | str | None
+    host_limit: int | str | None
+    scratch: str | os.PathLike[str] | None
+    progress: Progress
     output: Literal["host", "device"]
     fuse: bool
     rtol: float | None
@@ -33,6 +38,9 @@ class Options:
     device: DeviceOption = "auto"
     chunk_bytes: int | None = None
     memory_limit: int | None = None
+    host_limit: int | None = None
+    scratch: str | None = None
+    progress: Progress = False
     output: Literal["host", "device"] = "host"
     fuse: bool = True
     rtol: float | None = None
@@ -77,6 +85,24 @@ def _fuse(value: Any) -> Any:
     return value
 
 
+def _progress(value: Any) -> Any:
+    if not isinstance(value, bool) and not (isinstance(value, str) and value == "auto"):
+        raise OptionError(f'progress={value!r} is not a choice.\nGive True, False or "auto".')
+    return value
+
+
+def _scratch(value: Any) -> Any:
+    if value is None:
+        return None
+    folder = os.path.expanduser(value) if isinstance(value, str | os.PathLike) else ""
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK | os.X_OK)):
+        raise OptionError(
+            f"scratch={folder or value!r} is not a folder that can be written to.\n"
+            "Create it, or give another."
+        )
+    return os.path.abspath(folder)
+
+
 def _size(option: str, value: Any) -> Any:
     return None if value is None else parse_bytes(value, option)
 
@@ -89,11 +115,14 @@ def _tolerance(option: str, value: Any) -> Any:
     return None if value is None else float(value)
 
 
+_SIZES = ("chunk_bytes", "memory_limit", "host_limit")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "strategy": _strategy,
     "device": _device,
     "output": _output,
     "fuse": _fuse,
-    **{option: functools.partial(_size, option) for option in ("chunk_bytes", "memory_limit")},
+    "progress": _progress,
+    "scratch": _scratch,
+    **{option: functools.partial(_size, option) for option in _SIZES},
     **{option: functools.partial(_tolerance, option) for option in ("rtol", "atol")},
 }

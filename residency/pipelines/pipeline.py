@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack, overload
 
 from residency.core.errors import OptionError, TraceError
+from residency.core.progress import Bar
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
 from residency.graph.replays import Replays
@@ -26,6 +28,7 @@ from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
 from residency.report.run import Run
+from residency.runtime.outlets import Given, Outlets
 
 
 @overload
@@ -42,6 +45,10 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
             the planner chooses.
         memory_limit: The device bytes that a run may hold, such as "2GiB". By default, most of
             what is free.
+        host_limit: The host bytes that a run may hold in whole arrays. Intermediates beyond it go
+            to scratch. By default, most of what is free.
+        scratch: The folder for those. By default, the temporary one.
+        progress: True for a progress bar, or "auto" for one on long runs in a terminal.
         output: "host", or "device" to leave results on the GPU.
         fuse: False to launch each elementwise operation by itself.
         rtol, atol: The tolerances of `verify`.
@@ -76,13 +83,28 @@ class Pipeline:
         return run_call(self._call("", args, kwargs)).result
 
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
-        """The result, with the run's observed crossings, its time and its plan."""
-        if kwargs.pop("out", None) is not None:
+        """The result, with the run's observed crossings, its time and its plan.
+
+        The keyword `out` gives arrays to write the results to, nested like them. `progress` sets
+        that option, unless the function could take it.
+        """
+        out = kwargs.pop("out", None)
+        is_ours = kwargs and all(p.kind is not p.VAR_KEYWORD for p in self._parameters)
+        pipeline = self._with_keywords(kwargs, "progress") if is_ours else self
+        call = pipeline._call("run", args, kwargs)
+        if out is None:
+            return run_call(call)
+        if call.options.output == "device":
             raise OptionError(
-                "run reserves the keyword out, and does not write into given arrays.\n"
-                "Use the run's .result. Pass a pipeline's own out parameter by position."
+                'output="device" leaves the results on the device, and out is on the host.\n'
+                "Use one of the two."
             )
-        return run_call(self._call("run", args, kwargs))
+        call.outlets = Outlets(Given(out))
+        try:
+            return run_call(call)
+        except BaseException as error:
+            error.add_note(call.outlets.account())
+            raise
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What would run where, and why. It reads no data, and an argument may be a `Spec`."""
@@ -97,9 +119,7 @@ class Pipeline:
 
         The keywords `rtol` and `atol` set the tolerances, unless the function has such parameters.
         """
-        own = {parameter.name for parameter in self._parameters}
-        given = {name: kwargs.pop(name) for name in {"rtol", "atol"} & set(kwargs) - own}
-        verify(self.options(**given)._call("verify", args, kwargs))
+        verify(self._with_keywords(kwargs, "rtol", "atol")._call("verify", args, kwargs))
 
     def breakeven(self, /, *args: Any, **kwargs: Any) -> Breakeven:
         """Time both sides as the largest argument grows, and find where the GPU starts to win.
@@ -119,8 +139,14 @@ class Pipeline:
         """
         options = self._call("map", args, kwargs).options
         drawn = Drawer(items, signature_of(self._fn), len(args), kwargs)
-        batches = windows(self._fn, drawn, lambda item: self._call("map", item.args + args, kwargs))
-        return Results(batches, options)
+        quiet = self.options(progress=False) if options.progress else self
+        batches = windows(
+            self._fn, drawn, lambda item: quiet._call("map", item.args + args, kwargs)
+        )
+        bar = Bar(self._name, options.progress, unit="item") if options.progress else None
+        if bar is not None:
+            bar.expect(operator.length_hint(items) or None)
+        return Results(batches, options, bar)
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
         """The same pipeline with these options changed."""
@@ -133,6 +159,11 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"<pipeline {self._name}>"
+
+    def _with_keywords(self, kwargs: dict[str, Any], *names: str) -> Pipeline:
+        """This pipeline, with those options taken out of `kwargs` that are no parameters."""
+        ours = set(names) & set(kwargs) - {parameter.name for parameter in self._parameters}
+        return self.options(**{name: kwargs.pop(name) for name in ours}) if ours else self
 
     def _call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if active.get() is not None:

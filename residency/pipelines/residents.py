@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-from residency.core.spec import HostArray
-from residency.graph.inputs import same_bits
+from residency.graph.inputs import is_unchanged
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
 from residency.pipelines.call import Call
@@ -16,6 +15,7 @@ from residency.pipelines.planning import prepare
 from residency.pipelines.running import run_call
 from residency.report.run import Run
 from residency.runtime.registry import machine_for
+from residency.storage.regions import Hosted
 
 #: They may take this part of the memory limit, or else of the card.
 _SHARE = 1 / 2
@@ -25,7 +25,7 @@ class Residents:
     def __init__(self, options: Options, on_run: Callable[[Run], None]) -> None:
         self._options, self._on_run = options, on_run
         self._has_given_up = False
-        self._held: dict[str, tuple[HostArray, Any]] = {}
+        self._held: dict[str, tuple[Hosted, Any]] = {}
         """By name: the array on the host, and its copy on the device."""
 
     def attached(self, call: Call, recording: Recording, shared: Collection[Value]) -> Call:
@@ -37,7 +37,7 @@ class Residents:
             return call
         for value in shared:
             array = recording.on_host[value.id]
-            if (held := self._held.get(value.name)) and _is_same(held[0], array):
+            if (held := self._held.get(value.name)) and is_unchanged(held[0], array):
                 recording.on_device[value.id] = held[1]
         if absent := {value for value in shared if value.id not in recording.on_device}:
             graph = recording.graph(call.delivery)
@@ -74,7 +74,3 @@ class Residents:
         self._on_run(run)
         self._held[value.name] = array, run.result
         return run.result
-
-
-def _is_same(held: HostArray, array: HostArray) -> bool:
-    return held is array or same_bits(held, array)

@@ -10,6 +10,7 @@ from typing import Any
 
 from residency.core.costs import Gpu
 from residency.core.errors import OutOfMemoryError, PlanError
+from residency.core.progress import Bar
 from residency.graph.nodes import Graph
 from residency.graph.recording import Recording
 from residency.measure.ledger import Ledger
@@ -22,7 +23,8 @@ from residency.planner.strategies import joined
 from residency.report.plan import Plan, Title
 from residency.report.run import Run, log_line
 from residency.runtime.execution import Execution
-from residency.runtime.registry import holder_of
+from residency.runtime.homes import Homes
+from residency.runtime.registry import holder_of, idle_bytes
 from residency.runtime.results import MismatchError
 
 _log = logging.getLogger("residency")
@@ -69,11 +71,16 @@ def execute(call: Call, recording: Recording, started: float) -> Run:
 class _Attempt:
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.execution = Execution()
+        options = call.options
+        bar = Bar(call.name, options.progress) if options.progress else None
+        self._homes = Homes(options.host_limit, options.scratch, call.outlets, bar, idle_bytes)
+        self.execution = Execution(self._homes)
         self.ledger: Ledger | None = None
         """That of the latest plan."""
 
     def run(self, recording: Recording, started: float) -> Run:
+        if outlets := self._call.outlets:
+            outlets.begin(recording)
         with self.execution as execution:
             result, plan, gpu = self._carry_out(recording)
         modelled = gpu is not None and gpu.modelled
@@ -99,10 +106,10 @@ class _Attempt:
             left = execution.remaining(recording, graph)
             request, schedule, self.ledger = prepare(call, recording, left, setbacks, execution)
             account = schedule if account is None else joined(account, ran, schedule)
-            progress = execution.run(left, schedule, request.limit)
+            progress = execution.run(recording, left, schedule, request.limit)
             if progress.exhausted:
                 setbacks = _retreat(*progress.exhausted, execution, left, request)
-            elif self.ledger and setbacks is NO_SETBACKS:
+            elif self.ledger and setbacks is NO_SETBACKS and not self._homes.uses_files:
                 self.ledger.observe(schedule, progress.seconds)
             if not (progress.exhausted or progress.facts or progress.unfit):
                 break

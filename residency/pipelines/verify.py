@@ -27,12 +27,14 @@ from residency.core.errors import (
     TraceError,
     VerificationError,
 )
+from residency.core.namespaces import is_on_device
 from residency.core.spec import HostArray
 from residency.core.trees import leaves, map_leaves, map_named_leaves, named_leaves
+from residency.core.units import format_bytes
 from residency.graph.calls import Arguments
 from residency.graph.context import IN_KERNEL, context_with, user_line
 from residency.graph.declaration import Declaration
-from residency.graph.inputs import is_plain_array, looks_like_array
+from residency.graph.inputs import accepted, is_plain_array, looks_like_array
 from residency.graph.nodes import Cut, Value
 from residency.graph.steps import numbered
 from residency.graph.symbolic import tracer_for
@@ -41,9 +43,14 @@ from residency.pipelines.call import Call
 from residency.pipelines.running import run_call
 from residency.pipelines.watching import WriteError, watched
 from residency.planner.capacity import CapacityError
+from residency.runtime.homes import HostMemoryError
+from residency.runtime.memory import free_memory
 from residency.runtime.registry import machine_for, try_station
 from residency.runtime.sides import normalized
+from residency.storage.suitability import objection
 
+#: The least that it holds at once: of the arguments, and of one kernel's.
+_COPIES = 2
 _NO_ROOM = (CapacityError, OutOfMemoryError)
 
 
@@ -58,7 +65,10 @@ def verify(call: Call) -> None:
     except Exception:  # The kernel at fault is found below, on real data.
         traced = []
     context = context_with(_Verifier(call, has_device, iter(traced)))
-    args, kwargs = _copies(on_host((list(call.args), call.kwargs)))
+    _check_room(call)
+    args = list(map(_loaded, call.arg_names, call.args))
+    kwargs = {name: _loaded(name, argument) for name, argument in call.kwargs.items()}
+    args, kwargs = _copies(on_host((args, kwargs)))
     context.run(call.fn, *args, **kwargs)
 
 
@@ -76,7 +86,8 @@ class _Verifier:
             raise DeviceError(f'{kernel.name} has where="gpu", so it needs a GPU.\n{missing}')
         sides: list[Side] = [where] if where else ["cpu", "gpu"] if self._has_device else ["cpu"]
         name = f"{numbered(kernel.name, self._names)} ({user_line()})"
-        args, kwargs = _as_in_a_run(on_host((tuple(args), kwargs)), next(self._traced, None))
+        traced = next(self._traced, None)
+        args, kwargs = _as_in_a_run(on_host((tuple(args), kwargs)), traced)
         return context_with(None).run(_Check(name, kernel, args, kwargs, self._call).run, sides)
 
 
@@ -141,6 +152,8 @@ class _Check:
             strategy="cpu" if side == "cpu" else "streamed" if chunks else "resident",
             chunk_bytes=None if chunks else 2**62,
             output="host",
+            host_limit=None,
+            progress=False,
         )
         names = [*self.kernel.options.signature.parameters, *["argument"] * len(self.args)]
         call = (self.kernel.name, alone, names[: len(self.args)], self.args, self.kwargs)
@@ -241,9 +254,30 @@ def _as_in_a_run(given: Any, traced: Arguments | None) -> Any:
     arrays = {name for name, leaf in named if isinstance(leaf, Value)}
 
     def convert(name: str, leaf: Any) -> Any:
-        return np.asarray(leaf) if name in arrays and isinstance(leaf, np.generic) else leaf
+        if name not in arrays:
+            return leaf
+        return np.asarray(leaf) if isinstance(leaf, np.generic) else _loaded(name, leaf)
 
     return map_named_leaves(convert, "", given)
+
+
+def _check_room(call: Call) -> None:
+    nbytes = sum(accepted(name, array).nbytes for name, array in call.arrays())
+    if _COPIES * nbytes > (free := free_memory(with_swap=True)):
+        raise HostMemoryError(
+            f"verify works on copies of whole arrays. These are {format_bytes(nbytes)}, and only "
+            f"{format_bytes(free)} of host memory is free.\nVerify on a small part of the data."
+        )
+
+
+def _loaded(name: str, tree: Any) -> Any:
+    """With each source read into memory."""
+
+    def load(name: str, leaf: Any) -> Any:
+        is_source = looks_like_array(leaf) and not (is_on_device(leaf) or objection(name, leaf))
+        return np.asarray(accepted(name, leaf)) if is_source else leaf
+
+    return map_named_leaves(load, name, tree)
 
 
 def _copies(tree: Any) -> Any:

@@ -158,7 +158,7 @@ def _fastest_slices(group: Group, request: Request, draft: Draft, default: int) 
     def seconds(slices: int) -> float:
         chunks = _chunking(length, slices)
         stage = draft(chunks, min(machine.depth, len(chunks)))
-        return forecast(counted(stage, machine.piece_bytes), machine.costs).seconds
+        return forecast(counted(stage, machine.piece_bytes), machine).seconds
 
     default = min(max(default, 1), length)
     factors = _OTHER_SIZES if group.side == "gpu" else _OTHER_SIZES[:-2]

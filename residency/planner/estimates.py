@@ -9,7 +9,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Mapping
 
-from residency.core.costs import Costs, Side, Timing
+from residency.core.costs import Costs, Machine, Side, Timing
 from residency.core.units import MIB
 from residency.graph.nodes import Operation, Step
 from residency.planner.schedule import Bound, Forecast, Instruction, Stage, Transfer
@@ -19,9 +19,6 @@ from residency.planner.windows import redundancy
 _PASSES_IN_A_KERNEL = 3
 #: The allocator recycles smaller blocks, and asks the system for each larger one.
 _FRESH_FROM = 32 * MIB
-#: The most that a stage on whole arrays stages by itself, and the smallest pinned result.
-_ERRAND = 4 * MIB
-_POOLED_FROM = MIB // 4
 
 
 def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
@@ -50,13 +47,14 @@ def step_seconds(step: Step, side: Side, costs: Costs) -> float:
     return total
 
 
-def forecast(stage: Stage, costs: Costs) -> Forecast:
+def forecast(stage: Stage, machine: Machine) -> Forecast:
+    costs = machine.costs
     timings = [_timing(each, stage.side, costs) for each in stage.instructions]
     work = sum(each.seconds * more for each, more in zip(timings, redundancy(stage), strict=True))
     calls = len(stage.chunks) * sum(each.per_call for each in timings)
     predict = _on_cpu if stage.side == "cpu" else _on_gpu
-    seconds, lanes = predict(stage, costs, work, calls)
-    least, _ = predict(stage, costs, 0.0, calls)
+    seconds, lanes = predict(stage, machine, work, calls)
+    least, _ = predict(stage, machine, 0.0, calls)
     paces = [costs.timings.paces.get((op.id, stage.side), 1.0) for op in stage.operations]
     pace = statistics.fmean(paces) if paces else 1.0
     return Forecast(pace * seconds, max(lanes, key=lanes.__getitem__), pace * least)
@@ -72,8 +70,9 @@ def _timing(instruction: Instruction, side: Side, costs: Costs) -> Timing:
 
 
 def _on_cpu(
-    stage: Stage, costs: Costs, work: float, calls: float
+    stage: Stage, machine: Machine, work: float, calls: float
 ) -> tuple[float, Mapping[Bound, float]]:
+    costs = machine.costs
     chunks, per_call = len(stage.chunks), costs.cpu_chunk_overhead * len(stage.instructions)
     if chunks == 1:
         calls += len(stage.instructions) * costs.cpu_overhead
@@ -89,12 +88,13 @@ def _on_cpu(
 
 
 def _on_gpu(
-    stage: Stage, costs: Costs, work: float, calls: float
+    stage: Stage, machine: Machine, work: float, calls: float
 ) -> tuple[float, Mapping[Bound, float]]:
+    costs, pooled = machine.costs, machine.smallest_pooled
     chunks, up, down = len(stage.chunks), stage.moved["up"], stage.moved["down"]
     ups, downs = (sum(t.crossing.copies for t in each) for each in (stage.uploads, stage.downloads))
-    small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < _POOLED_FROM)
-    is_errand = chunks == 1 and max(up, down) <= _ERRAND
+    small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < pooled)
+    is_errand = chunks == 1 and max(up, down) <= machine.errand_bytes
     staging = costs.copy_seconds(up, 1) if is_errand else costs.staging_seconds(up)
     host = staging + costs.copy_seconds(small, 1)
     rising, falling = up / costs.up_rate, down / costs.down_rate

@@ -181,7 +181,7 @@ class _Router:
             self._on_device.update({a.value.id: a.value for a in (*stored, *stage.keeps)})
             for value in stage.drops:
                 del self._on_device[value.id]
-        self.stages.append(replace(stage, forecast=forecast(stage, machine.costs)))
+        self.stages.append(replace(stage, forecast=forecast(stage, machine)))
 
     def _held(self) -> list[Value]:
         """The stored values whose memory is the run's."""

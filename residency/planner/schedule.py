@@ -179,10 +179,15 @@ class Stage:
         return {access for i in self.instructions if i.joins for access in i.outputs}
 
     @functools.cached_property
-    def host_inputs(self) -> list[Value]:
-        """The values that it needs to find on the host."""
-        accesses = self.reads if self.side == "cpu" else [up.access for up in self.uploads]
-        return [access.value for access in accesses]
+    def host_reads(self) -> list[Access]:
+        """What it needs to find on the host."""
+        return list(self.reads) if self.side == "cpu" else [up.access for up in self.uploads]
+
+    @functools.cached_property
+    def bytes_per_chunk(self) -> int:
+        """A chunk's share of the largest array that it goes through."""
+        accesses = (*self.reads, *self.host_reads, *self.outliving)
+        return max((a.value.spec.nbytes for a in accesses), default=0) // len(self.chunks)
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,6 +217,19 @@ class Schedule:
     def is_chain(self) -> bool:
         """Whether each stage waits for the one before it."""
         return all(at in stage.after for at, stage in enumerate(self.stages[1:]))
+
+    @functools.cached_property
+    def whole_on_cpu(self) -> dict[ValueId, tuple[Value, Stage]]:
+        """The values that a stage on the CPU reads uncut."""
+        reads = ((a, stage) for stage in self.stages if stage.side == "cpu" for a in stage.reads)
+        return {a.value.id: (a.value, stage) for a, stage in reads if a.axis is None}
+
+    @functools.cached_property
+    def assembled(self) -> set[ValueId]:
+        """The values that reach the host a part at a time."""
+        down = (d.access for stage in self.stages for d in stage.downloads)
+        kept = (a for stage in self.stages if stage.side == "cpu" for a in stage.keeps)
+        return {a.value.id for a in (*down, *(a for a in kept if a.axis is not None))}
 
     @functools.cached_property
     def uses_gpu(self) -> bool:

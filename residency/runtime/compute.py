@@ -67,6 +67,8 @@ class Computation:
                 live.pop(access.key, None)
         if self._stage.merges:
             self._merge(layout.index, partials)
+        if (bar := self._store.homes.bar) is not None:
+            bar.advance(self._stage.bytes_per_chunk)
 
     def finish(self) -> dict[Key, Any]:
         """The merged results, once every chunk has been through."""

@@ -19,17 +19,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from residency.core.pieces import chunk_of, part_of, window_of
-from residency.core.spec import HostArray, Spec
+from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray, Event
 from residency.graph.precedents import Fact
 from residency.planner.schedule import Access, Key, Stage
 from residency.planner.windows import Arrival, Layout, arrivals
 from residency.runtime.compute import Computation
+from residency.runtime.porter import Pile, Porter
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.staging import Downloader, Lane, Piece, Uploader
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
+from residency.storage.regions import Hosted
 
 Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
 
@@ -46,45 +48,56 @@ class Conveyor:
         self._carried: dict[Access, tuple[DeviceArray, range]] = {}
         """The latest window of each upload, which holds the start of the next."""
         self._kept: dict[Access, list[DeviceArray]] = {}
-        self._landed: dict[Access, list[HostArray]] = {}
-        """What stays and what came down: one whole array each, or a ragged value's pieces."""
+        """What stays: one whole array each, or a ragged value's pieces."""
+        self._porter = Porter(stage, store)
+        self._sources: dict[Access, Hosted] = {}
+        self._targets: dict[Access, Hosted] = {}
+        self._piles: dict[Access, Pile] = {}
         self._in_flight: deque[dict[Key, DeviceArray]] = deque()
         """The device arrays of each chunk that has not retired."""
         self._left: deque[Event] = deque()
 
     def run(self) -> dict[int, Fact]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
+        with self._porter:
+            self._convey()
+            self._porter.finish()
+        for value in self._stage.drops:
+            del self._store.device[value.id]
+        return self._computation.results.facts
+
+    def _convey(self) -> None:
         device, store = self._device, self._store
         to_upload, to_compute = itertools.tee(arrivals(self._stage))
         uploader = Uploader(self._station, self._stage, store.gate, self._pieces(to_upload))
         downloader = Downloader(self._station, self._stage, store.gate)
+        has_failed = True
         try:
             self._allocate()
             self._flow(to_compute, uploader, downloader)
             self._finish(downloader)
+            has_failed = False
         except MemoryError:
             store.meter.interrupt(lane.tally for lane in (*self._inbound, *self._outbound))
             raise
         finally:
+            uploader.has_stopped = True
             try:
-                join_all([*uploader.jobs, *downloader.jobs])
+                join_all([*uploader.jobs, *downloader.jobs], quietly=has_failed)
             finally:
                 for stream in (device.uploads, device.compute, device.downloads):
                     stream.synchronize()
-                landed, self._landed = self._landed, {}
-                for held in (self._in_flight, self._rings, self._carried, self._kept):
+                on_device = (self._in_flight, self._rings, self._carried, self._kept)
+                for held in (*on_device, self._sources, self._targets, self._piles):
                     held.clear()
                 self._computation.clear()
-        store.host.update({a.value.id: _whole(a, parts) for a, parts in landed.items()})
-        for value in self._stage.drops:
-            del store.device[value.id]
-        return self._computation.results.facts
 
     def _allocate(self) -> None:
         stage, store, station, device = self._stage, self._store, self._station, self._device
         for transfer in stage.uploads:
             access, spec = transfer.access, transfer.access.value.spec
             self._inbound.append(Lane(transfer, station, store))
+            self._sources[access] = self._porter.source(access)
             if access.axis is None:
                 store.device[access.value.id] = device.empty(spec)
             else:
@@ -94,8 +107,10 @@ class Conveyor:
             self._kept[access] = [device.empty(access.value.spec)]
         for transfer in stage.downloads:
             self._outbound.append(Lane(transfer, station, store))
-            if self._is_placed(transfer.access):
-                self._landed[transfer.access] = [station.results.empty(transfer.access.value.spec)]
+            if self._is_placed(access := transfer.access):
+                self._targets[access] = self._porter.target(access, station.results.empty)
+            elif access in self._ragged:
+                self._piles[access] = self._porter.pile(access)
         # The allocator may hand out a block that the compute stream is still using.
         device.uploads.wait(device.compute.record())
 
@@ -179,16 +194,13 @@ class Conveyor:
                 downloader.receive(piece)
         self._left.append(device.downloads.record())
 
-    def _landing(self, access: Access, layout: Layout | None, source: DeviceArray) -> HostArray:
+    def _landing(self, access: Access, layout: Layout | None, source: DeviceArray) -> Hosted:
         if layout is not None and self._is_placed(access):
-            target: HostArray = chunk_of(self._landed[access][0], access.axis, layout.owned(access))
+            target: Hosted = chunk_of(self._targets[access], access.axis, layout.owned(access))
             return target
         if access in self._ragged:
-            target = np.empty(source.shape, source.dtype)
-        else:
-            target = self._station.results.empty(access.value.spec)
-        self._landed.setdefault(access, []).append(target)
-        return target
+            return self._piles[access].place_for(source)
+        return self._porter.target(access, self._station.results.empty)
 
     def _is_placed(self, access: Access) -> bool:
         """Whether each chunk has its own place in the whole array."""
@@ -208,7 +220,7 @@ class Conveyor:
         for layout, arriving in chunks:
             for lane in self._inbound:
                 access = lane.access
-                host, pairs = self._store.host[access.value.id], []
+                host, pairs = self._sources[access], []
                 if access in arriving:
                     sources = [chunk_of(host, access.axis, part) for part in arriving[access].fresh]
                     buffers = self._buffers(access, layout.index, arriving[access])

@@ -16,10 +16,10 @@ from residency.planner.schedule import Key, Stage, Transfer
 from residency.planner.windows import Layout
 from residency.runtime.compute import Computation
 from residency.runtime.sides import DeviceArrays
+from residency.runtime.staging import CACHE_LINE
 from residency.runtime.station import Station
 from residency.runtime.store import Store
-
-_ALIGNMENT = 64
+from residency.storage.regions import Hosted, Region
 
 
 def is_errand(stage: Stage, station: Station) -> bool:
@@ -67,6 +67,7 @@ class Errand:
         store.device.update({value.id: device.empty(value.spec) for value in values})
         for transfer, value in zip(self._stage.uploads, values, strict=True):
             if (host := store.host[value.id]).size:
+                store.homes.uses_files |= isinstance(host, Region)
                 if (slot := self._slot("up", host)) is not host:
                     device.copy_on_host(slot, host)
                 device.upload(store.device[value.id], slot, self._tally(transfer), device.compute)
@@ -85,25 +86,24 @@ class Errand:
                 landing.append((transfer, result, slot))
         return landing
 
-    def _slot(self, direction: Direction, host: HostArray) -> HostArray:
+    def _slot(self, direction: Direction, host: Hosted) -> HostArray:
         """Pinned memory for an array: itself if it is pinned, and large enough to ask."""
         stage, station = self._stage, self._station
         is_large = host.nbytes >= station.tuning.smallest_pooled
         if (
             is_large
+            and isinstance(host, np.ndarray)
             and host.flags.c_contiguous
             and host.dtype.isnative
             and self._device.is_pinned(host)
         ):
             return host
-        padding = _ALIGNMENT * (len(stage.uploads) + len(stage.downloads))
+        padding = CACHE_LINE * (len(stage.uploads) + len(stage.downloads))
         memory = station.staging(direction, stage.moved[direction] + padding)
         start = self._used[direction]
-        self._used[direction] += rounded_up(host.nbytes, _ALIGNMENT)
+        self._used[direction] += rounded_up(host.nbytes, CACHE_LINE)
         return np.ndarray(host.shape, host.dtype.newbyteorder("="), memory, start)
 
     def _tally(self, transfer: Transfer) -> Tally:
-        crossing = transfer.crossing
-        tally = self._store.meter.tally(crossing.value, crossing.reason, crossing.direction)
-        self._tallies.append(tally)
-        return tally
+        self._tallies.append(self._store.meter.tally_for(transfer.crossing))
+        return self._tallies[-1]

@@ -21,19 +21,20 @@ import dask.threaded
 from dask.task_spec import Task, TaskRef
 
 from residency.core.costs import Side
-from residency.core.spec import HostArray
 from residency.devices.protocol import DeviceArray, Meter, Session
 from residency.graph.nodes import Graph, Value, ValueId, distinct
 from residency.graph.precedents import Fact
 from residency.graph.recording import Recording
 from residency.planner.schedule import Schedule, Stage
 from residency.runtime.conveyor import Conveyor
-from residency.runtime.delivery import on_the_device, on_the_host
+from residency.runtime.delivery import on_the_device, to_the_caller
 from residency.runtime.errand import Errand, is_errand
+from residency.runtime.homes import Homes
 from residency.runtime.host import run_on_host
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
+from residency.storage.regions import is_from_storage
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02
@@ -58,10 +59,9 @@ class Progress:
 class Execution:
     """One run. Leaving the `with` block stops its work, and only then frees its memory."""
 
-    def __init__(self) -> None:
-        self._store = Store()
+    def __init__(self, homes: Homes) -> None:
+        self._store = Store(homes)
         self._on_device: tuple[Station, Session] | None = None
-        self._given: dict[ValueId, HostArray] = {}
         self._borrowed: dict[ValueId, DeviceArray] = {}
         self._done: list[Stage] = []
         self._host_readers: dict[ValueId, int] = {}
@@ -70,7 +70,7 @@ class Execution:
         self._limit: int | None = None
         self._has_issued = False
         self.failed: Stage | None = None
-        """The stage that raised, if one did."""
+        """The stage that raised, if one did, and no file was at fault."""
 
     def __enter__(self) -> Self:
         self._store.gate.on_exit(self._store.clear)
@@ -106,22 +106,31 @@ class Execution:
         """Take on a recording, or its revision, and give the part of its graph still to run."""
         store = self._store
         store.bodies, store.notes = recording.bodies, recording.notes
-        self._given, self._borrowed = recording.on_host, recording.on_device
-        store.host.update(self._given)
+        self._borrowed, outlets = recording.on_device, store.homes.outlets
+        store.host.update(recording.on_host)
         store.device.update(self._borrowed)
-        if not (done := {op.id for stage in self._done for op in stage.operations}):
-            return graph
-        graph = graph.remainder(done, store.host, store.device)
-        store.host = {value.id: store.host[value.id] for value in graph.on_host}
-        store.device = {value.id: store.device[value.id] for value in graph.on_device}
+        if outlets is not None:
+            outlets.bind(recording)
+        if done := {op.id for stage in self._done for op in stage.operations}:
+            finished = outlets.finished() if outlets else ()
+            results = tuple(value for value in graph.results if value.id not in finished)
+            graph = replace(graph, results=results).remainder(done, store.host, store.device)
+            store.host = {value.id: store.host[value.id] for value in graph.on_host}
+            store.device = {value.id: store.device[value.id] for value in graph.on_device}
+        store.homes.expect(recording, graph, store.host)
         return graph
 
-    def run(self, graph: Graph, schedule: Schedule, limit: int | None) -> Progress:
+    def run(
+        self, recording: Recording, graph: Graph, schedule: Schedule, limit: int | None
+    ) -> Progress:
         self._limit = limit
-        stages, progress = schedule.stages, Progress()
+        stages, progress, homes = schedule.stages, Progress(), self._store.homes
+        homes.follow(recording, schedule, self._store.host)
+        if homes.bar is not None:
+            homes.bar.expect(sum(stage.bytes_per_chunk * len(stage.chunks) for stage in stages))
         self._host_readers = {}
         if len(stages) > 1:
-            read = [value for stage in stages for value in stage.host_inputs]
+            read = [access.value for stage in stages for access in stage.host_reads]
             self._host_readers = Counter(value.id for value in (*read, *graph.results))
         if len(stages) > 1 and not (schedule.is_chain and schedule.seconds < _BRIEF):
             self._run_as_tasks(stages, progress)
@@ -135,7 +144,7 @@ class Execution:
     def result(self, recording: Recording, side: Side) -> Any:
         """The pipeline's result, in which no array shares storage with an input or another."""
         if side == "cpu":
-            return on_the_host(recording.result, self._store.host, self._given.values())
+            return to_the_caller(recording, self._store)
         assert self._on_device is not None
         station, session = self._on_device
         store, device = self._store, station.device
@@ -184,8 +193,8 @@ class Execution:
         try:
             on_host = stage.side == "cpu"
             facts = run_on_host(stage, store) if on_host else self._convey(stage, progress)
-        except Exception:
-            self.failed = self.failed or stage
+        except Exception as error:
+            self.failed = self.failed or (None if is_from_storage(error) else stage)
             raise
         if facts is None:
             return False
@@ -195,7 +204,7 @@ class Execution:
             progress.facts.update(facts)
             if stage.side == "cpu":
                 self._host_seconds += stage.forecast.seconds
-            for value in stage.host_inputs if self._host_readers else ():
+            for value in [a.value for a in stage.host_reads] if self._host_readers else ():
                 self._host_readers[value.id] -= 1
                 if not self._host_readers[value.id] and not facts:
                     del store.host[value.id]
@@ -213,8 +222,8 @@ class Execution:
                 runner = Errand if is_errand(stage, station) else Conveyor
                 return runner(stage, store, station).run()
             except MemoryError as error:
-                if type(error).__module__.startswith("numpy"):  # It is the host that is full.
-                    raise
+                if type(error).__module__.startswith("numpy") or is_from_storage(error):
+                    raise  # It is the host that is full.
                 progress.exhausted = stage, [str(error), *getattr(error, "__notes__", ())]
                 clear_frames(error.__traceback__)
             for key in set(store.device) - before:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from concurrent.futures import wait
 from contextlib import nullcontext
 from typing import Any
@@ -10,56 +11,81 @@ from typing import Any
 import numpy as np
 
 from residency.core.pieces import chunk_of, part_of, window_of
+from residency.core.spec import HostArray, Spec
 from residency.graph.nodes import Operation
 from residency.graph.precedents import Fact
-from residency.planner.schedule import Access, Key, Stage
+from residency.planner.schedule import Key, Stage
 from residency.planner.windows import Layout
 from residency.runtime.blas import blas_threads, openmp_threads
 from residency.runtime.compute import Computation
+from residency.runtime.porter import Pile, Porter
 from residency.runtime.sides import HOST, normalized
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES, chunk_pool, raise_first
+from residency.storage.regions import copy_into
 
 
 def run_on_host(stage: Stage, store: Store) -> dict[int, Fact]:
     computation = Computation(stage, HOST, store)
-    live = {a.key: normalized(store.host[a.value.id]) for a in stage.reads if a.axis is None}
-    if len(stage.chunks) == 1:
-        computation.chunk(Layout(stage, 0), live)
-    else:
-        live = _run_chunks(stage, store, computation, live)
-    live.update(computation.finish())
+    with Porter(stage, store) as porter:
+        live = {a.key: porter.whole(a.value) for a in stage.reads if a.axis is None}
+        if len(stage.chunks) == 1:
+            computation.chunk(Layout(stage, 0), live)
+        else:
+            _run_chunks(stage, store, computation, porter, live)
+        live.update(computation.finish())
+        porter.finish()
     store.host.update({a.value.id: live[a.key] for a in stage.keeps if a.key in live})
     return computation.results.facts
 
 
+class _InOrder:
+    """Adds the chunks' ragged pieces to their piles in order, however the chunks finish."""
+
+    def __init__(self, piles: dict[Key, Pile]) -> None:
+        self._piles, self._lock, self._next = piles, threading.Lock(), 0
+        self._waiting: dict[int, dict[Key, HostArray]] = {}
+
+    def add(self, index: int, live: dict[Key, Any]) -> None:
+        with self._lock:
+            pieces = {key: live[key] for key in self._piles if key in live}
+            if index != self._next:  # A piece may be a view that holds all of its chunk.
+                pieces = {key: piece.copy() for key, piece in pieces.items()}
+            self._waiting[index] = pieces
+            while self._next in self._waiting:
+                for key, piece in self._waiting.pop(self._next).items():
+                    copy_into(self._piles[key].place_for(piece), piece)
+                self._next += 1
+
+
 def _run_chunks(
-    stage: Stage, store: Store, computation: Computation, uncut: dict[Key, Any]
-) -> dict[Key, Any]:
-    """The whole arrays that the chunks make."""
-    sources = [(a, a.axis, store.host[a.value.id]) for a in stage.reads if a.axis is not None]
-    pieces: dict[Access, dict[int, Any]] = {a: {} for a in stage.keeps if a in stage.ragged}
-    placed = [(a, a.axis) for a in stage.keeps if a.axis is not None and a not in pieces]
-    targets = {a.key: np.empty(a.value.spec.shape, a.value.spec.dtype) for a, _ in placed}
-    tickets = itertools.count()
+    stage: Stage, store: Store, computation: Computation, porter: Porter, uncut: dict[Key, Any]
+) -> None:
+    sources = [(a, a.axis, porter.source(a)) for a in stage.reads if a.axis is not None]
+    cut = [(a, a.axis) for a in stage.keeps if a.axis is not None]
+    targets = [(a, axis, porter.target(a, _empty)) for a, axis in cut if a not in stage.ragged]
+    piles = {a.key: porter.pile(a) for a, _ in cut if a in stage.ragged}
+    ragged, tickets = _InOrder(piles), itertools.count()
     failures: dict[int, BaseException] = {}
 
     def run(layout: Layout) -> None:
         live = dict(uncut)
+        store.gate.check()
         for access, axis, array in sources:
             if held := layout.held(access):
                 live[access.key] = normalized(window_of(array, axis, held))
         computation.chunk(layout, live)
-        for access, axis in placed:
+        for access, axis, target in targets:
             if owned := layout.owned(access):
                 made = part_of(live[access.key], axis, layout.held(access), owned)
-                np.copyto(chunk_of(targets[access.key], axis, owned), made)
-        for access, collected in pieces.items():
-            if access.key in live:
-                collected[layout.index] = live[access.key].copy()
+                copy_into(chunk_of(target, axis, owned), made)
+        if piles:
+            ragged.add(layout.index, live)
 
-    workers = min(CORES, len(stage.chunks))
-    share = CORES // workers if any(map(_may_start_threads, stage.operations)) else None
+    # One more thread keeps the cores busy while another waits for a file.
+    workers = min(CORES + porter.uses_files, len(stage.chunks))
+    may_start_threads = any(map(_may_start_threads, stage.operations))
+    share = max(CORES // workers, 1) if may_start_threads else None
 
     def work() -> None:
         with openmp_threads(share) if share else nullcontext():
@@ -75,10 +101,10 @@ def _run_chunks(
         work()
         wait([helper for helper in helpers if not helper.cancel()])
     raise_first(failures)  # Chunks start in order, so it is the same whatever the timing.
-    for access, collected in pieces.items():
-        ordered = [collected[index] for index in sorted(collected)]
-        targets[access.key] = np.concatenate(ordered, access.axis)
-    return targets
+
+
+def _empty(spec: Spec) -> HostArray:
+    return np.empty(spec.shape, spec.dtype)
 
 
 def _may_start_threads(operation: Operation) -> bool:

@@ -13,12 +13,11 @@ import os
 import weakref
 from collections import deque
 from concurrent.futures import Executor
-from pathlib import Path
 
 import numpy as np
 
 from residency.core.spec import HostArray, Spec
-from residency.core.units import GIB, MIB, rounded_up
+from residency.core.units import MIB, rounded_up
 from residency.devices.protocol import Device
 
 _TOUCHED_AT_ONCE = 16 * MIB
@@ -84,6 +83,11 @@ class ResultPool:
     def nbytes(self) -> int:
         return sum(block.nbytes for block in (*self._idle, *self._leased))
 
+    @property
+    def idle_bytes(self) -> int:
+        """It may be asked without the lock."""
+        return sum(block.nbytes for block in (*self._idle.copy(), *self._returned.copy()))
+
     def empty(self, spec: Spec) -> HostArray:
         """An array to download into: from the pool if it is large and the cap allows."""
         self._collect()
@@ -125,16 +129,3 @@ class ResultPool:
         if sum(map(fits, self._leased)) < _PINNED_AT_ONCE:
             block.pin(self._device, self._helpers)
         return block
-
-
-def host_memory() -> int:
-    """The memory that this process may use: the machine's, or its container's limit."""
-    limits = [8 * GIB]
-    if hasattr(os, "sysconf"):
-        limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-        except (OSError, ValueError):
-            continue
-    return min(limits)

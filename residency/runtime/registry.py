@@ -17,7 +17,7 @@ from residency.core.namespaces import is_cupy
 from residency.devices.cuda import CudaDevice, gpu_of, is_started
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import COSTS, Station, Tuning
+from residency.runtime.station import Station, Tuning
 from residency.runtime.threads import in_forked_children
 
 DeviceOption = str | Station
@@ -104,6 +104,11 @@ def second_lane(option: DeviceOption) -> DeviceOption:
     return f"{option}{_SECOND}"
 
 
+def idle_bytes() -> int:
+    """The host memory that is kept for later results."""
+    return sum(station.results.idle_bytes for station in list(_registries[-1].stations.values()))
+
+
 def release_memory() -> None:
     """Give back the pinned memory and FFT plans kept for later runs. Results stay valid."""
     for station in list(_registries[-1].stations.values()):
@@ -112,8 +117,7 @@ def release_memory() -> None:
 
 @functools.lru_cache(maxsize=16)
 def _unopened(gpu: Gpu | None, missing: str) -> Machine:
-    tuning = Tuning()
-    return Machine(COSTS, gpu, tuning.piece_bytes, tuning.depth, missing)
+    return Tuning().machine(gpu, missing)
 
 
 def _is_auto(option: DeviceOption) -> bool:

@@ -12,7 +12,7 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, conforms, resized
-from residency.core.trees import leaves, map_leaves
+from residency.core.trees import attributes_of, map_leaves
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
 from residency.graph.precedents import Fact
@@ -133,7 +133,9 @@ class Results:
                 if (array := owner.own(leaf)) is not None:
                     found.append((owner.side, array))
                     return Spec.of(array)
-            if arrays.side == "gpu" and any(arrays.own(part) is not None for part in _parts(leaf)):
+            if arrays.side == "gpu" and any(
+                arrays.own(part) is not None for part in attributes_of(leaf)
+            ):
                 raise KernelError(
                     f"{operation.name} ({operation.source}) returned a {type(leaf).__name__} that "
                     "holds device arrays, which cannot be downloaded from there.\n"
@@ -206,9 +208,3 @@ def _without_surplus(
         chunk_of(x, access.axis, range(length)) if x.ndim == access.value.spec.ndim else x
         for x, access, length in zip(outputs, instruction.outputs, lengths, strict=True)
     ]
-
-
-def _parts(holder: object) -> list[Any]:
-    """What an object holds in its attributes."""
-    slots = [getattr(holder, name, None) for name in getattr(holder, "__slots__", ())]
-    return leaves([*getattr(holder, "__dict__", {}).values(), *slots])

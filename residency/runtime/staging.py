@@ -24,19 +24,20 @@ from residency.planner.schedule import Stage, Transfer
 from residency.runtime.station import Station
 from residency.runtime.store import Store
 from residency.runtime.threads import Gate, Job
+from residency.storage.regions import Hosted, Region
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
     """What one copy moves."""
 
-    host: HostArray
+    host: Hosted
     device: DeviceArray
     tally: Tally
-    direct: bool
-    """Whether the link can reach `host` itself."""
+    direct: HostArray | None
+    """The memory of `host`, if the link can reach it."""
 
 
 class Lane:
@@ -46,23 +47,28 @@ class Lane:
         self.access = transfer.access
         self._device = station.device
         self._piece_bytes = _piece_bytes(transfer, station)
-        crossing = transfer.crossing
-        self.tally = store.meter.tally(crossing.value, crossing.reason, crossing.direction)
+        self.tally = store.meter.tally_for(transfer.crossing)
 
-    def pieces(self, host: HostArray, device: DeviceArray) -> Iterator[Piece]:
+    def pieces(self, host: Hosted, device: DeviceArray) -> Iterator[Piece]:
         """The pieces of a host array whose place on the device is the contiguous array `device`."""
         flat, start = device.reshape(-1), 0
-        pinned = host.size > 0 and host.dtype.isnative and self._device.is_pinned(host)
+        memory = host.view() if isinstance(host, Region) else host
+        if memory is not None and not (memory.size and memory.dtype.isnative):
+            memory = None
+        if memory is not None and not self._device.is_pinned(memory):
+            memory = None
         for index in pieces(Spec.of(host), self._piece_bytes):
             part = host[index]
-            direct = pinned and part.flags.c_contiguous
+            direct = (
+                memory[index] if memory is not None and memory[index].flags.c_contiguous else None
+            )
             yield Piece(part, flat[start : start + part.size], self.tally, direct)
             start += part.size
 
 
 def _piece_bytes(transfer: Transfer, station: Station) -> int:
     """A ragged chunk that is larger than its guess moves in more pieces."""
-    return min(max(transfer.largest, _CACHE_LINE), station.tuning.piece_bytes)
+    return min(max(transfer.largest, CACHE_LINE), station.tuning.piece_bytes)
 
 
 class Ring:
@@ -71,16 +77,17 @@ class Ring:
     def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
         transfers = stage.uploads if direction == "up" else stage.downloads
         largest = max((_piece_bytes(transfer, station) for transfer in transfers), default=0)
-        self._slot_bytes = rounded_up(largest, _CACHE_LINE) + _CACHE_LINE
+        self._slot_bytes = rounded_up(largest, CACHE_LINE) + CACHE_LINE
         self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), station.tuning.slots)
         self.turns = itertools.cycle(range(self.slots))
         self._station, self._direction = station, direction
 
-    def view(self, slot: int, like: HostArray) -> HostArray:
+    def view(self, slot: int, like: Hosted) -> HostArray:
         """A slot as an array of this shape and dtype, in native byte order."""
         memory = self._station.staging(self._direction, self.slots * self._slot_bytes)
         # Copies run faster between addresses that lie alike within a cache line.
-        start = slot * self._slot_bytes + like.ctypes.data % _CACHE_LINE
+        start = slot * self._slot_bytes
+        start += 0 if isinstance(like, Region) else like.ctypes.data % CACHE_LINE
         return np.ndarray(like.shape, like.dtype.newbyteorder("="), memory, start)
 
 
@@ -107,6 +114,8 @@ class Uploader:
         self._job_bytes = min(share, tuning.job_bytes)
         self._queue: deque[_Queued] = deque()
         self._sent: dict[int, Event] = {}
+        self.has_stopped = False
+        """Once it is set, no more reads begin."""
 
     @property
     def jobs(self) -> list[Job]:
@@ -130,10 +139,10 @@ class Uploader:
         ring = self._ring
         for chunk, piece in itertools.islice(self._source, ring.slots - len(self._queue)):
             slot = next(ring.turns)
-            source = piece.host if piece.direct else ring.view(slot, like=piece.host)
+            source = ring.view(slot, like=piece.host) if piece.direct is None else piece.direct
             queued = _Queued(chunk, piece, slot, source, fills=[])
             self._queue.append(queued)
-            if not piece.direct:
+            if piece.direct is None:
                 self._start_filling(queued)
         return bool(self._queue)
 
@@ -143,10 +152,12 @@ class Uploader:
             work = (sent, slot[part], queued.piece.host[part])
             queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
 
-    def _fill(self, sent: Event | None, slot: HostArray, host: HostArray) -> None:
+    def _fill(self, sent: Event | None, slot: HostArray, host: Hosted) -> None:
         if sent is not None:
             sent.synchronize()
-        self._station.device.copy_on_host(slot, host)
+        if not self.has_stopped:
+            self._gate.check()
+            self._station.device.copy_on_host(slot, host)
 
 
 class Downloader:
@@ -164,8 +175,10 @@ class Downloader:
     def receive(self, piece: Piece) -> None:
         self._gate.check()
         station, device = self._station, self._station.device
-        if piece.direct:
-            device.download(piece.host, piece.device, piece.tally)
+        if piece.direct is not None:
+            device.download(piece.direct, piece.device, piece.tally)
+            if isinstance(piece.host, Region):  # However the stage ends, it waits for this copy.
+                piece.host.backend.wrote(piece.host.box)
             return
         slot = next(self._ring.turns)
         if slot in self._drains:
@@ -175,6 +188,7 @@ class Downloader:
         work = (device.downloads.record(), piece.host, target)
         self._drains[slot] = Job(station.drainers, device, self._drain, *work)
 
-    def _drain(self, landed: Event, host: HostArray, slot: HostArray) -> None:
+    def _drain(self, landed: Event, host: Hosted, slot: HostArray) -> None:
         landed.synchronize()
+        self._gate.check()
         self._station.device.copy_on_host(host, slot)

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from residency.core.costs import Costs, Machine
+from residency.core.costs import Costs, Gpu, Machine
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
 from residency.core.units import KIB, MIB, format_bytes
 from residency.devices.protocol import Device, Meter, Session
-from residency.runtime.pinned import Block, ResultPool, host_memory
+from residency.runtime.memory import host_memory
+from residency.runtime.pinned import Block, ResultPool
 from residency.runtime.threads import CORES, Gate, interruptible
 
 T = TypeVar("T")
@@ -45,12 +46,16 @@ class Tuning:
     smallest_pooled: int = 256 * KIB
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
+    def machine(self, gpu: Gpu | None, missing: str = "") -> Machine:
+        sizes = (self.piece_bytes, self.depth, self.errand_bytes, self.smallest_pooled)
+        return Machine(COSTS, gpu, *sizes, missing=missing)
+
 
 class Station:
     def __init__(self, device: Device, tuning: Tuning | None = None) -> None:
         self.device = device
         self.tuning = tuning = tuning or Tuning()
-        self.machine = Machine(COSTS, device.gpu, tuning.piece_bytes, tuning.depth)
+        self.machine = tuning.machine(device.gpu)
         self.lock = threading.RLock()
         threads = functools.partial(ThreadPoolExecutor, initializer=device.bind_thread)
         self._issuer = threads(1, "residency-issue")

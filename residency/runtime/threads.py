@@ -6,8 +6,9 @@ import functools
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from traceback import clear_frames
 from typing import Any, Self, TypeVar
 
 from dask.system import CPU_COUNT
@@ -140,26 +141,39 @@ class Job:
     def __init__(
         self, pool: ThreadPoolExecutor, device: Device, function: Callable[..., None], *args: Any
     ) -> None:
-        submitted = device.mark()
+        self._ended: list[Event] = []
+        self.future = pool.submit(_as_job, device, device.mark(), self._ended, function, *args)
 
-        def run() -> Event:
-            submitted.synchronize()
-            function(*args)
-            return device.mark()
-
-        self.future = pool.submit(run)
+    def wait(self) -> None:
+        self.future.exception()
+        for event in self._ended:
+            event.synchronize()
 
     def join(self) -> None:
-        self.future.result().synchronize()
+        self.wait()
+        self.future.result()
 
 
-def join_all(jobs: Iterable[Job]) -> None:
-    """Wait for every job, even if one has failed, and then raise the first failure."""
-    if not (jobs := list(jobs)):
-        return
-    wait([job.future for job in jobs])
-    for job in sorted(jobs, key=lambda job: job.future.exception() is not None):
-        job.join()
+def _as_job(
+    device: Device, submitted: Event, ended: list[Event], function: Callable[..., None], *args: Any
+) -> None:
+    """A closure would tie a failure's traceback to the arguments, even with its frames cleared."""
+    submitted.synchronize()
+    try:
+        function(*args)
+    finally:
+        ended.append(device.mark())
+
+
+def join_all(jobs: list[Job], *, quietly: bool) -> None:
+    """Wait for every job, and then raise the first failure, unless another is on its way up."""
+    for job in jobs:
+        job.wait()
+    for job in jobs:
+        if not quietly:
+            job.join()
+        elif error := job.future.exception():
+            clear_frames(error.__traceback__)  # They hold arrays, and point back at the job.
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from residency.devices.protocol import Meter, Tally
 from residency.devices.simulated.arrays import SimulatedArray, data_of
 from residency.devices.simulated.memory import Memory, poison
 from residency.devices.simulated.races import Actor, Clock, Span
+from residency.storage.regions import Hosted, copy_into
 
 
 class _Event:
@@ -125,14 +126,14 @@ class SimulatedDevice:
         self._link((on or self.downloads).actor, data_of(source), target, up=False)
         tally.count("down", target.nbytes)
 
-    def copy_on_host(self, target: HostArray, source: HostArray) -> None:
+    def copy_on_host(self, target: Hosted, source: Hosted) -> None:
         memory = self.memory
         with memory.lock:
             for array, writes in ((source, False), (target, True)):
                 # The bounds of strided views interleave, so they would seem to overlap.
-                if array.flags.c_contiguous:
+                if isinstance(array, np.ndarray) and array.flags.c_contiguous:
                     memory.host_history.access(memory.thread, byte_bounds(array), writes=writes)
-        np.copyto(target, source)
+        copy_into(target, source)
 
     def pin(self, memory: HostArray) -> bool:
         self._pinned.add(byte_bounds(memory))

@@ -1,0 +1,236 @@
+"""Where a run's results are written, if not to new arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from residency.core.errors import InputError, PlanError
+from residency.core.namespaces import is_on_device
+from residency.core.spec import Spec
+from residency.core.trees import Path, keyed_leaves, subscripts
+from residency.graph.inputs import looks_like_array
+from residency.graph.nodes import Value, ValueId
+from residency.graph.recording import Recording
+from residency.storage.foreign import backend_of
+from residency.storage.overlap import footprint, overlap
+from residency.storage.regions import Backend
+from residency.storage.sinks import Sink
+from residency.storage.suitability import is_a, objection
+
+
+class Outlet(Protocol):
+    """The place of one result."""
+
+    def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
+        """Raise if the result with this name cannot go here."""
+
+    def open(self, spec: Spec, axis: int) -> Backend:
+        """`axis` is the one along which it will be written."""
+
+    def returned(self) -> Any:
+        """What stands in the result's place."""
+
+
+class Layout(Protocol):
+    """Gives each result its outlet."""
+
+    def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
+        """The results at `unsure` may yet turn out to be tuples or dicts."""
+
+    def check_apart(self, inputs: Mapping[str, Any]) -> None:
+        """Raise if writing could change one of these."""
+
+
+class Outlets:
+    """One call's outlets, over all attempts to run it."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._assigned: Mapping[Path, Outlet] = {}
+        self._leaves: dict[Path, Any] = {}
+        self._sinks: dict[Path, Sink] = {}
+        self._written: set[Path] = set()
+
+    def begin(self, recording: Recording) -> None:
+        """Before an attempt."""
+        self._written.clear()
+        hosted = (value for value in recording.inputs if value.id in recording.on_host)
+        self._layout.check_apart({value.name: recording.on_host[value.id] for value in hosted})
+
+    def bind(self, recording: Recording) -> None:
+        """Match the outlets to the results, and check all that is known of those."""
+        self._leaves = dict(keyed_leaves(recording.result))
+        values = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Value)}
+        unsure = [path for path, value in values.items() if recording.guess_behind(value, "dtype")]
+        self._assigned = self._layout.assign(recording.result, unsure)
+        for path, outlet in self._assigned.items():
+            if path not in unsure:
+                is_known = path not in values or not recording.guess_behind(values[path])
+                outlet.check(_name(path), self._spec(path), shape_is_known=is_known)
+
+    def settle(self, recording: Recording) -> None:
+        """After the last stage, when every guess has held."""
+        self._assigned = self._layout.assign(recording.result, ())
+
+    def takes_all_of(self, value: Value) -> bool:
+        """Whether the caller wants no array of this result."""
+        return all(path in self._assigned for path in self._paths(value))
+
+    def sinks_for(self, value: Value, axis: int) -> list[Sink]:
+        return [self.open(path, axis) for path in self._paths(value) if path in self._assigned]
+
+    def note_written(self, value: Value) -> None:
+        self._written.update(path for path in self._paths(value) if path in self._assigned)
+
+    def finished(self) -> set[ValueId]:
+        """The results with which nothing is left to do."""
+        values = [self._leaves[path] for path in self._written]
+        return {value.id for value in values if self._written.issuperset(self._paths(value))}
+
+    def unwritten(self) -> Iterator[tuple[Path, Any]]:
+        return ((p, self._leaves[p]) for p in self._assigned if p not in self._written)
+
+    def returned(self) -> dict[Path, Any]:
+        return {path: outlet.returned() for path, outlet in self._assigned.items()}
+
+    def is_assigned(self, path: Path) -> bool:
+        return path in self._assigned
+
+    def open(self, path: Path, axis: int) -> Sink:
+        outlet, spec = self._assigned[path], self._spec(path)
+        outlet.check(_name(path), spec, shape_is_known=True)
+        backend = outlet.open(spec, axis)
+        if path not in self._sinks or self._sinks[path].backend is not backend:
+            self._sinks[path] = Sink(backend)
+        self._sinks[path].start(axis)
+        return self._sinks[path]
+
+    @property
+    def has_written(self) -> bool:
+        return any(sink.is_touched for sink in self._sinks.values())
+
+    def account(self) -> str:
+        """What has been written so far."""
+        if not self.has_written:
+            return "Nothing was written to out."
+        said = (
+            self._sinks[p].account() if p in self._sinks else f"Nothing was written to {_out(p)}."
+            for p in self._assigned
+        )
+        return " ".join(said)
+
+    def _paths(self, value: Value) -> list[Path]:
+        leaves = self._leaves.items()
+        return [path for path, leaf in leaves if isinstance(leaf, Value) and leaf.id == value.id]
+
+    def _spec(self, path: Path) -> Spec:
+        if isinstance(leaf := self._leaves[path], Value):
+            return leaf.spec
+        if is_number(leaf):
+            return Spec.of(np.asarray(leaf))
+        raise PlanError(
+            f"{_name(path)} is a {type(leaf).__name__}, and only arrays and numbers can be written."
+            "\nGive it no place to be written to, or return an array."
+        )
+
+
+def is_number(leaf: Any) -> bool:
+    scalars = bool | int | float | complex | np.generic
+    return isinstance(leaf, scalars) and not objection("", np.asarray(leaf))
+
+
+class Given:
+    """The caller's own arrays, nested like the result."""
+
+    def __init__(self, out: Any) -> None:
+        self._outlets = {
+            path: None if array is None else _GivenArray(_out(path), array)
+            for path, array in keyed_leaves(out)
+        }
+
+    def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
+        made, given = [path for path, _ in keyed_leaves(result)], self._outlets
+
+        def matches(ours: Path, theirs: Path) -> bool:
+            if ours[: len(theirs)] == theirs and given[theirs] is None:
+                return True
+            return ours == theirs or (ours in unsure and theirs[: len(ours)] == ours)
+
+        pairs = [(ours, theirs) for ours in made for theirs in given if matches(ours, theirs)]
+        if {ours for ours, _ in pairs} != set(made) or {t for _, t in pairs} != set(given):
+            raise PlanError(
+                f"The pipeline gives {', '.join(map(_name, made)) or 'nothing'}, and the places "
+                f"given are {', '.join(map(_out, given)) or 'none'}.\n"
+                "Nest out like the result, with None for a part that should be returned as usual."
+            )
+        return {path: outlet for path in made if (outlet := given.get(path)) is not None}
+
+    def check_apart(self, inputs: Mapping[str, Any]) -> None:
+        taken = [(name, footprint(array)) for name, array in inputs.items()]
+        for backend in (outlet.backend for outlet in self._outlets.values() if outlet):
+            own = footprint(backend.origin)
+            for name, other in taken:
+                if overlap(own, other):
+                    raise InputError(
+                        f"{backend.name} overlaps {name}, so writing one would change the other.\n"
+                        "Write to another array. A run may read a chunk more than once."
+                    )
+            taken.append((backend.name, own))
+
+
+class _GivenArray:
+    def __init__(self, name: str, array: Any) -> None:
+        if fault := _fault(name, array):
+            raise InputError(f"{name} {fault}")
+        self.backend = backend_of(name, array, writing=True)
+
+    def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
+        own = self.backend.spec
+        if own.dtype != spec.dtype or (shape_is_known and own.shape != spec.shape):
+            found = spec if shape_is_known else spec.dtype
+            cast = ", or cast the result with astype in the pipeline" * (own.dtype != spec.dtype)
+            raise PlanError(
+                f"{self.backend.name} is {own}, and {name} is {found}.\n"
+                f"Give it the result's shape and dtype{cast}."
+            )
+
+    def open(self, spec: Spec, axis: int) -> Backend:
+        return self.backend
+
+    def returned(self) -> Any:
+        return self.backend.origin
+
+
+def _fault(name: str, array: Any) -> str:
+    """Why nothing can be written there, or ""."""
+    if is_on_device(array):
+        return 'is on the device.\nGive an array on the host, or use output="device" without out.'
+    if not looks_like_array(array) or not hasattr(type(array), "__setitem__"):
+        return (
+            f"is a {type(array).__name__}, which cannot be written to.\n"
+            "Give a NumPy array, a memmap, an HDF5 dataset or a Zarr array."
+        )
+    if fault := objection(name, array):
+        return f"{fault.splitlines()[0]}\nGive a plain array of the result's shape and dtype."
+    if type(array).__module__.startswith("xarray"):
+        return f"is an xarray, which would be changed in memory only.\nGive {name}.data."
+    if isinstance(array, np.ndarray):
+        steps = zip(array.strides, array.shape, strict=True)
+        is_writable = array.flags.writeable and all(step or n < 2 for step, n in steps)
+        is_writable = is_writable or (array.flags.writeable and not array.size)
+    elif is_a(array, "h5py", "Dataset"):
+        is_writable = array.file.mode != "r"
+    else:
+        is_writable = getattr(array, "read_only", False) is not True
+    return "" if is_writable else 'is read-only.\nOpen its file with the mode "r+", or give a copy.'
+
+
+def _name(path: Path) -> str:
+    return f"result{subscripts(path)}" if path else "the result"
+
+
+def _out(path: Path) -> str:
+    return f"out{subscripts(path)}"

@@ -1,0 +1,155 @@
+"""The host's end of one stage: what it reads from, and what it writes to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from residency.core.pieces import chunk_of
+from residency.core.spec import HostArray, Spec, resized
+from residency.core.units import MIB
+from residency.graph.nodes import Value
+from residency.planner.schedule import Access, Stage
+from residency.runtime.sides import normalized
+from residency.runtime.store import Store
+from residency.runtime.threads import CORES
+from residency.storage.boxes import grown
+from residency.storage.flat import FlatFile
+from residency.storage.memory import InMemory, mapping_of
+from residency.storage.regions import Hosted, Region, copy_into
+from residency.storage.traffic import Traffic
+from residency.storage.writing import Fork
+
+#: A smaller mapped file is treated like any array.
+_LARGE_MAPPING = 32 * MIB
+#: A scratch file that is written along one axis and read along another has columns of this size.
+_COLUMN_BYTES = 128 * MIB
+_COLUMNS_IN_MEMORY = 32
+#: Waiting for a disk or a network takes no core.
+_FEWEST_THREADS, _MOST_THREADS = 4, 16
+
+
+def traffic_for(store: Store) -> Traffic:
+    homes, threads = store.homes, min(max(CORES, _FEWEST_THREADS), _MOST_THREADS)
+    store.gate.shield()
+    return Traffic(threads, store.gate.check, lambda: homes.room, homes.scratch, homes.bar)
+
+
+class Porter:
+    """Leaving the `with` block ends its reading and writing. Only `finish` stores what was made."""
+
+    def __init__(self, stage: Stage, store: Store) -> None:
+        self._stage, self._store, self._homes = stage, store, store.homes
+        self._made: dict[Value, Callable[[], Hosted]] = {}
+        self._sunk: list[Value] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        if self.uses_files:
+            self._traffic.close()
+        self._homes.release(access.value for access in self._stage.outliving)
+        self._made.clear()
+
+    @property
+    def uses_files(self) -> bool:
+        return "_traffic" in vars(self)
+
+    @functools.cached_property
+    def _traffic(self) -> Traffic:
+        return traffic_for(self._store)
+
+    def source(self, access: Access) -> Hosted:
+        """A value, to be gone through along its axis, or else in C order."""
+        held, value = self._store.host[access.value.id], access.value
+        if isinstance(held, Region):
+            backend = held.backend
+        elif held.nbytes >= _LARGE_MAPPING and mapping_of(held) is not None:
+            backend = InMemory(value.name, held)
+        else:
+            return held
+        return Region.of(self._traffic.reader(backend, access.axis or 0))
+
+    def whole(self, value: Value) -> HostArray:
+        held = self._store.host[value.id]
+        return self._traffic.load(held.backend) if isinstance(held, Region) else normalized(held)
+
+    def target(self, access: Access, empty: Callable[[Spec], HostArray]) -> Hosted:
+        """Where to write each element of a value once. `empty` makes an array for it."""
+        value, axis, outlets = access.value, access.axis or 0, self._homes.outlets
+        if outlets is None or not (sinks := outlets.sinks_for(value, axis)):
+            return self._stored(value, axis, empty)
+        self._sunk.append(value)
+        targets = [self._traffic.writer(sink, axis) for sink in sinks]
+        if not outlets.takes_all_of(value) or self._homes.is_read_after(value, self._stage):
+            kept = self._stored(value, axis, empty)
+            targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
+        return Region.of(targets[0] if len(targets) == 1 else Fork(targets))
+
+    def pile(self, access: Access) -> Pile:
+        pile = Pile(access, self._store)
+        self._made[access.value] = pile.whole
+        return pile
+
+    def finish(self) -> None:
+        if self.uses_files:
+            self._traffic.flush()
+        self._store.host.update({value.id: made() for value, made in self._made.items()})
+        for value in self._sunk:
+            assert self._homes.outlets is not None
+            self._homes.outlets.note_written(value)
+
+    def _stored(self, value: Value, axis: int, empty: Callable[[Spec], HostArray]) -> Hosted:
+        homes, spec = self._homes, value.spec
+        if not (spec.ndim and spec.size) or homes.admits(value, self._store.host):
+            array = empty(spec)
+            self._made[value] = lambda: array
+            return array
+        column, nbytes = list(spec.shape), min(_COLUMN_BYTES, homes.room // _COLUMNS_IN_MEMORY)
+        for other in homes.axes_read(value) - {None, axis}:
+            assert other is not None
+            column[other] = grown(resized(spec, other, 1).shape, spec, nbytes, [other])[other]
+        scratch = homes.scratch.array(value.name, spec, axis, tuple(column))
+        self._made[value] = lambda: Region.of(scratch)
+        return Region.of(self._traffic.writer(scratch, axis, may_detour=False))
+
+
+class Pile:
+    """A ragged value's pieces, in order. Once memory has no room for them, they go to scratch."""
+
+    def __init__(self, access: Access, store: Store) -> None:
+        assert access.axis is not None
+        self._value, self._axis, self._store = access.value, access.axis, store
+        self._pieces: list[HostArray] = []
+        self._length = self._nbytes = 0
+        self._scratch: FlatFile | None = None
+
+    def place_for(self, piece: Any) -> Hosted:
+        """Where to copy the next piece."""
+        start, axis, homes = self._length, self._axis, self._store.homes
+        self._length += piece.shape[axis]
+        self._nbytes += piece.nbytes
+        # Joining the pieces takes as much again.
+        if self._scratch is None and homes.admits(self._value, self._store.host, 2 * self._nbytes):
+            self._pieces.append(np.empty(piece.shape, piece.dtype))
+            return self._pieces[-1]
+        if self._scratch is None:
+            self._scratch = homes.scratch.array(self._value.name, Spec.of(piece), axis)
+        self._scratch.lengthen(self._length)
+        place: Region = chunk_of(Region.of(self._scratch), axis, range(start, self._length))
+        return place
+
+    def whole(self) -> Hosted:
+        if self._scratch is None:
+            pieces = self._pieces
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, self._axis)
+        region, start = Region.of(self._scratch), 0
+        for piece in self._pieces:
+            stop = start + piece.shape[self._axis]
+            copy_into(chunk_of(region, self._axis, range(start, stop)), piece)
+            start = stop
+        return region

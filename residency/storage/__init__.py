@@ -1,0 +1,1 @@
+"""Arrays that are read or written a part at a time: sources, sinks and scratch files."""

@@ -1,0 +1,140 @@
+"""Other libraries' arrays as backends. No library is imported here: its arrays come from users."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import InputError
+from residency.core.spec import HostArray, Spec
+from residency.storage.boxes import Box, Shape, flat_grain, shape_of, show, slices, whole
+from residency.storage.memory import InMemory
+from residency.storage.regions import Backend, Region
+from residency.storage.suitability import is_a, objection_to_array
+
+#: They may share one build of HDF5, or of netCDF, which two threads must not be in at once.
+_ON_HDF5 = ("h5py", "h5netcdf", "netCDF4", "tables", "xarray")
+#: netCDF applies these as it reads, and its variables give the dtype from before that.
+_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
+
+_locks: dict[object, threading.RLock] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_locks.clear)
+
+
+def backend_of(name: str, array: Any, *, writing: bool = False) -> Backend:
+    if isinstance(array, Region):
+        return array.backend
+    if isinstance(array, np.ndarray):
+        return InMemory(name, array)
+    kind = _Hdf5 if is_a(array, "h5py", "Dataset") else _Sliced
+    return (_Zarr if is_a(array, "zarr", "Array") else kind)(name, array, writing)
+
+
+class _Sliced(Backend):
+    """Anything that can be sliced. Its kind may share a file's position, so threads take turns."""
+
+    def __init__(self, name: str, array: Any, writing: bool) -> None:
+        self.origin = array
+        self._array = array.variable if is_a(array, "xarray", "DataArray") else array
+        self._lock = self._own_lock()
+        with self._lock:
+            super().__init__(name, Spec(array.shape, _dtype_of(array)))
+            chunks = _chunks_of(array, writing)
+        if isinstance(chunks, tuple):
+            self.grain, self.is_chunked = chunks, True
+        elif chunks == "contiguous":
+            self.grain = flat_grain(self.spec, range(self.spec.ndim))
+
+    def _own_lock(self) -> contextlib.AbstractContextManager[Any]:
+        kind = type(self.origin)
+        key = _ON_HDF5 if kind.__module__.partition(".")[0] in _ON_HDF5 else kind
+        return _locks.setdefault(key, threading.RLock())
+
+    def _read(self, box: Box, target: HostArray) -> None:
+        with self._lock:  # What it gives may be a buffer that its next read refills.
+            chunk = self._array[self._index(box)]
+            np.copyto(target, self._checked(chunk, box))
+
+    def _write(self, box: Box, source: HostArray) -> None:
+        own = source.copy()  # It may keep what it is given.
+        with self._lock:
+            self._array[self._index(box)] = own
+
+    def _index(self, box: Box) -> Any:
+        """As plain as can be, since some arrays are sliced along their first axis only."""
+        index, everything = slices(box), whole(self.shape)
+        while len(index) > 1 and box[len(index) - 1] == everything[len(index) - 1]:
+            index = index[:-1]
+        return index[0] if len(index) == 1 else index
+
+    def _checked(self, chunk: Any, box: Box) -> HostArray:
+        name, array = self.name, np.asanyarray(chunk)
+        masks = (getattr(each, "mask", None) for each in (chunk, array))
+        if any(isinstance(mask, np.ndarray | np.bool_) and mask.any() for mask in masks):
+            raise InputError(
+                f"{name} has masked elements in {show(box)}, and its mask would be lost.\n"
+                f"Fill them, as in {name}[:].filled(np.nan), or open the file with xarray, which "
+                "fills them as it reads. For a netCDF variable's stored numbers, call "
+                f"{name}.set_auto_mask(False)."
+            )
+        array = array.data if isinstance(array, np.ma.MaskedArray) else array
+        if objection := objection_to_array(name, array):
+            raise InputError(f"A chunk of {name} {objection}")
+        if array.shape != shape_of(box) or not _holds(self.spec.dtype, array.dtype):
+            raise InputError(
+                f"{name} says that it is {self.spec}, but {name}{show(box)} gave {Spec.of(array)}."
+                "\nIt may be cut short. If not, mend its shape or dtype, or pass a NumPy array."
+            )
+        return array
+
+
+class _Hdf5(_Sliced):
+    def _read(self, box: Box, target: HostArray) -> None:
+        if box and target.flags.c_contiguous:
+            with self._lock:
+                self._array.read_direct(target, slices(box))
+        else:
+            super()._read(box, target)
+
+    def _write(self, box: Box, source: HostArray) -> None:
+        with self._lock:
+            self._array[slices(box)] = source
+
+
+class _Zarr(_Sliced):
+    """It gets copies: when one chunk fails, its tasks for the others run on with their buffers."""
+
+    def _own_lock(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+def _dtype_of(array: Any) -> Any:
+    if is_a(array, "netCDF4", "Variable") and _PACKING & set(array.ncattrs()):
+        return np.asanyarray(array[(slice(0, 0),) * array.ndim]).dtype
+    return array.dtype
+
+
+def _chunks_of(array: Any, writing: bool) -> Shape | str | None:
+    chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
+    if is_a(array, "netCDF4", "Variable"):
+        chunks = array.chunking() or "contiguous"
+    elif is_a(array, "h5py", "Dataset"):
+        chunks = chunks or "contiguous"
+    elif not chunks and type(array).__module__.startswith("xarray"):
+        preferred = array.encoding.get("preferred_chunks")
+        chunks = preferred and [preferred.get(name, 1) for name in array.dims]
+    if not isinstance(chunks, tuple | list) or len(chunks) != len(array.shape):
+        return chunks if isinstance(chunks, str) else None
+    lengths: list[Any] = [max(n, default=1) if isinstance(n, tuple) else n for n in chunks]
+    is_grid = bool(lengths) and all(isinstance(n, Integral) and int(n) > 0 for n in lengths)
+    return tuple(map(int, lengths)) if is_grid else None
+
+
+def _holds(declared: np.dtype[Any], found: np.dtype[Any]) -> bool:
+    return declared.kind == found.kind and np.can_cast(found, declared)

@@ -1,0 +1,64 @@
+"""Reading an array along an axis in parts of any length, while each grain is read once.
+
+Whole grains go straight to the caller's memory. The others come from a small cache of blocks, which
+helpers load side by side, and one row ahead where a row outlasts several reads.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import HostArray
+from residency.storage import boxes
+from residency.storage.boxes import Box
+from residency.storage.regions import Backend
+
+Submit = Callable[..., Future[Any]]
+
+#: The row in use, the one before for threads that lag, and the one ahead.
+_ROWS = 3
+
+
+class Reader(Backend):
+    def __init__(self, source: Backend, axis: int, submit: Submit, threads: int) -> None:
+        super().__init__(source.name, source.spec)
+        self._source, self._axis, self._submit = source, axis, submit
+        self._block = boxes.block_of(source.spec, source.grain, axis)
+        self._most = _ROWS * boxes.row_cells(self.shape, self._block, axis) + 2 * threads
+        self._lock = threading.Lock()
+        self._cache: OrderedDict[Box, Future[HostArray]] = OrderedDict()
+
+    def _read(self, box: Box, target: HostArray) -> None:
+        grain, direct, cached = self._source.grain or self._block, [], []
+        for part in boxes.at_borders(box, self._axis, grain, self.shape):
+            if boxes.is_aligned(part, grain, self.shape):
+                direct.append(part)
+            else:
+                cached += self._loading(part)
+        if 2 * len(side := box[self._axis]) <= (step := self._block[self._axis]):
+            ahead = range(side.stop - 1 + step, side.stop + step)
+            if side.stop - 1 < (self.shape[self._axis] - 1) // step * step:
+                self._loading(boxes.along(box, self._axis, ahead))
+        for part in direct:
+            self._source.read(part, target[boxes.within(part, box)])
+        for block, loading in cached:
+            part = boxes.common(block, box)
+            np.copyto(target[boxes.within(part, box)], loading.result()[boxes.within(part, block)])
+
+    def _loading(self, part: Box) -> list[tuple[Box, Future[HostArray]]]:
+        found, cache = [], self._cache
+        with self._lock:
+            for block in boxes.cells(part, self._block, self.shape):
+                if block not in cache:
+                    cache[block] = self._submit(self._source.fetch, block)
+                cache.move_to_end(block)
+                found.append((block, cache[block]))
+            while len(cache) > self._most:
+                cache.popitem(last=False)
+        return found

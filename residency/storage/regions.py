@@ -1,0 +1,155 @@
+"""What the runtime needs of stored data, and a view of it that reads nothing until asked."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import HostArray, Spec
+from residency.storage.boxes import Box, Shape, shape_of, show, size_of, whole
+
+
+class _Place(str):
+    """The note that says which read or write an error came from."""
+
+
+def is_from_storage(error: BaseException) -> bool:
+    """Whether reading or writing raised it, so that neither a kernel nor the device is at fault."""
+    return any(type(note) is _Place for note in getattr(error, "__notes__", ()))
+
+
+@contextlib.contextmanager
+def noting(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_from_storage(error):
+            error.add_note(_Place(f"Raised while {what}."))
+        raise
+
+
+class Backend:
+    """An array that is read and written in boxes, from any thread.
+
+    It keeps no hold on the memory that it is given, once a call has ended in any way.
+    """
+
+    grain: Shape | None = None
+    """The smallest box that it moves at its full speed. None if any will do."""
+    is_chunked = False
+    """Whether a grain is only ever stored whole, so that writing part of one rewrites all of it."""
+    origin: Any = None
+    """The user's object."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
+        self.name, self.spec = name, spec
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    def is_same(self, other: Backend) -> bool:
+        return self is other or (self.origin is not None and self.origin is other.origin)
+
+    def read(self, box: Box, target: HostArray) -> None:
+        if size_of(box):
+            with noting(f"reading {self.name}{show(box)}"):
+                self._read(box, target)
+
+    def write(self, box: Box, source: HostArray) -> None:
+        if size_of(box):
+            with noting(f"writing {self.name}{show(box)}"):
+                self._write(box, source)
+
+    def fetch(self, box: Box) -> HostArray:
+        target = np.empty(shape_of(box), self.spec.dtype)
+        self.read(box, target)
+        return target
+
+    def view(self, box: Box) -> HostArray | None:
+        """The box itself, if it lies in memory. Whoever writes there then calls `wrote`."""
+        return None
+
+    def wrote(self, box: Box) -> None:
+        return
+
+    def _read(self, box: Box, target: HostArray) -> None:
+        raise NotImplementedError
+
+    def _write(self, box: Box, source: HostArray) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Region:
+    """A box of a backend. It is indexed like an array, by integers and by slices without a step."""
+
+    backend: Backend
+    box: Box
+    axes: tuple[int, ...]
+    """The backend's axes that no integer has picked from."""
+
+    @classmethod
+    def of(cls, backend: Backend) -> Region:
+        return cls(backend, whole(backend.shape), tuple(range(backend.spec.ndim)))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(len(self.box[axis]) for axis in self.axes)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.backend.spec.dtype
+
+    @property
+    def size(self) -> int:
+        return size_of(self.box)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Region:
+        box, axes = list(self.box), list(self.axes)
+        for axis, item in zip(self.axes, (i for i in index if i is not ...), strict=False):
+            if isinstance(item, slice):
+                box[axis] = box[axis][item]
+            else:
+                box[axis] = box[axis][item : item + 1]
+                axes.remove(axis)
+        return Region(self.backend, tuple(box), tuple(axes))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        return np.asarray(self.backend.fetch(self.box).reshape(self.shape), dtype)
+
+    def view(self) -> HostArray | None:
+        view = self.backend.view(self.box)
+        return None if view is None else view.squeeze(self._picked)
+
+    def read(self, target: HostArray) -> None:
+        self.backend.read(self.box, np.expand_dims(target, self._picked))
+
+    def write(self, source: HostArray) -> None:
+        self.backend.write(self.box, np.expand_dims(source, self._picked))
+
+    @property
+    def _picked(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.box)) if axis not in self.axes)
+
+
+Hosted = HostArray | Region
+"""A value on the host's side of the link: in memory, or stored."""
+HOSTED = (np.ndarray, Region)
+
+
+def copy_into(target: Hosted, source: Hosted) -> None:
+    if isinstance(target, Region):
+        target.write(np.asarray(source))
+    elif isinstance(source, Region):
+        source.read(target)
+    else:
+        np.copyto(target, source)

@@ -1,0 +1,78 @@
+"""Which arrays a pipeline can take without losing something, and the way out for the others."""
+
+import sys
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import ARRAY_KINDS
+from residency.storage.regions import Region
+
+
+def is_a(thing: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing the module."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def objection(name: str, array: Any) -> str:
+    """The rest of a sentence about something with a shape and a dtype, or "" if it will do."""
+    if isinstance(array, np.ndarray):
+        return objection_to_array(name, array)
+    if isinstance(array, Region):
+        return ""
+    kind = _kind(array)
+    if hasattr(array, "toarray") or hasattr(array, "todense"):
+        dense = "toarray" if hasattr(array, "toarray") else "todense"
+        return f"is sparse ({kind}), and pipelines take dense arrays.\nPass {name}.{dense}()."
+    if hasattr(type(array), "magnitude"):
+        return f"is a {kind}, whose units would be lost.\nPass {name}.magnitude."
+    if is_a(array, "dask.array", "Array"):
+        return f"is a Dask array.\nPass the array that it reads from, or {name}.compute()."
+    try:
+        dtype = np.dtype(array.dtype)
+    except TypeError:
+        dtype = None
+    sliceable = hasattr(type(array), "__getitem__") and _has_lengths(array.shape)
+    if dtype is None or not sliceable or hasattr(type(array), "__cuda_array_interface__"):
+        return (
+            f"is a {kind}, and pipelines take arrays that have a shape, a NumPy dtype and slicing."
+            f"\nPass np.asarray({name}). A CUDA tensor must be an argument of the pipeline itself."
+        )
+    return objection_to_dtype(name, dtype)
+
+
+def objection_to_array(name: str, array: np.ndarray[Any, Any]) -> str:
+    if hasattr(type(array), "filled"):
+        return (
+            "is a masked array, and its mask would be lost.\n"
+            f"Fill it first, as in {name}.filled(np.nan), or pass the mask as another array."
+        )
+    if (
+        isinstance(array, np.matrix)
+        or type(array).__array_ufunc__ is not np.ndarray.__array_ufunc__
+    ):
+        return (
+            f"is a {_kind(array)}, which has arithmetic of its own that would be lost.\n"
+            f"If its plain numbers are what you mean, pass np.asarray({name})."
+        )
+    return objection_to_dtype(name, array.dtype)
+
+
+def objection_to_dtype(name: str, dtype: np.dtype[Any]) -> str:
+    if dtype.names:
+        return f"is a structured array.\nPass each field, as in {name}[{dtype.names[0]!r}]."
+    if dtype.kind not in ARRAY_KINDS:
+        return (
+            f"has dtype {dtype}, and pipelines take numbers.\n"
+            f"Convert it, as in {name}.astype(float), or encode it with np.unique."
+        )
+    return ""
+
+
+def _has_lengths(shape: Any) -> bool:
+    return isinstance(shape, tuple | list) and all(isinstance(n, Integral) for n in shape)
+
+
+def _kind(array: Any) -> str:
+    return f"{type(array).__module__.partition('.')[0]}.{type(array).__name__}"

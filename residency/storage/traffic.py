@@ -1,0 +1,160 @@
+"""One stage's reading and writing, with its helper threads.
+
+A stage goes through an array along one axis, in chunks that know nothing of how it is stored. So
+the plan, and with it every bit of the result, is the same as for an array in memory. What lies
+between the two follows from the size of a row of grains across that axis:
+
+    too small to matter     nothing
+    fits in memory          a `Reader` or a `Writer`, which holds a few rows
+    too large               a scratch file, to or from which the array is copied in its own blocks
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from residency.core.pieces import pieces
+from residency.core.progress import Bar
+from residency.core.spec import HostArray
+from residency.core.units import MIB
+from residency.storage import boxes
+from residency.storage.boxes import Box, Shape
+from residency.storage.memory import InMemory
+from residency.storage.reading import Reader
+from residency.storage.regions import Backend, Region, copy_into
+from residency.storage.scratch import ScratchFolder
+from residency.storage.writing import Writer
+
+_NEGLIGIBLE_ROW = 1 * MIB
+#: A stage may read and write several arrays, and holds a few rows of each.
+_ROWS_IN_MEMORY = 16
+_POURED_AT_ONCE = 16 * MIB
+
+
+class Traffic:
+    def __init__(
+        self,
+        threads: int,
+        check: Callable[[], None],
+        room: Callable[[], int],
+        scratch: ScratchFolder,
+        bar: Bar | None,
+    ) -> None:
+        """`check` raises once the run has ended, and `room` gives the memory that it may use."""
+        self._threads, self._check, self._room, self._scratch = threads, check, room, scratch
+        self._bar = bar
+        self._pool = ThreadPoolExecutor(threads, "residency-io")
+        self._unflushed: list[Callable[[], None]] = []
+
+    def reader(self, source: Backend, axis: int) -> Backend:
+        if self._is_direct(source, axis):
+            return source
+        if self._is_too_wide(source, axis):
+            scratch, block = self._scratch_for(source, axis)
+            self._copy_blocks(scratch, source, block)
+            source = scratch
+        return Reader(source, axis, self._submit, self._threads)
+
+    def writer(self, sink: Backend, axis: int, *, may_detour: bool = True) -> Backend:
+        if self._is_direct(sink, axis):
+            return sink
+        if not self._is_too_wide(sink, axis):
+            writer = Writer(sink, axis, self._submit, self._threads)
+            self._unflushed.append(writer.flush)
+            return writer
+        if not may_detour:
+            return sink
+        scratch, block = self._scratch_for(sink, axis)
+        first = self.writer(scratch, axis, may_detour=False)
+        self._unflushed.append(functools.partial(self._copy_blocks, sink, scratch, block))
+        return first
+
+    def flush(self) -> None:
+        """Finish what the writers have been given."""
+        while self._unflushed:
+            self._unflushed.pop(0)()
+
+    def close(self) -> None:
+        """Wait for the reads and writes under way, and drop the others."""
+        self._pool.shutdown(cancel_futures=True)
+        self._unflushed.clear()
+
+    def load(self, source: Backend) -> HostArray:
+        array = np.empty(source.shape, source.spec.dtype)
+        self.copy(InMemory(source.name, array), source)
+        return array
+
+    def copy(self, target: Backend, source: Backend) -> None:
+        spec = source.spec
+        if not (source.grain and target.grain and spec.size):
+            self._copy_blocks(target, source, boxes.block_of(spec, target.grain or source.grain))
+            return
+        reading, writing = Region.of(self.reader(source, 0)), Region.of(self.writer(target, 0))
+        self._expect(spec.nbytes)
+        for index in pieces(spec, _POURED_AT_ONCE):
+            self._check()
+            copy_into(writing[index], reading[index])
+            self._advance(reading[index].nbytes)
+        self.flush()
+
+    def _is_direct(self, backend: Backend, axis: int) -> bool:
+        grain, spec = backend.grain, backend.spec
+        if not (grain and spec.size):
+            return True
+        if backend.is_chunked:
+            return False
+        if grain[axis] == 1 or boxes.row_bytes(spec, grain, axis) <= _NEGLIGIBLE_ROW:
+            return True
+        # The system's own cache holds a mapped file that is small enough.
+        return isinstance(backend.origin, np.ndarray) and spec.nbytes <= self._room() // 2
+
+    def _is_too_wide(self, backend: Backend, axis: int) -> bool:
+        spec = backend.spec
+        block = boxes.block_of(spec, backend.grain, axis)
+        if block[axis] == 1 or boxes.row_cells(spec.shape, block, axis) == 1:
+            return False
+        return boxes.row_bytes(spec, block, axis) > self._room() // _ROWS_IN_MEMORY
+
+    def _scratch_for(self, backend: Backend, axis: int) -> tuple[Backend, Shape]:
+        block = boxes.block_of(backend.spec, backend.grain, axis)
+        return self._scratch.array(backend.name, backend.spec, axis, block), block
+
+    def _copy_blocks(self, target: Backend, source: Backend, block: Shape) -> None:
+        def copy(box: Box) -> None:
+            if (place := target.view(box)) is not None:
+                source.read(box, place)
+                target.wrote(box)
+            else:
+                view = source.view(box)
+                target.write(box, source.fetch(box) if view is None else view)
+            self._advance(boxes.size_of(box) * source.spec.dtype.itemsize)
+
+        self._expect(source.spec.nbytes)
+        under_way: deque[Future[None]] = deque()
+        for box in boxes.cells(boxes.whole(source.shape), block, source.shape):
+            under_way.append(self._submit(copy, box))
+            if len(under_way) > 2 * self._threads:
+                under_way.popleft().result()
+        for future in under_way:
+            future.result()
+
+    def _submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        def unless_ended() -> Any:
+            self._check()
+            return function(*args)
+
+        return self._pool.submit(unless_ended)
+
+    def _expect(self, nbytes: int) -> None:
+        if self._bar is not None:
+            self._bar.expect(nbytes, more=True)
+
+    def _advance(self, nbytes: int) -> None:
+        if self._bar is not None:
+            self._bar.advance(nbytes)

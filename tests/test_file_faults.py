@@ -1,0 +1,131 @@
+"""Faults in a read, a kernel and a write, and Ctrl-C, with data that is stored."""
+
+import gc
+import os
+import re
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import residency as rs
+from tests.helpers import along_columns, along_rows, assert_same, notes, numbers
+from tests.stored import SOURCES, Sliced, contents
+from tests.test_scratch import open_in
+
+X = np.arange(120 * 60, dtype=np.float32).reshape(120, 60) % 1000
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture(params=["cpu", "streamed"])
+def options(request, station):
+    return {"strategy": request.param, "device": station, "chunk_bytes": 960}
+
+
+class Fuse:
+    """Blows once, on its call with this number."""
+
+    def __init__(self, at, error):
+        self.left, self.error, self._lock = at, error, threading.Lock()
+
+    def __call__(self, *_):
+        with self._lock:
+            self.left -= 1
+            is_due = self.left == 0
+        if is_due and self.error is KeyboardInterrupt:
+            os.kill(os.getpid(), signal.SIGINT)
+            threading.Event().wait(0.15)
+        elif is_due:
+            raise self.error("injected")
+
+
+@pytest.mark.parametrize("error", [OSError, MemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("place", ["read", "kernel", "write"])
+@pytest.mark.parametrize("chunks", [None, (7, 7)])
+def test_a_fault_leaves_nothing_behind(place, error, chunks, options, device, tmp_path, request):
+    if (place, error, options["strategy"]) == ("kernel", MemoryError, "streamed"):
+        error = KeyError  # On the device, the stage would be run again.
+
+    def held():
+        if device == "cuda":
+            return pytest.importorskip("cupy").get_default_memory_pool().used_bytes()
+        return options["device"].device.memory.used
+
+    fuse = Fuse(5, error)
+    hooks = {name: fuse if name == place else None for name in ("read", "kernel", "write")}
+
+    @rs.kernel(split=1, returns=lambda x: x)
+    def second(x):
+        if hooks["kernel"]:
+            hooks["kernel"]()
+        return along_columns(x)
+
+    limits = {"memory_limit": X.nbytes // 2, "host_limit": X.nbytes // 2, "scratch": tmp_path}
+    pipeline = rs.pipeline(lambda x: second(along_rows(x % 3)), **options, **limits)
+    source = Sliced(X.copy(), chunks, hooks["read"])
+    sink = Sliced(np.zeros_like(X), chunks, hooks["write"])
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before = held()
+    with pytest.raises(error) as caught:
+        pipeline.run(source, out=sink)
+    calls = len(source.boxes), len(sink.boxes)
+    assert re.search(
+        r"Nothing was written to out|out was written in|had begun", notes(caught.value)
+    )
+    if error is not KeyboardInterrupt:
+        said = {"read": "while reading x[", "kernel": "in kernel second", "write": "writing out["}
+        assert said[place] in notes(caught.value)
+    assert [t.name for t in threading.enumerate() if t.name.startswith("residency-io")] == []
+    assert open_in(tmp_path) == []
+    del caught  # The kernel's own frame holds its chunk.
+    assert held() == before
+    options["device"].release()
+    assert options["device"].results.nbytes == 0 and (source.array == X).all()
+    assert calls == (len(source.boxes), len(sink.boxes))
+    pipeline.run(source, out=sink)
+    assert_same(sink.array, along_columns(along_rows(X % 3)))
+
+
+@pytest.mark.parametrize("chunks", [None, (7, 60)])
+def test_the_error_says_just_what_was_written(chunks, options):
+    def full_from_row_70(box):
+        if box[0].stop > 70:
+            raise OSError("No space left on device")
+
+    sinks = {"a": Sliced(np.zeros_like(X), chunks, full_from_row_70), "b": np.array(0, "f4")}
+    with pytest.raises(OSError, match="No space") as caught:
+        rs.pipeline(lambda x: {"a": x + 1, "b": x.max()}, **options).run(X, out=sinks)
+    said = re.search(r"out\['a'\] was written in (.*) along axis 0, of 120", notes(caught.value))
+    rows = [row for a, b in re.findall(r"(\d+):(\d+)", said[1]) for row in range(int(a), int(b))]
+    assert rows == [row for row in range(120) if (sinks["a"].array[row] == X[row] + 1).all()]
+    assert len(rows) > 60 and "Nothing was written to out['b']." in notes(caught.value)
+
+
+@pytest.mark.parametrize("kind", ["chunked HDF5", "Zarr", "netCDF", "sliced"])
+def test_eight_threads_get_their_own_results_and_counts(kind, options, tmp_path):
+    pipeline = rs.pipeline(lambda x, shared: along_rows(x) + shared, **options)
+    row = numbers(12)
+    shared, inputs = SOURCES[kind](row, tmp_path), [numbers(30 + n, 12, seed=n) for n in range(8)]
+    pairs = [(SOURCES[kind](x, tmp_path), SOURCES[kind](0 * x, tmp_path)) for x in inputs]
+    barrier = threading.Barrier(8)
+
+    def one(pair):
+        barrier.wait(60)
+        return pipeline.run(pair[0], shared, out=pair[1]).crossings
+
+    with ThreadPoolExecutor(8) as pool:
+        counts = list(pool.map(one, pairs))
+    for x, (_, out), crossings in zip(inputs, pairs, counts, strict=True):
+        assert_same(contents(out), along_rows(x) + row)
+        expected = (x.nbytes + row.nbytes, x.nbytes) if options["strategy"] != "cpu" else (0, 0)
+        assert (crossings.bytes_up, crossings.bytes_down) == expected
