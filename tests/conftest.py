@@ -4,6 +4,7 @@ from residency.devices.cuda import CudaDevice
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.station import Station
+from tests.commands import command, folder  # noqa: F401
 from tests.helpers import TINY
 
 

@@ -1,0 +1,121 @@
+"""`run`, `plan`, `compare`, `verify` and `breakeven`, on a pipeline in a file."""
+
+from __future__ import annotations
+
+import re
+import sys
+from argparse import Namespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from residency.cli import records
+from residency.cli.inputs import Arguments
+from residency.cli.loading import load
+from residency.cli.outputs import Outputs, Written, labels
+from residency.core.errors import OptionError
+from residency.core.spec import Spec
+from residency.core.trees import keyed_leaves
+from residency.formats.opening import Opening
+from residency.graph.options import signature_of
+from residency.pipelines.breakeven import breakeven
+from residency.pipelines.call import Call
+from residency.pipelines.compare import compare
+from residency.pipelines.options import Options
+from residency.pipelines.planning import plan_of
+from residency.pipelines.running import run_call
+from residency.pipelines.verify import verify
+from residency.report.text import sections, table
+from residency.runtime.outlets import Outlets, is_number
+
+_OPTIONS = ("strategy", "device", "memory_limit", "chunk_bytes", "host_limit", "scratch", "fuse")
+#: The comma in 1,5GB is none of these, and is left to be refused.
+_BETWEEN_SIZES = re.compile(r"(?<!\d),|(?<=\d{4}),|(?<=e\d),|,\s")
+
+
+class Outcome(NamedTuple):
+    text: str
+    record: records.Record
+    fault: str = ""
+
+
+def carry_out(arguments: Namespace) -> Outcome:
+    command, flags = arguments.command, vars(arguments)
+    names = (*_OPTIONS, "progress", "rtol", "atol")
+    given = {name: flags[name] for name in names if flags.get(name) is not None}
+    Options().updated(given)  # Before the user's file is imported, which may be slow.
+    pipeline = load(arguments.pipeline)
+    given = {"progress": pipeline._options.progress or "auto", "output": "host"} | given
+    pipeline = pipeline.options(**given)
+    inputs = Arguments(
+        pipeline._name, signature_of(pipeline._fn), arguments.inputs, arguments.param
+    )
+    outputs = Outputs(flags.get("output", ()), inputs.locations, force=flags.get("force", False))
+    with Opening(pipeline._options.scratch, reads=command != "plan") as opening:
+        args, kwargs = inputs.opened(opening)
+        call = pipeline._call(command, tuple(args), kwargs)
+        if not call.arrays():
+            raise OptionError(f"None of the inputs of {call.name} is an array.\nName a file.")
+        if command == "run":
+            return _run(call, outputs, is_saved=bool(arguments.output))
+        return _report(command, call, flags.get("sizes"))
+
+
+def _report(command: str, call: Call, sizes: str | None) -> Outcome:
+    if command == "plan":
+        plan = plan_of(call)
+        return Outcome(str(plan), records.of_plan(plan))
+    if command == "compare":
+        comparison = compare(call)
+        return Outcome(str(comparison), records.of_comparison(comparison))
+    if command == "breakeven":
+        sweep = breakeven(call, sizes and _BETWEEN_SIZES.split(sizes))
+        return Outcome(str(sweep), records.of_breakeven(sweep))
+    verify(call)
+    return Outcome(f"{call.title}\nEvery kernel agrees with its plain function.", {"passed": True})
+
+
+def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
+    if not is_saved:
+        print("residency: There is no -o, so the results are not saved.", file=sys.stderr)
+    call.outlets = Outlets(outputs)
+    with outputs:
+        try:
+            run = run_call(call)
+        except BaseException as error:
+            if is_saved and call.outlets.has_written:
+                error.add_note("The unfinished output was removed, and no file was changed.")
+            raise
+        outputs.commit()
+    names = labels(run.result)
+    results = [
+        _result("/".join(names[p]) or "result", leaf) for p, leaf in keyed_leaves(run.result)
+    ]
+    rows = [[each["name"], *_shown(each)] for each in results]
+    unsaved = [each["name"] for each in results if "type" in each] * is_saved
+    fault = f"Not saved, being no array: {', '.join(unsaved)}." * bool(unsaved)
+    text = sections(str(run), table(rows) if rows else "")
+    return Outcome(text, records.of_run(run) | {"results": results}, fault)
+
+
+def _result(name: str, leaf: Any) -> records.Record:
+    record: records.Record = {"name": name, "file": None}
+    if isinstance(leaf, Written):
+        spec, record["file"] = leaf.spec, leaf.location and str(leaf.location)
+    elif isinstance(leaf, np.ndarray) or is_number(leaf):
+        spec, record["value"] = Spec.of(np.asarray(leaf)), records.plain(leaf)
+    else:
+        is_plain = isinstance(leaf, str | None)
+        return (
+            record
+            | {"value": records.plain(leaf)}
+            | ({} if is_plain else {"type": type(leaf).__name__})
+        )
+    return record | {"shape": list(spec.shape), "dtype": str(spec.dtype)}
+
+
+def _shown(result: records.Record) -> list[str]:
+    spec = str(Spec(result["shape"], result["dtype"])) if "shape" in result else ""
+    if result["file"]:
+        return [spec, f"written to {result['file']}"]
+    return [spec, str(result.get("value", "not saved"))]

@@ -1,0 +1,197 @@
+"""Matching a pipeline's results to the files that `-o` names."""
+
+from __future__ import annotations
+
+import contextlib
+import pathlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from residency.cli.inputs import split_name
+from residency.core.errors import OptionError, choices
+from residency.core.spec import HostArray, Spec
+from residency.core.trees import Path, keyed_leaves
+from residency.formats.drafts import Draft
+from residency.formats.files import draft_for
+from residency.formats.locations import FileError, Location
+from residency.graph.nodes import Value
+from residency.runtime.outlets import Outlet, is_number
+from residency.runtime.threads import Gate
+from residency.storage.boxes import Box
+from residency.storage.regions import Backend
+
+#: A result with no more elements is printed, if it is not saved.
+MOST_SHOWN = 64
+
+Label = tuple[str, ...]
+"""The keys, field names and positions that lead to a result."""
+
+
+@dataclass(frozen=True)
+class Written:
+    """Stands for a result that is not in memory."""
+
+    spec: Spec
+    location: Location | None
+
+
+def labels(result: Any) -> dict[Path, Label]:
+    found = {}
+    for path, _ in keyed_leaves(result):
+        tree, label = result, []
+        for key in path:
+            label.append(tree._fields[key] if hasattr(tree, "_fields") else str(key))
+            tree = tree[key]
+        found[path] = tuple(label)
+    return found
+
+
+class Outputs:
+    """Nothing takes its real name before `commit`. Leaving the `with` block removes the rest."""
+
+    def __init__(self, words: Sequence[str], inputs: Sequence[Location], *, force: bool) -> None:
+        self._wanted = [(name, Location.of(text)) for name, text in map(split_name, words)]
+        if len({bool(name) for name, _ in self._wanted}) > 1:
+            raise OptionError("Some outputs have a name and some have none.\nName all, or none.")
+        self._drafts: dict[pathlib.Path, Draft] = {}
+        self._outlets: dict[tuple[Path, Location | None], _Outlet] = {}
+        for _, location in self._wanted:
+            real = location.path.resolve()
+            sharing = [each for _, each in self._wanted if each.path.resolve() == real]
+            merges = all(each.inner for each in sharing)
+            draft = self._drafts[real] = draft_for(location, merges=merges)
+            if draft.existed and not force:
+                kept = f" Its arrays other than {location.inner} are kept." * merges
+                raise FileError(f"{location.path} exists.\nAdd --force to write to it.{kept}")
+            _check_inputs_survive(location, draft, inputs)
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            for draft in self._drafts.values():
+                stack.callback(draft.discard)
+                draft.begin()
+            self._discard = stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        with Gate() as gate:
+            gate.shield()
+            self._discard.close()
+
+    def commit(self) -> None:
+        used = {outlet.draft for outlet in self._outlets.values() if outlet.backend}
+        drafts = [draft for draft in self._drafts.values() if draft in used]
+        for draft in drafts:
+            draft.complete()
+            draft.secure()
+        with Gate() as gate:
+            gate.shield()
+            for draft in drafts:
+                draft.commit()
+
+    def check_apart(self, inputs: Mapping[str, Any]) -> None:
+        """A draft is new, so it overlaps nothing."""
+
+    def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
+        leaves, named = dict(keyed_leaves(result)), labels(result)
+        arrays = [p for p, leaf in leaves.items() if isinstance(leaf, Value) or is_number(leaf)]
+        places: dict[Path, Location | None] = {
+            path: None
+            for path, leaf in leaves.items()
+            if isinstance(leaf, Value) and leaf.spec.size > MOST_SHOWN and path not in unsure
+        }
+        taken: set[tuple[Draft, str]] = set()
+        for prefix, location in [] if () in unsure and self._is_several else self._prefixes(named):
+            under = [path for path in arrays if named[path][: len(prefix)] == prefix]
+            draft = self._drafts[location.path.resolve()]
+            if len(under) > 1 and not draft.holds_many:
+                first = named[under[0]][0]
+                raise OptionError(
+                    f"There are {len(under)} results, and {location.path} can hold one.\nWrite to "
+                    f".npz, .h5 or .zarr, or give each a file, as in -o {first}={location.path}"
+                )
+            for path in under:
+                rest = named[path][len(prefix) :] if len(under) > 1 or not location.inner else ()
+                inner = "/".join(filter(None, (location.inner, *rest))) or self._lone(draft, prefix)
+                inner *= draft.holds_many
+                if (draft, inner) in taken or places.get(path):
+                    raise OptionError(
+                        f"{location} clashes with another output.\nGive each its own."
+                    )
+                taken.add((draft, inner))
+                places[path] = Location(location.path, inner, location.kind)
+        return {path: self._outlet(path, place) for path, place in places.items()}
+
+    @property
+    def _is_several(self) -> bool:
+        return len(self._wanted) > 1 or any(name for name, _ in self._wanted)
+
+    def _prefixes(self, named: Mapping[Path, Label]) -> list[tuple[Label, Location]]:
+        """The part of the result that each output is for."""
+        tops = list(dict.fromkeys(label[0] if label else "result" for label in named.values()))
+        locations = [location for _, location in self._wanted]
+        if not self._is_several:
+            return [((), location) for location in locations]
+        names = [name for name, _ in self._wanted if name] or tops
+        if len(names) != len(locations):
+            raise OptionError(
+                f"There are {len(locations)} outputs for these results: {', '.join(tops)}.\n"
+                f"Give one for each, or name them, as in -o {tops[0]}={locations[0]}"
+            )
+        for name in (name for name in names if name not in tops):
+            raise OptionError(f"There is no result {name!r}.\n{choices(name, tops)}")
+        return [
+            ((name,) * (() not in named), at) for name, at in zip(names, locations, strict=True)
+        ]
+
+    def _lone(self, draft: Draft, prefix: Label) -> str:
+        sharing = [at for _, at in self._wanted if self._drafts[at.path.resolve()] is draft]
+        return prefix[0] if prefix and (draft.lone or len(sharing) > 1) else draft.lone
+
+    def _outlet(self, path: Path, place: Location | None) -> _Outlet:
+        if (path, place) not in self._outlets:
+            draft = self._drafts[place.path.resolve()] if place else None
+            self._outlets[path, place] = _Outlet(draft, place)
+        return self._outlets[path, place]
+
+
+class _Outlet:
+    """An array in a draft. Without one, a result that is only computed."""
+
+    def __init__(self, draft: Draft | None, place: Location | None) -> None:
+        self.draft, self._place = draft, place
+        self.backend: Backend | None = None
+
+    def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
+        if self.draft and self._place and shape_is_known and self.backend is None:
+            self.draft.check(self._place.inner, spec)
+
+    def open(self, spec: Spec, axis: int) -> Backend:
+        if self.backend is None and self.draft and self._place:
+            self.backend = self.draft.create(self._place.inner, spec, axis)
+        self.backend = self.backend or _Nowhere("nowhere", spec)
+        assert self.backend.spec == spec
+        return self.backend
+
+    def returned(self) -> Written:
+        assert self.backend is not None
+        return Written(self.backend.spec, self._place)
+
+
+class _Nowhere(Backend):
+    def _write(self, box: Box, source: HostArray) -> None:
+        return
+
+
+def _check_inputs_survive(output: Location, draft: Draft, inputs: Sequence[Location]) -> None:
+    """An input may be replaced by name, but not as a part of something larger."""
+    for each in inputs:
+        real = each.path.resolve()
+        is_inside = draft.target in real.parents or (real == draft.target and bool(each.inner))
+        if is_inside and not draft.merges:
+            fix = f"a place inside it, as in {Location(output.path, 'result', output.kind)}"
+            raise FileError(
+                f"Replacing {output.path} would delete the input {each}.\n"
+                f"Give {fix if draft.holds_many else 'another name'}"
+            )

@@ -1,0 +1,100 @@
+"""Zarr stores in folders."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from residency.core.spec import Spec
+from residency.formats.drafts import Draft
+from residency.formats.locations import FileError, Location, as_format, is_zarr, library
+from residency.formats.opening import Opening, check_dtype
+from residency.storage.boxes import block_of, grown
+from residency.storage.foreign import backend_of
+from residency.storage.regions import Backend
+
+_CHUNK_BYTES = 8 * 2**20
+
+
+def open_zarr(location: Location, opening: Opening) -> Backend:
+    zarr, path = library("zarr", location.path), location.path
+    with as_format(path, "Zarr"):
+        is_named = bool(location.inner) and is_zarr(path / location.inner)
+        array = zarr.open(path / location.inner if is_named else path, mode="r")
+        if not isinstance(array, zarr.Array):
+            members = zarr.open_group(path, mode="r").members(max_depth=None)
+            arrays = {name: each for name, each in members if isinstance(each, zarr.Array)}
+            array = arrays[location.choose(sorted(arrays))]
+        elif location.inner and not is_named:
+            raise FileError(
+                f"{path} is one array, and has no {location.inner!r}.\nGive just {path}"
+            )
+        check_dtype(location, array.dtype)
+        described = array.metadata.to_dict()
+        codecs = [described.get(key) for key in ("codecs", "compressor", "filters")]
+        if "pickle" in repr(codecs).lower():
+            raise FileError(
+                f"{location} is pickled, and reading it could run any code.\n"
+                "If you trust it, load it yourself, and save it as a plain array."
+            )
+        return backend_of(str(location), array)
+
+
+class ZarrDraft(Draft):
+    holds_many = True
+
+    def begin(self) -> None:
+        self._zarr, self._version = library("zarr", self.shown), None
+        self._arrays: list[str] = []
+        if self.existed and not is_zarr(self.target) and self._holds_anything():
+            raise FileError(
+                f"{self.shown} is no Zarr store, and would be lost.\nGive another name."
+            )
+        self.merges = self.merges and is_zarr(self.target)
+        if self.merges:
+            with as_format(self.shown, "a Zarr group"):
+                self._version = self._zarr.open_group(self.target, mode="r").metadata.zarr_format
+        super().begin()
+
+    def check(self, inner: str, spec: Spec) -> None:
+        """It is compressed, so only writing shows whether the disk has room."""
+        parts = inner.split("/")
+        if {".", ".."} & set(parts) or spec.dtype.char in "gG":
+            raise FileError(f"Zarr cannot hold {spec} as {inner!r}.\nWrite it to a .npy file.")
+        for depth in range(1, len(parts) + 1) if self.merges else ():
+            if (old := self.target.joinpath(*parts[:depth])).exists():
+                wanted = self._zarr.Array if depth == len(parts) else self._zarr.Group
+                if not (is_zarr(old) and isinstance(self._zarr.open(old, mode="r"), wanted)):
+                    raise FileError(f"{old} is in the way, and would be lost.\nGive another path.")
+
+    def create(self, inner: str, spec: Spec, axis: int) -> Backend:
+        chunks = grown(block_of(spec, None, axis), spec, _CHUNK_BYTES, [axis][: spec.ndim])
+        array = self._zarr.create_array(
+            self.path,
+            name=inner or None,
+            shape=spec.shape,
+            dtype=spec.dtype,
+            chunks=chunks,
+            zarr_format=self._version or 3,
+            config={"write_empty_chunks": True},
+        )
+        self._arrays.append(inner)
+        return backend_of(f"{self.shown}{f':/{inner}' * bool(inner)}", array, writing=True)
+
+    def commit(self) -> None:
+        if not self.merges:
+            super().commit()
+            return
+        zarr = self._zarr
+        is_consolidated = zarr.open_group(self.target, mode="r").metadata.consolidated_metadata
+        root: Any = zarr.open_group(self.target, mode="r+", use_consolidated=False)
+        for inner in self._arrays:
+            if parent := inner.rpartition("/")[0]:
+                root.require_group(parent)
+            self.replace(self.path / inner, self.target / inner)
+        if is_consolidated is not None:
+            with warnings.catch_warnings(action="ignore"):
+                zarr.consolidate_metadata(self.target)
+
+    def _holds_anything(self) -> bool:
+        return not self.target.is_dir() or any(self.target.iterdir())
