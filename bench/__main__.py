@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 import residency as rs
-from bench import batches, fusion, host, limit, placements, sizes
+from bench import batches, files, fusion, host, limit, placements, sizes
 from bench.checking import WrongResultError, checker, in_turns, judged, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
@@ -114,12 +114,17 @@ def report(workload, times, uploaded):
     return judged(rows, targets)
 
 
-WITHOUT_A_GPU = {"cpu": host.measure_cpu, "planning": host.measure_planning}
+WITHOUT_A_GPU = {
+    "cpu": host.measure_cpu,
+    "planning": host.measure_planning,
+    "growth": files.measure_growth,
+}
 OTHERS = {
     "sizes": sizes.measure,
     "placements": placements.measure,
     "fusion": fusion.measure,
     "batches": batches.measure,
+    "files": files.measure_pace,
     **WITHOUT_A_GPU,
 }
 
@@ -136,7 +141,7 @@ def main():
     machine = f"{CORES} cores, NumPy {np.__version__}"
     if set(options.only) - set(WITHOUT_A_GPU):
         if isinstance(gpu := find_gpu(0), str):
-            raise SystemExit(f"All but {' and '.join(WITHOUT_A_GPU)} need a GPU. {gpu}")
+            raise SystemExit(f"All but {', '.join(WITHOUT_A_GPU)} need a GPU. {gpu}")
         machine = f"{gpu.name}, {machine}, CuPy {importlib.import_module('cupy').__version__}"
     print(machine)
     met = []

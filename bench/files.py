@@ -1,0 +1,201 @@
+"""From file to file: how time and host memory grow, and the pace against each part alone."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+import residency as rs
+from bench.checking import WrongResultError, in_turns, judged
+from bench.workloads import WORKLOADS
+from residency.cli import demo, main
+from residency.core.units import GIB, MIB
+from residency.runtime.threads import CORES
+
+FRAME = (1024, 1024)
+FRAME_BYTES = 4 * MIB
+#: Frames in a chunk of the Zarr array, and in each call of the reading and writing that run alone.
+FRAMES = 2
+DISTINCT_FRAMES = 32
+CHAIN = WORKLOADS["chain5"]
+
+
+def frames():
+    return np.random.default_rng(0).standard_normal((DISTINCT_FRAMES, *FRAME), np.float32)
+
+
+def fill(array):
+    some = frames()
+    for start in range(0, array.shape[0], len(some)):
+        array[start : start + len(some)] = some[: array.shape[0] - start]
+
+
+def check(result):
+    """Compare a frame in every 7 with NumPy's result."""
+    expected = CHAIN.plain(frames())
+    numbers = [*range(0, result.shape[0], 7), result.shape[0] - 1]
+
+    def is_right(number):
+        return np.allclose(result[number], expected[number % len(expected)], atol=1e-5)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        if not all(pool.map(is_right, numbers)):
+            raise WrongResultError("files")
+
+
+def make_hdf5(path, nbytes):
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        fill(file.create_dataset("x", (nbytes // FRAME_BYTES, *FRAME), "f4", chunks=(1, *FRAME)))
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def convert(source, target, *flags):
+    """The command, in this process."""
+    with contextlib.redirect_stdout(None):
+        if main(["run", f"{demo.__file__}:chain5", str(source), "-o", str(target), *flags]):
+            raise SystemExit(1)
+
+
+def measure_growth(nbytes):
+    """HDF5 to Zarr at two sizes, each in a process of its own."""
+    import zarr
+
+    rows, figures = [["HDF5 to Zarr", "seconds", "peak resident MiB"]], []
+    with tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "x.h5"), Path(folder, "y.zarr")
+        for size in (nbytes // 2, 5 * nbytes):
+            make_hdf5(source, size)
+            words = [sys.executable, "-m", "bench.files", source, target]
+            said = subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout
+            figures.append(tuple(map(float, said.split())))
+            check(zarr.open(target))
+            remove(target)
+            rows.append([f"{size / GIB:g} GiB", f"{figures[-1][0]:.2f}", f"{figures[-1][1]:.0f}"])
+    slower, larger = (large / small for small, large in zip(*figures, strict=True))
+    print()
+    targets = [("10× the data in 11× the time", slower, slower <= 11)]
+    return judged(rows, [*targets, ("peak host memory within 1.15×", larger, larger <= 1.15)])
+
+
+def in_a_new_process(source, target):
+    """Print the seconds of a run, after one on a small input, and the process's peak in MiB."""
+    import psutil
+
+    small = Path(target).with_name("small.npy")
+    np.save(small, frames())
+    convert(small, small, "--force")
+    process, peak, started = psutil.Process(), 0, time.perf_counter()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(convert, source, target)
+        while not running.done():
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+    running.result()
+    print(time.perf_counter() - started, peak / MIB)
+
+
+def on_threads(count, work, length):
+    """Call `work` with each range of frames, and a buffer of the thread's own."""
+    some = frames()[:FRAMES]
+    buffers = [CHAIN.plain(some) for _ in range(count)]
+
+    def share(number):
+        for start in range(number * FRAMES, length, count * FRAMES):
+            work(slice(start, start + FRAMES), buffers[number])
+
+    def all_of_it():
+        with ThreadPoolExecutor(count) as pool:
+            list(pool.map(share, range(count)))
+
+    return all_of_it
+
+
+class Raw:
+    """Raw frames in a file, without a header."""
+
+    def __init__(self, path, mode):
+        self._file = open(path, mode, buffering=0)  # noqa: SIM115
+
+    def read_direct(self, buffer, part):
+        os.preadv(self._file.fileno(), [buffer], part.start * FRAME_BYTES)
+
+    def __setitem__(self, part, buffer):
+        os.pwritev(self._file.fileno(), [buffer], part.start * FRAME_BYTES)
+
+
+def race(name, source, target, opened, created, read_back, link, nbytes):
+    """Reading and writing run alone on 1, 4 and all threads, and the best of each counts."""
+    length, sinks = nbytes // FRAME_BYTES, []
+
+    def write(part, buffer):
+        sinks[0][part] = buffer
+
+    def writing(count):
+        work = on_threads(count, write, length)
+        return lambda: (sinks.append(created()), work(), sinks.clear())
+
+    def checked(_):
+        check(read_back())
+        remove(target)
+
+    racing = {("the link", 1): (link, None)}
+    for count in sorted({1, min(4, CORES), CORES}):
+        reading = on_threads(count, lambda part, into: opened.read_direct(into, part), length)
+        racing["reading", count] = reading, None
+        racing["writing", count] = writing(count), lambda _: remove(target)
+    racing["residency run", 0] = lambda: convert(source, target), checked
+    best = {}
+    for (part, count), laps in in_turns(racing, 3).items():
+        best[part] = min(best.get(part, (np.inf,)), (statistics.median(laps), count, laps))
+    rows = [[f"{name}, {nbytes / GIB:g} GiB", "median ms", "min", "max", "threads"]]
+    for part, (median, count, laps) in best.items():
+        shown = [f"{1e3 * each:.0f}" for each in (median, min(laps), max(laps))]
+        rows.append([part, *shown, str(count) if part in ("reading", "writing") else ""])
+    ratio = best.pop("residency run")[0] / max(best.values())[0]
+    print()
+    return judged(rows, [("within 1.25× of the slowest part", ratio, ratio <= 1.25)])
+
+
+def measure_pace(nbytes):
+    import h5py
+    import zarr
+
+    from bench import baselines
+
+    shape = (nbytes // FRAME_BYTES, *FRAME)
+    ends = [baselines.pinned_empty((nbytes // 4,), np.float32) for _ in range(2)]
+    link = baselines.link_alone(*ends, 64, True)
+    with tempfile.TemporaryDirectory() as folder:
+        h5, store, x, y = (Path(folder, name) for name in ("x.h5", "y.zarr", "x.npy", "y.npy"))
+
+        def new_store():
+            options = {"chunks": (FRAMES, *FRAME), "config": {"write_empty_chunks": True}}
+            return zarr.create_array(store, shape=shape, dtype="f4", **options)
+
+        make_hdf5(h5, nbytes)
+        with h5py.File(h5) as file:
+            ways = (file["x"], new_store, lambda: zarr.open(store))
+            met = [race("HDF5 to Zarr", h5, store, *ways, link, nbytes)]
+        remove(h5)
+        fill(np.lib.format.open_memmap(x, "w+", "f4", shape))
+        ways = (Raw(x, "rb"), lambda: Raw(y, "wb"), lambda: np.load(y, mmap_mode="r"))
+        met.append(race(".npy to .npy", x, y, *ways, link, nbytes))
+    rs.release_memory()
+    return all(met)
+
+
+if __name__ == "__main__":
+    in_a_new_process(*sys.argv[1:])
