@@ -126,8 +126,11 @@ def on_threads(count, work, length):
 class Raw:
     """Raw frames in a file, without a header."""
 
-    def __init__(self, path, mode):
-        self._file = open(path, mode, buffering=0)  # noqa: SIM115
+    def __init__(self, path, nbytes=None):
+        """Given a size, it is a new file, with its space set aside."""
+        self._file = open(path, "wb" if nbytes else "rb", buffering=0)  # noqa: SIM115
+        if nbytes:
+            os.posix_fallocate(self._file.fileno(), 0, nbytes)
 
     def read_direct(self, buffer, part):
         os.preadv(self._file.fileno(), [buffer], part.start * FRAME_BYTES)
@@ -158,6 +161,7 @@ def race(name, source, target, opened, created, read_back, link, nbytes):
         racing["writing", count] = writing(count), lambda _: remove(target)
     racing["residency run", 0] = lambda: convert(source, target), checked
     best = {}
+    os.sync()
     for (part, count), laps in in_turns(racing, 3).items():
         best[part] = min(best.get(part, (np.inf,)), (statistics.median(laps), count, laps))
     rows = [[f"{name}, {nbytes / GIB:g} GiB", "median ms", "min", "max", "threads"]]
@@ -186,12 +190,14 @@ def measure_pace(nbytes):
             return zarr.create_array(store, shape=shape, dtype="f4", **options)
 
         make_hdf5(h5, nbytes)
-        with h5py.File(h5) as file:
+        shutil.copyfile(h5, twin := h5.with_name("twin.h5"))  # An open dataset's cache is shared.
+        with h5py.File(twin, rdcc_nbytes=0) as file:
             ways = (file["x"], new_store, lambda: zarr.open(store))
             met = [race("HDF5 to Zarr", h5, store, *ways, link, nbytes)]
+        remove(twin)
         remove(h5)
         fill(np.lib.format.open_memmap(x, "w+", "f4", shape))
-        ways = (Raw(x, "rb"), lambda: Raw(y, "wb"), lambda: np.load(y, mmap_mode="r"))
+        ways = (Raw(x), lambda: Raw(y, nbytes), lambda: np.load(y, mmap_mode="r"))
         met.append(race(".npy to .npy", x, y, *ways, link, nbytes))
     rs.release_memory()
     return all(met)

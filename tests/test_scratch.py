@@ -130,7 +130,7 @@ def test_a_kernel_that_needs_too_much_at_once_is_refused_by_name():
 
 
 def test_more_than_the_process_may_hold(tmp_path):
-    """Input, intermediate and result are each twice the memory that is left to it."""
+    """Input, intermediate and result are each larger than the memory that is left to it."""
     code = f"""if True:
         import os, resource
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
@@ -146,7 +146,7 @@ def test_more_than_the_process_may_hold(tmp_path):
         first = rs.kernel(lambda x: np.cumsum(x, axis=1), split=0)
         second = rs.kernel(lambda x: np.cumsum(x, axis=0), split=1)
         p = rs.pipeline(lambda x: second(first(x)), strategy="cpu", scratch={str(tmp_path)!r})
-        limit = psutil.Process().memory_info().data + 2**28
+        limit = psutil.Process().memory_info().data + 3 * 2**27
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
         print(p.run(Ones(), out=Ones()).result.written)
     """

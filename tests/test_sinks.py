@@ -219,3 +219,13 @@ def test_a_kernel_that_changed_its_dtype_is_not_refused_for_its_old_one():
     for kinds[0] in (np.float32, np.int16):
         pipeline.run(X, out=(out := np.zeros(X.shape, kinds[0])))
         assert_same(out, cast(X))
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_large_zarr_chunks_outlive_the_staging_slots(in_memory, tmp_path, device):
+    x = numbers(21, 2**18)
+    out = in_zarr(0 * x, None if in_memory else tmp_path, chunks=(2, 2**18), compressors=None)
+    pipeline = rs.pipeline(add_one, strategy="streamed", device=device, chunk_bytes="5MiB")
+    pipeline.run(x, out=out)
+    pipeline.run(0 * x, out=0 * x)
+    assert_same(contents(out), x + 1)

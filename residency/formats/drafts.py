@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
+from typing import IO
 
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
@@ -92,3 +95,14 @@ class Draft:
             if self._folder is None or not self._folder.exists():
                 return
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def reserved(path: Path, nbytes: int) -> IO[bytes]:
+    """A file opened for writing, with its space set aside if its file system can do that.
+
+    Writing is then faster. Where it cannot, `os.posix_fallocate` would write the file twice.
+    """
+    file = path.open("r+b", buffering=0)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).fallocate(file.fileno(), 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+    return file

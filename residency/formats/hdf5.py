@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from residency.core.spec import HostArray, Spec
-from residency.formats.drafts import Draft
+from residency.formats.drafts import Draft, reserved
 from residency.formats.locations import FileError, Location, as_format, library
 from residency.formats.opening import Opening, check_dtype
 from residency.storage.boxes import Box
@@ -24,12 +24,15 @@ def open_hdf5(location: Location, opening: Opening) -> Backend:
         importlib.import_module("hdf5plugin")
     with as_format(location.path, "HDF5"):
         file = opening.enter_context(h5py.File(location.path, "r"))
-        if not isinstance(dataset := file.get(location.inner or "/"), h5py.Dataset):
-            names: list[str] = []
-            file.visit_links(names.append)
-            dataset = file[
-                location.choose([n for n in names if isinstance(file.get(n), h5py.Dataset)])
-            ]
+        if not isinstance(file.get(name := location.inner or "/"), h5py.Dataset):
+            links: list[str] = []
+            file.visit_links(links.append)
+            name = location.choose([n for n in links if isinstance(file.get(n), h5py.Dataset)])
+        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+        # Chunks of whole slices are read in one go, which HDF5's cache would only copy once more.
+        if (file[name].chunks or ())[1:] == (file[name].shape or ())[1:]:
+            access.set_chunk_cache(1, 0, 1.0)
+        dataset = h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access))
         check_dtype(location, dataset.dtype)
         if dataset.shape is None:
             raise FileError(f"{location} is a dataset without a shape.\nName another.")
@@ -72,7 +75,7 @@ class Hdf5Draft(Draft):
             if not spec.ndim:  # h5py gives a scalar its place only once it is written.
                 dataset[()] = 0
             offset = dataset.id.get_offset() if spec.size else 0
-        label, raw = f"{self.shown}:/{inner}", self.path.open("r+b", buffering=0)
+        label, raw = f"{self.shown}:/{inner}", reserved(self.path, offset + spec.nbytes)
         array = _Dataset(label, raw, spec.shape, spec.dtype, offset=offset)
         array.lock = self._lock
         return array

@@ -13,7 +13,7 @@ from numpy.lib import format as header
 
 from residency.core.spec import Spec
 from residency.core.units import MIB
-from residency.formats.drafts import Draft
+from residency.formats.drafts import Draft, reserved
 from residency.formats.locations import Location, as_format, check_length
 from residency.formats.opening import Opening, check_dtype
 from residency.storage.flat import FlatFile
@@ -60,7 +60,9 @@ def _created(name: str, path: Path, spec: Spec) -> FlatFile:
         fields = header.header_data_from_array_1_0(layout) | {"fortran_order": False}
         header.write_array_header_1_0(file, fields)
         offset = file.tell()
-    return FlatFile(name, path.open("r+b", buffering=0), spec.shape, spec.dtype, offset=offset)
+    return FlatFile(
+        name, reserved(path, offset + spec.nbytes), spec.shape, spec.dtype, offset=offset
+    )
 
 
 class NpyDraft(Draft):

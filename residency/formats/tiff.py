@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.spec import HostArray, Spec
-from residency.formats.drafts import Draft
+from residency.formats.drafts import Draft, reserved
 from residency.formats.locations import (
     TIFF_SUFFIXES,
     FileError,
@@ -206,7 +206,7 @@ class TiffDraft(Draft):
         offset, _ = self._tifffile.imwrite(
             self.path, shape=spec.shape, returnoffset=True, bigtiff=is_big, **_tags(spec)
         )
-        raw = self.path.open("r+b", buffering=0)
+        raw = reserved(self.path, offset + spec.nbytes)
         return FlatFile(str(self.shown), raw, spec.shape, spec.dtype, offset=offset)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 from numbers import Integral
@@ -12,7 +13,19 @@ import numpy as np
 
 from residency.core.errors import InputError
 from residency.core.spec import HostArray, Spec
-from residency.storage.boxes import Box, Shape, flat_grain, shape_of, show, slices, whole
+from residency.core.units import MIB
+from residency.storage.boxes import (
+    Box,
+    Shape,
+    cells,
+    common,
+    flat_grain,
+    shape_of,
+    show,
+    slices,
+    whole,
+    within,
+)
 from residency.storage.memory import InMemory
 from residency.storage.regions import Backend, Region
 from residency.storage.suitability import is_a, objection_to_array
@@ -21,6 +34,7 @@ from residency.storage.suitability import is_a, objection_to_array
 _ON_HDF5 = ("h5py", "h5netcdf", "netCDF4", "tables", "xarray")
 #: netCDF applies these as it reads, and its variables give the dtype from before that.
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
+_WORTH_A_CALL = 2 * MIB
 
 _locks: dict[object, threading.RLock] = {}
 if hasattr(os, "register_at_fork"):
@@ -108,7 +122,19 @@ class _Hdf5(_Sliced):
 
 
 class _Zarr(_Sliced):
-    """It gets copies: when one chunk fails, its tasks for the others run on with their buffers."""
+    """When one of a call's chunks fails, Zarr's tasks for the others run on, with their buffers.
+
+    So it gets copies. Only a call for one chunk, which ends up in a file, is over when it returns.
+    """
+
+    def _write(self, box: Box, source: HostArray) -> None:
+        grain, store = self.grain or self.shape, getattr(self._array, "store", None)
+        is_large = math.prod(grain) * source.itemsize >= _WORTH_A_CALL
+        if not (box and is_large and is_a(store, "zarr.storage", "LocalStore")):
+            super()._write(box, source)
+            return
+        for part in (common(box, cell) for cell in cells(box, grain, self.shape)):
+            self._array[slices(part)] = source[within(part, box)]
 
     def _own_lock(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

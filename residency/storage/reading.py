@@ -26,11 +26,12 @@ _ROWS = 3
 
 
 class Reader(Backend):
-    def __init__(self, source: Backend, axis: int, submit: Submit, threads: int) -> None:
+    def __init__(self, source: Backend, axis: int, submit: Submit, spare: int) -> None:
+        """It may hold so many `spare` blocks besides its rows."""
         super().__init__(source.name, source.spec)
         self._source, self._axis, self._submit = source, axis, submit
         self._block = boxes.block_of(source.spec, source.grain, axis)
-        self._most = _ROWS * boxes.row_cells(self.shape, self._block, axis) + 2 * threads
+        self._most = _ROWS * boxes.row_cells(self.shape, self._block, axis) + spare
         self._lock = threading.Lock()
         self._cache: OrderedDict[Box, Future[HostArray]] = OrderedDict()
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from residency.core.pieces import pieces
 from residency.core.progress import Bar
-from residency.core.spec import HostArray
+from residency.core.spec import HostArray, Spec
 from residency.core.units import MIB
 from residency.storage import boxes
 from residency.storage.boxes import Box, Shape
@@ -59,13 +59,13 @@ class Traffic:
             scratch, block = self._scratch_for(source, axis)
             self._copy_blocks(scratch, source, block)
             source = scratch
-        return Reader(source, axis, self._submit, self._threads)
+        return Reader(source, axis, self._submit, self._spare(source, axis))
 
     def writer(self, sink: Backend, axis: int, *, may_detour: bool = True) -> Backend:
         if self._is_direct(sink, axis):
             return sink
         if not self._is_too_wide(sink, axis):
-            writer = Writer(sink, axis, self._submit, self._threads)
+            writer = Writer(sink, axis, self._submit, self._spare(sink, axis))
             self._unflushed.append(writer.flush)
             return writer
         if not may_detour:
@@ -120,6 +120,11 @@ class Traffic:
         if block[axis] == 1 or boxes.row_cells(spec.shape, block, axis) == 1:
             return False
         return boxes.row_bytes(spec, block, axis) > self._room() // _ROWS_IN_MEMORY
+
+    def _spare(self, backend: Backend, axis: int) -> int:
+        """Enough blocks for each thread to be at the two ends of a chunk, if there is room."""
+        block = Spec(boxes.block_of(backend.spec, backend.grain, axis), backend.spec.dtype)
+        return max(min(2 * self._threads, self._room() // _ROWS_IN_MEMORY // block.nbytes), 1)
 
     def _scratch_for(self, backend: Backend, axis: int) -> tuple[Backend, Shape]:
         block = boxes.block_of(backend.spec, backend.grain, axis)

@@ -30,11 +30,12 @@ class _Unfinished:
 class Writer(Backend):
     """Every element must be written exactly once, and then it must be flushed."""
 
-    def __init__(self, sink: Backend, axis: int, submit: Submit, threads: int) -> None:
+    def __init__(self, sink: Backend, axis: int, submit: Submit, spare: int) -> None:
+        """A row of blocks may wait to be written, or else so many `spare` ones."""
         super().__init__(sink.name, sink.spec)
         self._sink, self._axis, self._submit = sink, axis, submit
         self._block = boxes.block_of(sink.spec, sink.grain, axis)
-        self._most = max(boxes.row_cells(self.shape, self._block, axis), threads)
+        self._most = max(boxes.row_cells(self.shape, self._block, axis), spare)
         self._lock = threading.Lock()
         self._unfinished: dict[Box, _Unfinished] = {}
         self._backlog: deque[Future[None]] = deque()
