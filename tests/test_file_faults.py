@@ -12,7 +12,7 @@ import pytest
 
 import residency as rs
 from tests.helpers import along_columns, along_rows, assert_same, notes, numbers
-from tests.stored import SOURCES, Sliced, contents
+from tests.stored import SOURCES, Sliced, contents, in_hdf5
 from tests.test_scratch import open_in
 
 X = np.arange(120 * 60, dtype=np.float32).reshape(120, 60) % 1000
@@ -129,3 +129,11 @@ def test_eight_threads_get_their_own_results_and_counts(kind, options, tmp_path)
         assert_same(contents(out), along_rows(x) + row)
         expected = (x.nbytes + row.nbytes, x.nbytes) if options["strategy"] != "cpu" else (0, 0)
         assert (crossings.bytes_up, crossings.bytes_down) == expected
+
+
+def test_a_torn_read_does_not_reach_out(tmp_path):
+    dataset, out = in_hdf5(X + 1, tmp_path, chunks=(7, 60), compression="gzip"), np.zeros_like(X)
+    dataset.id.write_direct_chunk((70, 0), b"damaged")
+    with pytest.raises(OSError) as caught:
+        rs.pipeline(lambda x: x).run(dataset, out=out)
+    assert "Nothing was written" in notes(caught.value) and not out.any()

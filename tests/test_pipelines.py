@@ -265,7 +265,7 @@ def test_a_symbolic_value_cannot_escape():
         ({"strategy": "stream"}, "Did you mean 'streamed'"),
         ({"device": "gpu"}, "cuda:N"),
         ({"device": "cpu"}, 'strategy="cpu"'),
-        *(({"chunk_bytes": size}, "32MiB") for size in (0, -5, True, "lots", "4 M", float("nan"))),
+        *(({"chunk_bytes": size}, "32MiB") for size in (0, -5, True, "lots", "4 X", float("nan"))),
     ],
 )
 def test_bad_options_fail_when_given(given, message):

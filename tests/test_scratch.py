@@ -3,12 +3,14 @@
 import logging
 import os
 import shutil
+import time
 
 import numpy as np
 import psutil
 import pytest
 
 import residency as rs
+from residency.runtime.threads import CORES
 from tests.helpers import (
     add_one,
     along_columns,
@@ -151,3 +153,19 @@ def test_more_than_the_process_may_hold(tmp_path):
         print(p.run(Ones(), out=Ones()).result.written)
     """
     assert int(python("-c", code)) == 2**27
+
+
+@pytest.mark.parametrize("declared", [{"returns": rs.Spec(None, "i8")}, {"reduce": np.add}])
+def test_results_do_not_pile_up_behind_a_slow_chunk(declared):
+    started, ahead = [], []
+
+    @rs.kernel(split=0, **{"returns": rs.Spec(1, "i8")} | declared)
+    def slow_at_first(x):
+        started.append(x[0])
+        if x[0] == 0:
+            time.sleep(0.3)
+            ahead.append(len(started))
+        return x[:1]
+
+    found = rs.pipeline(slow_at_first, strategy="cpu", chunk_bytes=8)(np.arange(3000))
+    assert found.sum() == sum(range(3000)) and ahead[0] <= 8 * CORES

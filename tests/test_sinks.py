@@ -1,5 +1,8 @@
 """`run(out=...)`."""
 
+import mmap
+import tempfile
+
 import h5py
 import numpy as np
 import pytest
@@ -151,7 +154,18 @@ def overlapping(folder):
     named = in_zarr(X, None, dimension_names=list("abc"))
     group = zarr.open_group(folder / "group.zarr")
     inner = group.create_array("x", data=named[...], dimension_names=list("abc"))
-    yield xarray.open_zarr(folder / "group.zarr", chunks=None, consolidated=False)["x"], inner
+    for chunks in (None, {}):
+        opened = xarray.open_zarr(folder / "group.zarr", chunks=chunks, consolidated=False)["x"]
+        yield from [(opened, inner), (opened.T.T + 1, inner)][: 1 if chunks is None else 2]
+    series = xarray.DataArray(x.ravel()).to_series()
+    yield series, series
+    yield type(series)(x.ravel(), copy=False), x.ravel()
+    with open(mapped.filename, "r+b") as file, tempfile.TemporaryFile() as nameless:
+        yield np.ndarray(X.shape, X.dtype, mmap.mmap(file.fileno(), 0), mapped.offset), mapped
+        (holder := Sliced(X)).file = file
+        yield holder, mapped
+        nameless.write(X.tobytes())
+        yield tuple(np.memmap(nameless, X.dtype, "r+", shape=X.shape) for _ in range(2))
 
 
 def test_an_out_that_overlaps_an_input_is_refused(tmp_path):
@@ -229,3 +243,15 @@ def test_large_zarr_chunks_outlive_the_staging_slots(in_memory, tmp_path, device
     pipeline.run(x, out=out)
     pipeline.run(0 * x, out=0 * x)
     assert_same(contents(out), x + 1)
+
+
+def test_sinks_that_would_lose_the_result_are_refused(tmp_path):
+    private = np.load(in_memmap(X, tmp_path).filename, mmap_mode="c")
+    packed = in_netcdf(X.astype(np.int16), tmp_path)
+    packed.scale_factor = np.float32(0.5)
+    for out, text in ((private, "copy-on-write"), (packed, "set_auto_scale")):
+        with pytest.raises(rs.InputError, match=text):
+            rs.pipeline(add_one).run(X, out=out)
+    packed.set_auto_scale(False)
+    rs.pipeline(lambda x: (2 * x).astype(np.int16)).run(X, out=packed)
+    assert_same(contents(packed), (2 * X).astype(np.int16))

@@ -1,6 +1,9 @@
 """Data as people have it gives what a clean array gives, or a refusal."""
 
+import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.array
 import h5py
@@ -241,3 +244,50 @@ def test_a_damaged_chunk_is_named(tmp_path, chunked):
     with pytest.raises(RuntimeError) as caught:
         rs.pipeline(lambda scan: scan + 1, chunk_bytes=600, **chunked)(source)
     assert "Raised while reading scan[14:21, " in notes(caught.value)
+
+
+def test_a_source_that_the_function_refills(tmp_path):
+    add, step = rs.kernel(np.add, split=True), in_hdf5(np.zeros(3), tmp_path)
+
+    def work(x):
+        for level in range(3):
+            step[:] = level
+            x = add(x, step)
+        return x
+
+    assert_same(rs.pipeline(work)(np.zeros(3)), np.full(3, 3.0))
+    small, large = Sliced(X), Sliced(np.broadcast_to(1.0, 2**30))
+    rs.pipeline(lambda x: x + small).plan(X)
+    assert small.boxes == []
+    with pytest.raises(rs.InputError, match="Pass it as an argument"):
+        rs.pipeline(lambda x: x + large)(1.0 * np.ones(1))
+
+
+def test_a_source_that_calls_a_pipeline(streamed):
+    inner = rs.pipeline(add_one, **streamed)
+
+    class Computed(Sliced):
+        def __getitem__(self, index):
+            return inner(self.array[index])
+
+    for chunks in (None, (5, 9, 5)):
+        assert_same(rs.pipeline(double, **streamed)(Computed(X, chunks)), (X + 1) * 2)
+
+
+def test_nothing_is_asked_of_a_source_while_another_thread_reads_it():
+    class Touchy(Sliced):
+        def __getattribute__(self, name):
+            if name in ("shape", "chunks") and reader and reader[0] != threading.get_ident():
+                clashes.append(name)
+            return super().__getattribute__(name)
+
+        def _note(self, index):
+            reader.append(threading.get_ident())
+            time.sleep(0.001)
+            reader.clear()
+
+    Touchy.shape, reader, clashes = X.shape, [], []
+    source, pipeline = Touchy(X), rs.pipeline(add_one, strategy="cpu", chunk_bytes=1000)
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda _: pipeline.run(source, out=X.copy()), range(24)))
+    assert clashes == [] and all((run.result == X + 1).all() for run in runs)

@@ -1,5 +1,6 @@
 """Readers, writers and raw files, on random shapes, grains and orders."""
 
+import operator
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,7 +33,7 @@ def random_case(seed):
 
 
 def traffic_in(folder, room):
-    return traffic.Traffic(3, lambda: None, lambda: room, ScratchFolder(str(folder)), None)
+    return traffic.Traffic(3, operator.call, lambda: room, ScratchFolder(str(folder)), None)
 
 
 def in_parts(target, source, axis, rng):

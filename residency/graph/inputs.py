@@ -6,16 +6,21 @@ import numpy as np
 
 from residency.core.errors import InputError
 from residency.core.namespaces import is_on_device
-from residency.core.spec import ARRAY_KINDS, gpu_holds, storage_of
+from residency.core.spec import ARRAY_KINDS, Spec, gpu_holds, storage_of
+from residency.core.units import MIB, format_bytes
 from residency.storage.foreign import backend_of
 from residency.storage.regions import Region
 from residency.storage.suitability import objection
+from residency.storage.turns import turn_at
+
+_LARGEST_CONSTANT = 256 * MIB
 
 
 def looks_like_array(leaf: Any) -> bool:
     if isinstance(leaf, np.generic | type):
         return False
-    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+    # Asking its class first runs none of its code, which may not be safe on this thread.
+    return (hasattr(type(leaf), "shape") or hasattr(leaf, "shape")) and hasattr(leaf, "dtype")
 
 
 def is_plain_array(leaf: Any) -> bool:
@@ -31,11 +36,33 @@ def accepted(name: str, array: Any) -> Any:
         return array
     if isinstance(array, Region) or (is_on_device(array) and gpu_holds(array.dtype)):
         return array
-    if fault := objection(name, array):
+    with turn_at(array):
+        fault = objection(name, array)
+    if fault:
         raise InputError(f"{name} {fault}")
     return (
         np.asarray(array) if isinstance(array, np.ndarray) else Region.of(backend_of(name, array))
     )
+
+
+def is_source(leaf: Any) -> bool:
+    """Whether this is an array on the host that is not in NumPy's hands."""
+    return looks_like_array(leaf) and not (
+        isinstance(leaf, np.ndarray | Spec) or is_on_device(leaf)
+    )
+
+
+def as_constant(name: str, array: Any, *, reads: bool) -> Any:
+    """Like `accepted`. A source is read now, since the function may write to it afterwards."""
+    if not isinstance(array := accepted(name, array), Region):
+        return array
+    if array.nbytes > _LARGEST_CONSTANT:
+        raise InputError(
+            f"The pipeline uses a source that is none of its arguments ({Spec.of(array)}), and "
+            f"would have to read all {format_bytes(array.nbytes)} of it at once.\n"
+            "Pass it as an argument."
+        )
+    return np.asarray(array) if reads else array
 
 
 def snapshot(array: Any) -> Any:

@@ -21,7 +21,7 @@ from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves, map_leaves, map_named_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description, Memory, values_in
 from residency.graph.inputs import (
-    accepted,
+    as_constant,
     is_plain_array,
     is_unchanged,
     looks_like_array,
@@ -353,7 +353,7 @@ class Recording:
         if isinstance(leaf, Value | Spec) or not looks_like_array(leaf):
             return leaf
         name = f"constant{len(self._constants) + 1}"
-        array = accepted(name, leaf)
+        array = as_constant(name, leaf, reads=self.samples.reads_data)
         known = self._constants.get(id(leaf))
         if known is None or not is_unchanged(known[1], array):
             held = snapshot(array)

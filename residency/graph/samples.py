@@ -48,7 +48,9 @@ class Outputs:
 class Samples:
     """The samples of one trace. With `fresh`, it ignores what earlier traces learned."""
 
-    def __init__(self, sampler: Sampler, *, fresh: bool) -> None:
+    def __init__(self, sampler: Sampler, *, fresh: bool, reads_data: bool = True) -> None:
+        self.reads_data = reads_data
+        """False in a trace for a plan, which has only samples to go on."""
         self._sampler = sampler
         self._fresh = fresh
         self._taken: set[object] = set()

@@ -17,7 +17,7 @@ from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, resized
 from residency.core.trees import map_leaves
 from residency.core.units import KIB, MIB, format_bytes, parse_bytes
-from residency.graph.inputs import accepted, looks_like_array
+from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
 from residency.measure.laps import clocked, laps
@@ -113,7 +113,7 @@ def _resized(call: Call, axes: dict[ValueId, int], length: int) -> Call:
         axis = axes.get((-1, next(numbers)))
         if isinstance(leaf, Spec):
             return synthetic(resized(leaf, axis, length))
-        if isinstance(leaf := accepted(call.name, leaf), Region):  # Reading is not what is timed.
+        if isinstance(leaf, Region):  # Reading is not what is timed.
             leaf = np.asarray(chunk_of(leaf, axis, range(length)))
         if axis is None:
             return leaf

@@ -16,12 +16,13 @@ from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_named_leaves, named_leaves
 from residency.devices.cuda import as_cupy
-from residency.graph.inputs import accepted, looks_like_array
+from residency.graph.inputs import accepted, is_source, looks_like_array
 from residency.graph.nodes import Graph, Value
 from residency.graph.precedents import Precedent
 from residency.graph.recording import Recording
 from residency.graph.replays import Replays
 from residency.graph.samples import Samples, remember
+from residency.graph.symbolic import Symbol
 from residency.graph.tracing import trace
 from residency.pipelines.options import Options
 from residency.planner.request import Request
@@ -63,7 +64,7 @@ class Call:
         precedents: Precedents,
         replays: Replays,
     ) -> Call:
-        """The call, with CUDA tensors as CuPy arrays, on the device that holds them."""
+        """The call, with sources as regions, and CUDA tensors as CuPy arrays on their device."""
         if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
             args = list(map(_imported, names, args))
             kwargs = {key: _imported(key, argument) for key, argument in kwargs.items()}
@@ -73,8 +74,8 @@ class Call:
 
     @property
     def title(self) -> str:
-        arrays = ((n, x if isinstance(x, Spec) else accepted(n, x)) for n, x in self.arrays())
-        return str(Title(self.name, [Value((-1, 0), name, Spec.of(x)) for name, x in arrays]))
+        arrays = [Value((-1, 0), name, Spec.of(leaf)) for name, leaf in self.arrays()]
+        return str(Title(self.name, arrays))
 
     @property
     def delivery(self) -> Side:
@@ -103,9 +104,9 @@ class Call:
             return replace(self, options=replace(self.options, device="simulated"))
         return self
 
-    def trace(self, *, fresh: bool) -> Recording:
+    def trace(self, *, fresh: bool, reads_data: bool = True) -> Recording:
         """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
-        samples = Samples(sampler(self.station_for_samples), fresh=fresh)
+        samples = Samples(sampler(self.station_for_samples), fresh=fresh, reads_data=reads_data)
         if fresh:
             self.replays.forget()
             return self._traced(samples, fresh=True)
@@ -130,7 +131,7 @@ class Call:
             checked = {op.id for op in graph.operations} if recording.is_pure else set()
             if recording.remembered <= checked:
                 return recording
-        return self.trace(fresh=True)
+        return self.trace(fresh=True, reads_data=samples.reads_data)
 
     def request(self) -> Request:
         options = self.options
@@ -153,6 +154,11 @@ class Call:
 
 
 def _imported(name: str, argument: Any) -> Any:
-    """An argument without a tensor stays the very same object."""
-    rebuilt = map_named_leaves(as_cupy, name, argument)
+    """An argument without a tensor or a source stays the very same object."""
+
+    def imported(name: str, leaf: Any) -> Any:
+        leaf = as_cupy(name, leaf)
+        return accepted(name, leaf) if is_source(leaf) and not isinstance(leaf, Symbol) else leaf
+
+    rebuilt = map_named_leaves(imported, name, argument)
     return argument if all(map(operator.is_, leaves(rebuilt), leaves(argument))) else rebuilt

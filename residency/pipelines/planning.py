@@ -32,7 +32,7 @@ def plan_of(call: Call) -> Plan:
     for name, leaf in call.arrays():
         if isinstance(leaf, Spec) and is_ragged(leaf):
             raise InputError(f"{name} is {leaf}, and a plan needs every length.\nGive a number.")
-    recording = call.trace(fresh=True)
+    recording = call.trace(fresh=True, reads_data=False)
     graph = recording.graph(call.delivery)
     prepared = prepare(call, recording, graph)
     return Plan(call.title, graph, prepared.request, prepared.schedule)

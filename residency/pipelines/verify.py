@@ -27,14 +27,13 @@ from residency.core.errors import (
     TraceError,
     VerificationError,
 )
-from residency.core.namespaces import is_on_device
 from residency.core.spec import HostArray
 from residency.core.trees import leaves, map_leaves, map_named_leaves, named_leaves
 from residency.core.units import format_bytes
 from residency.graph.calls import Arguments
 from residency.graph.context import IN_KERNEL, context_with, user_line
 from residency.graph.declaration import Declaration
-from residency.graph.inputs import accepted, is_plain_array, looks_like_array
+from residency.graph.inputs import accepted, is_plain_array, is_source, looks_like_array
 from residency.graph.nodes import Cut, Value
 from residency.graph.steps import numbered
 from residency.graph.symbolic import tracer_for
@@ -66,9 +65,7 @@ def verify(call: Call) -> None:
         traced = []
     context = context_with(_Verifier(call, has_device, iter(traced)))
     _check_room(call)
-    args = list(map(_loaded, call.arg_names, call.args))
-    kwargs = {name: _loaded(name, argument) for name, argument in call.kwargs.items()}
-    args, kwargs = _copies(on_host((args, kwargs)))
+    args, kwargs = _copies(on_host(map_leaves(_loaded, (list(call.args), call.kwargs))))
     context.run(call.fn, *args, **kwargs)
 
 
@@ -256,7 +253,7 @@ def _as_in_a_run(given: Any, traced: Arguments | None) -> Any:
     def convert(name: str, leaf: Any) -> Any:
         if name not in arrays:
             return leaf
-        return np.asarray(leaf) if isinstance(leaf, np.generic) else _loaded(name, leaf)
+        return np.asarray(leaf) if isinstance(leaf, np.generic) else _loaded(leaf)
 
     return map_named_leaves(convert, "", given)
 
@@ -270,14 +267,10 @@ def _check_room(call: Call) -> None:
         )
 
 
-def _loaded(name: str, tree: Any) -> Any:
-    """With each source read into memory."""
-
-    def load(name: str, leaf: Any) -> Any:
-        is_source = looks_like_array(leaf) and not (is_on_device(leaf) or objection(name, leaf))
-        return np.asarray(accepted(name, leaf)) if is_source else leaf
-
-    return map_named_leaves(load, name, tree)
+def _loaded(leaf: Any) -> Any:
+    """Only an uncut kernel can be handed a sparse matrix, and it stays one."""
+    is_stored = is_source(leaf) and not objection("", leaf)
+    return np.asarray(accepted("a source", leaf)) if is_stored else leaf
 
 
 def _copies(tree: Any) -> Any:

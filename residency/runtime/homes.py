@@ -104,10 +104,12 @@ class Homes:
                 bound := self._lacking(value.spec.nbytes)
             ):
                 reader = next(op for op in stage.operations if value in op.inputs)
+                split = "If its rows are independent, declare split=0"
                 raise HostMemoryError(
                     f"{reader.name} ({reader.source}) needs all of {value.name} at once, which is "
                     f"{format_bytes(value.spec.nbytes)}, and {bound}.\n"
-                    'If its rows are independent, declare split=0, and use the strategy "auto".'
+                    f"{split if reader.traits.is_kernel else 'Do it one axis at a time'}, and use "
+                    'the strategy "auto".'
                 )
 
     def is_read_after(self, value: Value, stage: Stage) -> bool:

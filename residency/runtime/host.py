@@ -24,6 +24,9 @@ from residency.runtime.store import Store
 from residency.runtime.threads import CORES, chunk_pool, raise_first
 from residency.storage.regions import copy_into
 
+#: Chunks for each core.
+_MOST_AHEAD = 8
+
 
 def run_on_host(stage: Stage, store: Store) -> dict[int, Fact]:
     computation = Computation(stage, HOST, store)
@@ -40,14 +43,20 @@ def run_on_host(stage: Stage, store: Store) -> dict[int, Fact]:
 
 
 class _InOrder:
-    """Adds the chunks' ragged pieces to their piles in order, however the chunks finish."""
+    """For results that are joined or merged in the chunks' order, however the chunks finish."""
 
-    def __init__(self, piles: dict[Key, Pile]) -> None:
-        self._piles, self._lock, self._next = piles, threading.Lock(), 0
+    def __init__(self, piles: dict[Key, Pile], most_ahead: int) -> None:
+        self._piles, self._most_ahead = piles, most_ahead
+        self._changed, self._next = threading.Condition(), 0
         self._waiting: dict[int, dict[Key, HostArray]] = {}
 
+    def is_due(self, index: int) -> bool:
+        """Wait a while, so that results do not pile up behind a slow chunk."""
+        with self._changed:
+            return self._changed.wait_for(lambda: index - self._next < self._most_ahead, 0.05)
+
     def add(self, index: int, live: dict[Key, Any]) -> None:
-        with self._lock:
+        with self._changed:
             pieces = {key: live[key] for key in self._piles if key in live}
             if index != self._next:  # A piece may be a view that holds all of its chunk.
                 pieces = {key: piece.copy() for key, piece in pieces.items()}
@@ -56,6 +65,7 @@ class _InOrder:
                 for key, piece in self._waiting.pop(self._next).items():
                     copy_into(self._piles[key].place_for(piece), piece)
                 self._next += 1
+            self._changed.notify_all()
 
 
 def _run_chunks(
@@ -65,10 +75,14 @@ def _run_chunks(
     cut = [(a, a.axis) for a in stage.keeps if a.axis is not None]
     targets = [(a, axis, porter.target(a, _empty)) for a, axis in cut if a not in stage.ragged]
     piles = {a.key: porter.pile(a) for a, _ in cut if a in stage.ragged}
-    ragged, tickets = _InOrder(piles), itertools.count()
+    in_order = _InOrder(piles, _MOST_AHEAD * CORES) if piles or stage.merges else None
+    tickets = itertools.count()
     failures: dict[int, BaseException] = {}
 
     def run(layout: Layout) -> None:
+        while in_order and not in_order.is_due(layout.index):
+            if failures:
+                return
         live = dict(uncut)
         store.gate.check()
         for access, axis, array in sources:
@@ -79,8 +93,8 @@ def _run_chunks(
             if owned := layout.owned(access):
                 made = part_of(live[access.key], axis, layout.held(access), owned)
                 copy_into(chunk_of(target, axis, owned), made)
-        if piles:
-            ragged.add(layout.index, live)
+        if in_order:
+            in_order.add(layout.index, live)
 
     # One more thread keeps the cores busy while another waits for a file.
     workers = min(CORES + porter.uses_files, len(stage.chunks))

@@ -14,11 +14,13 @@ from residency.core.trees import Path, keyed_leaves, subscripts
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
-from residency.storage.foreign import backend_of
+from residency.storage.foreign import backend_of, is_packed
+from residency.storage.mappings import mapped
 from residency.storage.overlap import footprint, overlap
 from residency.storage.regions import Backend
 from residency.storage.sinks import Sink
 from residency.storage.suitability import is_a, objection
+from residency.storage.turns import turn_at
 
 
 class Outlet(Protocol):
@@ -51,6 +53,7 @@ class Outlets:
         self._layout = layout
         self._assigned: Mapping[Path, Outlet] = {}
         self._leaves: dict[Path, Any] = {}
+        self._paths: dict[ValueId, list[Path]] = {}
         self._sinks: dict[Path, Sink] = {}
         self._written: set[Path] = set()
 
@@ -64,6 +67,9 @@ class Outlets:
         """Match the outlets to the results, and check all that is known of those."""
         self._leaves = dict(keyed_leaves(recording.result))
         values = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Value)}
+        self._paths = {}
+        for path, value in values.items():
+            self._paths.setdefault(value.id, []).append(path)
         unsure = [path for path, value in values.items() if recording.guess_behind(value, "dtype")]
         self._assigned = self._layout.assign(recording.result, unsure)
         for path, outlet in self._assigned.items():
@@ -77,18 +83,26 @@ class Outlets:
 
     def takes_all_of(self, value: Value) -> bool:
         """Whether the caller wants no array of this result."""
-        return all(path in self._assigned for path in self._paths(value))
+        return all(path in self._assigned for path in self._paths.get(value.id, ()))
 
     def sinks_for(self, value: Value, axis: int) -> list[Sink]:
-        return [self.open(path, axis) for path in self._paths(value) if path in self._assigned]
+        return [
+            self.open(path, axis)
+            for path in self._paths.get(value.id, ())
+            if path in self._assigned
+        ]
 
     def note_written(self, value: Value) -> None:
-        self._written.update(path for path in self._paths(value) if path in self._assigned)
+        self._written.update(
+            path for path in self._paths.get(value.id, ()) if path in self._assigned
+        )
 
     def finished(self) -> set[ValueId]:
         """The results with which nothing is left to do."""
         values = [self._leaves[path] for path in self._written]
-        return {value.id for value in values if self._written.issuperset(self._paths(value))}
+        return {
+            value.id for value in values if self._written.issuperset(self._paths.get(value.id, ()))
+        }
 
     def unwritten(self) -> Iterator[tuple[Path, Any]]:
         return ((p, self._leaves[p]) for p in self._assigned if p not in self._written)
@@ -122,10 +136,6 @@ class Outlets:
         )
         return " ".join(said)
 
-    def _paths(self, value: Value) -> list[Path]:
-        leaves = self._leaves.items()
-        return [path for path, leaf in leaves if isinstance(leaf, Value) and leaf.id == value.id]
-
     def _spec(self, path: Path) -> Spec:
         if isinstance(leaf := self._leaves[path], Value):
             return leaf.spec
@@ -154,13 +164,16 @@ class Given:
     def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
         made, given = [path for path, _ in keyed_leaves(result)], self._outlets
 
-        def matches(ours: Path, theirs: Path) -> bool:
-            if ours[: len(theirs)] == theirs and given[theirs] is None:
-                return True
-            return ours == theirs or (ours in unsure and theirs[: len(ours)] == ours)
+        def prefixes(path: Path) -> set[Path]:
+            return {path[:length] for length in range(len(path) + 1)}
 
-        pairs = [(ours, theirs) for ours in made for theirs in given if matches(ours, theirs)]
-        if {ours for ours, _ in pairs} != set(made) or {t for _, t in pairs} != set(given):
+        skipped, later = {path for path in given if given[path] is None}, set(unsure)
+        ours, theirs = (set().union(*map(prefixes, paths)) for paths in (made, given))
+        has_place = (
+            p in given or prefixes(p) & skipped or (p in later and p in theirs) for p in made
+        )
+        fitting = {*made, *(skipped & ours)}
+        if not (all(has_place) and all(p in fitting or prefixes(p) & later for p in given)):
             raise PlanError(
                 f"The pipeline gives {', '.join(map(_name, made)) or 'nothing'}, and the places "
                 f"given are {', '.join(map(_out, given)) or 'none'}.\n"
@@ -183,7 +196,9 @@ class Given:
 
 class _GivenArray:
     def __init__(self, name: str, array: Any) -> None:
-        if fault := _fault(name, array):
+        with turn_at(array):
+            fault = _fault(name, array)
+        if fault:
             raise InputError(f"{name} {fault}")
         self.backend = backend_of(name, array, writing=True)
 
@@ -217,10 +232,20 @@ def _fault(name: str, array: Any) -> str:
         return f"{fault.splitlines()[0]}\nGive a plain array of the result's shape and dtype."
     if type(array).__module__.startswith("xarray"):
         return f"is an xarray, which would be changed in memory only.\nGive {name}.data."
+    if is_packed(array):
+        return (
+            "is packed, so netCDF would round what it gets, and wrap what is out of range.\n"
+            f"Call {name}.set_auto_scale(False), and make its integers in the pipeline."
+        )
     if isinstance(array, np.ndarray):
+        if array.flags.writeable and (found := mapped(array)) and not found.is_shared:
+            return (
+                "is mapped copy-on-write, so its file would not change.\n"
+                'Open it with the mode "r+", or "update" for FITS.'
+            )
         steps = zip(array.strides, array.shape, strict=True)
-        is_writable = array.flags.writeable and all(step or n < 2 for step, n in steps)
-        is_writable = is_writable or (array.flags.writeable and not array.size)
+        is_apart = not array.size or all(step or length < 2 for step, length in steps)
+        is_writable = array.flags.writeable and is_apart
     elif is_a(array, "h5py", "Dataset"):
         is_writable = array.file.mode != "r"
     else:

@@ -18,7 +18,8 @@ from residency.runtime.store import Store
 from residency.runtime.threads import CORES
 from residency.storage.boxes import grown
 from residency.storage.flat import FlatFile
-from residency.storage.memory import InMemory, mapping_of
+from residency.storage.mappings import is_mapped
+from residency.storage.memory import InMemory
 from residency.storage.regions import Hosted, Region, copy_into
 from residency.storage.traffic import Traffic
 from residency.storage.writing import Fork
@@ -35,7 +36,7 @@ _FEWEST_THREADS, _MOST_THREADS = 4, 16
 def traffic_for(store: Store) -> Traffic:
     homes, threads = store.homes, min(max(CORES, _FEWEST_THREADS), _MOST_THREADS)
     store.gate.shield()
-    return Traffic(threads, store.gate.check, lambda: homes.room, homes.scratch, homes.bar)
+    return Traffic(threads, store.gate.unless_ended, lambda: homes.room, homes.scratch, homes.bar)
 
 
 class Porter:
@@ -68,7 +69,7 @@ class Porter:
         held, value = self._store.host[access.value.id], access.value
         if isinstance(held, Region):
             backend = held.backend
-        elif held.nbytes >= _LARGE_MAPPING and mapping_of(held) is not None:
+        elif held.nbytes >= _LARGE_MAPPING and is_mapped(held):
             backend = InMemory(value.name, held)
         else:
             return held

@@ -156,8 +156,7 @@ class Uploader:
         if sent is not None:
             sent.synchronize()
         if not self.has_stopped:
-            self._gate.check()
-            self._station.device.copy_on_host(slot, host)
+            self._gate.unless_ended(self._station.device.copy_on_host, slot, host)
 
 
 class Downloader:
@@ -190,5 +189,4 @@ class Downloader:
 
     def _drain(self, landed: Event, host: Hosted, slot: HostArray) -> None:
         landed.synchronize()
-        self._gate.check()
-        self._station.device.copy_on_host(host, slot)
+        self._gate.unless_ended(self._station.device.copy_on_host, host, slot)

@@ -91,6 +91,11 @@ class Gate:
         """Call `function` with the context of the run's caller, such as its `np.errstate`."""
         return self._context.copy().run(function, *args)
 
+    def unless_ended(self, function: Callable[..., T], *args: Any) -> T:
+        """Like `call`, for a helper whose stage waits for it."""
+        self.check()
+        return self.call(function, *args)
+
     def admit(self, function: Callable[..., T], *args: Any) -> T:
         """Like `call`, for other threads: the block does not end until it has returned."""
         assert self._changed is not None

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import threading
 from numbers import Integral
 from typing import Any
 
@@ -29,16 +26,10 @@ from residency.storage.boxes import (
 from residency.storage.memory import InMemory
 from residency.storage.regions import Backend, Region
 from residency.storage.suitability import is_a, objection_to_array
+from residency.storage.turns import turn_at
 
-#: They may share one build of HDF5, or of netCDF, which two threads must not be in at once.
-_ON_HDF5 = ("h5py", "h5netcdf", "netCDF4", "tables", "xarray")
-#: netCDF applies these as it reads, and its variables give the dtype from before that.
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
 _WORTH_A_CALL = 2 * MIB
-
-_locks: dict[object, threading.RLock] = {}
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_locks.clear)
 
 
 def backend_of(name: str, array: Any, *, writing: bool = False) -> Backend:
@@ -51,12 +42,12 @@ def backend_of(name: str, array: Any, *, writing: bool = False) -> Backend:
 
 
 class _Sliced(Backend):
-    """Anything that can be sliced. Its kind may share a file's position, so threads take turns."""
+    """Anything that can be sliced."""
 
     def __init__(self, name: str, array: Any, writing: bool) -> None:
         self.origin = array
         self._array = array.variable if is_a(array, "xarray", "DataArray") else array
-        self._lock = self._own_lock()
+        self._lock = turn_at(array)
         with self._lock:
             super().__init__(name, Spec(array.shape, _dtype_of(array)))
             chunks = _chunks_of(array, writing)
@@ -64,11 +55,6 @@ class _Sliced(Backend):
             self.grain, self.is_chunked = chunks, True
         elif chunks == "contiguous":
             self.grain = flat_grain(self.spec, range(self.spec.ndim))
-
-    def _own_lock(self) -> contextlib.AbstractContextManager[Any]:
-        kind = type(self.origin)
-        key = _ON_HDF5 if kind.__module__.partition(".")[0] in _ON_HDF5 else kind
-        return _locks.setdefault(key, threading.RLock())
 
     def _read(self, box: Box, target: HostArray) -> None:
         with self._lock:  # What it gives may be a buffer that its next read refills.
@@ -136,14 +122,19 @@ class _Zarr(_Sliced):
         for part in (common(box, cell) for cell in cells(box, grain, self.shape)):
             self._array[slices(part)] = source[within(part, box)]
 
-    def _own_lock(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
-
 
 def _dtype_of(array: Any) -> Any:
-    if is_a(array, "netCDF4", "Variable") and _PACKING & set(array.ncattrs()):
+    """Some give the dtype that is stored, and unpack it as they read."""
+    if is_packed(array):
         return np.asanyarray(array[(slice(0, 0),) * array.ndim]).dtype
+    if type(array).__module__.startswith("astropy.io.fits") and all(array.shape):
+        return array[(slice(0, 1),) * len(array.shape)].dtype
     return array.dtype
+
+
+def is_packed(array: Any) -> bool:
+    is_netcdf = is_a(array, "netCDF4", "Variable")
+    return bool(is_netcdf and array.scale and _PACKING & set(array.ncattrs()))
 
 
 def _chunks_of(array: Any, writing: bool) -> Shape | str | None:

@@ -5,19 +5,15 @@ from __future__ import annotations
 import contextlib
 import mmap
 import operator
+import weakref
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from residency.core.spec import HostArray, Spec, storage_of
+from residency.core.spec import HostArray, Spec
 from residency.storage.boxes import Box, flat_grain, whole, within
+from residency.storage.mappings import Mapped, mapped
 from residency.storage.regions import Backend
-
-
-def mapping_of(array: HostArray) -> mmap.mmap | None:
-    base = storage_of(array).base
-    base = base.obj if isinstance(base, memoryview) else base
-    return base if isinstance(base, mmap.mmap) else None
 
 
 class InMemory(Backend):
@@ -26,21 +22,20 @@ class InMemory(Backend):
     def __init__(self, name: str, array: HostArray) -> None:
         super().__init__(name, Spec.of(array))
         self.origin, self._array = array, np.asarray(array)
-        self._shared: tuple[mmap.mmap, int] | None = None
-        if (mapping := mapping_of(array)) is not None:
+        self._shared: Mapped | None = None
+        if (found := mapped(array)) is not None:
             order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
             self.grain = flat_grain(self.spec, order)
-            # A private mapping would lose its changes, and only a memmap tells which kind it is.
-            storage = storage_of(array)
-            if (
-                isinstance(storage, np.memmap)
-                and storage.mode != "c"
-                and hasattr(mapping, "madvise")
-            ):
-                self._shared = mapping, np.frombuffer(mapping, np.uint8).ctypes.data
+            if found.is_shared and hasattr(found.mapping, "madvise"):  # Others would lose changes.
+                self._shared = found
 
     def view(self, box: Box) -> HostArray | None:
         return None if self._shared else self._part(box)
+
+    def lend(self, box: Box) -> HostArray:
+        part = self._part(box)
+        weakref.finalize(part, self._let_go, self._part(box)).atexit = False
+        return part
 
     def _read(self, box: Box, target: HostArray) -> None:
         np.copyto(target, part := self._part(box))
@@ -57,7 +52,7 @@ class InMemory(Backend):
     def _let_go(self, part: HostArray) -> None:
         """The pages of a thinner part are soon needed for the next."""
         if self._shared and self.grain and all(map(operator.ge, part.shape, self.grain)):
-            mapping, address = self._shared
+            mapping, address, *_ = self._shared
             low, high = (end - address for end in byte_bounds(part))
             low -= low % mmap.PAGESIZE
             with contextlib.suppress(OSError):  # Locked pages stay.

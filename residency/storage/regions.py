@@ -70,6 +70,10 @@ class Backend:
         self.read(box, target)
         return target
 
+    def lend(self, box: Box) -> HostArray:
+        """Like `fetch`, for reading only: it need not be a copy."""
+        return self.fetch(box)
+
     def view(self, box: Box) -> HostArray | None:
         """The box itself, if it lies in memory. Whoever writes there then calls `wrote`."""
         return None
@@ -124,7 +128,8 @@ class Region:
         return Region(self.backend, tuple(box), tuple(axes))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        return np.asarray(self.backend.fetch(self.box).reshape(self.shape), dtype)
+        array = self.backend.lend(self.box)
+        return np.array(array.squeeze(self._picked) if self._picked else array, dtype, copy=copy)
 
     def view(self) -> HostArray | None:
         view = self.backend.view(self.box)

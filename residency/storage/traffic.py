@@ -34,6 +34,7 @@ from residency.storage.writing import Writer
 _NEGLIGIBLE_ROW = 1 * MIB
 #: A stage may read and write several arrays, and holds a few rows of each.
 _ROWS_IN_MEMORY = 16
+_SPARE_FOR_A_THREAD = 32 * MIB
 _POURED_AT_ONCE = 16 * MIB
 
 
@@ -41,13 +42,13 @@ class Traffic:
     def __init__(
         self,
         threads: int,
-        check: Callable[[], None],
+        call: Callable[..., Any],
         room: Callable[[], int],
         scratch: ScratchFolder,
         bar: Bar | None,
     ) -> None:
-        """`check` raises once the run has ended, and `room` gives the memory that it may use."""
-        self._threads, self._check, self._room, self._scratch = threads, check, room, scratch
+        """`call` calls a function unless the run has ended. `room` gives the memory to spare."""
+        self._threads, self._call, self._room, self._scratch = threads, call, room, scratch
         self._bar = bar
         self._pool = ThreadPoolExecutor(threads, "residency-io")
         self._unflushed: list[Callable[[], None]] = []
@@ -98,8 +99,7 @@ class Traffic:
         reading, writing = Region.of(self.reader(source, 0)), Region.of(self.writer(target, 0))
         self._expect(spec.nbytes)
         for index in pieces(spec, _POURED_AT_ONCE):
-            self._check()
-            copy_into(writing[index], reading[index])
+            self._call(copy_into, writing[index], reading[index])
             self._advance(reading[index].nbytes)
         self.flush()
 
@@ -124,7 +124,8 @@ class Traffic:
     def _spare(self, backend: Backend, axis: int) -> int:
         """Enough blocks for each thread to be at the two ends of a chunk, if there is room."""
         block = Spec(boxes.block_of(backend.spec, backend.grain, axis), backend.spec.dtype)
-        return max(min(2 * self._threads, self._room() // _ROWS_IN_MEMORY // block.nbytes), 1)
+        room = min(self._room() // _ROWS_IN_MEMORY, self._threads * _SPARE_FOR_A_THREAD)
+        return max(min(2 * self._threads, room // block.nbytes), 1)
 
     def _scratch_for(self, backend: Backend, axis: int) -> tuple[Backend, Shape]:
         block = boxes.block_of(backend.spec, backend.grain, axis)
@@ -132,12 +133,10 @@ class Traffic:
 
     def _copy_blocks(self, target: Backend, source: Backend, block: Shape) -> None:
         def copy(box: Box) -> None:
-            if (place := target.view(box)) is not None:
+            if isinstance(target, InMemory) and (place := target.view(box)) is not None:
                 source.read(box, place)
-                target.wrote(box)
             else:
-                view = source.view(box)
-                target.write(box, source.fetch(box) if view is None else view)
+                target.write(box, source.lend(box))
             self._advance(boxes.size_of(box) * source.spec.dtype.itemsize)
 
         self._expect(source.spec.nbytes)
@@ -150,11 +149,7 @@ class Traffic:
             future.result()
 
     def _submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        def unless_ended() -> Any:
-            self._check()
-            return function(*args)
-
-        return self._pool.submit(unless_ended)
+        return self._pool.submit(self._call, function, *args)
 
     def _expect(self, nbytes: int) -> None:
         if self._bar is not None:
