@@ -13,9 +13,10 @@ from tests.helpers import numbers
 X = numbers(12, 10, 6)
 
 PIPELINES = """
-import os, time
+import contextvars, os, time
 import numpy as np
 import residency as rs
+from residency.cli import main
 
 rows = rs.kernel(lambda x: np.cumsum(x, axis=1), split=0)
 columns = rs.kernel(lambda x: np.cumsum(x, axis=0), split=1)
@@ -35,6 +36,17 @@ odd = rs.pipeline(lambda x: (x + 1, other(x)))
 @rs.kernel(split=0)
 def wrong(x):
     return np.cumsum(x, axis=0)
+
+def forgetful(x):
+    x + 1
+
+def flagged(x, invert: bool):
+    return -x if invert else x
+
+@rs.kernel(returns=lambda x: x, where="cpu")
+def beside(x, words):
+    assert contextvars.Context().run(main, words.split()) == 0
+    return x
 
 def mistaken(x):
     return wrong(x)

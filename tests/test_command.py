@@ -135,7 +135,11 @@ def test_results_that_are_known_only_later(command):
         ("p.py:turn x.npy --device cuda:99", 1, "not available"),
         ("p.py:turn y", 1, "y does not exist"),
         ("p.py:turn p.py", 1, "cannot be told from its name"),
-        ("p.py:turn float32[3,3]", 1, "has no data to run on"),
+        ("p.py:turn float32[3,3]", 2, "with no data"),
+        ("p.py:clean x.npy dark=darks", 1, "dark=darks was taken as text"),
+        ("p.py:flagged x.npy invert=no", 2, "Give true or false"),
+        ("p.py:forgetful x.npy -o y.npy", 2, "no array or number to write to y.npy"),
+        ("p.py:other x.npy -o y.npy", 1, "no array or number to write to y.npy"),
         ("p.py:turn x.npy -o y.png", 1, "cannot be told from its name"),
         ("p.py:turn x.npy -o absent/y.npy", 1, "no folder that can be written to"),
         ("p.py:turn x.npy -o x.npy", 1, "Add --force"),
@@ -176,6 +180,8 @@ def test_a_traceback_on_request(command):
 def test_a_file_with_one_pipeline_and_a_neighbour(command):
     Path("code").mkdir()
     Path("code/its_neighbour.py").write_text("STEP = 2")
+    Path("its_neighbour.py").write_text("STEP = 100")
+    sys.path.insert(0, os.getcwd())
     for factor in (3, 4):
         Path("code/random.py").write_text(
             "import residency as rs, its_neighbour\n"

@@ -137,3 +137,12 @@ def test_a_torn_read_does_not_reach_out(tmp_path):
     with pytest.raises(OSError) as caught:
         rs.pipeline(lambda x: x).run(dataset, out=out)
     assert "Nothing was written" in notes(caught.value) and not out.any()
+
+
+def test_the_collector_closes_no_netcdf_file_under_a_read(options):
+    """It would, on any thread, for those that were left open. netCDF then crashes."""
+    states = []
+    variable = type("Variable", (Sliced,), {"__module__": "netCDF4"})
+    source = variable(X, hook=lambda box: states.append(gc.isenabled()))
+    assert_same(rs.pipeline(along_rows, **options)(source), along_rows(X))
+    assert states and not any(states) and gc.isenabled()

@@ -30,6 +30,12 @@ def page_by_page(name, x):
         tifffile.imwrite(name, image, append=True)
 
 
+def unlike_pages(name, x):
+    with tifffile.TiffWriter(name) as file:
+        for number, image in enumerate(x):
+            file.write(image, metadata=None, compression="zlib" if number in (2, 5, 6) else None)
+
+
 def in_hdf5(name, x, **options):
     with h5py.File(name, "w") as file:
         file.create_dataset("entry/data", data=x, **options)
@@ -49,11 +55,13 @@ INPUTS = {
     "a.zarr:/entry/data": in_group,
     "b.zarr/entry/data": lambda name, x: in_group("b.zarr", x, zarr_format=2),
     "store": in_group,
+    "group:/entry": in_group,
     "a.tif": lambda name, x: tifffile.imwrite(name, x, byteorder=">"),
     "imagej.tif": lambda name, x: tifffile.imwrite(name, x, imagej=True, truncate=True),
     "packed.tiff": lambda name, x: tifffile.imwrite(name, x, compression="zlib"),
     "tiled.ome.tif": lambda name, x: tifffile.imwrite(name, x, tile=(16, 16), ome=True),
     "pages.tif": page_by_page,
+    "unlike.tif": unlike_pages,
     "with space=1/": in_folder,
 }
 
@@ -133,7 +141,13 @@ def test_writing_into_a_file_keeps_its_other_arrays(name, command):
     for inner, expected in ((name, X), (f"{file}:new/result", TURNED)):
         command("run", "p.py:same", inner, "-fo", "back.npy")
         assert_same(np.load("back.npy"), expected)
-    assert "would delete the input" in command("run", "p.py:turn", name, "-fo", file, status=1).err
+    assert "would delete an input" in command("run", "p.py:turn", name, "-fo", file, status=1).err
+    command("run", "p.py:several", name, "-fo", f"{file}:/")
+    command("run", "p.py:several", name, "-fo", f"low={file}:/l", "-o", f"top={file}")
+    command("run", "p.py:turn", name, "-fo", f"{file}:/")
+    for inner, expected in ((name, X), (f"{file}:high", X + 1), (f"{file}:result", TURNED)):
+        command("run", "p.py:same", inner, "-fo", "back.npy")
+        assert_same(np.load("back.npy"), expected)
     assert "Name one, as in" in command("plan", "p.py:turn", file, status=1).err
     assert "has no array 'nothing'" in command("plan", "p.py:turn", f"{file}:nothing", status=1).err
     if file != "a.npz":
@@ -224,3 +238,114 @@ def test_a_missing_library_names_its_install_command(name, module, extra, comman
     for words in ([name], ["x.npy", "-o", f"b{name}"]):
         said = command("run", "p.py:same", *words, status=1).err
         assert f'pip install {module}, or pip install "residency[{extra}]"' in said
+
+
+@pytest.mark.parametrize("file", ["y.h5", "y.npz", "y.zarr"])
+@pytest.mark.parametrize("existed", [False, True])
+def test_two_runs_that_write_into_one_file_both_arrive(file, existed, command):
+    if existed:
+        command("run", "p.py:same", "x.npy", "-o", f"{file}:/old")
+    other = f"words='run p.py:turn x.npy -fo {file}:/b'"
+    command("run", "p.py:beside", "x.npy", other, "-fo", f"{file}:/g/a")
+    for inner, expected in [("g/a", X), ("b", TURNED), *[("old", X)] * existed]:
+        command("run", "p.py:same", f"{file}:/{inner}", "-fo", "back.npy")
+        assert_same(np.load("back.npy"), expected)
+    assert len(left()) == 4
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(command):
+    other = "words='run p.py:turn x.npy -o y.npy'"
+    said = command("run", "p.py:beside", "x.npy", other, "-o", "y.npy", status=1).err
+    (kept,) = Path().glob("y.npy.partial-*/new/y.npy")
+    assert str(kept) in said
+    assert_same([np.load("y.npy"), np.load(kept)], [TURNED, X])
+
+
+def test_outputs_that_would_delete_more_than_themselves(command):
+    in_hdf5("data.h5", X)
+    with h5py.File("master.h5", "w") as file:
+        file["frames"] = h5py.ExternalLink("data.h5", "/entry/data")
+    for source in ("data.h5", "master.h5:/frames"):
+        assert "an input" in command("run", "p.py:same", source, "-fo", "data.h5", status=1).err
+    for name, other in (("y/", "dark.tif/0.tif"), ("y.zarr", "notes/mine.txt")):
+        command("run", "p.py:same", "x.npy", "-o", name)
+        command("run", "p.py:several", "x.npy", f"-folow={name}", f"-otop={name}/t.npy", status=2)
+        Path(name, other).parent.mkdir()
+        Path(name, other).touch()
+        assert "would be lost" in command("run", "p.py:same", "x.npy", "-fo", name, status=1).err
+
+
+def test_a_missing_part_of_an_hdf5_set_is_named(command):
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    with h5py.File("master.h5", "w") as file:
+        for at in (0, 6):
+            in_hdf5(f"part{at}.h5", X[at : at + 6])
+            file[f"links/data{at}"] = h5py.ExternalLink(f"part{at}.h5", "/entry/data")
+            layout[at : at + 6] = h5py.VirtualSource(f"part{at}.h5", "/entry/data", X[:6].shape)
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("raw", data=X, external=[("part6.raw", 0, X.nbytes)])
+        file["entry"] = h5py.ExternalLink("part0.h5", "/entry")
+    for inner, expected in (("virtual", X), ("raw", X), ("entry", X[:6])):
+        command("run", "p.py:same", f"master.h5:/{inner}", "-fo", "y.npy")
+        assert_same(np.load("y.npy"), expected)
+    os.remove("part6.h5")
+    os.truncate("part6.raw", 100)
+    for inner in ("virtual", "raw", "links", "links/data6"):
+        assert "part6." in command("run", "p.py:same", f"master.h5:/{inner}", status=1).err
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zarr_format": 2, "compressors": numcodecs.Blosc()},
+        {"compressors": zarr.codecs.BloscCodec()},
+        {"shards": (12, 40, 42)},
+    ],
+)
+def test_short_chunks_that_zarr_would_accept(options, command):
+    noise = np.random.default_rng(0).integers(0, 2**16, (12, 40, 42), np.uint16)
+    zarr.create_array("a.zarr", data=noise, chunks=(6, 40, 42), **options)
+    command("run", "p.py:same", "a.zarr")
+    os.truncate(path := file_of("a.zarr"), 0 if "shards" in options else path.stat().st_size - 99)
+    assert f"{path} is cut short" in command("run", "p.py:same", "a.zarr", status=1).err
+
+
+def test_ome_axes_survive_a_folder_and_a_cut_is_noticed(command):
+    x = X.reshape(3, 2, 2, 10, 6)
+    os.mkdir("scan")
+    for number in range(2):
+        tifffile.imwrite(f"scan/{number}.ome.tif", x + number)
+    command("run", "p.py:same", "scan", "-o", "y.npy")
+    assert_same(np.load("y.npy"), np.stack([x, x + 1]))
+    os.truncate("scan/1.ome.tif", os.path.getsize("scan/1.ome.tif") - 100)
+    assert "1.ome.tif cannot" in command("run", "p.py:same", "scan/1.ome.tif", status=1).err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["img1", "IMG2", "img10"],
+        ["t_-20", "t_-3", "t_0", "t_10"],
+        ["scan-1", "scan-2", "scan-10"],
+        ["a_0.25", "a_0.50", "a_1.00"],
+    ],
+)
+def test_natural_order(names, command):
+    os.mkdir("001")
+    for name, image in zip(names, X, strict=False):
+        tifffile.imwrite(f"001/{name}.tif", image)
+    assert "a folder or a plain value" in command("run", "p.py:same", "001", status=2).err
+    command("run", "p.py:same", "001/", "-o", "y.npy")
+    assert_same(np.load("y.npy"), X[: len(names)])
+    for name in ("b_0.5", "b_0.25"):
+        tifffile.imwrite(f"001/{name}.tif", X[0])
+    assert "could come first" in command("plan", "p.py:same", "001/", status=1).err
+
+
+def test_a_missing_codec_names_its_install_command(command, monkeypatch):
+    make("packed.tiff")
+    monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", {})
+    assert "pip install imagecodecs" in command("plan", "p.py:same", "packed.tiff", status=1).err
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", (4, 4), "u2", compression=32999, allow_unknown_filter=True)
+    assert "pip install hdf5plugin" in command("plan", "p.py:same", "a.h5", status=1).err

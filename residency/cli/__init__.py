@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from residency.cli.calibrate import run_calibrate
 from residency.cli.commands import carry_out
@@ -19,7 +19,13 @@ from residency.core.errors import OptionError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parse(argv)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    try:
+        arguments = parse(argv)
+    except SystemExit as error:
+        if error.code and "--json" in argv:
+            _print_failure(argv[0], OptionError, "The command is malformed. See its --help.")
+        raise
     signals = Signals()
     try:
         with signals:
@@ -33,8 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         text = described(error)
         print(f"residency: {text}", file=sys.stderr)
         if arguments.json:
-            failure = {"type": type(error).__name__, "message": text}
-            print(json.dumps({"format": VERSION, "command": arguments.command, "error": failure}))
+            _print_failure(arguments.command, type(error), text)
         if isinstance(error, KeyboardInterrupt):
             return 128 + signals.received
         return 2 if isinstance(error, OptionError) else 1
@@ -46,8 +51,7 @@ def _dispatch(arguments: Namespace) -> int:
     elif arguments.command == "demo":
         run_demo(arguments.device, arguments.size)
     else:
-        # What the user's code prints must not end up in the JSON.
-        with contextlib.redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        with _output_diverted() if arguments.json else contextlib.nullcontext():
             outcome = carry_out(arguments)
         record = {"format": VERSION, "command": arguments.command, **outcome.record}
         print(json.dumps(record, indent=2) if arguments.json else outcome.text, flush=True)
@@ -55,3 +59,21 @@ def _dispatch(arguments: Namespace) -> int:
             print(f"residency: {outcome.fault}", file=sys.stderr)
             return 1
     return 0
+
+
+@contextlib.contextmanager
+def _output_diverted() -> Iterator[None]:
+    """What the user's code prints, or the programs that it starts, must not end up in the JSON."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _print_failure(command: str, kind: type, text: str) -> None:
+    failure = {"type": kind.__name__, "message": text}
+    print(json.dumps({"format": VERSION, "command": command, "error": failure}))

@@ -30,7 +30,7 @@ from residency.runtime.outlets import Outlets, is_number
 
 _OPTIONS = ("strategy", "device", "memory_limit", "chunk_bytes", "host_limit", "scratch", "fuse")
 #: The comma in 1,5GB is none of these, and is left to be refused.
-_BETWEEN_SIZES = re.compile(r"(?<!\d),|(?<=\d{4}),|(?<=e\d),|,\s")
+_BETWEEN_SIZES = re.compile(r"(?<!\d),|(?<=\d{4}),|(?<=e\d),|,(?=\s|\d{4})")
 
 
 class Outcome(NamedTuple):
@@ -50,15 +50,24 @@ def carry_out(arguments: Namespace) -> Outcome:
     inputs = Arguments(
         pipeline._name, signature_of(pipeline._fn), arguments.inputs, arguments.param
     )
-    outputs = Outputs(flags.get("output", ()), inputs.locations, force=flags.get("force", False))
+    outputs = Outputs(flags.get("output", ()), force=flags.get("force", False))
     with Opening(pipeline._options.scratch, reads=command != "plan") as opening:
         args, kwargs = inputs.opened(opening)
         call = pipeline._call(command, tuple(args), kwargs)
         if not call.arrays():
             raise OptionError(f"None of the inputs of {call.name} is an array.\nName a file.")
-        if command == "run":
-            return _run(call, outputs, is_saved=bool(arguments.output))
-        return _report(command, call, flags.get("sizes"))
+        for name, array in call.arrays() if command not in ("plan", "breakeven") else ():
+            if isinstance(array, Spec):
+                raise OptionError(f"{name} is {array}, with no data.\nName a file, or use plan.")
+        outputs.check_spares(opening)
+        try:
+            if command == "run":
+                return _run(call, outputs, is_saved=bool(arguments.output))
+            return _report(command, call, flags.get("sizes"))
+        except (TypeError, AttributeError) as error:
+            for word in inputs.taken_as_text:
+                error.add_note(f"{word} was taken as text, since it names no file.")
+            raise
 
 
 def _report(command: str, call: Call, sizes: str | None) -> Outcome:
@@ -92,8 +101,10 @@ def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
         _result("/".join(names[p]) or "result", leaf) for p, leaf in keyed_leaves(run.result)
     ]
     rows = [[each["name"], *_shown(each)] for each in results]
-    unsaved = [each["name"] for each in results if "type" in each] * is_saved
-    fault = f"Not saved, being no array: {', '.join(unsaved)}." * bool(unsaved)
+    faults = [f"There was no array or number to write to {each}." for each in outputs.unused or ()]
+    if is_saved and (unsaved := [each["name"] for each in results if "type" in each]):
+        faults.append(f"Not saved, being no array: {', '.join(unsaved)}.")
+    fault = " ".join(faults)
     text = sections(str(run), table(rows) if rows else "")
     return Outcome(text, records.of_run(run) | {"results": results}, fault)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sysconfig
 import threading
@@ -56,7 +57,8 @@ def described(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not (is_in_package(frame.filename) or frame.filename.startswith((*libraries, "<")))
+        if os.path.isfile(frame.filename)
+        and not (is_in_package(frame.filename) or frame.filename.startswith(libraries))
     ]
     if frames:
         lines.insert(1, f"At {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}")

@@ -13,7 +13,8 @@ from typing import Any
 from residency.core.errors import OptionError, choices
 from residency.core.spec import Spec
 from residency.formats.files import open_input
-from residency.formats.locations import Location
+from residency.formats.folders import tiffs_in
+from residency.formats.locations import Location, is_zarr
 from residency.formats.opening import Opening
 
 _SPEC = re.compile(r"([a-z]+\d*)\[([\d, ]*)\]")
@@ -54,6 +55,9 @@ class Arguments:
                 self.kwargs[name] = _plain(text, parameters.get(name))
             else:
                 self.kwargs[name] = _value(text, parameters.get(name), is_named=True)
+        required = {name for name, each in parameters.items() if each.default is each.empty}
+        texts = ((name, text) for name, text in self.kwargs.items() if isinstance(text, str))
+        self.taken_as_text = [f"{name}={text}" for name, text in texts if name in required]
         try:
             signature.bind(*self.args, **self.kwargs)
         except TypeError as error:
@@ -84,40 +88,48 @@ def _named(word: str) -> tuple[str, str]:
 
 def _value(text: str, parameter: inspect.Parameter | None, *, is_named: bool) -> Any:
     """A location, a spec, or a plain value."""
-    if _takes_text(parameter):
+    if _kind_of(parameter) is str:
         return _plain(text, parameter)
     location = Location.of(text)
-    if text and location.kind is not None and (os.sep in text or not _is_literal(text)):
-        return location
+    if text and location.kind is not None:
+        if not _is_literal(text):
+            return location
+        is_data = is_zarr(location.path) or (location.path.is_dir() and tiffs_in(location.path))
+        if is_data and _kind_of(parameter) is None:
+            raise OptionError(
+                f"{text} could be a folder or a plain value.\n"
+                f"Write {text}/ for the folder, or use --param NAME={text}"
+            )
     if match := _SPEC.fullmatch(text):
         return Spec([int(n) for n in match[2].replace(",", " ").split()], match[1])
     looks_like_a_file = not is_named or os.sep in text or os.path.isfile(location.path)
     return location if looks_like_a_file and not _is_literal(text) else _plain(text, parameter)
 
 
-def _takes_text(parameter: inspect.Parameter | None) -> bool:
-    return parameter is not None and (
-        isinstance(parameter.default, str) or parameter.annotation in (str, "str")
-    )
+def _kind_of(parameter: inspect.Parameter | None) -> type | None:
+    """The kind of plain value that its annotation or its default calls for."""
+    for kind in (str, bool, int, float) if parameter else ():
+        assert parameter is not None
+        if type(parameter.default) is kind or parameter.annotation in (kind, kind.__name__):
+            return kind
+    return None
 
 
 def _plain(text: str, parameter: inspect.Parameter | None) -> Any:
-    if _takes_text(parameter) or not _is_literal(text):
-        default = parameter and parameter.default
-        if parameter and isinstance(default, int | float):
-            wanted = "true or false" if isinstance(default, bool) else "a number"
-            raise OptionError(
-                f"{parameter.name}={text} is text, and its default is {default}.\n"
-                f"Give {wanted}. For text, add quotes: {parameter.name}=\"'{text}'\""
-            )
+    kind, name = _kind_of(parameter), parameter and parameter.name
+    if kind is str or (kind is None and not _is_literal(text)):
         return text
-    value = _literal(text)
-    if parameter and isinstance(parameter.default, float) and re.fullmatch(r"-?\d+,\d+", text):
+    if not _is_literal(text):
         raise OptionError(
-            f"{parameter.name}={text} could be a decimal comma or a pair.\n"
+            f"{name}={text} is text.\nGive {'true or false' if kind is bool else 'a number'}. "
+            f"For text, add quotes: {name}=\"'{text}'\""
+        )
+    if kind is float and re.fullmatch(r"-?\d+,\d+", text):
+        raise OptionError(
+            f"{name}={text} could be a decimal comma or a pair.\n"
             f"Write {text.replace(',', '.')} or [{text}]."
         )
-    return value
+    return _literal(text)
 
 
 def _is_literal(text: str) -> bool:

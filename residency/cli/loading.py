@@ -39,7 +39,7 @@ def _imported(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
+    sys.path.insert(0, str(path.resolve().parent))
     argv, sys.argv = sys.argv, [str(path)]
     try:
         loader.exec_module(module)

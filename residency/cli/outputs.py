@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pathlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ from residency.cli.inputs import split_name
 from residency.core.errors import OptionError, choices
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import Path, keyed_leaves
-from residency.formats.drafts import Draft
+from residency.formats.drafts import Draft, locked
 from residency.formats.files import draft_for
 from residency.formats.locations import FileError, Location
+from residency.formats.opening import Opening
 from residency.graph.nodes import Value
 from residency.runtime.outlets import Outlet, is_number
 from residency.runtime.threads import Gate
 from residency.storage.boxes import Box
-from residency.storage.regions import Backend
+from residency.storage.regions import Backend, noting
 
 #: A result with no more elements is printed, if it is not saved.
 MOST_SHOWN = 64
@@ -50,21 +52,36 @@ def labels(result: Any) -> dict[Path, Label]:
 class Outputs:
     """Nothing takes its real name before `commit`. Leaving the `with` block removes the rest."""
 
-    def __init__(self, words: Sequence[str], inputs: Sequence[Location], *, force: bool) -> None:
+    def __init__(self, words: Sequence[str], *, force: bool) -> None:
         self._wanted = [(name, Location.of(text)) for name, text in map(split_name, words)]
         if len({bool(name) for name, _ in self._wanted}) > 1:
             raise OptionError("Some outputs have a name and some have none.\nName all, or none.")
         self._drafts: dict[pathlib.Path, Draft] = {}
         self._outlets: dict[tuple[Path, Location | None], _Outlet] = {}
+        self.unused: list[Location] | None = None
+        """The outputs for which there is no array, once the results have been seen."""
         for _, location in self._wanted:
             real = location.path.resolve()
-            sharing = [each for _, each in self._wanted if each.path.resolve() == real]
-            merges = all(each.inner for each in sharing)
-            draft = self._drafts[real] = draft_for(location, merges=merges)
+            merges = any(at.is_inside for _, at in self._wanted if at.path.resolve() == real)
+            draft = self._drafts[real] = draft_for(location, merges=merges, force=force)
             if draft.existed and not force:
-                kept = f" Its arrays other than {location.inner} are kept." * merges
+                kept = " Its other arrays are kept." * merges
                 raise FileError(f"{location.path} exists.\nAdd --force to write to it.{kept}")
-            _check_inputs_survive(location, draft, inputs)
+        for inner, outer in itertools.permutations(self._drafts.values(), 2):
+            if outer.target in inner.target.parents:
+                raise OptionError(f"{inner.shown} lies inside {outer.shown}.\nWrite it elsewhere.")
+
+    def check_spares(self, opening: Opening) -> None:
+        """An input may be replaced by name, but not as a part of something larger."""
+        holders = {path.resolve() for path in opening.holders}
+        holders.update(*(path.resolve().parents for path in (*opening.paths, *opening.holders)))
+        for draft in self._drafts.values():
+            if draft.target in holders and not draft.merges:
+                inside = f"a place inside it, as in {draft.shown}:/result"
+                raise FileError(
+                    f"Replacing {draft.shown} would delete an input.\n"
+                    f"Give {inside if draft.holds_many else 'another name'}"
+                )
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -83,10 +100,16 @@ class Outputs:
         used = {outlet.draft for outlet in self._outlets.values() if outlet.backend}
         drafts = [draft for draft in self._drafts.values() if draft in used]
         for draft in drafts:
-            draft.complete()
-            draft.secure()
-        with Gate() as gate:
-            gate.shield()
+            with noting(f"finishing {draft.shown}"):
+                draft.complete()
+        with contextlib.ExitStack() as stack:
+            for folder in sorted({draft.target.parent for draft in drafts}):
+                stack.enter_context(locked(folder))
+            for draft in drafts:
+                with noting(f"finishing {draft.shown}"):
+                    draft.catch_up()
+                    draft.secure()
+            stack.enter_context(Gate()).shield()
             for draft in drafts:
                 draft.commit()
 
@@ -102,9 +125,16 @@ class Outputs:
             if isinstance(leaf, Value) and leaf.spec.size > MOST_SHOWN and path not in unsure
         }
         taken: set[tuple[Draft, str]] = set()
+        is_first, self.unused = self.unused is None, []
         for prefix, location in [] if () in unsure and self._is_several else self._prefixes(named):
             under = [path for path in arrays if named[path][: len(prefix)] == prefix]
             draft = self._drafts[location.path.resolve()]
+            if not under and is_first:
+                raise OptionError(
+                    f"There is no array or number to write to {location}.\n"
+                    "Return one from the pipeline, or leave that output out."
+                )
+            self.unused += [] if under else [location]
             if len(under) > 1 and not draft.holds_many:
                 first = named[under[0]][0]
                 raise OptionError(
@@ -140,14 +170,18 @@ class Outputs:
                 f"Give one for each, or name them, as in -o {tops[0]}={locations[0]}"
             )
         for name in (name for name in names if name not in tops):
-            raise OptionError(f"There is no result {name!r}.\n{choices(name, tops)}")
+            raise OptionError(
+                f"There is no result {name!r}.\n{choices(name, tops)} If = is part of the file's "
+                "name, begin that with ./"
+            )
         return [
             ((name,) * (() not in named), at) for name, at in zip(names, locations, strict=True)
         ]
 
     def _lone(self, draft: Draft, prefix: Label) -> str:
         sharing = [at for _, at in self._wanted if self._drafts[at.path.resolve()] is draft]
-        return prefix[0] if prefix and (draft.lone or len(sharing) > 1) else draft.lone
+        is_named = draft.needs_names or len(sharing) > 1 or sharing[0].is_inside
+        return prefix[0] if prefix and is_named else "result" * is_named
 
     def _outlet(self, path: Path, place: Location | None) -> _Outlet:
         if (path, place) not in self._outlets:
@@ -169,7 +203,8 @@ class _Outlet:
 
     def open(self, spec: Spec, axis: int) -> Backend:
         if self.backend is None and self.draft and self._place:
-            self.backend = self.draft.create(self._place.inner, spec, axis)
+            with noting(f"making {self._place}"):
+                self.backend = self.draft.create(self._place.inner, spec, axis)
         self.backend = self.backend or _Nowhere("nowhere", spec)
         assert self.backend.spec == spec
         return self.backend
@@ -182,16 +217,3 @@ class _Outlet:
 class _Nowhere(Backend):
     def _write(self, box: Box, source: HostArray) -> None:
         return
-
-
-def _check_inputs_survive(output: Location, draft: Draft, inputs: Sequence[Location]) -> None:
-    """An input may be replaced by name, but not as a part of something larger."""
-    for each in inputs:
-        real = each.path.resolve()
-        is_inside = draft.target in real.parents or (real == draft.target and bool(each.inner))
-        if is_inside and not draft.merges:
-            fix = f"a place inside it, as in {Location(output.path, 'result', output.kind)}"
-            raise FileError(
-                f"Replacing {output.path} would delete the input {each}.\n"
-                f"Give {fix if draft.holds_many else 'another name'}"
-            )

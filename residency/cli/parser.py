@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,9 +44,8 @@ _COMMANDS = {
 }
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Inputs may come between the flags."""
-    argv = list(sys.argv[1:] if argv is None else argv)
     parser, commands = _parsers()
     if argv and argv[0] in commands:
         return commands[argv[0]].parse_intermixed_args(argv[1:])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from typing import Any, Literal
 
@@ -22,6 +23,11 @@ def _tqdm() -> Any:
     return kind
 
 
+def _has_no_width() -> bool:
+    """A terminal that a program made may claim that, and tqdm would show nothing in it."""
+    return os.isatty(2) and not os.get_terminal_size(2).columns
+
+
 class Bar:
     """It appears once it knows what to expect."""
 
@@ -36,7 +42,7 @@ class Bar:
             unit_divisor=1024,
             miniters=1,
             smoothing=0.1,
-            dynamic_ncols=True,
+            **({"ncols": 80, "nrows": 24} if _has_no_width() else {"dynamic_ncols": True}),
             delay=0 if progress is True else _LONG_SECONDS,
             disable=False if progress is True else None,
         )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -20,13 +22,14 @@ class Draft:
     """One output file or folder. It is made inside a new folder beside its target."""
 
     holds_many = False
-    #: The name of a lone result inside it.
-    lone = ""
+    #: Whether even a lone result needs a name inside it.
+    needs_names = False
 
-    def __init__(self, target: Path, *, merges: bool) -> None:
+    def __init__(self, target: Path, *, merges: bool, force: bool) -> None:
         """With `merges`, the other arrays in the old file stay."""
         self.shown, self.target = target, target.resolve()
-        self.existed = self.target.exists()
+        self._force, self._may_merge, self._stamp = force, merges, _stamp_of(self.target)
+        self.existed = self._stamp is not None
         self.merges = merges and self.existed
         self._folder: Path | None = None
 
@@ -52,12 +55,42 @@ class Draft:
                 "free.\nFree some space, or write elsewhere. The old file stays until the end."
             )
 
+    def check_holds_only(self, belongs: Callable[[Path], bool], what: str) -> None:
+        """Refuse to replace a folder with anything else in it."""
+        for path in sorted(self.target.iterdir()):
+            if not (belongs(path) or path.name.startswith(("._", ".DS_Store"))):
+                raise FileError(
+                    f"{self.shown} holds {path.name}, which would be lost.\n"
+                    f"Give a new folder, or one with nothing but {what}."
+                )
+
     def create(self, inner: str, spec: Spec, axis: int) -> Backend:
         """An array in it, which will be written along `axis`."""
         raise NotImplementedError
 
     def complete(self) -> None:
         """Finish it, still under its temporary name."""
+
+    def catch_up(self) -> None:
+        """Take in what another run has put in its place since this one began."""
+        if (stamp := _stamp_of(self.target)) in (self._stamp, None):
+            return
+        folder, ours = self._folder, self.path
+        try:
+            if not self._force:
+                raise FileError(f"{self.shown} appeared during the run.")
+            self._stamp, self.existed = stamp, True
+            if self._may_merge:
+                ours = ours.rename(ours.parent.with_name(f"result{ours.suffix}"))
+                self.merge_again(ours)
+        except Exception as error:
+            self._folder = None
+            error.add_note(f"The result is kept in {ours}. Remove {folder} afterwards.")
+            raise
+
+    def merge_again(self, ours: Path) -> None:
+        """Make the draft anew, from the file that is now in its place and the results in `ours`."""
+        raise NotImplementedError
 
     def secure(self) -> None:
         """Before the old data is given up, have the new on the disk itself."""
@@ -67,9 +100,6 @@ class Draft:
                     os.fsync(file.fileno())
 
     def commit(self) -> None:
-        if not self.existed and self.target.exists():
-            kept, self._folder = self.path, None
-            raise FileError(f"{self.shown} appeared during the run.\nThe result is in {kept}")
         self.replace(self.path, self.target)
 
     def replace(self, new: Path, old: Path) -> None:
@@ -95,6 +125,23 @@ class Draft:
             if self._folder is None or not self._folder.exists():
                 return
             shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _stamp_of(path: Path) -> object:
+    status = path.stat() if path.exists() else None
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Runs that finish in one folder take turns, where its file system has locks."""
+    import fcntl
+
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def reserved(path: Path, nbytes: int) -> IO[bytes]:

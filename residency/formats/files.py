@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable
 
 from residency.formats.drafts import Draft
+from residency.formats.folders import FolderDraft, open_folder
 from residency.formats.hdf5 import Hdf5Draft, open_hdf5
 from residency.formats.locations import FORMATS, FileError, Kind, Location
 from residency.formats.npy import NpyDraft, NpzDraft, open_npy, open_npz
 from residency.formats.opening import Opening
 from residency.formats.stores import ZarrDraft, open_zarr
-from residency.formats.tiff import FolderDraft, TiffDraft, open_folder, open_tiff
+from residency.formats.tiff import TiffDraft, open_tiff
 from residency.storage.regions import Backend, Region
 
 _FORMATS: dict[Kind, tuple[Callable[[Location, Opening], Backend], type[Draft]]] = {
@@ -29,12 +30,13 @@ def open_input(location: Location, opening: Opening) -> Region:
         raise FileError(f"{location.path} does not exist.\nCheck the name, and the current folder.")
     if location.inner and location.kind in ("npy", "TIFF folder"):
         raise FileError(f"{location.path} is one array, with no {location.inner!r} in it.")
+    opening.paths.add(location.path)
     return Region.of(_FORMATS[_kind(location)][0](location, opening))
 
 
-def draft_for(location: Location, *, merges: bool) -> Draft:
+def draft_for(location: Location, *, merges: bool, force: bool) -> Draft:
     """It has yet to begin."""
-    draft = _FORMATS[_kind(location)][1](location.path, merges=merges)
+    draft = _FORMATS[_kind(location)][1](location.path, merges=merges, force=force)
     path, folder = location.path, draft.target.parent
     if location.inner and not draft.holds_many:
         raise FileError(

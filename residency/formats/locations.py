@@ -25,7 +25,8 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(TIFF_SUFFIXES, "TIFF"),
 }
 _SUFFIX = "|".join(map(re.escape, _KINDS))
-_WITH_INNER = re.compile(rf"(.+?(?:{_SUFFIX}))/?:(.*)|(.+?\.zarr)/(.+)", re.IGNORECASE | re.DOTALL)
+_WITH_INNER = re.compile(rf"(.+?(?:{_SUFFIX}))/?:(.*)", re.IGNORECASE | re.DOTALL)
+_IN_A_STORE = re.compile(r"(.+?\.zarr)/(.+)", re.IGNORECASE | re.DOTALL)
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _EXTRAS = {"h5py": "hdf5", "tifffile": "tiff", "zarr": "zarr"}
 FORMATS = ".npy, .npz, HDF5 (file.h5:/path), .zarr, .tif, or a folder of TIFFs (folder/)"
@@ -41,20 +42,19 @@ class Location:
     inner: str
     """Without slashes at its ends."""
     kind: Kind | None
+    is_inside: bool = False
+    """Whether it names a place inside the file, if only the root."""
 
     @classmethod
     def of(cls, text: str) -> Location:
-        name, inner = os.path.expanduser(text), ""
-        match = _WITH_INNER.fullmatch(name)
-        if match and (match[3] or not os.path.lexists(name)):
-            name, inner = match[1] or match[3], match[2] or match[4] or ""
+        name, inner = _parted(os.path.expanduser(text))
         path = Path(name)
         kind = _KINDS.get(path.suffix.lower())
         if is_zarr(path):
             kind = "Zarr"
         elif kind in (None, "TIFF") and (os.path.isdir(path) or name.endswith(os.sep)):
             kind = "TIFF folder"
-        return cls(path, "/".join(filter(None, inner.split("/"))), kind)
+        return cls(path, "/".join(filter(None, (inner or "").split("/"))), kind, inner is not None)
 
     def __str__(self) -> str:
         lead = ":/" if self.kind in ("HDF5", "Zarr") else ":"
@@ -76,6 +76,20 @@ class Location:
         example = Location(self.path, under[0], self.kind)
         listed = ", ".join(under[:12]) + ", ..." * (len(under) > 12)
         raise FileError(f"{self} holds {len(under)} arrays: {listed}.\nName one, as in {example}")
+
+
+def _parted(text: str) -> tuple[str, str | None]:
+    """The file's name, and the place inside it."""
+    store, colon, inner = text.partition(":")
+    if not os.path.lexists(text):
+        if match := _WITH_INNER.fullmatch(text):
+            return match[1], match[2]
+        if colon and is_zarr(Path(store)):
+            return store, inner
+    match = _IN_A_STORE.fullmatch(text)
+    return (
+        (match[1], match[2]) if match and Path(text).suffix.lower() not in _KINDS else (text, None)
+    )
 
 
 def is_zarr(path: Path) -> bool:

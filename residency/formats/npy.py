@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +31,7 @@ def open_npy(location: Location, opening: Opening) -> Backend:
 
 def open_npz(location: Location, opening: Opening) -> Backend:
     """A member is unpacked to scratch. That checks its sum, and lets it be read in any order."""
+    opening.holders.add(location.path)
     with as_format(location.path, "a .npz file"), zipfile.ZipFile(location.path) as archive:
         names = [name[: -len(".npy")] for name in archive.namelist() if name.endswith(".npy")]
         member = archive.getinfo(f"{location.choose(names)}.npy")
@@ -73,7 +75,7 @@ class NpyDraft(Draft):
 class NpzDraft(Draft):
     """An archive is written from start to end, so each array waits in a file of its own."""
 
-    holds_many, lone = True, "result"
+    holds_many = needs_names = True
 
     def begin(self) -> None:
         super().begin()
@@ -92,14 +94,20 @@ class NpzDraft(Draft):
     def complete(self) -> None:
         with zipfile.ZipFile(self.path, "x") as archive:
             if self.merges:
-                self._carry_over(archive)
+                _carry_over(self.target, archive, lambda name: name not in self._members)
             for name, path in self._members.items():
                 with path.open("rb") as file, archive.open(name, "w", force_zip64=True) as member:
                     shutil.copyfileobj(file, member, _COPIED_AT_ONCE)
                 path.unlink()
 
-    def _carry_over(self, archive: zipfile.ZipFile) -> None:
-        with zipfile.ZipFile(self.target) as old:
-            for entry in (each for each in old.infolist() if each.filename not in self._members):
-                with old.open(entry) as source, archive.open(entry, "w", force_zip64=True) as copy:
-                    shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)
+    def merge_again(self, ours: Path) -> None:
+        with zipfile.ZipFile(self.path, "x") as archive:
+            _carry_over(self.target, archive, lambda name: name not in self._members)
+            _carry_over(ours, archive, self._members.__contains__)
+
+
+def _carry_over(path: Path, archive: zipfile.ZipFile, is_wanted: Callable[[str], bool]) -> None:
+    with zipfile.ZipFile(path) as old:
+        for entry in (each for each in old.infolist() if is_wanted(each.filename)):
+            with old.open(entry) as source, archive.open(entry, "w", force_zip64=True) as copy:
+                shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,11 @@ class Opening(ExitStack):
         self.callback(self.scratch.close)
         self.reads = reads
         """False if only shapes and dtypes are wanted."""
+        self.paths: set[Path] = set()
+        self.holders: set[Path] = set()
+        """The files and folders of which an input is only a part."""
 
 
 def check_dtype(location: object, dtype: np.dtype[Any]) -> None:
     if fault := objection_to_dtype("", dtype):
-        pickled = " Its contents were not loaded, since that would unpickle them." * dtype.hasobject
-        raise FileError(
-            f"{location} {fault.splitlines()[0]}{pickled}\nSave its numbers as a plain array."
-        )
+        raise FileError(f"{location} {fault.splitlines()[0]}\nSave its numbers as a plain array.")

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from residency.core.spec import Spec
 from residency.formats.drafts import Draft
-from residency.formats.locations import FileError, Location, as_format, is_zarr, library
+from residency.formats.locations import (
+    FileError,
+    Location,
+    as_format,
+    check_length,
+    is_zarr,
+    library,
+)
 from residency.formats.opening import Opening, check_dtype
 from residency.storage.boxes import block_of, grown
 from residency.storage.foreign import backend_of
@@ -37,7 +46,29 @@ def open_zarr(location: Location, opening: Opening) -> Backend:
                 f"{location} is pickled, and reading it could run any code.\n"
                 "If you trust it, load it yourself, and save it as a plain array."
             )
+        folder = Path(array.store.root, array.path)
+        opening.holders.update([path] * (folder != path))
+        if opening.reads:
+            outermost = (
+                described["codecs"][-1] if "codecs" in described else described["compressor"]
+            )
+            kind = outermost and outermost.get("name", outermost.get("id"))
+            _check_chunks(folder, is_blosc=kind == "blosc")
         return backend_of(str(location), array)
+
+
+def _check_chunks(folder: Path, *, is_blosc: bool) -> None:
+    """Zarr takes an empty shard for a missing one, and Blosc reads past a short chunk's end."""
+    for path in (p for p in folder.rglob("*") if p.name[-1].isdigit() and p.is_file()):
+        needed = 1
+        if is_blosc:
+            with path.open("rb") as file:
+                needed = max(int.from_bytes(file.read(16)[12:], "little"), 16)
+        check_length(path, path.stat().st_size, needed)
+
+
+def _is_of_a_store(path: Path) -> bool:
+    return is_zarr(path) or re.fullmatch(r"zarr\.json|\.z\w+|c?[\d.]*", path.name) is not None
 
 
 class ZarrDraft(Draft):
@@ -46,11 +77,10 @@ class ZarrDraft(Draft):
     def begin(self) -> None:
         self._zarr, self._version = library("zarr", self.shown), None
         self._arrays: list[str] = []
-        if self.existed and not is_zarr(self.target) and self._holds_anything():
-            raise FileError(
-                f"{self.shown} is no Zarr store, and would be lost.\nGive another name."
-            )
         self.merges = self.merges and is_zarr(self.target)
+        if self.existed and not self.merges:
+            is_store = is_zarr(self.target)
+            self.check_holds_only(lambda path: is_store and _is_of_a_store(path), "a Zarr store")
         if self.merges:
             with as_format(self.shown, "a Zarr group"):
                 self._version = self._zarr.open_group(self.target, mode="r").metadata.zarr_format
@@ -58,10 +88,14 @@ class ZarrDraft(Draft):
 
     def check(self, inner: str, spec: Spec) -> None:
         """It is compressed, so only writing shows whether the disk has room."""
-        parts = inner.split("/")
-        if {".", ".."} & set(parts) or spec.dtype.char in "gG":
+        if {".", ".."} & set(inner.split("/")) or spec.dtype.char in "gG":
             raise FileError(f"Zarr cannot hold {spec} as {inner!r}.\nWrite it to a .npy file.")
-        for depth in range(1, len(parts) + 1) if self.merges else ():
+        if self.merges:
+            self._check_place(inner)
+
+    def _check_place(self, inner: str) -> None:
+        parts = inner.split("/")
+        for depth in range(1, len(parts) + 1):
             if (old := self.target.joinpath(*parts[:depth])).exists():
                 wanted = self._zarr.Array if depth == len(parts) else self._zarr.Group
                 if not (is_zarr(old) and isinstance(self._zarr.open(old, mode="r"), wanted)):
@@ -81,6 +115,13 @@ class ZarrDraft(Draft):
         self._arrays.append(inner)
         return backend_of(f"{self.shown}{f':/{inner}' * bool(inner)}", array, writing=True)
 
+    def merge_again(self, ours: Path) -> None:
+        """Its arrays move into the store one by one anyway."""
+        self.merges = True
+        for inner in self._arrays:
+            self._check_place(inner)
+        ours.rename(self.path)
+
     def commit(self) -> None:
         if not self.merges:
             super().commit()
@@ -95,6 +136,3 @@ class ZarrDraft(Draft):
         if is_consolidated is not None:
             with warnings.catch_warnings(action="ignore"):
                 zarr.consolidate_metadata(self.target)
-
-    def _holds_anything(self) -> bool:
-        return not self.target.is_dir() or any(self.target.iterdir())

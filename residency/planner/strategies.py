@@ -6,10 +6,11 @@ time a maximum, so `auto` weighs the cut against all-CPU and all-GPU by overlapp
 """
 
 import functools
-import gc
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
+from residency.core.collector import collector_paused
 from residency.core.costs import Machine, Side
 from residency.core.errors import DeviceError, PlanError
 from residency.core.spec import gpu_holds
@@ -30,14 +31,8 @@ _MANY_STEPS = 200
 @functools.lru_cache(maxsize=256)
 def plan(graph: Graph, request: Request) -> Schedule:
     # A long graph makes so many objects that the collector's passes over them outgrow the rest.
-    pauses = len(graph.steps) > _MANY_STEPS and gc.isenabled()
-    try:
-        if pauses:
-            gc.disable()
+    with collector_paused() if len(graph.steps) > _MANY_STEPS else nullcontext():
         return _plan(graph, request)
-    finally:
-        if pauses:
-            gc.enable()
 
 
 def _plan(graph: Graph, request: Request) -> Schedule:

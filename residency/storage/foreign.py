@@ -47,8 +47,7 @@ class _Sliced(Backend):
     def __init__(self, name: str, array: Any, writing: bool) -> None:
         self.origin = array
         self._array = array.variable if is_a(array, "xarray", "DataArray") else array
-        self._lock = turn_at(array)
-        with self._lock:
+        with turn_at(self.origin):
             super().__init__(name, Spec(array.shape, _dtype_of(array)))
             chunks = _chunks_of(array, writing)
         if isinstance(chunks, tuple):
@@ -57,13 +56,13 @@ class _Sliced(Backend):
             self.grain = flat_grain(self.spec, range(self.spec.ndim))
 
     def _read(self, box: Box, target: HostArray) -> None:
-        with self._lock:  # What it gives may be a buffer that its next read refills.
+        with turn_at(self.origin):  # What it gives may be a buffer that its next read refills.
             chunk = self._array[self._index(box)]
             np.copyto(target, self._checked(chunk, box))
 
     def _write(self, box: Box, source: HostArray) -> None:
         own = source.copy()  # It may keep what it is given.
-        with self._lock:
+        with turn_at(self.origin):
             self._array[self._index(box)] = own
 
     def _index(self, box: Box) -> Any:
@@ -97,13 +96,13 @@ class _Sliced(Backend):
 class _Hdf5(_Sliced):
     def _read(self, box: Box, target: HostArray) -> None:
         if box and target.flags.c_contiguous:
-            with self._lock:
+            with turn_at(self.origin):
                 self._array.read_direct(target, slices(box))
         else:
             super()._read(box, target)
 
     def _write(self, box: Box, source: HostArray) -> None:
-        with self._lock:
+        with turn_at(self.origin):
             self._array[slices(box)] = source
 
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
-from typing import Any
+from collections.abc import Iterator
+
+from residency.core.collector import collector_paused, watch_collections
 
 #: They may share one build of HDF5, or of netCDF. Even asking for a shape calls into it.
 _ON_HDF5 = ("h5py", "h5netcdf", "netCDF4", "tables", "xarray")
@@ -16,9 +19,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.clear)
 
 
-def turn_at(array: object) -> contextlib.AbstractContextManager[Any]:
-    """One for all arrays of its class, since they may share a file's position."""
+@contextlib.contextmanager
+def turn_at(array: object) -> Iterator[None]:
+    """There is one turn for all arrays of a class, since they may share a file's position."""
     library = type(array).__module__.partition(".")[0]
-    if library in _THREAD_SAFE:
-        return contextlib.nullcontext()
-    return _locks.setdefault(_ON_HDF5 if library in _ON_HDF5 else type(array), threading.RLock())
+    with contextlib.ExitStack() as turn:
+        if library not in _THREAD_SAFE:
+            key = _ON_HDF5 if library in _ON_HDF5 else type(array)
+            turn.enter_context(_locks.setdefault(key, threading.RLock()))
+        # The collector closes the netCDF files that were left open, on whichever thread it runs.
+        if library in _ON_HDF5 and "netCDF4" in sys.modules:
+            watch_collections()
+            turn.enter_context(collector_paused())
+        yield

@@ -1,0 +1,39 @@
+"""Holding off Python's garbage collector, from any number of threads."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import time
+from collections.abc import Iterator
+
+_lock = threading.RLock()
+_pauses: list[bool] = []
+"""One for each pause under way: whether the collector was on before them all."""
+_collecting: set[int] = set()
+
+
+def _note(phase: str, info: object) -> None:
+    (_collecting.add if phase == "start" else _collecting.discard)(threading.get_ident())
+
+
+def watch_collections() -> None:
+    """From now on, a pause also waits for a collection that another thread has begun."""
+    if _note not in gc.callbacks:
+        gc.callbacks.append(_note)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    with _lock:
+        _pauses.append(_pauses[0] if _pauses else gc.isenabled())
+        gc.disable()
+    try:
+        while _collecting - {threading.get_ident()}:
+            time.sleep(1e-4)
+        yield
+    finally:
+        with _lock:
+            if _pauses.pop() and not _pauses:
+                gc.enable()
