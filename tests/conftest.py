@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from residency.devices.cuda import CudaDevice
@@ -49,3 +51,11 @@ def chunked(request):
     if request.param == "cpu":
         return {"strategy": "cpu"}
     return {"strategy": "streamed", "device": request.param}
+
+
+@pytest.fixture
+def ctrl_c_raises():
+    """A process that a script starts in the background ignores Ctrl-C."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

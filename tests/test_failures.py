@@ -16,12 +16,7 @@ from tests.helpers import add_one, assert_same, check, double, negate_on_cpu, no
 X = np.arange(4000, dtype=np.float32)
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A process that a script starts in the background ignores Ctrl-C."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
+pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
 
 @pytest.fixture(params=["cpu", "streamed"])

@@ -18,11 +18,7 @@ from tests.test_scratch import open_in
 X = np.arange(120 * 60, dtype=np.float32).reshape(120, 60) % 1000
 
 
-@pytest.fixture(autouse=True)
-def _ctrl_c_raises():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
+pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
 
 @pytest.fixture(params=["cpu", "streamed"])
