@@ -8,7 +8,9 @@ GPU_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,$(if $(filter-out 9 10 11,$(CUDA))
 RUN_READY := $(VENV)/.run$(GPU_EXTRA)
 DEV_READY := $(VENV)/.dev$(GPU_EXTRA)
 
-.PHONY: demo test lint bench check-install clean
+.PHONY: setup demo test lint bench check-install clean
+
+setup: $(DEV_READY)
 
 demo: $(RUN_READY)
 	$(BIN)/residency demo
@@ -35,9 +37,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(RUN_READY): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
 	@touch $@
 
 $(DEV_READY): pyproject.toml $(RUN_READY)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[dev]'
 	@touch $@
