@@ -75,10 +75,11 @@ def measure_growth(nbytes):
 
     rows, figures = [["HDF5 to Zarr", "seconds", "peak resident MiB"]], []
     with tempfile.TemporaryDirectory() as folder:
-        source, target = Path(folder, "x.h5"), Path(folder, "y.zarr")
-        for size in (nbytes // 2, 5 * nbytes):
+        sources = {size: Path(folder, f"{size}.h5") for size in (nbytes // 2, 5 * nbytes)}
+        for size, source in sources.items():
             make_hdf5(source, size)
-            words = [sys.executable, "-m", "bench.files", source, target]
+            paths = (sources[nbytes // 2], source, target := Path(folder, "y.zarr"))
+            words = [sys.executable, "-m", "bench.files", *paths]
             said = subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout
             figures.append(tuple(map(float, said.split())))
             check(zarr.open(target))
@@ -90,13 +91,12 @@ def measure_growth(nbytes):
     return judged(rows, [*targets, ("peak host memory within 1.15×", larger, larger <= 1.15)])
 
 
-def in_a_new_process(source, target):
-    """Print the seconds of a run, after one on a small input, and the process's peak in MiB."""
+def in_a_new_process(small, source, target):
+    """Print the seconds of a run, after one on the small input, and the peak in MiB meanwhile."""
     import psutil
 
-    small = Path(target).with_name("small.npy")
-    np.save(small, frames())
-    convert(small, small, "--force")
+    convert(small, target)
+    remove(Path(target))
     process, peak, started = psutil.Process(), 0, time.perf_counter()
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(convert, source, target)
@@ -124,7 +124,7 @@ def on_threads(count, work, length):
 
 
 class Raw:
-    """Raw frames in a file, without a header."""
+    """A file's bytes as frames, with no library between."""
 
     def __init__(self, path, nbytes=None):
         """Given a size, it is a new file, with its space set aside."""
@@ -132,49 +132,47 @@ class Raw:
         if nbytes:
             os.posix_fallocate(self._file.fileno(), 0, nbytes)
 
-    def read_direct(self, buffer, part):
+    def read(self, part, buffer):
         os.preadv(self._file.fileno(), [buffer], part.start * FRAME_BYTES)
 
     def __setitem__(self, part, buffer):
         os.pwritev(self._file.fileno(), [buffer], part.start * FRAME_BYTES)
 
 
-def race(name, source, target, opened, created, read_back, link, nbytes):
-    """Reading and writing run alone on 1, 4 and all threads, and the best of each counts."""
-    length, sinks = nbytes // FRAME_BYTES, []
+def race(name, source, target, created, read_back, link, nbytes):
+    """Reading and writing run alone, on as many threads as did best on an eighth of the data."""
+    opened, sinks = Raw(source), []
 
-    def write(part, buffer):
-        sinks[0][part] = buffer
+    def reading(count, length):
+        return on_threads(count, opened.read, length), None
 
-    def writing(count):
-        work = on_threads(count, write, length)
-        return lambda: (sinks.append(created()), work(), sinks.clear())
+    def writing(count, length):
+        work = on_threads(count, lambda part, buffer: sinks[0].__setitem__(part, buffer), length)
+        return lambda: (sinks.append(created()), work(), sinks.clear()), lambda _: remove(target)
 
     def checked(_):
         check(read_back())
         remove(target)
 
-    racing = {("the link", 1): (link, None)}
-    for count in sorted({1, min(4, CORES), CORES}):
-        reading = on_threads(count, lambda part, into: opened.read_direct(into, part), length)
-        racing["reading", count] = reading, None
-        racing["writing", count] = writing(count), lambda _: remove(target)
-    racing["residency run", 0] = lambda: convert(source, target), checked
-    best = {}
-    os.sync()
-    for (part, count), laps in in_turns(racing, 3).items():
-        best[part] = min(best.get(part, (np.inf,)), (statistics.median(laps), count, laps))
+    racing, threads = {"the link": (link, None)}, {}
+    for part in (reading, writing):
+        tries = {count: part(count, nbytes // FRAME_BYTES // 8) for count in {1, 4, CORES}}
+        laps = in_turns(tries, 1)
+        count = threads[part.__name__] = min(laps, key=laps.get)
+        racing[part.__name__] = part(count, nbytes // FRAME_BYTES)
+    racing["residency run"] = lambda: convert(source, target), checked
+    times = in_turns(racing, 5)
+    medians = {part: statistics.median(laps) for part, laps in times.items()}
     rows = [[f"{name}, {nbytes / GIB:g} GiB", "median ms", "min", "max", "threads"]]
-    for part, (median, count, laps) in best.items():
-        shown = [f"{1e3 * each:.0f}" for each in (median, min(laps), max(laps))]
-        rows.append([part, *shown, str(count) if part in ("reading", "writing") else ""])
-    ratio = best.pop("residency run")[0] / max(best.values())[0]
+    for part, laps in times.items():
+        shown = [f"{1e3 * each:.0f}" for each in (medians[part], min(laps), max(laps))]
+        rows.append([part, *shown, str(threads.get(part, ""))])
+    ratio = medians.pop("residency run") / max(medians.values())
     print()
     return judged(rows, [("within 1.25× of the slowest part", ratio, ratio <= 1.25)])
 
 
 def measure_pace(nbytes):
-    import h5py
     import zarr
 
     from bench import baselines
@@ -190,14 +188,10 @@ def measure_pace(nbytes):
             return zarr.create_array(store, shape=shape, dtype="f4", **options)
 
         make_hdf5(h5, nbytes)
-        shutil.copyfile(h5, twin := h5.with_name("twin.h5"))  # An open dataset's cache is shared.
-        with h5py.File(twin, rdcc_nbytes=0) as file:
-            ways = (file["x"], new_store, lambda: zarr.open(store))
-            met = [race("HDF5 to Zarr", h5, store, *ways, link, nbytes)]
-        remove(twin)
+        met = [race("HDF5 to Zarr", h5, store, new_store, lambda: zarr.open(store), link, nbytes)]
         remove(h5)
         fill(np.lib.format.open_memmap(x, "w+", "f4", shape))
-        ways = (Raw(x), lambda: Raw(y, nbytes), lambda: np.load(y, mmap_mode="r"))
+        ways = (lambda: Raw(y, nbytes), lambda: np.load(y, mmap_mode="r"))
         met.append(race(".npy to .npy", x, y, *ways, link, nbytes))
     rs.release_memory()
     return all(met)

@@ -15,7 +15,7 @@ from tests.helpers import along_columns, along_rows, assert_same, notes, numbers
 from tests.stored import SOURCES, Sliced, contents, in_hdf5
 from tests.test_scratch import open_in
 
-X = np.arange(120 * 60, dtype=np.float32).reshape(120, 60) % 1000
+X = np.arange(120 * 24, dtype=np.float32).reshape(120, 24) % 1000
 
 
 pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
 @pytest.fixture(params=["cpu", "streamed"])
 def options(request, station):
-    return {"strategy": request.param, "device": station, "chunk_bytes": 960}
+    return {"strategy": request.param, "device": station, "chunk_bytes": 480}
 
 
 class Fuse:
@@ -55,7 +55,7 @@ def test_a_fault_leaves_nothing_behind(place, error, chunks, options, device, tm
             return pytest.importorskip("cupy").get_default_memory_pool().used_bytes()
         return options["device"].device.memory.used
 
-    fuse = Fuse(5, error)
+    fuse = Fuse(3, error)
     hooks = {name: fuse if name == place else None for name in ("read", "kernel", "write")}
 
     @rs.kernel(split=1, returns=lambda x: x)
@@ -92,7 +92,7 @@ def test_a_fault_leaves_nothing_behind(place, error, chunks, options, device, tm
     assert_same(sink.array, along_columns(along_rows(X % 3)))
 
 
-@pytest.mark.parametrize("chunks", [None, (7, 60)])
+@pytest.mark.parametrize("chunks", [None, (7, 24)])
 def test_the_error_says_just_what_was_written(chunks, options):
     def full_from_row_70(box):
         if box[0].stop > 70:
@@ -128,7 +128,7 @@ def test_eight_threads_get_their_own_results_and_counts(kind, options, tmp_path)
 
 
 def test_a_torn_read_does_not_reach_out(tmp_path):
-    dataset, out = in_hdf5(X + 1, tmp_path, chunks=(7, 60), compression="gzip"), np.zeros_like(X)
+    dataset, out = in_hdf5(X + 1, tmp_path, chunks=(7, 24), compression="gzip"), np.zeros_like(X)
     dataset.id.write_direct_chunk((70, 0), b"damaged")
     with pytest.raises(OSError) as caught:
         rs.pipeline(lambda x: x).run(dataset, out=out)

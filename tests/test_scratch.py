@@ -23,7 +23,7 @@ from tests.helpers import (
 )
 from tests.stored import Sliced
 
-X = numbers(96, 80, 4)
+X = numbers(48, 40, 4)
 
 
 def open_in(folder):
@@ -35,10 +35,10 @@ def open_in(folder):
 
 @pytest.fixture(params=["cpu", "streamed"])
 def options(request, station, tmp_path, monkeypatch):
-    monkeypatch.setattr("residency.storage.boxes._BLOCK_BYTES", 2048)
+    monkeypatch.setattr("residency.storage.boxes._BLOCK_BYTES", 1024)
     monkeypatch.setattr("residency.storage.boxes._RUN_BYTES", 64)
     monkeypatch.setattr("residency.storage.traffic._NEGLIGIBLE_ROW", 0)
-    limits = {"memory_limit": X.nbytes // 2, "host_limit": X.nbytes // 2, "chunk_bytes": 3000}
+    limits = {"memory_limit": X.nbytes // 2, "host_limit": X.nbytes // 2, "chunk_bytes": 1500}
     return {"strategy": request.param, "device": station, "scratch": tmp_path, **limits}
 
 
@@ -103,7 +103,7 @@ def test_scratch_is_removed_after_a_failure(options, tmp_path):
 def test_a_small_disk_is_named(options, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1024)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(OSError, match=r"(?s)needs 120.0 KiB of scratch.*option scratch") as caught:
+    with pytest.raises(OSError, match=r"(?s)needs 30.0 KiB of scratch.*option scratch") as caught:
         rs.pipeline(WORK["a change of axis"], **options).run(X, out=X.copy())
     assert "Nothing was written to out." in notes(caught.value)
 

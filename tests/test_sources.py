@@ -291,3 +291,30 @@ def test_nothing_is_asked_of_a_source_while_another_thread_reads_it():
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda _: pipeline.run(source, out=X.copy()), range(24)))
     assert clashes == [] and all((run.result == X + 1).all() for run in runs)
+
+
+def test_plain_hdf5_bytes_are_read_without_h5py_and_no_others(tmp_path, chunked, monkeypatch):
+    x = numbers(7, 256, 300, dtype=np.int32) * np.arange(-3, 4, dtype=np.int32)[:, None, None]
+    file, frames = h5py.File(tmp_path / "x.h5", "w"), (2, 256, 300)
+    shifted = h5py.h5t.STD_I32LE.copy()
+    shifted.set_precision(20)
+    shifted.set_offset(3)
+    h5py.h5d.create(file.id, b"shifted", shifted, h5py.h5s.create_simple(x.shape))
+    file["shifted"][...] = x
+    backwards = file.create_dataset("backwards", x.shape, ">i4", chunks=frames)
+    for row in reversed(range(7)):
+        backwards[row] = x[row]
+    holed = file.create_dataset("holed", x.shape, "i4", chunks=(1, 256, 300))
+    holed[:3], holed[4:] = x[:3], x[4:]
+    blocked = h5py.File(tmp_path / "y.h5", "w", userblock_size=512)
+    others = [file["shifted"], holed, blocked.create_dataset("x", data=x, chunks=frames)]
+    others += [file.create_dataset("shuffled", data=x, chunks=frames, shuffle=True)]
+    others += [file.create_dataset("tiled", data=x, chunks=(7, 200, 200))]
+    pipeline = rs.pipeline(lambda x: (x + 1, along_columns(x)), chunk_bytes="700kB", **chunked)
+    for dataset in others:
+        assert_same(pipeline(dataset), (x + 1, along_columns(x)))
+    monkeypatch.setattr(h5py.Dataset, "read_direct", None)
+    for dataset in (backwards, file.create_dataset("contiguous", data=x)):
+        assert_same(pipeline(dataset), (x + 1, along_columns(x)))
+        dataset[2, 3, 4] = 99
+        assert pipeline(dataset)[0][2, 3, 4] == 100

@@ -28,12 +28,7 @@ def open_hdf5(location: Location, opening: Opening) -> Backend:
         importlib.import_module("hdf5plugin")
     with as_format(location.path, "HDF5"):
         file = opening.enter_context(h5py.File(location.path, "r"))
-        name = _chosen(location, file, h5py)
-        access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
-        # Chunks of whole slices are read in one go, which HDF5's cache would only copy once more.
-        if (file[name].chunks or ())[1:] == (file[name].shape or ())[1:]:
-            access.set_chunk_cache(1, 0, 1.0)
-        dataset = h5py.Dataset(h5py.h5d.open(file.id, name.encode(), access))
+        dataset = file[_chosen(location, file, h5py)]
         check_dtype(location, dataset.dtype)
         if dataset.shape is None:
             raise FileError(f"{location} is a dataset without a shape.\nName another.")

@@ -28,11 +28,15 @@ class FlatFile(Backend):
         offset: int = 0,
         order: Sequence[int] | None = None,
         column: Shape | None = None,
+        starts: Sequence[int] | None = None,
     ) -> None:
-        """`order` lists the axes as they are stored in each column, the outermost first."""
+        """`order` lists the axes as they are stored in each column, the outermost first.
+
+        The columns follow one another from `offset`, unless `starts` says where each is.
+        """
         self.file = file
         super().__init__(name, Spec(shape, dtype))
-        self._stored, self._offset = dtype, offset
+        self._stored, self._offset, self._starts = dtype, offset, starts
         self._order = tuple(range(len(shape)) if order is None else order)
         self._column = column
         self.grain = flat_grain(Spec(column or shape, dtype), self._order)
@@ -77,7 +81,8 @@ class FlatFile(Backend):
             for side, step, count in zip(column, cell, counts, strict=True):
                 number = number * count + side.start // step
             part, stride, is_one_run = common(box, column), self._stored.itemsize, True
-            starts = np.array(self._offset + number * math.prod(cell) * stride)
+            packed = self._offset + number * math.prod(cell) * stride
+            starts = np.array(self._starts[number] if self._starts else packed)
             for axis in reversed(self._order):
                 first, length = part[axis].start - column[axis].start, len(part[axis])
                 steps = first if is_one_run else np.arange(first, first + length)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 from numbers import Integral
 from typing import Any
 
@@ -23,6 +25,7 @@ from residency.storage.boxes import (
     whole,
     within,
 )
+from residency.storage.hdf5 import raw_bytes_of
 from residency.storage.memory import InMemory
 from residency.storage.regions import Backend, Region
 from residency.storage.suitability import is_a, objection_to_array
@@ -94,8 +97,18 @@ class _Sliced(Backend):
 
 
 class _Hdf5(_Sliced):
+    @functools.cached_property
+    def _raw(self) -> Backend | None:
+        return raw_bytes_of(self.name, self._array) if hasattr(os, "preadv") else None
+
     def _read(self, box: Box, target: HostArray) -> None:
-        if box and target.flags.c_contiguous:
+        with turn_at(self.origin):
+            raw = self._raw
+        if raw is not None:
+            raw.read(box, target)
+            if not self._array:  # Its descriptor may by now be another file's.
+                raise InputError(f"The file of {self.name} was closed during the run.")
+        elif box and target.flags.c_contiguous:
             with turn_at(self.origin):
                 self._array.read_direct(target, slices(box))
         else:
