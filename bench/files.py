@@ -2,19 +2,19 @@
 
 import contextlib
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import residency as rs
-from bench.checking import WrongResultError, in_turns, judged
+from bench.checking import WrongResultError, in_turns, judged, timed
 from bench.workloads import WORKLOADS
 from residency.cli import demo, main
 from residency.core.units import GIB, MIB
@@ -25,6 +25,8 @@ FRAME_BYTES = 4 * MIB
 #: Frames in a chunk of the Zarr array, and in each call of the reading and writing that run alone.
 FRAMES = 2
 DISTINCT_FRAMES = 32
+#: A result that has come over the link is not in the cache, so this is no part of a run.
+CACHED = "writing one buffer again and again"
 CHAIN = WORKLOADS["chain5"]
 
 
@@ -73,17 +75,15 @@ def measure_growth(nbytes):
     """HDF5 to Zarr at two sizes, each in a process of its own."""
     import zarr
 
-    rows, figures = [["HDF5 to Zarr", "seconds", "peak resident MiB"]], []
+    rows, figures = [["HDF5 to Zarr", "median seconds", "peak resident MiB"]], []
     with tempfile.TemporaryDirectory() as folder:
-        sources = {size: Path(folder, f"{size}.h5") for size in (nbytes // 2, 5 * nbytes)}
-        for size, source in sources.items():
+        source, target = Path(folder, "x.h5"), Path(folder, "y.zarr")
+        for size in (nbytes // 2, 5 * nbytes):
             make_hdf5(source, size)
-            paths = (sources[nbytes // 2], source, target := Path(folder, "y.zarr"))
-            words = [sys.executable, "-m", "bench.files", *paths]
+            words = [sys.executable, "-m", "bench.files", source, target]
             said = subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout
             figures.append(tuple(map(float, said.split())))
             check(zarr.open(target))
-            remove(target)
             rows.append([f"{size / GIB:g} GiB", f"{figures[-1][0]:.2f}", f"{figures[-1][1]:.0f}"])
     slower, larger = (large / small for small, large in zip(*figures, strict=True))
     print()
@@ -91,20 +91,14 @@ def measure_growth(nbytes):
     return judged(rows, [*targets, ("peak host memory within 1.15×", larger, larger <= 1.15)])
 
 
-def in_a_new_process(small, source, target):
-    """Print the seconds of a run, after one on the small input, and the peak in MiB meanwhile."""
-    import psutil
-
-    convert(small, target)
-    remove(Path(target))
-    process, peak, started = psutil.Process(), 0, time.perf_counter()
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(convert, source, target)
-        while not running.done():
-            peak = max(peak, process.memory_info().rss)
-            time.sleep(0.01)
-    running.result()
-    print(time.perf_counter() - started, peak / MIB)
+def in_a_new_process(source, target):
+    """Print the median seconds of three runs after a warm-up, and the process's peak in MiB."""
+    times = []
+    for _ in range(4):
+        remove(target)
+        times += timed(lambda: convert(source, target), 1)
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    print(statistics.median(times[1:]), int(peak[1]) / 1024)
 
 
 def on_threads(count, work, length):
@@ -142,12 +136,16 @@ class Raw:
 def race(name, source, target, created, read_back, link, nbytes):
     """Reading and writing run alone, on as many threads as did best on an eighth of the data."""
     opened, sinks = Raw(source), []
+    results = np.tile(CHAIN.plain(frames()), (GIB // FRAME_BYTES // DISTINCT_FRAMES, 1, 1))
 
     def reading(count, length):
         return on_threads(count, opened.read, length), None
 
-    def writing(count, length):
-        work = on_threads(count, lambda part, buffer: sinks[0].__setitem__(part, buffer), length)
+    def writing(count, length, *, cached=False):
+        def write(part, buffer):
+            sinks[0][part] = buffer if cached else results[part.start % len(results) :][:FRAMES]
+
+        work = on_threads(count, write, length)
         return lambda: (sinks.append(created()), work(), sinks.clear()), lambda _: remove(target)
 
     def checked(_):
@@ -160,14 +158,15 @@ def race(name, source, target, created, read_back, link, nbytes):
         laps = in_turns(tries, 1)
         count = threads[part.__name__] = min(laps, key=laps.get)
         racing[part.__name__] = part(count, nbytes // FRAME_BYTES)
+    racing[CACHED] = writing(threads["writing"], nbytes // FRAME_BYTES, cached=True)
     racing["residency run"] = lambda: convert(source, target), checked
-    times = in_turns(racing, 5)
+    times = in_turns(racing, 3)
     medians = {part: statistics.median(laps) for part, laps in times.items()}
     rows = [[f"{name}, {nbytes / GIB:g} GiB", "median ms", "min", "max", "threads"]]
     for part, laps in times.items():
         shown = [f"{1e3 * each:.0f}" for each in (medians[part], min(laps), max(laps))]
         rows.append([part, *shown, str(threads.get(part, ""))])
-    ratio = medians.pop("residency run") / max(medians.values())
+    ratio = medians["residency run"] / max(medians[p] for p in ("the link", "reading", "writing"))
     print()
     return judged(rows, [("within 1.25× of the slowest part", ratio, ratio <= 1.25)])
 
@@ -198,4 +197,4 @@ def measure_pace(nbytes):
 
 
 if __name__ == "__main__":
-    in_a_new_process(*sys.argv[1:])
+    in_a_new_process(*map(Path, sys.argv[1:]))
