@@ -113,6 +113,8 @@ def test_results_that_are_known_only_later(command):
     assert_same([np.load("a.npy"), np.load("b.npy")], [X[0], np.array(3)])
     assert "being no array: 1" in command("run", "p.py:odd", "x.npy", "-o", "c.npz", status=1).err
     assert_same(dict(np.load("c.npz")), {"0": X + 1})
+    command("run", "p.py:odd", "x.npy", "-o", "c.h5:/g", "--chunk-bytes=500", status=1)
+    assert_same(h5py.File("c.h5")["g/0"][()], X + 1)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def described(error: BaseException) -> str:
         return "\n".join(["Interrupted.", *notes])
     if isinstance(error, ResidencyError):
         return "\n".join([str(error), *notes])
-    if isinstance(error, SyntaxError):
+    if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
     lines = [f"{type(error).__name__}: {error}", *notes]
     libraries = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))

@@ -28,6 +28,7 @@ def load(text: str) -> Pipeline:
     if not callable(found := module.get(name)):
         fix = choices(name, known) if known else "Declare one with @rs.pipeline."
         fault = f"has no pipeline {name!r}" if name else f"needs a name, as in {path}:NAME"
+        fault = fault if name or known else "has no pipeline"
         raise OptionError(f"{path} {fault}.\n{fix}")
     return found if isinstance(found, Pipeline) else pipeline(found)
 

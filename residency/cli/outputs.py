@@ -142,7 +142,7 @@ class Outputs:
                     f".npz, .h5 or .zarr, or give each a file, as in -o {first}={location.path}"
                 )
             for path in under:
-                rest = named[path][len(prefix) :] if len(under) > 1 or not location.inner else ()
+                rest = named[path][len(prefix) :]
                 inner = "/".join(filter(None, (location.inner, *rest))) or self._lone(draft, prefix)
                 inner *= draft.holds_many
                 if (draft, inner) in taken or places.get(path):

@@ -43,19 +43,15 @@ class Homes:
         pooled: Callable[[], int] = lambda: 0,
     ) -> None:
         """`pooled` gives the bytes that are idle in the pools of results."""
-        self._limit, self._scratch, self._pooled = limit, scratch, pooled
+        self._limit, self._pooled, self.scratch = limit, pooled, ScratchFolder(scratch)
         self.outlets, self.bar = outlets, bar
         self.uses_files = False
+        """If so, the run's times are not those of its kernels and copies."""
         self._lock = threading.Lock()
         self._returned: list[Value] = []
         self._schedule: Schedule | None = None
         self._claims: dict[ValueId, int] = {}
         """The bytes of the arrays that stages are filling."""
-
-    @functools.cached_property
-    def scratch(self) -> ScratchFolder:
-        self.uses_files = True
-        return ScratchFolder(self._scratch)
 
     def close(self) -> None:
         if self.uses_files:

@@ -35,6 +35,7 @@ _FEWEST_THREADS, _MOST_THREADS = 4, 16
 
 def traffic_for(store: Store) -> Traffic:
     homes, threads = store.homes, min(max(CORES, _FEWEST_THREADS), _MOST_THREADS)
+    homes.uses_files = True
     store.gate.shield()
     return Traffic(threads, store.gate.unless_ended, lambda: homes.room, homes.scratch, homes.bar)
 
@@ -139,6 +140,7 @@ class Pile:
             self._pieces.append(np.empty(piece.shape, piece.dtype))
             return self._pieces[-1]
         if self._scratch is None:
+            homes.uses_files = True
             self._scratch = homes.scratch.array(self._value.name, Spec.of(piece), axis)
         self._scratch.lengthen(self._length)
         place: Region = chunk_of(Region.of(self._scratch), axis, range(start, self._length))
