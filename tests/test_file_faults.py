@@ -75,9 +75,9 @@ def test_a_fault_leaves_nothing_behind(place, error, chunks, options, device, tm
     with pytest.raises(error) as caught:
         pipeline.run(source, out=sink)
     calls = len(source.boxes), len(sink.boxes)
-    assert re.search(
-        r"Nothing was written to out|out was written in|had begun", notes(caught.value)
-    )
+    assert re.search(r"was written|had begun", notes(caught.value))
+    if "All of out was written" in notes(caught.value):  # Ctrl-C came during the last writes.
+        assert error is KeyboardInterrupt and (sink.moved == 1).all()
     if error is not KeyboardInterrupt:
         said = {"read": "while reading x[", "kernel": "in kernel second", "write": "writing out["}
         assert said[place] in notes(caught.value)
