@@ -8,9 +8,7 @@ GPU_EXTRA := $(if $(filter 12,$(CUDA)),cuda12,$(if $(filter-out 9 10 11,$(CUDA))
 RUN_READY := $(VENV)/.run$(GPU_EXTRA)
 DEV_READY := $(VENV)/.dev$(GPU_EXTRA)
 
-.PHONY: setup demo test lint bench check-install clean
-
-setup: $(DEV_READY)
+.PHONY: demo test lint bench check-install clean
 
 demo: $(RUN_READY)
 	$(BIN)/residency demo

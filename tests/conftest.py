@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -19,6 +20,11 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_collection_finish():
+    """Every collection would otherwise go through all the libraries and tests again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
