@@ -116,12 +116,8 @@ def _result(name: str, leaf: Any) -> records.Record:
     elif isinstance(leaf, np.ndarray) or is_number(leaf):
         spec, record["value"] = Spec.of(np.asarray(leaf)), records.plain(leaf)
     else:
-        is_plain = isinstance(leaf, str | None)
-        return (
-            record
-            | {"value": records.plain(leaf)}
-            | ({} if is_plain else {"type": type(leaf).__name__})
-        )
+        record["value"] = records.plain(leaf)
+        return record if isinstance(leaf, str | None) else record | {"type": type(leaf).__name__}
     return record | {"shape": list(spec.shape), "dtype": str(spec.dtype)}
 
 

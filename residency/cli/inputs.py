@@ -66,12 +66,9 @@ class Arguments:
                 "Give them in that order, or as NAME=FILE and NAME=VALUE."
             ) from None
 
-    @property
-    def locations(self) -> list[Location]:
-        return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Location)]
-
     def opened(self, opening: Opening) -> tuple[list[Any], dict[str, Any]]:
-        arrays = {each: open_input(each, opening) for each in dict.fromkeys(self.locations)}
+        files = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Location))
+        arrays = {each: open_input(each, opening) for each in dict.fromkeys(files)}
 
         def opened(value: Any) -> Any:
             return arrays[value] if isinstance(value, Location) else value
@@ -108,8 +105,9 @@ def _value(text: str, parameter: inspect.Parameter | None, *, is_named: bool) ->
 
 def _kind_of(parameter: inspect.Parameter | None) -> type | None:
     """The kind of plain value that its annotation or its default calls for."""
-    for kind in (str, bool, int, float) if parameter else ():
-        assert parameter is not None
+    if parameter is None:
+        return None
+    for kind in (str, bool, int, float):
         if type(parameter.default) is kind or parameter.annotation in (kind, kind.__name__):
             return kind
     return None

@@ -31,8 +31,13 @@ def scipy(x: Any) -> Any:
     return beside(x, module)
 
 
+def is_a(thing: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing the module."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
 def is_cupy(x: Any) -> bool:
-    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return is_a(x, "cupy", "ndarray")
 
 
 def is_on_device(x: Any) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 from numpy.lib import format as header
 
 from residency.core.spec import Spec
@@ -58,8 +57,8 @@ def _array(location: Location, start: IO[bytes], data: IO[bytes], size: int) -> 
 
 def _created(name: str, path: Path, spec: Spec) -> FlatFile:
     with path.open("xb") as file:
-        layout = np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
-        fields = header.header_data_from_array_1_0(layout) | {"fortran_order": False}
+        descr = header.dtype_to_descr(spec.dtype)
+        fields = {"descr": descr, "fortran_order": False, "shape": spec.shape}
         header.write_array_header_1_0(file, fields)
         offset = file.tell()
     return FlatFile(

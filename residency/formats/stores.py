@@ -18,11 +18,9 @@ from residency.formats.locations import (
     library,
 )
 from residency.formats.opening import Opening, check_dtype
-from residency.storage.boxes import block_of, grown
+from residency.storage.boxes import block_of
 from residency.storage.foreign import backend_of
 from residency.storage.regions import Backend
-
-_CHUNK_BYTES = 8 * 2**20
 
 
 def open_zarr(location: Location, opening: Opening) -> Backend:
@@ -102,7 +100,7 @@ class ZarrDraft(Draft):
                     raise FileError(f"{old} is in the way, and would be lost.\nGive another path.")
 
     def create(self, inner: str, spec: Spec, axis: int) -> Backend:
-        chunks = grown(block_of(spec, None, axis), spec, _CHUNK_BYTES, [axis][: spec.ndim])
+        chunks = block_of(spec, block_of(spec, None, axis))
         array = self._zarr.create_array(
             self.path,
             name=inner or None,

@@ -27,7 +27,7 @@ from residency.core.errors import (
     TraceError,
     VerificationError,
 )
-from residency.core.spec import HostArray
+from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves, map_leaves, map_named_leaves, named_leaves
 from residency.core.units import format_bytes
 from residency.graph.calls import Arguments
@@ -259,7 +259,7 @@ def _as_in_a_run(given: Any, traced: Arguments | None) -> Any:
 
 
 def _check_room(call: Call) -> None:
-    nbytes = sum(accepted(name, array).nbytes for name, array in call.arrays())
+    nbytes = sum(Spec.of(array).nbytes for _, array in call.arrays())
     if _COPIES * nbytes > (free := free_memory(with_swap=True)):
         raise HostMemoryError(
             f"verify works on copies of whole arrays. These are {format_bytes(nbytes)}, and only "

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from residency.core.errors import InputError, PlanError
-from residency.core.namespaces import is_on_device
+from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import Path, keyed_leaves, subscripts
 from residency.graph.inputs import looks_like_array
@@ -19,7 +19,7 @@ from residency.storage.mappings import mapped
 from residency.storage.overlap import footprint, overlap
 from residency.storage.regions import Backend
 from residency.storage.sinks import Sink
-from residency.storage.suitability import is_a, objection
+from residency.storage.suitability import objection
 from residency.storage.turns import turn_at
 
 

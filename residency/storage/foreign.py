@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.errors import InputError
+from residency.core.namespaces import is_a
 from residency.core.spec import HostArray, Spec
 from residency.core.units import MIB
 from residency.storage.boxes import (
@@ -28,7 +29,7 @@ from residency.storage.boxes import (
 from residency.storage.hdf5 import raw_bytes_of
 from residency.storage.memory import InMemory
 from residency.storage.regions import Backend, Region
-from residency.storage.suitability import is_a, objection_to_array
+from residency.storage.suitability import objection_to_array
 from residency.storage.turns import turn_at
 
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}

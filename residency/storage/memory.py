@@ -34,7 +34,8 @@ class InMemory(Backend):
 
     def lend(self, box: Box) -> HostArray:
         part = self._part(box)
-        weakref.finalize(part, self._let_go, self._part(box)).atexit = False
+        if self._shared:
+            weakref.finalize(part, self._let_go, self._part(box)).atexit = False
         return part
 
     def _read(self, box: Box, target: HostArray) -> None:

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from residency.core.namespaces import is_a
 from residency.core.spec import HostArray
 from residency.core.trees import attributes_of
 from residency.storage.mappings import file_at, mapped
 from residency.storage.regions import Region
-from residency.storage.suitability import is_a
 from residency.storage.turns import turn_at
 
 _MOST_WORK = 100_000

@@ -1,18 +1,13 @@
 """Which arrays a pipeline can take without losing something, and the way out for the others."""
 
-import sys
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from residency.core.namespaces import is_a
 from residency.core.spec import ARRAY_KINDS
 from residency.storage.regions import Region
-
-
-def is_a(thing: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing the module."""
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 
 def objection(name: str, array: Any) -> str:
