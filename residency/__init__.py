@@ -3,6 +3,7 @@
 from residency import ndimage
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import (
+    ClusterError,
     DeviceError,
     InputError,
     KernelError,
@@ -28,6 +29,7 @@ __version__ = VERSION
 
 __all__ = [
     "Breakeven",
+    "ClusterError",
     "Comparison",
     "Crossing",
     "Crossings",

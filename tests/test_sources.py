@@ -141,7 +141,9 @@ class Quantity(Sliced):
         (lambda folder: xarray.DataArray(np.array([1, None])), "astype"),
         (lambda folder: scipy.sparse.csr_array(np.eye(2)), "toarray"),
         (lambda folder: Quantity(np.ones(2)), r"x\.magnitude"),
-        (lambda folder: dask.array.ones(2), r"x\.compute"),
+        (lambda folder: (ones := dask.array.ones(2))[ones > 0], r"x\.compute_chunk_sizes"),
+        (lambda folder: dask.array.ma.masked_less(dask.array.ones(2), 0), r"ma\.filled\(x"),
+        (lambda folder: dask.array.eye(2).map_blocks(scipy.sparse.csr_array), r"x\.map_blocks"),
     ],
 )
 def test_sources_that_would_mislead_are_refused_by_name(make, fix, tmp_path):

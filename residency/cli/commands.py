@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.cli import records
+from residency.cli.connecting import connected
 from residency.cli.inputs import Arguments
 from residency.cli.loading import load
 from residency.cli.outputs import Outputs, Written, labels
@@ -22,8 +23,7 @@ from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call
 from residency.pipelines.compare import compare
 from residency.pipelines.options import Options
-from residency.pipelines.planning import plan_of
-from residency.pipelines.running import run_call
+from residency.pipelines.running import plan_of, run_call
 from residency.pipelines.verify import verify
 from residency.report.text import sections, table
 from residency.runtime.outlets import Outlets, is_number
@@ -52,6 +52,10 @@ def carry_out(arguments: Namespace) -> Outcome:
     )
     outputs = Outputs(flags.get("output", ()), force=flags.get("force", False))
     with Opening(pipeline._options.scratch, reads=command != "plan") as opening:
+        if arguments.scheduler is not None:
+            pipeline = pipeline.options(
+                client=opening.enter_context(connected(arguments.scheduler))
+            )
         args, kwargs = inputs.opened(opening)
         call = pipeline._call(command, tuple(args), kwargs)
         if not call.arrays():

@@ -8,6 +8,8 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+import cloudpickle
+
 from residency.core.errors import OptionError, choices
 from residency.pipelines.pipeline import Pipeline, pipeline
 
@@ -40,6 +42,7 @@ def _imported(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path, loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    cloudpickle.register_pickle_by_value(module)  # A worker could not import its classes.
     sys.path.insert(0, str(path.resolve().parent))
     argv, sys.argv = sys.argv, [str(path)]
     try:

@@ -23,6 +23,7 @@ _COMMANDS = {
         "residency run clean.py:clean scan.h5:/frames dark.npy flat.npy -o clean.zarr",
         "residency run clean.py:clean frames/ dark=dark.tif sigma=2 -o clean.tif --force",
         "residency run split.py:split x.npy -o low=low.npy -o high=out.h5:/high",
+        "residency run clean.py:smooth in.zarr -o out.zarr --scheduler tcp://head:8786",
     ),
     "plan": (
         "show what would run where, without reading any data",
@@ -105,6 +106,7 @@ def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     add("--strategy", help="auto, naive, resident, streamed or cpu")
     add("--device", help="auto, cuda, cuda:N or simulated")
+    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, to run on its cluster")
     add("--memory-limit", metavar="SIZE", help="the device memory that a run may hold")
     add("--chunk-bytes", metavar="SIZE", help="the size of a chunk")
     add("--host-limit", metavar="SIZE", help="the host memory that a run may hold in whole arrays")

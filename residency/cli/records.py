@@ -35,6 +35,14 @@ def of_run(run: Run) -> Record:
         "crossings": _crossings(run.crossings),
         **_fields(run, "seconds", "modelled", "peak_device_bytes"),
         "plan": of_plan(run.plan),
+        "network_bytes": run.network_bytes,
+        "workers": {
+            address: {
+                "crossings": _crossings(worker.crossings),
+                **_fields(worker, "slabs", "network_bytes", "peak_device_bytes"),
+            }
+            for address, worker in run.workers.items()
+        },
     }
 
 

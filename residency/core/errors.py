@@ -36,6 +36,10 @@ class OutOfMemoryError(DeviceError, MemoryError):
     """Work needs more device memory than the limit, or the card, allows."""
 
 
+class ClusterError(ResidencyError, RuntimeError):
+    """A cluster cannot take a run, or lost what the run needed."""
+
+
 class VerificationError(ResidencyError):
     """Two ways of computing the same result disagree."""
 

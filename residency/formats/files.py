@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 
 from residency.formats.drafts import Draft
 from residency.formats.folders import FolderDraft, open_folder
@@ -31,7 +34,16 @@ def open_input(location: Location, opening: Opening) -> Region:
     if location.inner and location.kind in ("npy", "TIFF folder"):
         raise FileError(f"{location.path} is one array, with no {location.inner!r} in it.")
     opening.paths.add(location.path)
-    return Region.of(_FORMATS[_kind(location)][0](location, opening))
+    backend = _FORMATS[_kind(location)][0](location, opening)
+    if location.kind != "npz":  # Each worker would have to unpack all of it.
+        anywhere = replace(location, path=location.path.resolve())
+        backend.reopening = str(anywhere.path), functools.partial(_opened_again, anywhere)
+    return Region.of(backend)
+
+
+def _opened_again(location: Location, stack: ExitStack) -> Backend:
+    """The checks that read the whole of it have been made."""
+    return open_input(location, stack.enter_context(Opening(None, reads=False))).backend
 
 
 def draft_for(location: Location, *, merges: bool, force: bool) -> Draft:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from residency.core.costs import Side
@@ -70,15 +70,23 @@ class Body:
     merge: Callable[[Any, Any], Any] | None = None
     finish: Callable[[Any], Any] | None = None
     """From the merged partial results to the result."""
+    partials: Callable[[], Sequence[Spec]] | None = None
+    """The dtype and size of each array in a partial result, where there is a `finish`."""
     declared: tuple[Spec, ...] = ()
     """What a result with unknown lengths must conform to."""
     traceable: Callable[..., Any] | None = None
     """The function to trace for fusion, where that is not `cpu`."""
     guards: Guards = ()
     """While they hold, tracing it would give the same formula and scalars."""
+    slab: tuple[int, range] | None = None
+    """The axis and the range of the user's array that it gets, if that is only a part."""
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         return self._call(self.cpu if side == "cpu" else self.gpu, arrays)
+
+    def portable(self) -> Body:
+        """For another process, where guards mean nothing. They hold all the user's globals."""
+        return replace(self, guards=())
 
     def on_terms(self, terms: Sequence[Any]) -> Any:
         return self._call(self.traceable or self.cpu, terms)

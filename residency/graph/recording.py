@@ -38,7 +38,10 @@ _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
 
 class Recording:
-    def __init__(self, samples: Samples, precedent: Precedent | None = None) -> None:
+    def __init__(
+        self, samples: Samples, precedent: Precedent | None = None, *, is_revision: bool = False
+    ) -> None:
+        """A revision goes through calls that were recorded before."""
         self.samples = samples
         self.inputs: list[Value] = []
         self.arguments = 0
@@ -65,7 +68,7 @@ class Recording:
         #: By id: the object itself, which keeps that id taken; its snapshot; and its value.
         self._constants: dict[int, tuple[object, HostArray, Value]] = {}
         self._names: dict[str, int] = {}
-        self._is_revision = False
+        self._is_revision = is_revision
         #: Until this trace parts from it.
         self._precedent = precedent
         self._repeated = 0
@@ -122,6 +125,17 @@ class Recording:
         call = Recorded(callee, arguments, source, None, fact, unpacked)
         self._add_operation(call, number)
         return call.result
+
+    def add_again(
+        self, call: Recorded, now: Mapping[ValueId, Any], fact: Fact | None = None
+    ) -> Any:
+        """Record another recording's call, with what its values have become."""
+        given, fact = (
+            _in_terms_of(now, (call.arguments.args, call.arguments.kwargs)),
+            fact or call.fact,
+        )
+        count = len(call.result) if fact is None and isinstance(call.result, tuple) else None
+        return self.add_call(call.callee, given, call.source, fact, call.unpacked or count)
 
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
@@ -202,8 +216,8 @@ class Recording:
             new.samples, samples.used_memory = samples, self.samples.used_memory
         return new
 
-    def callee(self, number: int) -> Callee:
-        return self._calls[number].callee
+    def recorded(self, number: int) -> Recorded:
+        return self._calls[number]
 
     def kernel_arguments(self) -> list[Arguments]:
         """Those of each kernel call, in order."""
@@ -239,19 +253,12 @@ class Recording:
         held = (op.id for op in ran if self.operations[op.id].traits.guessed)
         specs = {at: map_leaves(lambda value: value.spec, self._calls[at].result) for at in held}
         facts = {**{at: Fact(returned) for at, returned in specs.items()}, **facts}
-        new = Recording(self.samples)
+        new = Recording(self.samples, is_revision=True)
         new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
-        new.arguments, new._constants, new._is_revision = self.arguments, self._constants, True
+        new.arguments, new._constants = self.arguments, self._constants
         now: dict[ValueId, Any] = {}
-
-        def current(leaf: Any) -> Any:
-            return now.get(leaf.id, leaf) if isinstance(leaf, Value) else leaf
-
         for number, call in enumerate(self._calls):
-            given = map_leaves(current, (call.arguments.args, call.arguments.kwargs))
-            fact = facts.get(number, call.fact)
-            count = len(call.result) if fact is None and isinstance(call.result, tuple) else None
-            result = new.add_call(call.callee, given, call.source, fact, call.unpacked or count)
+            result = new.add_again(call, now, facts.get(number))
             if call.fact is None and number in self.operations and values_in(call.result):
                 now.update(self._matched(number, call.result, result))
         new._read = self._read
@@ -262,7 +269,7 @@ class Recording:
                     f"had suggested, and the real value is {value.spec}.\n"
                     "Declare returns= on the kernel with reduce that it comes from."
                 )
-        new.result = map_leaves(current, self.result)
+        new.result = _in_terms_of(now, self.result)
         return new
 
     def _matched(self, number: int, before: Any, after: Any) -> dict[ValueId, Any]:
@@ -359,6 +366,10 @@ class Recording:
             held = snapshot(array)
             known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
         return known[2]
+
+
+def _in_terms_of(now: Mapping[ValueId, Any], tree: Any) -> Any:
+    return map_leaves(lambda x: now.get(x.id, x) if isinstance(x, Value) else x, tree)
 
 
 def _likeness(call: Recorded) -> object:

@@ -96,7 +96,7 @@ def _kind_of(given: Iterable[Any]) -> tuple[object, list[Any]]:
 
 
 def _replay(guards: Guards, recording: Recording) -> _Replay:
-    calls = ((recording.callee(number), body) for number, body in recording.bodies.items())
+    calls = ((recording.recorded(number).callee, body) for number, body in recording.bodies.items())
     kernels = [(callee, body) for callee, body in calls if isinstance(callee, Declaration)]
     bare = recording.with_arguments((), Samples(lambda *_: None, fresh=False))
     bare.on_host, bare.on_device = {}, {}

@@ -99,7 +99,7 @@ class Stacked:
         axes = tuple(0 if differs else None for differs in self.differs)
         cuts = (Cut(self.count, axes, (0,) * len(specs), self.count),)
         traits = replace(op.traits, cuts=cuts, guessed=False, loose=False, terms=0)
-        callee = self.recording.callee(op.id)
+        callee = self.recording.recorded(op.id).callee
         if op.traits.terms or isinstance(callee, Elementwise):
             on_gpu = functools.partial(body.call, "gpu")
             direct = Body(arguments, lambda *xs: body.on_terms(xs), lambda *xs: on_gpu(xs))
@@ -197,7 +197,9 @@ def is_same_work(one: Recording, other: Recording) -> bool:
             pairs = ((ours.cpu, theirs.cpu), (ours.gpu, theirs.gpu), (ours.merge, theirs.merge))
             is_same_callee = all(itertools.starmap(are_alike, pairs))
         else:
-            is_same_callee = one.callee(op.id).repeats(other.callee(op.id), theirs)
+            is_same_callee = one.recorded(op.id).callee.repeats(
+                other.recorded(op.id).callee, theirs
+            )
         if not (is_same_callee and _are_equal_trees(*given)):
             return False
     constants = [

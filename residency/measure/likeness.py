@@ -28,7 +28,7 @@ _variants: dict[object, set[object]] = {}
 
 def likeness(op: Operation, recording: Recording) -> object:
     """What an operation does, whatever the sizes of its arrays."""
-    callee, body = recording.callee(op.id), recording.bodies[op.id]
+    callee, body = recording.recorded(op.id).callee, recording.bodies[op.id]
     if isinstance(callee, Stacked):
         return likeness(callee.operation, callee.recording), callee.differs
     if not isinstance(callee, Declaration):

@@ -23,6 +23,7 @@ from residency.graph.recording import Recording
 from residency.measure.laps import clocked, laps
 from residency.measure.ledger import fully_measured, on_one_side, with_costs
 from residency.pipelines.call import Call
+from residency.pipelines.cluster.visits import on_one_worker
 from residency.pipelines.running import run_call
 from residency.report.breakeven import Breakeven, Point
 from residency.runtime.registry import open_station
@@ -40,6 +41,8 @@ _SECONDS_OF_REPEATS = 0.1
 
 
 def breakeven(call: Call, sizes: Any) -> Breakeven:
+    if call.cluster is not None:
+        return on_one_worker(breakeven, call, call.cluster, Spec.of, sizes)
     call = call.on_some_device()
     call.options = replace(call.options, strategy="auto", progress=False)
     recording = call.trace(fresh=True)

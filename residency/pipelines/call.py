@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.costs import Side
+from residency.core.costs import Machine, Side
 from residency.core.errors import DeviceError, InputError
 from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
@@ -24,6 +24,7 @@ from residency.graph.replays import Replays
 from residency.graph.samples import Samples, remember
 from residency.graph.symbolic import Symbol
 from residency.graph.tracing import trace
+from residency.pipelines.cluster.crew import Cluster
 from residency.pipelines.options import Options
 from residency.planner.request import Request
 from residency.report.plan import Title
@@ -31,6 +32,8 @@ from residency.runtime.outlets import Outlets
 from residency.runtime.registry import holder_of, machine_for, try_station
 from residency.runtime.sampling import sampler
 from residency.runtime.station import Station
+from residency.storage.regions import Region
+from residency.storage.suitability import is_dask
 
 Precedents = dict[object, Precedent]
 """A pipeline's latest traces, by the shapes of their arguments."""
@@ -51,6 +54,9 @@ class Call:
     advice: Callable[[Graph, Request], Request] | None = None
     """Takes the place of what `auto` would measure and choose."""
     outlets: Outlets | None = None
+    cluster: Cluster | None = None
+    is_lazy: bool = False
+    """Whether an argument is a Dask array."""
 
     @classmethod
     def of(
@@ -65,12 +71,21 @@ class Call:
         replays: Replays,
     ) -> Call:
         """The call, with sources as regions, and CUDA tensors as CuPy arrays on their device."""
+        cluster = None if options.client is None else Cluster(options.client, options.device)
+        is_lazy = False
         if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
             args = list(map(_imported, names, args))
             kwargs = {key: _imported(key, argument) for key, argument in kwargs.items()}
-            if held := list(filter(is_on_device, leaves((args, kwargs)))):
+            given = leaves((args, kwargs))
+            is_lazy = any(isinstance(x, Region) and is_dask(x.backend.origin) for x in given)
+            if cluster is None and (held := list(filter(is_on_device, given))):
                 options = replace(options, device=holder_of(options.device, held))
-        return cls(name, fn, names, args, kwargs, options, precedents, replays)
+        known = (precedents, replays)
+        return cls(name, fn, names, args, kwargs, options, *known, cluster=cluster, is_lazy=is_lazy)
+
+    @property
+    def machine(self) -> Machine:
+        return self.cluster.crew.machine if self.cluster else machine_for(self.options.device)
 
     @property
     def title(self) -> str:
@@ -80,7 +95,7 @@ class Call:
     @property
     def delivery(self) -> Side:
         """Without a GPU, the device that "auto" stands for is the CPU."""
-        stays = self.options.output == "device" and machine_for(self.options.device).gpu
+        stays = self.options.output == "device" and self.machine.gpu
         return "gpu" if stays else "cpu"
 
     def check_runnable(self) -> None:
@@ -91,7 +106,7 @@ class Call:
                     f"{name} is a Spec, which has no data to run on.\n"
                     f"Pass an array, or call {self.name}.plan(...) to see the plan."
                 )
-        machine = machine_for(self.options.device)
+        machine = self.machine
         if machine.gpu and machine.missing and self.options.strategy != "cpu":
             raise DeviceError(
                 f"device={self.options.device!r} is not available.\n{machine.missing}"
@@ -99,14 +114,16 @@ class Call:
 
     def on_some_device(self) -> Call:
         """This call, on the simulated device if "auto" finds no GPU."""
-        device = self.options.device
-        if device == "auto" and (machine_for(device).gpu is None or try_station(device) is None):
-            return replace(self, options=replace(self.options, device="simulated"))
-        return self
+        device, cluster = self.options.device, self.cluster
+        if device != "auto" or (self.machine.gpu and (cluster or try_station(device))):
+            return self
+        cluster = cluster and Cluster(cluster.client, "simulated")
+        return replace(self, options=replace(self.options, device="simulated"), cluster=cluster)
 
     def trace(self, *, fresh: bool, reads_data: bool = True) -> Recording:
         """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
-        samples = Samples(sampler(self.station_for_samples), fresh=fresh, reads_data=reads_data)
+        sample = self.cluster.sample if self.cluster else sampler(self.station_for_samples)
+        samples = Samples(sample, fresh=fresh, reads_data=reads_data)
         if fresh:
             self.replays.forget()
             return self._traced(samples, fresh=True)
@@ -136,8 +153,7 @@ class Call:
     def request(self) -> Request:
         options = self.options
         sizes = (options.chunk_bytes, options.memory_limit, options.fuse)
-        machine = machine_for(options.device)
-        return Request(machine, options.strategy, *sizes, forced=self.forced)
+        return Request(self.machine, options.strategy, *sizes, forced=self.forced)
 
     def station_for_samples(self) -> Station | None:
         """Planning from specs never starts CUDA, so that it works where the GPU is elsewhere."""

@@ -13,7 +13,6 @@ from residency.pipelines.running import run_call
 from residency.planner.schedule import Strategy
 from residency.report.comparison import Comparison, Measurement
 from residency.report.run import Run
-from residency.runtime.registry import machine_for
 
 _STRATEGIES: tuple[Strategy, ...] = ("naive", "resident", "streamed", "cpu", "auto")
 _MOST_REPEATS = 5
@@ -57,7 +56,7 @@ def compare(call: Call) -> Comparison:
     if reference is None:
         raise refusals[-1]
 
-    gpu = machine_for(call.options.device).gpu
+    gpu = call.machine.gpu
     assert gpu is not None
     verdict = [f"The strategies' results agree{', except as noted below' * bool(caveats)}."]
     if not is_pure:
@@ -65,7 +64,9 @@ def compare(call: Call) -> Comparison:
     if gpu.modelled:
         verdict.append("Crossings are observed. Times are modelled, not measured: no GPU ran.")
     remarks = [" ".join(verdict), *dict.fromkeys(caveats), *remarks]
-    return Comparison(f"{call.title}\non {gpu.name}", rows, remarks, gpu.modelled)
+    return Comparison(
+        f"{call.title}\non {gpu.name}{reference.plan._beside}", rows, remarks, gpu.modelled
+    )
 
 
 def _time(call: Call) -> float:

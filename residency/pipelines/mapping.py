@@ -101,10 +101,13 @@ class _Mapper:
         self._residents = Residents(options, on_run)
         # A memory limit is for one run at a time.
         lanes = [options.device, second_lane(options.device)][: 1 if options.memory_limit else 2]
+        if options.client is not None:  # Each item is a run of its own there.
+            lanes = [options.device] * len(lanes)
+            self._residents.give_up()
         self._lanes = [(lane, ThreadPoolExecutor(1, "residency-map")) for lane in lanes]
         self._turns = itertools.cycle(self._lanes)
         self._stop = threading.Event()
-        self._may_stack = True
+        self._may_stack = options.client is None
         self._shared: list[Any] = []
         """The arrays that neighbouring items have in common."""
 

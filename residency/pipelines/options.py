@@ -11,6 +11,7 @@ from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
 
 from residency.core.errors import OptionError, choices
+from residency.core.namespaces import is_a
 from residency.core.progress import Progress
 from residency.core.units import parse_bytes
 from residency.planner.schedule import Strategy
@@ -27,6 +28,7 @@ class PipelineOptions(TypedDict, total=False):
     scratch: str | os.PathLike[str] | None
     progress: Progress
     output: Literal["host", "device"]
+    client: Any
     fuse: bool
     rtol: float | None
     atol: float | None
@@ -42,6 +44,7 @@ class Options:
     scratch: str | None = None
     progress: Progress = False
     output: Literal["host", "device"] = "host"
+    client: Any = None
     fuse: bool = True
     rtol: float | None = None
     atol: float | None = None
@@ -76,6 +79,20 @@ def _device(value: Any) -> Any:
 def _output(value: Any) -> Any:
     if not isinstance(value, str) or value not in ("host", "device"):
         raise OptionError(f"There is no output {value!r}.\n{choices(value, ['host', 'device'])}")
+    return value
+
+
+def _client(value: Any) -> Any:
+    if value is not None and not is_a(value, "distributed", "Client"):
+        raise OptionError(
+            f"client={value!r} is not a Dask client.\n"
+            "Give distributed.Client(cluster), or distributed.Client(address)."
+        )
+    if value is not None and value.asynchronous:
+        raise OptionError(
+            "The client is asynchronous, and a pipeline waits for its result.\n"
+            "Give one that was made without asynchronous=True."
+        )
     return value
 
 
@@ -120,6 +137,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "strategy": _strategy,
     "device": _device,
     "output": _output,
+    "client": _client,
     "fuse": _fuse,
     "progress": _progress,
     "scratch": _scratch,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import operator
@@ -17,12 +18,12 @@ from residency.graph.replays import Replays
 from residency.pipelines.batches import windows
 from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call, Precedents
+from residency.pipelines.cluster.lazy import lazily
 from residency.pipelines.compare import compare
 from residency.pipelines.items import Drawer
 from residency.pipelines.mapping import Results
 from residency.pipelines.options import Options, PipelineOptions
-from residency.pipelines.planning import plan_of
-from residency.pipelines.running import run_call
+from residency.pipelines.running import plan_of, run_call
 from residency.pipelines.verify import verify
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
@@ -50,6 +51,7 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
         scratch: The folder for those. By default, the temporary one.
         progress: True for a progress bar, or "auto" for one on long runs in a terminal.
         output: "host", or "device" to leave results on the GPU.
+        client: A `distributed.Client`, to share the work out over its cluster.
         fuse: False to launch each elementwise operation by itself.
         rtol, atol: The tolerances of `verify`.
     """
@@ -77,10 +79,14 @@ class Pipeline:
         self._parameters = list(signature_of(fn).parameters.values())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The result. Inside another pipeline or a kernel, this is a plain call of the function."""
+        """The result, which is lazy if an argument is a Dask array.
+
+        Inside another pipeline or a kernel, this is a plain call of the function.
+        """
         if active.get() is not None:
             return self._fn(*args, **kwargs)
-        return run_call(self._call("", args, kwargs)).result
+        call = self._call("", args, kwargs)
+        return lazily(call) if call.is_lazy else run_call(call).result
 
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
         """The result, with the run's observed crossings, its time and its plan.
@@ -156,6 +162,11 @@ class Pipeline:
         if instance is None:
             return self
         return Pipeline(types.MethodType(self._fn, instance), self._options, self._precedents)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process starts afresh, and runs there."""
+        options = dataclasses.replace(self._options, client=None)
+        return vars(self) | {"_options": options, "_precedents": {}, "_replays": Replays()}
 
     def __repr__(self) -> str:
         return f"<pipeline {self._name}>"

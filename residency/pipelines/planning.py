@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from residency.core.errors import InputError
-from residency.core.spec import Spec, is_ragged
 from residency.graph.nodes import Graph
 from residency.graph.recording import Recording
 from residency.measure.ledger import Ledger, ledger_of
@@ -14,7 +12,6 @@ from residency.pipelines.call import Call
 from residency.planner.request import Request, Setbacks
 from residency.planner.schedule import Schedule
 from residency.planner.strategies import plan
-from residency.report.plan import Plan
 from residency.runtime.execution import Execution
 from residency.runtime.registry import machine_for, try_station
 from residency.runtime.scratch import measure_scratch
@@ -26,16 +23,6 @@ class Prepared(NamedTuple):
     request: Request
     schedule: Schedule
     ledger: Ledger | None
-
-
-def plan_of(call: Call) -> Plan:
-    for name, leaf in call.arrays():
-        if isinstance(leaf, Spec) and is_ragged(leaf):
-            raise InputError(f"{name} is {leaf}, and a plan needs every length.\nGive a number.")
-    recording = call.trace(fresh=True, reads_data=False)
-    graph = recording.graph(call.delivery)
-    prepared = prepare(call, recording, graph)
-    return Plan(call.title, graph, prepared.request, prepared.schedule)
 
 
 def prepare(

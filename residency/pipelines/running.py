@@ -1,34 +1,33 @@
-"""Running a call, and planning again whenever a guess, a sample or the memory falls short."""
+"""Planning and running a call, here or on its cluster."""
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
-from residency.core.costs import Gpu
-from residency.core.errors import OutOfMemoryError, PlanError
-from residency.core.progress import Bar
-from residency.graph.nodes import Graph
+from residency.core.errors import InputError, PlanError
+from residency.core.spec import Spec, is_ragged
 from residency.graph.recording import Recording
-from residency.measure.ledger import Ledger
+from residency.pipelines.attempts import run_here
 from residency.pipelines.call import Call
-from residency.pipelines.planning import NO_SETBACKS, prepare
-from residency.planner.capacity import after_exhaustion, bound, subject, way_out
-from residency.planner.request import Request, Setbacks
-from residency.planner.schedule import Schedule, Stage
-from residency.planner.strategies import joined
-from residency.report.plan import Plan, Title
-from residency.report.run import Run, log_line
-from residency.runtime.execution import Execution
-from residency.runtime.homes import Homes
-from residency.runtime.registry import holder_of, idle_bytes
+from residency.pipelines.cluster.driver import run_on_cluster
+from residency.pipelines.cluster.forecasts import plan_on_cluster
+from residency.pipelines.planning import prepare
+from residency.report.plan import Plan
+from residency.report.run import Run
 from residency.runtime.results import MismatchError
 
-_log = logging.getLogger("residency")
-_DECLARE = 'If it uses a library that works on the host only, declare it with where="cpu".'
+
+def plan_of(call: Call) -> Plan:
+    for name, leaf in call.arrays():
+        if isinstance(leaf, Spec) and is_ragged(leaf):
+            raise InputError(f"{name} is {leaf}, and a plan needs every length.\nGive a number.")
+    recording = call.trace(fresh=True, reads_data=False)
+    if call.cluster is not None:
+        return plan_on_cluster(call, recording, call.cluster.crew)
+    graph = recording.graph(call.delivery)
+    prepared = prepare(call, recording, graph)
+    return Plan(call.title, graph, prepared.request, prepared.schedule)
 
 
 def run_call(
@@ -50,90 +49,6 @@ def run_call(
 
 
 def execute(call: Call, recording: Recording, started: float) -> Run:
-    if recording.on_device:  # A constant may be the only one that is there.
-        device = holder_of(call.options.device, list(recording.on_device.values()))
-        if device != call.options.device:
-            call = replace(call, options=replace(call.options, device=device))
-    attempt = _Attempt(call)
-    try:
-        return attempt.run(recording, started)
-    except Exception:
-        # Measuring must not turn a call that works into one that fails.
-        ledger, stage = attempt.ledger, attempt.execution.failed
-        if not (ledger and stage and recording.is_pure and (moved := ledger.moved(stage))):
-            raise
-    run = _Attempt(replace(call, advice=lambda graph, request: request)).run(recording, started)
-    ledger.keep_on_cpu(moved)
-    _log.warning("%s failed on the GPU, and stays on the CPU. %s", subject(stage), _DECLARE)
-    return run
-
-
-class _Attempt:
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        options = call.options
-        bar = Bar(call.name, options.progress) if options.progress else None
-        self._homes = Homes(options.host_limit, options.scratch, call.outlets, bar, idle_bytes)
-        self.execution = Execution(self._homes)
-        self.ledger: Ledger | None = None
-        """That of the latest plan."""
-
-    def run(self, recording: Recording, started: float) -> Run:
-        if outlets := self._call.outlets:
-            outlets.begin(recording)
-        with self.execution as execution:
-            result, plan, gpu = self._carry_out(recording)
-        modelled = gpu is not None and gpu.modelled
-        run = Run(
-            result=result,
-            crossings=execution.meter.crossings,
-            seconds=execution.modelled_seconds if modelled else time.perf_counter() - started,
-            modelled=modelled,
-            peak_device_bytes=execution.meter.peak_bytes,
-            plan=plan,
-        )
-        if _log.isEnabledFor(logging.INFO):
-            _log.info("%s", log_line(self._call.name, run))
-        return run
-
-    def _carry_out(self, recording: Recording) -> tuple[Any, Plan, Gpu | None]:
-        call, execution, delivery = self._call, self.execution, self._call.delivery
-        ran: list[Stage] = []
-        account: Schedule | None = None
-        setbacks = NO_SETBACKS
-        while True:
-            graph = recording.graph(delivery)
-            left = execution.remaining(recording, graph)
-            request, schedule, self.ledger = prepare(call, recording, left, setbacks, execution)
-            account = schedule if account is None else joined(account, ran, schedule)
-            progress = execution.run(recording, left, schedule, request.limit)
-            if progress.exhausted:
-                setbacks = _retreat(*progress.exhausted, execution, left, request)
-            elif self.ledger and setbacks is NO_SETBACKS and not self._homes.uses_files:
-                self.ledger.observe(schedule, progress.seconds)
-            if not (progress.exhausted or progress.facts or progress.unfit):
-                break
-            ran += [stage for _, stage in sorted(progress.stages.items())]
-            if progress.facts:
-                done = (op for stage in ran for op in stage.operations)
-                recording = recording.revised(progress.facts, done)
-        title = Title(call.name, recording.inputs[: recording.arguments])
-        result = execution.result(recording, delivery)
-        return result, Plan(title, graph, request, account), request.machine.gpu
-
-
-def _retreat(
-    stage: Stage, said: list[str], execution: Execution, graph: Graph, request: Request
-) -> Setbacks:
-    """What to plan with now that a stage has run out of memory, if anything is left to try."""
-    setbacks = after_exhaustion(graph, stage, execution.stored_on_device(graph), request)
-    if setbacks is None:
-        error = OutOfMemoryError(
-            f"{subject(stage)} ran out of device memory, and {bound(request)}.\n"
-            f"{said[0]}\n{way_out(stage, request)}"
-        )
-        for note in said[1:]:
-            error.add_note(note)
-        raise error
-    _log.info("%s ran out of device memory, and is planned again.", subject(stage))
-    return setbacks
+    if call.cluster is None:
+        return run_here(call, recording, started)
+    return run_on_cluster(call, call.cluster, recording, started)

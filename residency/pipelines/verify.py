@@ -39,6 +39,7 @@ from residency.graph.steps import numbered
 from residency.graph.symbolic import tracer_for
 from residency.pipelines.agreement import Tolerance, disagreement, on_host, rounding_of
 from residency.pipelines.call import Call
+from residency.pipelines.cluster.visits import on_one_worker
 from residency.pipelines.running import run_call
 from residency.pipelines.watching import WriteError, watched
 from residency.planner.capacity import CapacityError
@@ -55,6 +56,10 @@ _NO_ROOM = (CapacityError, OutOfMemoryError)
 
 def verify(call: Call) -> None:
     call.check_runnable()
+    if call.cluster is not None:
+        _check_room(call)
+        on_one_worker(verify, call, call.cluster, np.asarray)
+        return
     device = call.options.device
     has_device = machine_for(device).gpu is not None and try_station(device) is not None
     try:

@@ -86,8 +86,7 @@ def group_operations(
     most_reach: float = math.inf,
 ) -> list[Group]:
     """Groups in an order that they can run in. Each operation in `alone` gets its own."""
-    incoming = {op.id: _edges_into(op, sides, cuts, alone) for op in operations}
-    _bound_windows(incoming, cuts, most_reach)
+    incoming = _incoming(operations, sides, cuts, alone, most_reach)
     levels: dict[int, int] = {}
     highest = 0
     for op in operations:
@@ -109,6 +108,29 @@ def group_operations(
         Group(side, tuple(ops), tuple(cuts[op.id] for op in ops) if length else ())
         for (_, side, length, _), ops in members.items()
     ]
+
+
+def barriers(
+    operations: Sequence[Operation],
+    sides: Mapping[int, Side],
+    cuts: Mapping[int, Cut],
+    most_reach: float = math.inf,
+) -> dict[int, set[Value]]:
+    """For each operation, the values that it cannot take chunk by chunk from their makers."""
+    incoming = _incoming(operations, sides, cuts, (), most_reach)
+    return {number: {e.value for e in edges if e.barrier} for number, edges in incoming.items()}
+
+
+def _incoming(
+    operations: Sequence[Operation],
+    sides: Mapping[int, Side],
+    cuts: Mapping[int, Cut],
+    alone: Collection[int],
+    most_reach: float,
+) -> dict[int, list[_Edge]]:
+    incoming = {op.id: _edges_into(op, sides, cuts, alone) for op in operations}
+    _bound_windows(incoming, cuts, most_reach)
+    return incoming
 
 
 def _edges_into(

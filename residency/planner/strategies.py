@@ -36,20 +36,14 @@ def plan(graph: Graph, request: Request) -> Schedule:
 
 
 def _plan(graph: Graph, request: Request) -> Schedule:
-    machine, strategy = request.machine, request.strategy
+    machine = request.machine
     for value in graph.results if graph.delivery == "gpu" else ():
         if not gpu_holds(value.spec.dtype):
             raise PlanError(
                 f'{value.name} is {value.spec}, which a GPU cannot hold.\nUse output="host".'
             )
-    if machine.gpu is None or strategy == "cpu":
-        _refuse_gpu_only_steps(graph, request)
-        reason = "there is no GPU" if machine.gpu is None else 'strategy is "cpu"'
-        schedule = arrange(graph, all_on("cpu", graph, reason), request)
-    elif strategy == "auto":
-        schedule = _fastest(graph, request)
-    else:
-        schedule = arrange(graph, all_on("gpu", graph, _CAN_RUN_ON_GPU), request)
+    placement = _by_rule(graph, request)
+    schedule = _fastest(graph, request) if placement is None else arrange(graph, placement, request)
     if stages := too_large(graph, schedule, request):
         raise refusal(stages, request)
     exact = (
@@ -57,6 +51,13 @@ def _plan(graph: Graph, request: Request) -> Schedule:
         for s in schedule.stages
     )
     return replace(schedule, stages=tuple(exact))
+
+
+@functools.lru_cache(maxsize=256)
+def placement_of(graph: Graph, request: Request) -> Placement:
+    """The sides alone. Whole arrays need not fit the device, since workers will share them out."""
+    placement = _by_rule(graph, request)
+    return _fastest(graph, request).placement if placement is None else placement
 
 
 @functools.lru_cache(maxsize=256)
@@ -76,6 +77,15 @@ def joined(first: Schedule, ran: Sequence[Stage], rest: Schedule) -> Schedule:
         stages=(*ran, *rest.stages),
         remarks=tuple(dict.fromkeys([*(first.remarks if ran else ()), *rest.remarks])),
     )
+
+
+def _by_rule(graph: Graph, request: Request) -> Placement | None:
+    """None if it takes costs to tell."""
+    if request.machine.gpu is None or request.strategy == "cpu":
+        _refuse_gpu_only_steps(graph, request)
+        reason = "there is no GPU" if request.machine.gpu is None else 'strategy is "cpu"'
+        return all_on("cpu", graph, reason)
+    return None if request.strategy == "auto" else all_on("gpu", graph, _CAN_RUN_ON_GPU)
 
 
 def _fastest(graph: Graph, request: Request) -> Schedule:

@@ -56,16 +56,16 @@ class Layout:
             cut = instruction.cut
             assert cut is not None
             if cut.gather == "place":
-                wanted = _hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
-                window = _window(cut, wanted) if wanted else _NOTHING
-                made = _made(cut, window, wanted) if wanted else _NOTHING
+                wanted = hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
+                window = window_for(cut, wanted) if wanted else _NOTHING
+                made = made_from(cut, window, wanted) if wanted else _NOTHING
             else:
                 made = window = _share(cut, self.chunk, stage.chunks.length)
             self._windows[position] = window
             held.update({a.key: made for a in instruction.outputs})
             for access in instruction.inputs:
                 if access.axis is not None:
-                    held[access.key] = _hull(held.get(access.key, _NOTHING), window)
+                    held[access.key] = hull(held.get(access.key, _NOTHING), window)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,12 +111,12 @@ def redundancy(stage: Stage) -> list[float]:
     return [len(middle.window(at)) * count / length for at, length in enumerate(lengths)]
 
 
-def _hull(*ranges: range) -> range:
+def hull(*ranges: range) -> range:
     filled = [each for each in ranges if each]
     return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else _NOTHING
 
 
-def _window(cut: Cut, wanted: range) -> range:
+def window_for(cut: Cut, wanted: range) -> range:
     """The input range that makes the output range `wanted`."""
     if cut.plain:
         return wanted
@@ -132,7 +132,7 @@ def _window(cut: Cut, wanted: range) -> range:
     return range(max(start - rounded_up(lacking, take), reach.offset), stop)
 
 
-def _made(cut: Cut, window: range, wanted: range) -> range:
+def made_from(cut: Cut, window: range, wanted: range) -> range:
     """The output range that a window gives. A kernel that drops its halo may give more."""
     if cut.plain:
         return window

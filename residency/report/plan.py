@@ -37,6 +37,7 @@ class Plan:
         self, call: Title | str, graph: Graph, request: Request, schedule: Schedule
     ) -> None:
         self._call, self._graph, self._request, self._schedule = call, graph, request, schedule
+        self._beside = ""
 
     @property
     def strategy(self) -> str:
@@ -96,22 +97,27 @@ class Plan:
         )
 
     def _stages(self) -> str:
+        head, *rows = self._rows()
+        if len(rows) > _MOST_STAGES:
+            rows[_MOST_STAGES - 2 : -1] = [["", "", f"{len(rows) - _MOST_STAGES + 1} more", ""]]
+        return table([head, *rows], wrap=2) if rows else ""
+
+    def _rows(self) -> list[list[str]]:
         rows = [
             [str(number), stage.side, abridged(stage.steps) or "(copies only)", _chunks(stage)]
             for number, stage in enumerate(self._schedule.stages, 1)
         ]
-        if len(rows) > _MOST_STAGES:
-            rows[_MOST_STAGES - 2 : -1] = [["", "", f"{len(rows) - _MOST_STAGES + 1} more", ""]]
-        return table([["stage", "side", "steps", "chunks"], *rows], wrap=2) if rows else ""
+        return [["stage", "side", "steps", "chunks"], *rows]
+
+    def _kept(self) -> str:
+        stages = (stage for stage in self._schedule.stages if stage.side == "gpu")
+        kept = (access.value for stage in stages for access in stage.keeps)
+        sized = abridged([f"{value.name} ({format_bytes(value.spec.nbytes)})" for value in kept])
+        return sized and f"Kept on the device for a later stage: {sized}."
 
     def _remarks(self) -> list[str]:
         schedule, machine = self._schedule, self._request.machine
-        remarks = []
-        kept = [a.value for stage in schedule.stages if stage.side == "gpu" for a in stage.keeps]
-        if kept:
-            sized = [f"{value.name} ({format_bytes(value.spec.nbytes)})" for value in kept]
-            remarks.append(f"Kept on the device for a later stage: {abridged(sized)}.")
-        remarks += schedule.remarks[:_MOST_REMARKS]
+        remarks = [*filter(None, [self._kept()]), *schedule.remarks[:_MOST_REMARKS]]
         if (more := len(schedule.remarks) - _MOST_REMARKS) > 0:
             remarks.append(f"There is no room to keep {more} more.")
         why: dict[tuple[Side, str], list[str]] = {}
@@ -163,7 +169,7 @@ def heading(plan: Plan) -> str:
 def placed_on(plan: Plan) -> str:
     gpu = plan._request.machine.gpu
     place = gpu.name if gpu and plan._schedule.uses_gpu else "the CPU"
-    return f'strategy "{plan.strategy}", on {place}'
+    return f'strategy "{plan.strategy}", on {place}{plan._beside}'
 
 
 def beside_naive(plan: Plan, label: str, crossings: Crossings) -> str:

@@ -99,7 +99,7 @@ class Computation:
                 )
 
         def where() -> str:
-            return place(instruction, window, arrays.side)
+            return place(instruction, window, arrays.side, self._store.bodies[operation.id])
 
         if instruction.members:
             fused = self._noting(operation, where, self._formulas[operation.id].on, inputs)

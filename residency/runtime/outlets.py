@@ -19,7 +19,7 @@ from residency.storage.mappings import mapped
 from residency.storage.overlap import footprint, overlap
 from residency.storage.regions import Backend
 from residency.storage.sinks import Sink
-from residency.storage.suitability import objection
+from residency.storage.suitability import is_dask, objection
 from residency.storage.turns import turn_at
 
 
@@ -232,6 +232,8 @@ def _fault(name: str, array: Any) -> str:
         return f"{fault.splitlines()[0]}\nGive a plain array of the result's shape and dtype."
     if type(array).__module__.startswith("xarray"):
         return f"is an xarray, which would be changed in memory only.\nGive {name}.data."
+    if is_dask(array):
+        return "is a Dask array, which holds no data.\nGive a Zarr array."
     if is_packed(array):
         return (
             "is packed, so netCDF would round what it gets, and wrap what is out of range.\n"

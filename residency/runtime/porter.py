@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from residency.planner.schedule import Access, Stage
 from residency.runtime.sides import normalized
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES
-from residency.storage.boxes import grown
+from residency.storage.boxes import grown, whole, within
 from residency.storage.flat import FlatFile
 from residency.storage.mappings import is_mapped
 from residency.storage.memory import InMemory
@@ -68,17 +69,17 @@ class Porter:
     def source(self, access: Access) -> Hosted:
         """A value, to be gone through along its axis, or else in C order."""
         held, value = self._store.host[access.value.id], access.value
-        if isinstance(held, Region):
-            backend = held.backend
-        elif held.nbytes >= _LARGE_MAPPING and is_mapped(held):
-            backend = InMemory(value.name, held)
-        else:
-            return held
-        return Region.of(self._traffic.reader(backend, access.axis or 0))
+        if not isinstance(held, Region):
+            if held.nbytes < _LARGE_MAPPING or not is_mapped(held):
+                return held
+            held = Region.of(InMemory(value.name, held))
+        return replace(held, backend=self._traffic.reader(held.backend, access.axis or 0))
 
     def whole(self, value: Value) -> HostArray:
         held = self._store.host[value.id]
-        return self._traffic.load(held.backend) if isinstance(held, Region) else normalized(held)
+        if isinstance(held, Region):
+            held = self._traffic.load(held.backend)[within(held.box, whole(held.backend.shape))]
+        return normalized(held)
 
     def target(self, access: Access, empty: Callable[[Spec], HostArray]) -> Hosted:
         """Where to write each element of a value once. `empty` makes an array for it."""

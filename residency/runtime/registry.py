@@ -52,14 +52,15 @@ def machine_for(option: DeviceOption) -> Machine:
     return _unopened(None if _is_auto(option) else Gpu("a CUDA GPU", None), found)
 
 
-def open_station(option: DeviceOption) -> Station:
+def open_station(option: DeviceOption, tuning: Tuning | None = None) -> Station:
+    """`tuning` has no effect on one that is open already."""
     if isinstance(option, Station):
         return option
     name, registry = _name(option), _registries[-1]
     with registry.lock:
         if name not in registry.stations:
             device = SimulatedDevice() if name == "simulated" else CudaDevice(_index(name))
-            registry.stations[name] = Station(device)
+            registry.stations[name] = Station(device, tuning)
         return registry.stations[name]
 
 

@@ -13,6 +13,7 @@ from residency.core.errors import KernelError
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, conforms, resized
 from residency.core.trees import attributes_of, map_leaves
+from residency.graph.calls import Body
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Operation
 from residency.graph.precedents import Fact
@@ -169,9 +170,10 @@ class Results:
                 "fix the dtype with astype. For a length that depends on the data, put None in "
                 "returns."
             )
+        where = place(instruction, window, arrays.side, self._store.bodies[operation.id])
         return MismatchError(
             f"{operation.name} ({operation.source}) returned {describe(result)} "
-            f"{place(instruction, window, arrays.side)}, where the plan expects "
+            f"{where}, where the plan expects "
             f"{describe(expected if len(expected) > 1 else expected[0])}.\n{fix}"
         )
 
@@ -184,13 +186,16 @@ def describe(result: Any) -> str:
     return "None" if result is None else f"a {type(result).__name__}"
 
 
-def place(instruction: Instruction, window: range, side: Side) -> str:
+def place(instruction: Instruction, window: range, side: Side, body: Body) -> str:
     cut = [access for access in instruction.inputs if access.axis is not None]
-    if not cut or not window:
-        return f"on the {side.upper()}, {'from its chunks merged' if cut else 'on whole arrays'}"
-    access = max(cut, key=lambda access: access.value.spec.ndim)
-    where = f"chunk {window.start}:{window.stop} along axis {access.axis} of {access.value.name}"
-    return f"on the {side.upper()}, on {where}"
+    axis, slab = body.slab or (None, _WHOLE)
+    if cut and window:
+        access = max(cut, key=lambda access: access.value.spec.ndim)
+        chunk = f"chunk {slab.start + window.start}:{slab.start + window.stop}"
+        return f"on the {side.upper()}, on {chunk} along axis {access.axis} of {access.value.name}"
+    if slab:
+        return f"on the {side.upper()}, on chunk {slab.start}:{slab.stop} along axis {axis}"
+    return f"on the {side.upper()}, {'from its chunks merged' if cut else 'on whole arrays'}"
 
 
 def _has_spec(array: Any, access: Access, length: int) -> bool:

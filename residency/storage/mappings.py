@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from pathlib import Path
@@ -34,14 +35,34 @@ def mapped(array: HostArray) -> Mapped | None:
     if isinstance(storage, np.memmap) and storage.filename and os.path.exists(storage.filename):
         offset = storage.offset - (storage.ctypes.data - address)
         return Mapped(mapping, address, file_at(storage.filename), offset, storage.mode != "c")
-    # Only the system knows what is behind any other mapping.
+    if (found := _as_the_system_has_it(address)) is None:
+        return None
+    path, identity, offset, is_shared = found
+    file = file_at(path) if os.path.exists(path) else identity
+    return Mapped(mapping, address, file, offset, is_shared)
+
+
+def place_in_file(array: HostArray) -> tuple[str, int] | None:
+    """The file that holds just what the array does, and where its first element lies there."""
+    mapping = _mapping_of(array) if array.size else None
+    if mapping is None or (found := _as_the_system_has_it(array.ctypes.data)) is None:
+        return None
+    path, _, offset, is_shared = found
+    if not (is_shared and os.path.isfile(path)):
+        return None
+    with contextlib.suppress(OSError):  # Another machine sees only what has been written out.
+        mapping.flush()
+    return path, offset
+
+
+def _as_the_system_has_it(address: int) -> tuple[str, object, int, bool] | None:
+    """The path, identity and offset of the file at an address, and whether changes reach it."""
     maps = Path("/proc/self/maps")
     for line in maps.read_text(errors="surrogateescape").splitlines() if maps.exists() else ():
         span, access, start, device, inode, *path = line.split(maxsplit=5)
         low, high = (int(end, 16) for end in span.split("-"))
         if low <= address < high and path:
-            file = file_at(path[0]) if os.path.exists(path[0]) else (device, inode)
-            return Mapped(mapping, address, file, int(start, 16) + address - low, "s" in access)
+            return path[0], (device, inode), int(start, 16) + address - low, "s" in access
     return None
 
 

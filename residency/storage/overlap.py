@@ -20,6 +20,7 @@ from residency.core.spec import HostArray
 from residency.core.trees import attributes_of
 from residency.storage.mappings import file_at, mapped
 from residency.storage.regions import Region
+from residency.storage.suitability import is_dask
 from residency.storage.turns import turn_at
 
 _MOST_WORK = 100_000
@@ -79,7 +80,7 @@ def _places(array: Any, depth: int) -> Iterator[HostArray | _Place]:
         yield from _open_files(array.store)
     elif is_a(array, "pandas", "Series"):
         yield from _places(array.to_numpy(), depth + 1)
-    elif is_a(array, "dask.array", "Array"):
+    elif is_dask(array):
         for inner in (getattr(each, "value", each) for each in _in_graph(array)):
             yield from _places(inner, depth + 1) if _size(inner) else ()
     elif depth < _MOST_WRAPPERS:

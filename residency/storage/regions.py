@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,8 @@ class Backend:
     """Whether a grain is only ever stored whole, so that writing part of one rewrites all of it."""
     origin: Any = None
     """The user's object."""
+    reopening: tuple[str, Callable[[contextlib.ExitStack], Backend]] | None = None
+    """Its file, and how another process opens it, where `origin` does not tell."""
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name, self.spec = name, spec

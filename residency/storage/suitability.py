@@ -22,8 +22,8 @@ def objection(name: str, array: Any) -> str:
         return f"is sparse ({kind}), and pipelines take dense arrays.\nPass {name}.{dense}()."
     if hasattr(type(array), "magnitude"):
         return f"is a {kind}, whose units would be lost.\nPass {name}.magnitude."
-    if is_a(array, "dask.array", "Array"):
-        return f"is a Dask array.\nPass the array that it reads from, or {name}.compute()."
+    if is_dask(array) and (fault := _objection_to_blocks(name, array)):
+        return fault
     try:
         dtype = np.dtype(array.dtype)
     except TypeError:
@@ -35,6 +35,26 @@ def objection(name: str, array: Any) -> str:
             f"\nPass np.asarray({name}). A CUDA tensor must be an argument of the pipeline itself."
         )
     return objection_to_dtype(name, dtype)
+
+
+def is_dask(array: Any) -> bool:
+    return is_a(array, "dask.array", "Array")
+
+
+def _objection_to_blocks(name: str, array: Any) -> str:
+    if not _has_lengths(array.shape):
+        return f"is a Dask array with unknown lengths.\nPass {name}.compute_chunk_sizes()."
+    if isinstance(array._meta, np.ma.MaskedArray):
+        return (
+            "is a Dask array of masked arrays, and its mask would be lost.\n"
+            f"Fill it first, as in dask.array.ma.filled({name}, np.nan)."
+        )
+    if not isinstance(array._meta, np.ndarray):
+        return (
+            f"is a Dask array of {_kind(array._meta)} blocks.\n"
+            f"Make them NumPy arrays with {name}.map_blocks. The pipeline uploads them itself."
+        )
+    return ""
 
 
 def objection_to_array(name: str, array: np.ndarray[Any, Any]) -> str:

@@ -21,11 +21,12 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def turn_at(array: object) -> Iterator[None]:
-    """There is one turn for all arrays of a class, since they may share a file's position."""
-    library = type(array).__module__.partition(".")[0]
+    """There is one turn for a class and all its arrays, which may share a file's position."""
+    kind = array if isinstance(array, type) else type(array)
+    library = kind.__module__.partition(".")[0]
     with contextlib.ExitStack() as turn:
         if library not in _THREAD_SAFE:
-            key = _ON_HDF5 if library in _ON_HDF5 else type(array)
+            key = _ON_HDF5 if library in _ON_HDF5 else kind
             turn.enter_context(_locks.setdefault(key, threading.RLock()))
         # The collector closes the netCDF files that were left open, on whichever thread it runs.
         if library in _ON_HDF5 and "netCDF4" in sys.modules:

@@ -70,6 +70,7 @@ class Histogram(Builtin):
         ]
         partial = functools.partial(self._partial, edges.dtype)
         finish = functools.partial(self._finish, counts.dtype)
+        summed = widened(weights.spec.dtype) if self.weighted else np.int64
 
         def whole(*operands: Any) -> Any:
             return finish(partial(*operands))
@@ -81,6 +82,7 @@ class Histogram(Builtin):
             on_chunk=lambda cut, window: Body(arguments, partial, partial),
             merge=lambda a, b: (a[0] + b[0], a[1]),
             finish=finish,
+            partials=lambda: [Spec(bins, summed), returns[1]],
         )
         reason = "its weights add up in a fixed order only there" * self.weighted
         if data.spec.dtype.kind == "c" or np.float16 in (data.spec.dtype, edges.dtype):

@@ -53,6 +53,7 @@ class Matmul(Builtin):
             function = partial if cut.gather == "merge" else product
             return Body(arguments, function, function)
 
+        returns = Spec([length for length, _ in kept], dtype)
         body = Body(
             arguments,
             self.evaluate,
@@ -60,9 +61,9 @@ class Matmul(Builtin):
             on_chunk=on_chunk,
             merge=operator.add,
             finish=lambda total: total.astype(dtype),
+            partials=lambda: [Spec(returns.shape, widened(dtype))],
         )
         cast = sum(spec.size * dtype.itemsize for spec in (a, b) if spec.dtype != dtype)
-        returns = Spec([length for length, _ in kept], dtype)
         scratch = Scratch(per_input=cast / max(a.nbytes + b.nbytes, 1))
         return described(returns, [cut for cut in cuts if cut.length > 1], body, scratch)
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from residency.core.spec import Spec
+from residency.core.trees import leaves
 from residency.graph.calls import Arguments, Body, Description
 from residency.graph.nodes import Cut, Scratch
 from residency.graph.operations.builtin import Builtin, described
@@ -132,7 +133,13 @@ def _body(arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dt
         function = functools.partial(partial, renumber=renumber) if cut.gather == "merge" else whole
         return Body(arguments, function, function)
 
-    return Body(arguments, whole, whole, on_chunk=on_chunk, merge=method.merge, finish=finish)
+    def partials() -> list[Spec]:
+        one = method.partial(np.ones((1, 1, 1), arguments.values[0].spec.dtype), lambda at: at)
+        shape = shapes.result(shapes.whole)
+        return [Spec(shape, x.dtype) for x in leaves(one) if isinstance(x, np.ndarray)]
+
+    merging: dict[str, Any] = {"merge": method.merge, "finish": finish, "partials": partials}
+    return Body(arguments, whole, whole, on_chunk=on_chunk, **merging)
 
 
 def _scratch(method: Statistic, shapes: _Shapes, spec: Spec, dtype: np.dtype[Any]) -> Scratch:

@@ -1,0 +1,182 @@
+"""The client's view of a cluster: its workers, and waiting that cannot hang.
+
+A task that is tied to a worker would wait for ever once that has gone. So every wait also watches
+the workers, and ends with `LostError` if one that matters has left.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import functools
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from residency.core.costs import Machine, Side
+from residency.core.errors import ClusterError, OptionError
+from residency.core.spec import Spec
+from residency.core.version import VERSION
+from residency.graph.calls import Body, Returns
+from residency.graph.context import stopping
+from residency.pipelines.cluster.parcels import Parcel
+from residency.pipelines.cluster.seats import Offer, Seat, machine_of, offer, seated
+from residency.runtime.registry import DeviceOption, machine_for
+from residency.runtime.sampling import sampler
+from residency.runtime.threads import CancelledError
+
+T = TypeVar("T")
+
+#: How long a cluster gets to start a worker, or to replace one.
+PATIENCE_SECONDS = 10.0
+WATCH_SECONDS = 0.2
+#: Losses in a row, with no work done between them.
+MOST_LOSSES = 3
+
+
+class LostError(ClusterError):
+    def __init__(self, addresses: Collection[str]) -> None:
+        super().__init__(
+            f"The cluster lost {', '.join(sorted(addresses))}.\nIf that keeps happening, look in "
+            "the workers' logs: a kernel may crash them, or they may run out of host memory."
+        )
+
+
+@dataclass(frozen=True)
+class Crew:
+    machine: Machine
+    seats: dict[str, Seat]
+
+    @classmethod
+    def local(cls, device: DeviceOption) -> Crew:
+        machine = machine_for(device)
+        return cls(machine, {"": Seat(device, None if machine.missing else machine.gpu)})
+
+    def workers(self, with_gpu: bool) -> list[str]:
+        return [address for address, seat in self.seats.items() if seat.gpu or not with_gpu]
+
+
+class Cluster:
+    def __init__(self, client: Any, device: DeviceOption) -> None:
+        if device not in ("auto", "cuda:0", "simulated"):
+            raise OptionError(
+                f"device={device!r} names one GPU, and each worker of a cluster has its own.\n"
+                'Use "auto" or "cuda". CUDA_VISIBLE_DEVICES limits the cards that a worker sees.'
+            )
+        self.client, self.device = client, device
+
+    @functools.cached_property
+    def crew(self) -> Crew:
+        """As the call first found it."""
+        return self.survey()
+
+    def survey(self, *, needs_gpu: bool = False) -> Crew:
+        """Ask the workers what they have. A suitable one may still be starting."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                offers = self._offers()
+            except LostError:
+                offers = {}
+            if offers and (not needs_gpu or any(each.cards for each in offers.values())):
+                seats = seated(offers)
+                return Crew(machine_of(offers, seats, self.device == "auto"), seats)
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"The cluster has had no worker{' with a GPU' * needs_gpu} for "
+                    f"{PATIENCE_SECONDS:.0f} s.\nStart one, and call client.wait_for_workers(1)."
+                )
+            time.sleep(WATCH_SECONDS)
+            self.watch(())
+
+    def addresses(self) -> set[str]:
+        try:
+            if self.client.status == "running":
+                return set(self.client.nthreads())
+        except (OSError, RuntimeError, concurrent.futures.CancelledError):
+            pass
+        raise ClusterError(
+            "The client is closed, or has lost its scheduler.\n"
+            "Connect again, and pass the new client with options(client=)."
+        )
+
+    def watch(self, workers: Collection[str]) -> set[str]:
+        """The workers that there are now, if these are all among them."""
+        if (stop := stopping.get()) is not None and stop.is_set():
+            raise CancelledError
+        if lost := set(workers) - (present := self.addresses()):
+            raise LostError(lost)
+        return present
+
+    def wait(self, work: Awaitable[T], workers: Collection[str]) -> T:
+        """Carry out one of the client's calls, made with `asynchronous=True`."""
+
+        async def awaited() -> T:
+            return await work
+
+        running = asyncio.run_coroutine_threadsafe(awaited(), self.client.loop.asyncio_loop)
+        try:
+            while not concurrent.futures.wait([running], WATCH_SECONDS).done:
+                self.watch(workers)
+            return running.result()
+        except (OSError, concurrent.futures.CancelledError):
+            time.sleep(WATCH_SECONDS)  # The scheduler may hear of it later than we do.
+            self.watch(workers)
+            raise
+        finally:
+            running.cancel()
+
+    def ask(self, workers: Collection[str], function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function on each of these workers, outside their tasks. Errors are returned."""
+        options = {"workers": list(workers), "on_error": "return", "asynchronous": True}
+        answers = self.wait(self.client.run(function, *args, **options), workers) if workers else {}
+        if any(isinstance(answer, OSError) for answer in answers.values()):
+            time.sleep(WATCH_SECONDS)
+            self.watch(workers)
+        return answers
+
+    def on_a_worker(self, function: Callable[..., T], *args: Any) -> T:
+        """`function` of a worker's seat and `args`, on a worker with a GPU if there is one."""
+        crew, name = self.crew, f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+        address = (crew.workers(True) or crew.workers(False))[0]
+        parcel, futures = Parcel((function, crew.seats[address], args)), []
+        parcel.packed()
+        try:
+            sending = self.client.scatter([parcel], [address], hash=False, asynchronous=True)
+            futures += self.wait(sending, [address])
+            futures.append(self.client.submit(_visit, *futures, key=name, workers=[address]))
+            result: T = self.wait(self.client.gather(futures[-1], asynchronous=True), [address])
+            return result
+        finally:
+            for future in futures:
+                future.release()
+
+    def sample(self, kernel: str, body: Body, side: Side, specs: Sequence[Spec]) -> Returns | None:
+        """A `Sampler`. The client needs no GPU."""
+        if side == "gpu" and self.crew.workers(True):
+            return self.on_a_worker(_sample, kernel, body.portable(), specs)
+        return sampler(lambda: None)(kernel, body, side, specs)
+
+    def _offers(self) -> dict[str, Offer]:
+        answers = self.ask(self.addresses(), offer, self.device == "simulated")
+        for address, answer in answers.items():
+            if isinstance(answer, Exception) or answer.version != VERSION:
+                found = (
+                    repr(answer) if isinstance(answer, Exception) else f"it has {answer.version}"
+                )
+                raise ClusterError(
+                    f"The worker {address} cannot run Residency {VERSION}: {found}.\n"
+                    "Install that version wherever the workers and the scheduler run."
+                )
+        return dict(answers)
+
+
+def _visit(parcel: Parcel[tuple[Callable[..., T], Seat, tuple[Any, ...]]]) -> T:
+    function, seat, args = parcel.open()
+    return function(seat, *args)
+
+
+def _sample(seat: Seat, kernel: str, body: Body, specs: Sequence[Spec]) -> Returns | None:
+    return sampler(seat.station)(kernel, body, "gpu", specs)

@@ -1,0 +1,112 @@
+"""A call on Dask arrays as a Dask graph, for any scheduler.
+
+Nobody watches it run, so it cannot be planned again. Lengths that depend on the data become Dask's
+unknown lengths, and what reads them runs on whole arrays. Any other guess is checked where it
+leaves its task.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import uuid
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from residency.core.costs import Gpu
+from residency.core.errors import OptionError
+from residency.core.spec import Spec
+from residency.core.trees import map_leaves
+from residency.graph.inputs import snapshot
+from residency.graph.nodes import Value
+from residency.graph.recording import Recording
+from residency.pipelines.call import Call
+from residency.pipelines.cluster.crew import Cluster, Crew
+from residency.pipelines.cluster.graphs import TaskGraph
+from residency.pipelines.cluster.jobs import Job
+from residency.pipelines.cluster.layouts import Layout
+from residency.pipelines.cluster.supplies import Supplies
+from residency.runtime.station import Tuning
+from residency.storage.sharing import shared
+from residency.storage.suitability import is_dask
+
+
+def lazily(call: Call) -> Any:
+    import dask.array
+
+    call = replace(call, cluster=call.cluster or _default_cluster(call))
+    if call.cluster is not None and not call.cluster.addresses():
+        # An adaptive cluster starts workers only once it has work. Each task then sees what it has.
+        call.cluster.crew = Crew(Tuning().machine(Gpu("a CUDA GPU", None)), {})
+    call.check_runnable()
+    recording = call.trace(fresh=True)
+    job = Job(
+        call, recording, call.cluster.crew if call.cluster else Crew.local(call.options.device)
+    )
+    graph, token = recording.graph(), uuid.uuid4().hex
+    others = [value for value in graph.on_host if not is_dask(job.inputs[value.id])]
+    sources = {v.id: found for v in others if (found := shared(v.name, job.inputs[v.id]))}
+    # The caller may change an array before the graph runs.
+    inputs = job.inputs | {v.id: snapshot(job.inputs[v.id]) for v in others if v.id not in sources}
+    promised, whole = _promises(recording)
+    fleet = replace(job.fleet, workers=1, gpu_workers=1, memory=None, filed=sources, whole=whole)
+    script = replace(job.script(graph, fleet), sources=sources)
+    tasks = TaskGraph(token)
+    supplies = Supplies(tasks, inputs, {}, {}, {v.id: spec for v, spec in promised.items()})
+    layout = Layout(script, tasks, supplies, lambda phase, index: None, token, token)
+    for at in range(len(script.phases)):
+        layout.add(at)
+    arrays = {}
+    for value in (value for value in graph.results if value.id[0] >= 0):
+        axis, blocks = supplies.as_it_lies(value)
+        shape = [math.nan if length is None else length for length in promised[value].shape]
+        lengths = (
+            [math.nan if math.isnan(shape[axis or 0]) else len(b.span) for b in blocks]
+            if shape
+            else []
+        )
+        chunks = tuple(tuple(lengths) if at == axis else (n,) for at, n in enumerate(shape))
+        arrays[value] = tasks.as_array(value.name, value.spec, axis, blocks, chunks)
+    for key, data in tasks.unsent.items():
+        tasks.add_data(key, data)
+    finished = tasks.finished()
+
+    def lazy(leaf: Any) -> Any:
+        if not isinstance(leaf, Value):
+            return leaf
+        if (array := arrays.get(leaf)) is not None:
+            return dask.array.Array(finished, array.name, array.chunks, array.dtype)
+        array = inputs[leaf.id]
+        return (
+            array.copy() if is_dask(array) else dask.array.from_array(np.array(array), name=False)
+        )
+
+    return map_leaves(lazy, recording.result)
+
+
+def _default_cluster(call: Call) -> Cluster | None:
+    """That of the client which Dask itself would compute the result with."""
+    with contextlib.suppress(KeyError, ValueError, OptionError):
+        client = sys.modules["distributed"].default_client()
+        if not client.asynchronous and client.status == "running":
+            return Cluster(client, call.options.device)
+    return None
+
+
+def _promises(recording: Recording) -> tuple[dict[Value, Spec], set[int]]:
+    """What each value must turn out to be, and the operations that read unknown lengths."""
+    promised, unknown, whole = dict[Value, Spec](), set[Value](), set[int]()
+    for op in recording.operations.values():
+        if not unknown.isdisjoint(op.inputs):
+            whole.add(op.id)
+        declared = recording.bodies[op.id].declared
+        for at, value in enumerate(op.outputs):
+            promised[value] = declared[at] if declared else value.spec
+            if op.id in whole and recording.guess_behind(value) and not declared:
+                promised[value] = Spec([None] * value.spec.ndim, value.spec.dtype)
+            if None in promised[value].shape:
+                unknown.add(value)
+    return promised, whole

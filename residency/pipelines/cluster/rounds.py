@@ -1,0 +1,136 @@
+"""One graph of a run on a cluster: all phases that do not wait for a guess to be checked."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+
+from residency.graph.nodes import Graph, Value, ValueId
+from residency.pipelines.cluster.blocks import Key, Stock
+from residency.pipelines.cluster.gathering import Delivery, Gathering
+from residency.pipelines.cluster.graphs import TaskGraph
+from residency.pipelines.cluster.jobs import Job, Roster
+from residency.pipelines.cluster.layouts import Layout
+from residency.pipelines.cluster.scripts import Script
+from residency.pipelines.cluster.supplies import Sent, Supplies
+from residency.planner.phases import Phase, Tap
+from residency.storage.sharing import Shared
+
+
+def is_checkpoint(phase: Phase) -> bool:
+    """Whether the client must see its results before going on, or never lose them."""
+    traits = (part.operation.traits for part in phase.parts)
+    return any(each.unsure or not each.pure for each in traits)
+
+
+class Round:
+    def __init__(
+        self,
+        job: Job,
+        left: Graph,
+        roster: Roster,
+        sources: Mapping[ValueId, Shared],
+        stocks: Mapping[ValueId, Stock],
+        sent: Sent,
+        gathering: Gathering,
+        run: str,
+    ) -> None:
+        self.shift = uuid.uuid4().hex
+        self.graph = TaskGraph(self.shift)
+        self._job, self._left = job, left
+        # A sink is made for the axis that it is written along, and then has its say in the slabs.
+        sunk = [value for value in left.results if gathering.is_sunk(value)]
+        script = job.script(left, job.fleet_with_sinks(dict.fromkeys(value.id for value in sunk)))
+        if sunk:
+            filed = [
+                t for t in self._due(script) if t.value in sunk and gathering.open(t.value, t.axis)
+            ]
+            grains = {tap.value.id: gathering.grain(tap.value) for tap in filed}
+            script = job.script(left, job.fleet_with_sinks(grains))
+        ready, due = _ready(script), self._due(script)
+        self.phases = [script.phases[at] for at in ready]
+        later = {tap.value for p in script.phases if p not in self.phases for tap in p.reads}
+        self.held = [
+            tap.value
+            for phase in self.phases
+            for tap in phase.exports
+            if tap.value in later
+            or (is_checkpoint(phase) and tap not in due)
+            or self._is_dear(phase, tap)
+        ]
+        """The exports that a later round may want."""
+        written = {
+            tap.value.id: sinks
+            for tap, edges in due.items()
+            if edges is not None and (sinks := gathering.open(tap.value, tap.axis))
+            if gathering.is_aligned(tap.value, tap.axis, edges)
+        }
+        read = {v.id for v in (*self.held, *(tap.value for p in script.phases for tap in p.reads))}
+        stored = read | (script.stored - written.keys())
+        self.script = replace(
+            script, seats=roster.now.seats, sources=sources, sinks=written, stored=stored
+        )
+        self.supplies = Supplies(self.graph, job.inputs, stocks, sent)
+        self.layout = Layout(self.script, self.graph, self.supplies, roster.worker, run, self.shift)
+        for at in ready:
+            self.layout.add(at)
+        self.results = [
+            *(tap.value for tap in due),
+            *(v for v in left.results if v.id in stocks and v in left.on_host),
+        ]
+        self.deliveries: list[Delivery] = []
+        for value in self.results:
+            if value.id in written:
+                self.deliveries += gathering.as_written(value, self.supplies, self.layout.reporters)
+            else:
+                self.deliveries += gathering.from_blocks(
+                    value, self.supplies, self.graph, self.shift
+                )
+        self.needed = self.graph.needed_for(self._ends())
+        self.reporters = [each for each in self.layout.reporters if each.outcome.key in self.needed]
+
+    @property
+    def outcomes(self) -> list[Key]:
+        """Those that hold the exports in `held`."""
+        stocks = (self.supplies.stocks[value.id] for value in self.held)
+        return list(dict.fromkeys(block.key for stock in stocks for block in stock.outcomes))
+
+    def _ends(self) -> list[Key]:
+        checkpoints = [phase for phase in self.phases if is_checkpoint(phase)]
+        reports = (each.report for each in self.layout.reporters if each.phase in checkpoints)
+        return [*(each.key for each in self.deliveries), *self.outcomes, *reports]
+
+    def _is_dear(self, phase: Phase, tap: Tap) -> bool:
+        """Whether it could not be made again, or only by going through all of the data."""
+        is_impure = not all(part.operation.traits.pure for part in phase.parts)
+        return is_impure or any(tap in part.outputs for part in phase.merging)
+
+    def _due(self, script: Script) -> dict[Tap, tuple[int, ...] | None]:
+        """The results that this round delivers, each with its edges unless it is merged."""
+        phases = (script.phases[at] for at in _ready(script))
+        return {
+            tap: edges if edges or phase.is_whole else None
+            for phase in phases
+            for tap, edges in phase.exports.items()
+            if tap.value in self._left.results and self._is_sure(tap.value)
+        }
+
+    def _is_sure(self, value: Value) -> bool:
+        recording = self._job.recording
+        return not (
+            recording.guess_behind(value) or recording.operations[value.id[0]].traits.unsure
+        )
+
+
+def _ready(script: Script) -> list[int]:
+    ready, unchecked, waiting = [], set[Value](), set[int]()
+    for at, phase in enumerate(script.phases):
+        waits = not (
+            waiting.isdisjoint(phase.after) and unchecked.isdisjoint(t.value for t in phase.reads)
+        )
+        ready += [] if waits else [at]
+        if waits or is_checkpoint(phase):
+            waiting.add(at)
+            unchecked.update(tap.value for tap in phase.exports)
+    return ready

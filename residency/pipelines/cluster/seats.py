@@ -1,0 +1,121 @@
+"""What each worker has, and which GPU it is to use.
+
+A worker takes the least used of the cards that it sees, and among those the first. So dask-cuda's
+workers, whose lists each start with another card, keep theirs, and plain workers that all see every
+card spread out over them. Workers that must share a card share its memory evenly.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from residency.core.costs import Gpu, Machine
+from residency.core.version import VERSION
+from residency.devices.discovery import find_driver, find_gpu
+from residency.runtime.registry import DeviceOption, machine_for, open_station
+from residency.runtime.station import Station, Tuning
+from residency.runtime.threads import CORES
+
+#: Of a card that is shared. The rest is for each worker's CUDA context and libraries.
+_USABLE = 0.8
+#: Dask cannot spill the pinned results that are kept for reuse, and pauses a worker that is full.
+_POOLED_SHARE = 1 / 8
+
+_last_used: list[str] = []
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A worker's account of itself."""
+
+    version: str
+    host: str
+    cards: tuple[tuple[str, Gpu], ...]
+    """In CUDA's order, each with a name that is the same for all workers on the host."""
+    missing: str
+    memory: int | None
+    cores: int
+    last_used: str | None = None
+
+
+@dataclass(frozen=True)
+class Seat:
+    device: DeviceOption = "auto"
+    gpu: Gpu | None = None
+    share: int | None = None
+    """Its part of a card that other workers use too."""
+    memory: int | None = None
+
+    def station(self) -> Station:
+        tuning = Tuning()
+        if self.memory is not None:
+            pooled = min(tuning.pool_bytes, round(self.memory * _POOLED_SHARE))
+            tuning = replace(tuning, pool_bytes=pooled)
+        _last_used[:] = [str(self.device)]
+        return open_station(self.device, tuning)
+
+    def limit(self, memory_limit: int | None) -> int | None:
+        return min(filter(None, (memory_limit, self.share)), default=None)
+
+
+def offer(is_simulated: bool, dask_worker: Any) -> Offer:
+    """Called on a worker. It does not start CUDA."""
+    cards: list[tuple[str, Gpu]] = []
+    missing = ""
+    if dask_worker.state.total_resources.get("GPU") == 0:
+        missing = "It has the resource GPU=0."
+    elif is_simulated:
+        simulated = machine_for("simulated").gpu
+        cards += [(dask_worker.address, simulated)] if simulated else []
+    else:
+        driver, setting = find_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
+        every = map(str, range(len((driver and driver.cards) or [0])))
+        for index, name in enumerate(every if setting is None else setting.split(",")):
+            if isinstance(found := find_gpu(index), str):
+                missing = found
+                break
+            cards.append((name.strip(), found))
+    memory, host = dask_worker.memory_manager.memory_limit or None, socket.gethostname()
+    return Offer(VERSION, host, tuple(cards), missing, memory, CORES, next(iter(_last_used), None))
+
+
+def seated(offers: Mapping[str, Offer]) -> dict[str, Seat]:
+    """By address, in order. A worker stays with the card that it has started CUDA on."""
+    users: Counter[tuple[str, str]] = Counter()
+    chosen: dict[str, int] = {}
+    for address in sorted(offers, key=lambda at: (offers[at].last_used is None, at)):
+        own = offers[address]
+        if ranks := [
+            (own.last_used != f"cuda:{index}", users[own.host, name], index)
+            for index, (name, _) in enumerate(own.cards)
+        ]:
+            chosen[address] = min(ranks)[-1]
+            users[own.host, own.cards[chosen[address]][0]] += 1
+    seats = {address: Seat(memory=offers[address].memory) for address in sorted(offers)}
+    for address, index in chosen.items():
+        own = offers[address]
+        name, gpu = own.cards[index]
+        count = users[own.host, name]
+        share = round(gpu.memory * _USABLE / count) if gpu.memory and count > 1 else None
+        seats[address] = Seat(
+            "simulated" if gpu.modelled else f"cuda:{index}", gpu, share, own.memory
+        )
+    return seats
+
+
+def machine_of(offers: Mapping[str, Offer], seats: Mapping[str, Seat], is_auto: bool) -> Machine:
+    """What to plan for: the worker with the least."""
+    gpus = [seat.gpu for seat in seats.values() if seat.gpu]
+    gpu, missing = min(gpus, key=lambda gpu: gpu.memory or 0, default=None), ""
+    if gpu is None:
+        address, first = min(offers.items(), key=lambda item: item[0])
+        missing = f"No worker of the cluster has a GPU. On {address}: {first.missing}"
+        gpu = None if is_auto else Gpu("a CUDA GPU", None)
+    machine = Tuning().machine(gpu, missing)
+    threads = min(each.cores for each in offers.values())
+    return replace(machine, costs=replace(machine.costs, threads=threads))

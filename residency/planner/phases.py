@@ -1,0 +1,183 @@
+"""A plan for several workers, as plain data, and the ranges that one slab of it touches.
+
+A **phase** is what a slab goes through in one task, on either side, without data from another slab.
+Ranges propagate backward through it just as a chunk's do through a stage. A phase may list
+operations that an earlier one has run. They run again only if their results are not at hand.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from residency.core.costs import Side
+from residency.core.spec import Spec, resized
+from residency.graph.nodes import Cut, Operation, Value
+from residency.planner.windows import hull, made_from, window_for
+
+Edges = tuple[int, ...]
+"""Where each slab starts along an axis, and where the last one stops."""
+
+#: Stands for all of a value that is not cut.
+ALL = range(1)
+_NOTHING = range(0)
+
+
+class Tap(NamedTuple):
+    """A value as a phase handles it: in slabs along `axis`, or whole if that is None."""
+
+    value: Value
+    axis: int | None
+    lane: int = -1
+    """The operation that reads it apart from the others, because its windows lie elsewhere."""
+
+    def spec(self, held: range) -> Spec:
+        return resized(self.value.spec, self.axis, len(held))
+
+
+class Part(NamedTuple):
+    operation: Operation
+    step: str
+    side: Side
+    cut: Cut | None
+    """None if it runs on whole arrays."""
+    inputs: tuple[Tap, ...]
+    outputs: tuple[Tap, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    steps: tuple[str, ...]
+    """Those that no earlier phase has run."""
+    parts: tuple[Part, ...]
+    edges: Edges
+    """A phase on whole arrays has one slab."""
+    reads: tuple[Tap, ...]
+    """What it takes from the host: inputs, and the exports of earlier phases."""
+    exports: Mapping[Tap, Edges]
+    """What it leaves on the host. Only a value whose slabs each have their place has edges."""
+    needs_gpu_workers: bool
+    """Also true of a phase on the CPU whose slabs go on to one on the GPU."""
+    keeps: Mapping[int, Mapping[Tap, range]] = field(default_factory=dict)
+    """By slab, what later phases would like to find on the device."""
+    lasting: frozenset[Tap] = frozenset()
+    """What it may find there, and must leave for a later phase."""
+    after: tuple[int, ...] = ()
+    """The phases, by position, whose slab goes first although it hands over no export."""
+
+    @property
+    def slabs(self) -> int:
+        return len(self.edges) - 1
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        return all(part.cut is None for part in self.parts)
+
+    @functools.cached_property
+    def uses_gpu(self) -> bool:
+        return any(part.side == "gpu" for part in self.parts)
+
+    @functools.cached_property
+    def merging(self) -> list[Part]:
+        return [part for part in self.parts if part.cut and part.cut.gather == "merge"]
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """The size of the largest array that it goes through."""
+        return max((tap.value.spec.nbytes for tap in (*self.reads, *self.exports)), default=0)
+
+    def owned(self, tap: Tap, index: int) -> range:
+        edges = self.exports[tap]
+        return range(edges[index], edges[index + 1]) if edges else ALL
+
+    def on_cpu(self) -> Phase:
+        """With no part on the GPU, but for those that run only there."""
+        parts = tuple(p._replace(side=p.operation.traits.only or "cpu") for p in self.parts)
+        return replace(self, parts=parts, keeps={})
+
+
+class Task(NamedTuple):
+    """One part's work on one slab."""
+
+    part: Part
+    window: range
+    made: range
+
+
+class Slab:
+    def __init__(
+        self,
+        phase: Phase,
+        index: int,
+        keeps: Mapping[Tap, range],
+        is_at_hand: Callable[[Tap, range], bool] = lambda tap, wanted: False,
+    ) -> None:
+        self.wanted: dict[Tap, range] = {}
+        self.taken: list[Tap] = []
+        """What is at hand on the device, and is used from there."""
+        self.tasks: list[Task] = []
+        self._phase, self._index, self._is_at_hand = phase, index, is_at_hand
+        self._sides: dict[Tap, set[Side]] = {}
+        for tap in phase.exports:
+            self._want(tap, phase.owned(tap, index), "cpu")
+        for tap, kept in keeps.items():
+            self._want(tap, kept, "gpu")
+        for part in reversed(phase.parts):
+            self._add(part)
+        self.tasks.reverse()
+        self.reads = {tap: self.wanted[tap] for tap in phase.reads if self._is_lacking(tap)}
+
+    def _add(self, part: Part) -> None:
+        outputs = [tap for tap in part.outputs if tap not in self._phase.reads]
+        wanted = hull(*(self.wanted[tap] for tap in outputs if self._is_lacking(tap)))
+        if (cut := part.cut) is None:
+            window = made = wanted if part.operation.traits.pure else ALL
+        elif cut.gather == "place":
+            window, made = _placed(cut, wanted) if wanted else (_NOTHING, _NOTHING)
+        else:
+            window = made = _share(cut, self._phase.edges, self._index)
+        if window:
+            self.tasks.append(Task(part, window, made))
+            for tap in part.inputs:
+                self._want(tap, ALL if tap.axis is None else window, part.side)
+
+    def _want(self, tap: Tap, wanted: range, side: Side) -> None:
+        if wanted:
+            self.wanted[tap] = hull(self.wanted.get(tap, _NOTHING), wanted)
+            self._sides.setdefault(tap, set()).add(side)
+
+    def _is_lacking(self, tap: Tap) -> bool:
+        """Called once for each tap, when all that want it have said so."""
+        sides = self._sides.get(tap, set())
+        if "gpu" in sides and self._is_at_hand(tap, self.wanted[tap]):
+            self.taken.append(tap)
+            return "cpu" in sides
+        return bool(sides)
+
+
+def _placed(cut: Cut, wanted: range) -> tuple[range, range]:
+    """The window that makes `wanted`, and all that it makes."""
+    window, reach = window_for(cut, wanted), cut.reach
+    made = made_from(cut, window, wanted)
+    if reach.trim:
+        return window, made
+    # The length of its result is known only for a window that ends as the whole axis does.
+    strides, rest = divmod(cut.length - window.stop, reach.take)
+    return range(window.start, window.stop + rest), range(
+        made.start, cut.span - strides * reach.give
+    )
+
+
+def _share(cut: Cut, edges: Edges, index: int) -> range:
+    """The window of an operation that must see each slice in just one slab, halo apart."""
+    reach = cut.reach
+
+    def boundary(edge: int) -> int:
+        if (position := edge * cut.length // edges[-1] - reach.offset) >= cut.span:
+            return cut.span
+        return max(min(position, cut.span - reach.take), 0) // reach.take * reach.take
+
+    start, stop = (reach.offset + boundary(edge) for edge in edges[index : index + 2])
+    return range(start, stop + reach.halo) if stop > start else _NOTHING

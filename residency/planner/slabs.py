@@ -1,0 +1,91 @@
+"""How many slabs an axis is shared out in, and where they meet.
+
+Each worker gets one slab if the data is large enough, and up to eight of about 1 GiB, so that
+losing a worker wastes little. Beyond that only a worker's host memory, or a Dask array's own
+blocks, make more. Slabs meet at the borders of a file's chunks, where those are shorter than a
+slab.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from residency.core.units import MIB
+from residency.graph.nodes import ValueId
+from residency.planner.phases import Edges, Tap
+
+_SMALLEST_SLAB = 16 * MIB
+#: A worker gets a second slab only if each is then so many times the smallest.
+_AMPLE = 64
+_MOST_FOR_A_WORKER = 8
+#: A task holds its inputs and its results, while others arrive and leave.
+_SLABS_IN_MEMORY = 8
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The workers, and how the data is laid out."""
+
+    workers: int = 1
+    gpu_workers: int = 1
+    memory: int | None = None
+    """The least host memory that a worker has."""
+    room: int | None = None
+    """The least device memory that one may keep between phases."""
+    filed: Collection[ValueId] = ()
+    """The values that workers read from, or write to, files."""
+    grains: Mapping[ValueId, tuple[int, ...]] = field(default_factory=dict)
+    """The shape of those files' chunks."""
+    blocks: Mapping[ValueId, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
+    """For each Dask array, its blocks' lengths along each axis."""
+    whole: Collection[int] = ()
+    """The operations that must not be shared out."""
+
+
+def by_workers(nbytes: int, workers: int, chunk_bytes: int | None) -> int:
+    units = nbytes // (chunk_bytes or _SMALLEST_SLAB)
+    rounds = min(units // workers // _AMPLE, _MOST_FOR_A_WORKER) if workers > 1 else 1
+    return max(min(units, workers), workers * rounds * (units >= workers), 1)
+
+
+def by_memory(nbytes: int, fleet: Fleet) -> int:
+    return -(-nbytes * _SLABS_IN_MEMORY // fleet.memory) if fleet.memory else 1
+
+
+def blocks_in(value: ValueId, fleet: Fleet) -> int:
+    return math.prod(map(len, fleet.blocks.get(value, ())))
+
+
+def edges_for(taps: Collection[Tap], length: int, count: int, fleet: Fleet) -> Edges:
+    """`taps` has what the slabs go through, and `length` is the longest of their axes."""
+    count, grain = min(count, length), 1
+    # Results come first, since only whole chunks may be written.
+    for tap in sorted(taps, key=lambda tap: (tap.value.id[0] < 0, -tap.value.spec.nbytes)):
+        assert tap.axis is not None
+        key, own = tap.value.id, tap.value.spec.shape[tap.axis]
+        lengths = fleet.blocks[key][tap.axis] if key in fleet.blocks else ()
+        if own == length and len(lengths) == count:
+            return tuple(dict.fromkeys(itertools.accumulate(lengths, initial=0)))
+        step = (
+            max(lengths) if lengths else fleet.grains[key][tap.axis] if key in fleet.grains else 0
+        )
+        if own == length and grain == 1 and 0 < step * count <= length + step - 1:
+            grain = step
+    return tuple(dict.fromkeys(_rounded(range(count + 1), length, grain)))
+
+
+def edges_of(tap: Tap, edges: Edges, fleet: Fleet) -> Edges:
+    """A value's share in each slab. Some may be empty."""
+    assert tap.axis is not None
+    length, grains = tap.value.spec.shape[tap.axis], fleet.grains.get(tap.value.id)
+    grain = grains[tap.axis] if grains else 1
+    return _rounded(edges, length, grain if grain * (len(edges) - 1) < length + grain else 1)
+
+
+def _rounded(edges: Edges | range, length: int, grain: int) -> Edges:
+    """The edges in proportion, on an axis of this length, each at its nearest grain."""
+    inner = ((edge * length // edges[-1] + grain // 2) // grain * grain for edge in edges[:-1])
+    return (*(min(edge, length) for edge in inner), length)

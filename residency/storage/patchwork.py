@@ -1,0 +1,54 @@
+"""Parts of arrays, laid end to end along one axis and used as one, without a copy."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from residency.core.pieces import chunk_of, wrapped
+from residency.core.spec import HostArray, Spec, resized
+from residency.core.units import rounded_up
+from residency.storage.boxes import Box, along, slices, within
+from residency.storage.regions import Backend, Hosted, Region, copy_into
+
+
+class Patchwork(Backend):
+    def __init__(self, name: str, axis: int, parts: Sequence[Hosted]) -> None:
+        self._starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
+        super().__init__(name, resized(Spec.of(parts[0]), axis, self._starts[-1]))
+        self._axis, self._parts = axis, parts
+
+    def _read(self, box: Box, target: HostArray) -> None:
+        for index, part in self._under(box):
+            copy_into(target[index], part)
+
+    def _write(self, box: Box, source: HostArray) -> None:
+        for index, part in self._under(box):
+            copy_into(part, source[index])
+
+    def _under(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Hosted]]:
+        axis, side = self._axis, box[self._axis]
+        for part, (start, stop) in zip(self._parts, itertools.pairwise(self._starts), strict=True):
+            if shared := range(max(side.start, start), min(side.stop, stop)):
+                own = along(box, axis, range(shared.start - start, shared.stop - start))
+                yield within(along(box, axis, shared), box), part[slices(own)]
+
+
+def joined(name: str, axis: int, parts: Sequence[Hosted]) -> Hosted:
+    return parts[0] if len(parts) == 1 else Region.of(Patchwork(name, axis, parts))
+
+
+def slab_of(array: Hosted, axis: int, window: range) -> Hosted:
+    """A window, which may wrap around. That of a file keeps its grains where they are."""
+    name = array.backend.name if isinstance(array, Region) else "a slab"
+    length, parts = array.shape[axis], wrapped(window, array.shape[axis])
+    if len(parts) > 1 or not isinstance(array, Region):
+        return joined(name, axis, [chunk_of(array, axis, part) for part in parts])
+    backend, (part,) = array.backend, parts
+    step = backend.grain[axis] if backend.grain else 1
+    grains = range(part.start // step * step, min(rounded_up(part.stop, step), length))
+    slab = Patchwork(name, axis, [chunk_of(array, axis, grains)])
+    slab.grain, slab.is_chunked = backend.grain, backend.is_chunked
+    inside = range(part.start - grains.start, part.stop - grains.start)
+    found: Region = chunk_of(Region.of(slab), axis, inside)
+    return found
