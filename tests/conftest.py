@@ -7,6 +7,7 @@ from residency.devices.cuda import CudaDevice
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.station import Station
+from tests.clusters import client, trio  # noqa: F401
 from tests.commands import command, folder  # noqa: F401
 from tests.helpers import TINY
 

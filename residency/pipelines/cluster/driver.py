@@ -308,7 +308,7 @@ class _Driver:
         self._roster.now = cluster.survey(
             needs_gpu=bool(self._roster.first.workers(True)) and self._uses_gpu
         )
-        asking = cluster.client.who_has(list(self._futures.values()), asynchronous=True)
+        asking = cluster.client.scheduler.who_has(keys=list(self._futures))
         holders = cluster.wait(asking, self._workers)
 
         def found(block: Block) -> Block | None:

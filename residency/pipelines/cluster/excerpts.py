@@ -159,7 +159,7 @@ class OfSlab(Excerpt):
         for tap, kept in (keeps | self._constants()).items():
             value = self._window(tap, kept, "gpu")
             self._kept[tap] = kept, _OnDevice(value.spec)
-            self._call(keeper(value, functools.partial(self._keep, tap, kept)), [value], "")
+            self._call(keeper(value, functools.partial(_keep, self._kept, tap, kept)), [value], "")
 
     def shelve(self) -> None:
         for tap in self._slab.taken:
@@ -167,9 +167,6 @@ class OfSlab(Excerpt):
                 self._shelf.drop(tap, self._index)
         for tap, (held, array) in self._kept.items():
             self._shelf.put(tap, self._index, held, array)
-
-    def _keep(self, tap: Tap, held: range, array: Any) -> None:
-        self._kept[tap] = held, array
 
     def _claims_room(self, tap: Tap, kept: range) -> bool:
         nbytes = tap.spec(kept).nbytes
@@ -224,6 +221,11 @@ class OfSlab(Excerpt):
 
     def _call(self, piece: Piece, inputs: Sequence[Value], source: str) -> Any:
         return self.recording.add_call(piece, (inputs, {}), source)
+
+
+def _keep(kept: dict[Tap, tuple[range, Any]], tap: Tap, held: range, array: Any) -> None:
+    """As a method, it would close a cycle that holds device memory until the next collection."""
+    kept[tap] = held, array
 
 
 class _OnDevice:

@@ -50,7 +50,8 @@ class TaskGraph:
 
     def arrives(self, task: Key, what: object, nbytes: int) -> None:
         """Note that a task's worker must fetch something, unless it already has."""
-        self._arrivals.setdefault(task, {})[what] = nbytes
+        if nbytes:
+            self._arrivals.setdefault(task, {})[what] = nbytes
 
     def as_array(
         self, label: str, spec: Spec, axis: int | None, blocks: Sequence[Block], chunks: Any

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -47,6 +48,8 @@ from residency.storage.sharing import Shared
 Outcome = dict[object, Any]
 """A `Report` under `REPORT`, each partial result under its operation, and each exported array under
 its value's id and its place in what that value turned out to be."""
+
+_connecting = threading.Lock()
 
 
 class Given(NamedTuple):
@@ -162,6 +165,8 @@ def _address() -> str:
 def _handed_on(script: Script, task: Callable[..., Outcome], *args: Any) -> Outcome | None:
     """Dask places the tasks of a lazy array, and may choose a worker without a GPU."""
     if _address():
+        with _connecting:  # A second thread would get the client before it is connected.
+            sys.modules["distributed"].get_client()
         with sys.modules["distributed"].worker_client() as client:
             cluster = Cluster(client, script.options.device)
             if cluster.crew.workers(True):

@@ -1,0 +1,188 @@
+"""Workers that die or join, and runs that are stopped."""
+
+import logging
+import os
+import signal
+import threading
+import time
+
+import dask.array
+import numpy as np
+import pytest
+
+import residency as rs
+from residency.graph import context
+from residency.pipelines.cluster import crew
+from tests.clusters import addresses, device_bytes, started, until, without_gpu
+from tests.helpers import assert_same, double, notes, numbers
+from tests.stored import in_zarr
+
+X = numbers(600, 50)
+X[:, 0] = np.arange(600)
+OPTIONS = {"device": "simulated", "strategy": "streamed", "chunk_bytes": 8000}
+
+
+def holds(x, row):
+    return bool((x[:, 0] == row).any())
+
+
+def logging_kernel(folder):
+    """It notes the first row of each chunk."""
+
+    @rs.kernel(split=0, returns=lambda x: x)
+    def logged(x):
+        with open(folder / "rows", "a") as file:
+            file.write(f"{int(x[0, 0])}\n")
+        return x + 0
+
+    return logged
+
+
+def killing_kernel(folder, row, **options):
+    """The first time that it meets this row, it ends its worker."""
+
+    @rs.kernel(split=0, returns=lambda x: x, **options)
+    def killing(x, *more):
+        if holds(x, row) and not (folder / "killed").exists():
+            (folder / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x + 0
+
+    return killing
+
+
+@pytest.fixture
+def mended(client):
+    yield client
+    client.wait_for_workers(3, timeout=60)
+
+
+def test_a_killed_workers_slab_is_computed_again_and_no_other(mended, tmp_path, caplog):
+    logged, killing = logging_kernel(tmp_path), killing_kernel(tmp_path, 400)
+
+    @rs.kernel(split=0, returns=lambda x: x)
+    def meeting(x, top):
+        """All three slabs are in their second phase when one worker ends."""
+        if not (tmp_path / "killed").exists():
+            (tmp_path / f"met {os.getpid()}").touch()
+            until(lambda: len(list(tmp_path.glob("met *"))) == 3)
+            until(lambda: holds(x, 400) or context.stopping.get().is_set())
+        return x + 0
+
+    def centred(x):
+        y = logged(x)
+        return killing(meeting(y, y.max())) - y.max()
+
+    before, sink = addresses(mended), in_zarr(0 * X, tmp_path, chunks=(40, 50))
+    with caplog.at_level(logging.WARNING, "residency"):
+        rs.pipeline(centred, client=mended, **OPTIONS).run(X, out=sink)
+    assert_same(sink[...], X - X.max())
+    assert f"The cluster lost {before[2]}. The run goes on." in caplog.text
+    rows = sorted(map(int, (tmp_path / "rows").read_text().split()))
+    assert rows == sorted([*range(0, 600, 40), *range(400, 600, 40)])
+
+
+def test_a_loss_after_a_wrong_guess(mended, tmp_path):
+    top, killing = rs.kernel(lambda x: x.max(axis=0)), killing_kernel(tmp_path, 0)
+
+    def lost(x):
+        found = top(x)
+        return found, killing(x, found) - found
+
+    assert_same(rs.pipeline(lost, client=mended, **OPTIONS)(X), (X.max(0), X - X.max(0)))
+    assert (tmp_path / "killed").exists()
+
+
+def test_an_impure_kernel_is_not_run_again(mended, tmp_path):
+    pipeline = rs.pipeline(killing_kernel(tmp_path, 0, pure=False), client=mended, **OPTIONS)
+    with pytest.raises(rs.ClusterError, match=r"killing .* pure=False"):
+        pipeline(X)
+
+
+def test_losing_the_only_gpu_is_an_error_and_no_hang(mended, tmp_path, monkeypatch):
+    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0.0)
+    pipeline = rs.pipeline(killing_kernel(tmp_path, 0, where="gpu"), client=mended, **OPTIONS)
+    with (
+        without_gpu(mended, addresses(mended)[1:]),
+        pytest.raises(rs.ClusterError, match="no worker with a GPU"),
+    ):
+        pipeline(X)
+
+
+def test_a_kernel_that_always_crashes_ends_the_run(mended, monkeypatch):
+    monkeypatch.setattr("residency.pipelines.cluster.driver.MOST_LOSSES", 1)
+    crash = rs.kernel(lambda x: os._exit(1), returns=lambda x: x)
+    with pytest.raises(rs.ClusterError, match=r"(?s)The cluster lost.*a kernel may crash them"):
+        rs.pipeline(crash, client=mended, **OPTIONS)(X)
+
+
+def test_workers_that_join_late_get_their_share(tmp_path, monkeypatch):
+    @rs.kernel(split=0, returns=lambda x: x)
+    def waiting(x):
+        (tmp_path / "begun").touch()
+        time.sleep(0 if (tmp_path / "joined").exists() else 0.05)
+        return x + 1
+
+    def grow(client):
+        client.cluster.scale(2)
+        until((tmp_path / "begun").exists)
+        client.cluster.scale(3)
+        until(lambda: len(addresses(client)) == 3)
+        time.sleep(2 * crew.WATCH_SECONDS)
+        (tmp_path / "joined").touch()
+
+    x = numbers(2 * 8 * 64, 4)
+    with started(0, threads_per_worker=1, memory_limit=0) as client:
+        pipeline = rs.pipeline(waiting, client=client, **OPTIONS | {"chunk_bytes": 16})
+        with monkeypatch.context() as patch, pytest.raises(rs.ClusterError, match="no worker for"):
+            patch.setattr(crew, "PATIENCE_SECONDS", 0.0)
+            pipeline(x)
+        (growing := threading.Thread(target=grow, args=[client])).start()
+        until(lambda: len(addresses(client)) == 2)
+        run = pipeline.run(x)
+        growing.join()
+        assert_same(run.result, x + 1)
+        assert len([worker for worker in run.workers.values() if worker.slabs]) == 3
+    with pytest.raises(rs.ClusterError, match="The client is closed"):
+        pipeline(x)
+
+
+def test_ctrl_c_stops_the_workers_and_frees_their_devices(client, tmp_path, ctrl_c_raises):
+    caller, sink = os.getpid(), in_zarr(0 * X, tmp_path, chunks=(4, 50))
+
+    @rs.kernel(split=0, returns=lambda x: x)
+    def slow(x, top):
+        if holds(x, 4):
+            os.kill(caller, signal.SIGINT)
+        with open(tmp_path / "calls", "a") as file:
+            file.write("x")
+        time.sleep(0.05)
+        return x - top
+
+    pipeline = rs.pipeline(
+        lambda x: slow(x, x.max()), client=client, **OPTIONS | {"chunk_bytes": 800}
+    )
+    with pytest.raises(KeyboardInterrupt) as raised:
+        pipeline.run(X, out=sink)
+    assert not any(client.run(device_bytes).values())
+    assert "out" in notes(raised.value)
+    calls, written = (tmp_path / "calls").read_text(), sink[...]
+    assert_same(rs.pipeline(double, client=client, **OPTIONS)(X), 2 * X)
+    assert (tmp_path / "calls").read_text() == calls and len(calls) < 150
+    assert_same(sink[...], written)
+
+
+def test_a_cancelled_lazy_array_frees_the_devices(client, tmp_path):
+    @rs.kernel(split=0, returns=lambda x: x)
+    def waiting(x, top):
+        (tmp_path / "begun").touch()
+        until((tmp_path / "cancelled").exists)
+        return x - top
+
+    lazy = rs.pipeline(lambda x: waiting(x, x.max()), client=client, **OPTIONS)
+    future = client.compute(lazy(dask.array.from_array(X, (50, 50))))
+    until((tmp_path / "begun").exists)
+    assert any(client.run(device_bytes).values())
+    future.cancel()
+    (tmp_path / "cancelled").touch()
+    until(lambda: not any(client.run(device_bytes).values()))
