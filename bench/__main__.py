@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 import residency as rs
-from bench import batches, files, fusion, host, limit, placements, sizes
+from bench import batches, cluster, files, fusion, host, limit, placements, sizes
 from bench.checking import WrongResultError, checker, in_turns, judged, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
@@ -118,6 +118,7 @@ WITHOUT_A_GPU = {
     "cpu": host.measure_cpu,
     "planning": host.measure_planning,
     "growth": files.measure_growth,
+    "slabs": cluster.measure_slabs,
 }
 OTHERS = {
     "sizes": sizes.measure,
@@ -125,6 +126,7 @@ OTHERS = {
     "fusion": fusion.measure,
     "batches": batches.measure,
     "files": files.measure_pace,
+    "cluster": cluster.measure_pace,
     **WITHOUT_A_GPU,
 }
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import functools
+import socket
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -48,6 +49,8 @@ class LostError(ClusterError):
 class Crew:
     machine: Machine
     seats: dict[str, Seat]
+    is_here: bool = False
+    """Whether all workers are on the client's machine."""
 
     @classmethod
     def local(cls, device: DeviceOption) -> Crew:
@@ -81,8 +84,9 @@ class Cluster:
             except LostError:
                 offers = {}
             if offers and (not needs_gpu or any(each.cards for each in offers.values())):
-                seats = seated(offers)
-                return Crew(machine_of(offers, seats, self.device == "auto"), seats)
+                seats, hosts = seated(offers), {each.host for each in offers.values()}
+                machine = machine_of(offers, seats, self.device == "auto")
+                return Crew(machine, seats, hosts == {socket.gethostname()})
             if time.monotonic() > deadline:
                 raise ClusterError(
                     f"The cluster has had no worker{' with a GPU' * needs_gpu} for "

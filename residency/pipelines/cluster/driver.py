@@ -147,6 +147,12 @@ class _Driver:
     def _workers(self) -> list[str]:
         return list(self._roster.now.seats)
 
+    @property
+    def _route(self) -> dict[str, Any]:
+        """Workers on this machine are surely in reach, so data need not pass the scheduler."""
+        is_direct = self._roster.now.is_here and self._cluster.client.direct_to_workers is None
+        return {"asynchronous": True, "direct": is_direct or None}
+
     def _sink_for(self, sink: Any) -> Shared | None:
         return sink_for(sink, self._cluster, self._workers, self._stack)
 
@@ -178,7 +184,8 @@ class _Driver:
             self._sources = {key: source for key, source in found.items() if source}
             self.job = replace(self.job, filed=set(self._sources))
         held = (self._sources, self._stocks, self._sent, self._gathering)
-        round_ = Round(self.job, left, self._roster, *held, self._name)
+        with self._cluster.client.as_current():  # Only then may Dask rechunk peer to peer.
+            round_ = Round(self.job, left, self._roster, *held, self._name)
         acts = [Act(round_.script, phase) for phase in round_.phases]
         firsts = first_slabs(self.job.crew, acts)
         round_.layout.parcel.packed()
@@ -204,7 +211,7 @@ class _Driver:
         self.counts.expect(round_.phases)
         for key in (key for key in graph.unsent if key in round_.needed):
             data, owner = {key: np.asarray(graph.unsent[key])}, graph.owners[key]
-            sending = cluster.client.scatter(data, [owner], hash=False, asynchronous=True)
+            sending = cluster.client.scatter(data, [owner], hash=False, **self._route)
             self._futures |= cluster.wait(sending, self._workers)
         shelves = {block.key for block in round_.layout.shelves.values()} & round_.needed
         ends = (*(each.key for each in round_.deliveries), *round_.outcomes)
@@ -244,7 +251,7 @@ class _Driver:
     def _results(self, keys: list[Key]) -> list[Any]:
         futures = [self._futures[key] for key in keys]
         try:
-            gathering = self._cluster.client.gather(futures, asynchronous=True) if keys else None
+            gathering = self._cluster.client.gather(futures, **self._route) if keys else None
             return self._cluster.wait(gathering, self._workers) if gathering else []
         except LostError:
             raise

@@ -1,0 +1,138 @@
+"""A cluster's plan, and the choice of cards, for workers that exist only on paper."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import residency as rs
+from residency.core.costs import Gpu
+from residency.core.units import GIB
+from residency.devices import discovery
+from residency.devices.discovery import Driver
+from residency.pipelines.cluster import seats
+from residency.pipelines.cluster.crew import Crew
+from residency.pipelines.cluster.forecasts import plan_on_cluster
+from residency.pipelines.cluster.seats import Seat, offer, seated
+from residency.runtime.station import Tuning
+from tests.helpers import along_columns, along_rows, double, moved, negate_on_cpu, python
+from tests.random_chains import padded_sum
+
+CARD = Gpu("a card", 80 * GIB)
+smooth = rs.kernel(lambda x: padded_sum(x, 0, 2, 2, "edge"), split=0, halo=2, returns=lambda x: x)
+
+
+def planned(fn, gibibytes, workers, memory=None, **options):
+    crew = Crew(
+        Tuning().machine(CARD), {str(n): Seat("cuda:0", CARD, None, memory) for n in range(workers)}
+    )
+    pipeline = rs.pipeline(fn, strategy="streamed", device="cuda", **options)
+    call = pipeline._call("plan", (x := rs.Spec((gibibytes * 2**14, 2**14), "f4"),), {})
+    return plan_on_cluster(call, call.trace(fresh=True), crew), pipeline.plan(x)
+
+
+def centred(x):
+    y = smooth(double(x))
+    return smooth(y - y.mean())
+
+
+@pytest.mark.parametrize("workers", [1, 2, 4])
+@pytest.mark.parametrize(
+    "fn", [double, smooth, centred, lambda x: negate_on_cpu(x - x[0]) / x.max()]
+)
+def test_link_bytes_stay_close_to_the_local_plans(fn, workers):
+    plan, local = planned(fn, 8, workers)
+    assert 1 <= plan.crossings.nbytes / local.crossings.nbytes < 1.01
+
+
+def test_one_worker_has_just_the_local_plan():
+    plan, local = planned(lambda x: along_columns(along_rows(centred(x))), 2, 1)
+    assert list(plan.crossings) == list(local.crossings) and plan.placement == local.placement
+
+
+def test_slabs_do_not_grow_in_number_with_the_data():
+    counts = [planned(double, size, 4)[0]._phases[0].slabs for size in (1, 8, 32, 1024)]
+    assert counts == [4, 8, 32, 32]
+
+
+def test_a_slab_in_host_memory_fits_its_worker():
+    plan, _ = planned(double, 64, 2, memory=8 * GIB)
+    assert plan._phases[0].slabs == 64
+
+
+def test_a_loop_without_room_spills_instead_of_starting_over_each_turn():
+    def loop(x):
+        for _ in range(12):
+            x = double(x) - x.mean()
+        return x
+
+    roomy, cramped = (planned(loop, 4, 2, memory_limit=limit)[0] for limit in (None, "1GiB"))
+    assert roomy.crossings.nbytes < 8.01 * GIB
+    assert max(len(phase.parts) for phase in cramped._phases) <= 7
+
+
+def test_distant_windows_are_read_apart():
+    plan, _ = planned(lambda x: x[: 2**16] + x[2**16 :], 8, 4)
+    assert moved(plan.crossings)[:2] == [("up", "x")] * 2 and plan.crossings.bytes_up == 8 * GIB
+
+
+def test_the_printed_plan_has_the_phases():
+    text = str(planned(lambda x: along_columns(centred(x)), 8, 4)[0])
+    assert "with 4 workers" in text and "8 × axis 0, halos, merged" in text and "8 × axis 1" in text
+
+
+@pytest.fixture
+def offered(monkeypatch):
+    """What a worker says on a machine with four cards."""
+    driver = Driver(13, tuple(Gpu(f"card {n}", 80 * GIB) for n in range(4)))
+    for module in (discovery, seats):
+        monkeypatch.setattr(module, "find_driver", lambda: driver)
+    monkeypatch.setattr(discovery, "_has_cupy", lambda: True)
+
+    def ask(visible=None, host="a", used=(), **resources):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        if visible is not None:
+            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        monkeypatch.setattr(seats.socket, "gethostname", lambda: host)
+        monkeypatch.setattr(seats, "_last_used", list(used))
+        state, memory = (
+            SimpleNamespace(total_resources=resources),
+            SimpleNamespace(memory_limit=GIB),
+        )
+        return offer(False, SimpleNamespace(state=state, memory_manager=memory))
+
+    return ask
+
+
+def chosen(*offers):
+    found = seated({str(number): each for number, each in enumerate(offers)}).values()
+    return [seat.gpu and (seat.device, seat.gpu.name, seat.share) for seat in found]
+
+
+def test_dask_cudas_workers_keep_their_first_card(offered):
+    found = chosen(*map(offered, ["2,3,0,1", "0,1,2,3", "3,0,1,2", "1,2,3,0"]))
+    assert found == [("cuda:0", f"card {n}", None) for n in (2, 0, 3, 1)]
+
+
+def test_plain_workers_spread_over_each_machines_cards(offered):
+    found = chosen(offered(), offered(used=["cuda:0"]), offered(), offered(host="b"))
+    assert [device for device, *_ in found] == ["cuda:1", "cuda:0", "cuda:2", "cuda:0"]
+
+
+def test_workers_share_a_card_or_have_none(offered):
+    half = ("cuda:0", "card 1", 32 * GIB)
+    assert chosen(offered("1"), offered("1"), offered(""), offered(GPU=0)) == [
+        half,
+        half,
+        None,
+        None,
+    ]
+    assert "CUDA_VISIBLE_DEVICES=''" in offered("").missing
+
+
+def test_a_local_call_imports_neither_distributed_nor_dask_arrays():
+    code = """if True:
+        import sys, numpy, residency
+        residency.pipeline(lambda x: x - x.mean())(numpy.ones(9))
+        print(sorted({"distributed", "dask.array", "cupy"} & set(sys.modules)))
+    """
+    assert python("-c", code).strip() == "[]"
