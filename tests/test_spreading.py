@@ -41,7 +41,7 @@ def centred(x):
 )
 def test_link_bytes_stay_close_to_the_local_plans(fn, workers):
     plan, local = planned(fn, 8, workers)
-    assert 1 <= plan.crossings.nbytes / local.crossings.nbytes < 1.01
+    assert 16 * GIB <= plan.crossings.nbytes < 1.01 * local.crossings.nbytes
 
 
 def test_one_worker_has_just_the_local_plan():
