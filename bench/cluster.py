@@ -19,6 +19,7 @@ from residency.core.costs import Gpu
 from residency.core.units import GIB, MIB, format_bytes
 from residency.pipelines.cluster.crew import Crew
 from residency.pipelines.cluster.gathering import Gathering
+from residency.pipelines.cluster.holdings import Holdings
 from residency.pipelines.cluster.jobs import Job, Roster
 from residency.pipelines.cluster.rounds import Round
 from residency.pipelines.cluster.seats import Seat
@@ -181,7 +182,7 @@ def _built(pipeline, x, out, crew):
         Store(Homes(outlets=outlets)), lambda sink: shared("out", Region.of(sink), writing=True)
     )
     job = Job(call, recording, crew, set(sources))
-    return Round(job, recording.graph(), Roster(crew), sources, {}, {}, gathering, "run")
+    return Round(job, recording.graph(), Roster(crew), sources, Holdings(), gathering, "run")
 
 
 def _network(nbytes):

@@ -341,3 +341,8 @@ def test_the_command_takes_a_scheduler(command, client, folder):
     assert_same(np.load("z.npy"), np.cumsum(np.cumsum(X * 2, 1), 0))
     said = command("run", "p.py:same", "x.npy", "--scheduler", "head", status=2)
     assert "is not a scheduler's address" in said.err
+
+
+def test_what_follows_from_a_guess_inside_one_task_is_then_known(on):
+    reverse = rs.kernel(lambda x: x[::-1], returns=lambda x: x)
+    assert_same(on(lambda x: double(reverse(flip(x))))(ROWS), 2 * ROWS[:, ::-1])

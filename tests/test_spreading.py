@@ -95,7 +95,7 @@ def offered(monkeypatch):
         monkeypatch.setattr(seats.socket, "gethostname", lambda: host)
         monkeypatch.setattr(seats, "_last_used", list(used))
         state, memory = (
-            SimpleNamespace(total_resources=resources),
+            SimpleNamespace(total_resources=resources, nthreads=1),
             SimpleNamespace(memory_limit=GIB),
         )
         return offer(False, SimpleNamespace(state=state, memory_manager=memory))

@@ -21,8 +21,6 @@ _SMALLEST_SLAB = 16 * MIB
 #: A worker gets a second slab only if each is then so many times the smallest.
 _AMPLE = 64
 _MOST_FOR_A_WORKER = 8
-#: A task holds its inputs and its results, while others arrive and leave.
-_SLABS_IN_MEMORY = 8
 
 
 @dataclass(frozen=True)
@@ -31,8 +29,8 @@ class Fleet:
 
     workers: int = 1
     gpu_workers: int = 1
-    memory: int | None = None
-    """The least host memory that a worker has."""
+    largest_slab: int | None = None
+    """That every worker can hold in host memory."""
     room: int | None = None
     """The least device memory that one may keep between phases."""
     filed: Collection[ValueId] = ()
@@ -52,7 +50,7 @@ def by_workers(nbytes: int, workers: int, chunk_bytes: int | None) -> int:
 
 
 def by_memory(nbytes: int, fleet: Fleet) -> int:
-    return -(-nbytes * _SLABS_IN_MEMORY // fleet.memory) if fleet.memory else 1
+    return -(-nbytes // fleet.largest_slab) if fleet.largest_slab else 1
 
 
 def blocks_in(value: ValueId, fleet: Fleet) -> int:

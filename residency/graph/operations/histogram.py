@@ -133,7 +133,10 @@ class Histogram(Builtin):
     def _finish(self, dtype: np.dtype[Any], partial: Any) -> Any:
         counts, edges = partial
         rising = edges[1:] >= edges[:-1] if self.bins is None else edges[1:] > edges[:-1]
-        if is_cupy(edges) and not bool(rising.all()):  # NumPy has checked its own.
+        if isinstance(edges, np.ndarray) and self.bins is None:
+            rising |= np.isnan(edges[1:]) | np.isnan(edges[:-1])  # NumPy lets those pass.
+        # On a cluster, the host finishes what GPUs have counted.
+        if (is_cupy(edges) or isinstance(edges, np.ndarray)) and not bool(rising.all()):
             raise ValueError(
                 "The histogram's edges do not rise: its range is not finite, is reversed, or is "
                 "too narrow for so many bins."

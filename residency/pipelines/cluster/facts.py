@@ -35,7 +35,7 @@ def learned(
                 if stock is not None:
                     stocks[number, place] = stock._replace(entry=(value.id, at))
         differs = any(not isinstance(x, Spec) or x != value.spec for value, x in real.items())
-        if differs or (op.traits.unsure and recording.guess_behind(op.outputs[0])):
+        if differs or recording.guess_behind(op.outputs[0]):
             result = recording.recorded(number).result
             facts[number] = Fact(map_leaves(lambda x: real.get(x, x), result))  # noqa: B023
     return facts, stocks

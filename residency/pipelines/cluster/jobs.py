@@ -69,7 +69,9 @@ class Job:
         return Fleet(
             workers=max(len(crew.seats), 1),
             gpu_workers=max(len(crew.workers(True)), 1),
-            memory=min(filter(None, (seat.memory for seat in crew.seats.values())), default=None),
+            largest_slab=min(
+                filter(None, (s.largest_slab for s in crew.seats.values())), default=None
+            ),
             room=limit and round(KEPT_SHARE * limit),
             filed=self.filed,
             grains={key: each.grain for key, each in stored if each.is_chunked and each.grain},

@@ -52,7 +52,9 @@ def lazily(call: Call) -> Any:
     # The caller may change an array before the graph runs.
     inputs = job.inputs | {v.id: snapshot(job.inputs[v.id]) for v in others if v.id not in sources}
     promised, whole = _promises(recording)
-    fleet = replace(job.fleet, workers=1, gpu_workers=1, memory=None, filed=sources, whole=whole)
+    fleet = replace(
+        job.fleet, workers=1, gpu_workers=1, largest_slab=None, filed=sources, whole=whole
+    )
     script = replace(job.script(graph, fleet), sources=sources)
     tasks = TaskGraph(token)
     supplies = Supplies(tasks, inputs, {}, {}, {v.id: spec for v, spec in promised.items()})

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from residency.graph.nodes import Graph, Value, ValueId
-from residency.pipelines.cluster.blocks import Key, Stock
+from residency.pipelines.cluster.blocks import Key
 from residency.pipelines.cluster.gathering import Delivery, Gathering
 from residency.pipelines.cluster.graphs import TaskGraph
+from residency.pipelines.cluster.holdings import Holdings
 from residency.pipelines.cluster.jobs import Job, Roster
 from residency.pipelines.cluster.layouts import Layout
 from residency.pipelines.cluster.scripts import Script
-from residency.pipelines.cluster.supplies import Sent, Supplies
+from residency.pipelines.cluster.supplies import Supplies
 from residency.planner.phases import Phase, Tap
 from residency.storage.sharing import Shared
 
@@ -31,8 +32,7 @@ class Round:
         left: Graph,
         roster: Roster,
         sources: Mapping[ValueId, Shared],
-        stocks: Mapping[ValueId, Stock],
-        sent: Sent,
+        holdings: Holdings,
         gathering: Gathering,
         run: str,
     ) -> None:
@@ -56,7 +56,7 @@ class Round:
             for phase in self.phases
             for tap in phase.exports
             if tap.value in later
-            or (is_checkpoint(phase) and tap not in due)
+            or (tap not in due and (is_checkpoint(phase) or tap.value in left.results))
             or self._is_dear(phase, tap)
         ]
         """The exports that a later round may want."""
@@ -71,13 +71,13 @@ class Round:
         self.script = replace(
             script, seats=roster.now.seats, sources=sources, sinks=written, stored=stored
         )
-        self.supplies = Supplies(self.graph, job.inputs, stocks, sent)
+        self.supplies = Supplies(self.graph, job.inputs, holdings.stocks, holdings.sent)
         self.layout = Layout(self.script, self.graph, self.supplies, roster.worker, run, self.shift)
         for at in ready:
             self.layout.add(at)
         self.results = [
             *(tap.value for tap in due),
-            *(v for v in left.results if v.id in stocks and v in left.on_host),
+            *(v for v in left.results if v in left.on_host),
         ]
         self.deliveries: list[Delivery] = []
         for value in self.results:

@@ -25,6 +25,7 @@ from residency.runtime.threads import CORES
 _USABLE = 0.8
 #: Dask cannot spill the pinned results that are kept for reuse, and pauses a worker that is full.
 _POOLED_SHARE = 1 / 8
+_SLABS_IN_MEMORY, _SLABS_FOR_A_THREAD = 8, 4
 
 _last_used: list[str] = []
 
@@ -39,6 +40,7 @@ class Offer:
     """In CUDA's order, each with a name that is the same for all workers on the host."""
     missing: str
     memory: int | None
+    threads: int
     cores: int
     last_used: str | None = None
 
@@ -50,6 +52,7 @@ class Seat:
     share: int | None = None
     """Its part of a card that other workers use too."""
     memory: int | None = None
+    threads: int = 1
 
     def station(self) -> Station:
         tuning = Tuning()
@@ -58,6 +61,13 @@ class Seat:
             tuning = replace(tuning, pool_bytes=pooled)
         _last_used[:] = [str(self.device)]
         return open_station(self.device, tuning)
+
+    @property
+    def largest_slab(self) -> int | None:
+        """In host memory. Each thread holds an input and a result, while others arrive."""
+        return self.memory and self.memory // max(
+            _SLABS_IN_MEMORY, _SLABS_FOR_A_THREAD * self.threads
+        )
 
     def limit(self, memory_limit: int | None) -> int | None:
         return min(filter(None, (memory_limit, self.share)), default=None)
@@ -81,7 +91,8 @@ def offer(is_simulated: bool, dask_worker: Any) -> Offer:
                 break
             cards.append((name.strip(), found))
     memory, host = dask_worker.memory_manager.memory_limit or None, socket.gethostname()
-    return Offer(VERSION, host, tuple(cards), missing, memory, CORES, next(iter(_last_used), None))
+    threads, last = dask_worker.state.nthreads, next(iter(_last_used), None)
+    return Offer(VERSION, host, tuple(cards), missing, memory, threads, CORES, last)
 
 
 def seated(offers: Mapping[str, Offer]) -> dict[str, Seat]:
@@ -96,15 +107,16 @@ def seated(offers: Mapping[str, Offer]) -> dict[str, Seat]:
         ]:
             chosen[address] = min(ranks)[-1]
             users[own.host, own.cards[chosen[address]][0]] += 1
-    seats = {address: Seat(memory=offers[address].memory) for address in sorted(offers)}
+    seats = {
+        at: Seat(memory=offers[at].memory, threads=offers[at].threads) for at in sorted(offers)
+    }
     for address, index in chosen.items():
         own = offers[address]
         name, gpu = own.cards[index]
         count = users[own.host, name]
         share = round(gpu.memory * _USABLE / count) if gpu.memory and count > 1 else None
-        seats[address] = Seat(
-            "simulated" if gpu.modelled else f"cuda:{index}", gpu, share, own.memory
-        )
+        device = "simulated" if gpu.modelled else f"cuda:{index}"
+        seats[address] = replace(seats[address], device=device, gpu=gpu, share=share)
     return seats
 
 

@@ -1,0 +1,132 @@
+"""Sending a round out, and taking in its counts and results as they come."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import ClusterError
+from residency.core.progress import Bar
+from residency.pipelines.cluster.blocks import Key
+from residency.pipelines.cluster.counts import Counts, Report
+from residency.pipelines.cluster.crew import WATCH_SECONDS, Cluster, Crew, LostError
+from residency.pipelines.cluster.gathering import Delivery, Gathering
+from residency.pipelines.cluster.holdings import Holdings
+from residency.pipelines.cluster.layouts import Reporter
+from residency.pipelines.cluster.rounds import Round
+from residency.planner.phases import Phase
+from residency.storage.boxes import size_of
+
+_POLL_SECONDS = 0.002
+#: Starting again wastes the slabs that are under way, so new workers must save each this many.
+_WORTH_RESHUFFLING = 2
+
+
+@dataclass
+class Watch:
+    round: Round
+    cluster: Cluster
+    crew: Crew
+    held: Holdings
+    gathering: Gathering
+    counts: Counts
+    bar: Bar | None
+    reports: dict[Key, Report] = field(default_factory=dict)
+    """By the key of the outcome."""
+    has_delivered: bool = False
+
+    def __post_init__(self) -> None:
+        graph, client = self.round.graph, self.cluster.client
+        # An idle worker may leave, as it does from an adaptive cluster.
+        owners = [*map(graph.owners.get, self.round.needed), *(b.owner for b in self.held.blocks)]
+        self._workers = set(filter(None, owners))
+        # Workers on this machine are surely in reach, so data need not pass the scheduler.
+        is_direct = self.crew.is_here and client.direct_to_workers is None
+        self._route = {"asynchronous": True, "direct": is_direct or None}
+
+    def send(self) -> None:
+        round_, client, held = self.round, self.cluster.client, self.held
+        graph = round_.graph
+        self.counts.expect(round_.phases)
+        for key in (key for key in graph.unsent if key in round_.needed):
+            data, owner = {key: np.asarray(graph.unsent[key])}, graph.owners[key]
+            sending = client.scatter(data, [owner], hash=False, **self._route)
+            held.futures |= self.cluster.wait(sending, self._workers)
+        shelves = {block.key for block in round_.layout.shelves.values()} & round_.needed
+        ends = (*(each.key for each in round_.deliveries), *round_.outcomes)
+        keys = list({*ends, *(each.report for each in round_.reporters), *shelves - held.shelves})
+        held.shelves |= shelves
+        self.gathering.submitted(round_.deliveries)
+        futures = client.get(graph.finished(), keys, sync=False) if keys else ()
+        held.futures |= zip(keys, futures, strict=True)
+        self.counts.network += graph.network(round_.needed)
+        if self.bar is not None:
+            slabs = (each.phase for each in round_.reporters if each.slab is not None)
+            self.bar.expect(sum(phase.nbytes // phase.slabs for phase in slabs))
+
+    def follow(self) -> bool:
+        """False if it is better to stop, and to give new workers their share."""
+        reporters, deliveries = list(self.round.reporters), list(self.round.deliveries)
+        futures, watched = self.held.futures, time.monotonic()
+        while reporters or deliveries:
+            if reporting := [each for each in reporters if futures[each.report].done()]:
+                self._count(reporting)
+                reporters = [each for each in reporters if each.outcome.key not in self.reports]
+            if arrived := next((each for each in deliveries if futures[each.key].done()), None):
+                self._receive(arrived)
+                deliveries.remove(arrived)
+            elif not reporting:
+                time.sleep(_POLL_SECONDS)
+            if (reporters or deliveries) and time.monotonic() > watched + WATCH_SECONDS:
+                if self._is_worth_moving(len(reporters), self.cluster.watch(self._workers)):
+                    return False
+                watched = time.monotonic()
+        return True
+
+    def has_finished(self, phase: Phase) -> bool:
+        own = [each.outcome.key for each in self.round.reporters if each.phase is phase]
+        return bool(own) and all(key in self.reports for key in own)
+
+    def _is_worth_moving(self, waiting: int, present: set[str]) -> bool:
+        """Slabs that move would lose what they have kept, or merged so far."""
+        phases = self.round.phases
+        may_move = len(phases) == 1 and not (phases[0].keeps or phases[0].merging)
+        saved = waiting / len(self.crew.seats) - waiting / max(len(present), 1)
+        return may_move and saved >= _WORTH_RESHUFFLING
+
+    def _count(self, reporters: list[Reporter]) -> None:
+        reports = self._results([each.report for each in reporters])
+        for (phase, slab, outcome, _), report in zip(reporters, reports, strict=True):
+            self.reports[outcome.key] = report
+            self.counts.add(phase, slab, outcome.owner or "", report)
+            if slab is not None and self.bar is not None:
+                self.bar.advance(phase.nbytes // phase.slabs)
+
+    def _receive(self, delivery: Delivery) -> None:
+        self.gathering.receive(delivery, *self._results([delivery.key]))
+        self.has_delivered = True
+        if not delivery.is_written:
+            nbytes = size_of(delivery.box) * delivery.value.spec.dtype.itemsize
+            self.counts.network[delivery.owner or ""] += nbytes
+            self.held.futures.pop(delivery.key).release()
+
+    def _results(self, keys: list[Key]) -> list[Any]:
+        cluster, futures = self.cluster, [self.held.futures[key] for key in keys]
+        try:
+            results: list[Any] = cluster.wait(
+                cluster.client.gather(futures, **self._route), self._workers
+            )
+        except LostError:
+            raise
+        except Exception:
+            cluster.watch(self._workers)  # Dask's own errors may follow from a loss.
+            if not any(future.cancelled() for future in futures):
+                raise
+            raise ClusterError(
+                "The cluster cancelled the run's tasks, as it does when it is restarted.\n"
+                "Call the pipeline again."
+            ) from None
+        return results
