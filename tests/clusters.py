@@ -26,16 +26,25 @@ def started(workers, kind=distributed.LocalCluster, **options):
         yield client
 
 
-@pytest.fixture(scope="session")
-def trio():
-    with started(3, memory_limit=0) as client:
-        yield client
+class Trio(contextlib.ExitStack):
+    """Even an idle cluster takes much CPU time, so it runs only while tests in a row need it."""
+
+    client = None
+
+    def start(self):
+        if self.client is None:
+            self.client = self.enter_context(started(3, memory_limit=0))
+            self.callback(setattr, self, "client", None)
+        return self.client
+
+
+TRIO = Trio()
 
 
 @pytest.fixture
-def client(trio):
+def client():
     """Three workers. A test must leave no task behind, and nothing on a device."""
-    yield trio
+    yield (trio := TRIO.start())
     until(lambda: not trio.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
     assert not any(trio.run(device_bytes).values())
 

@@ -7,7 +7,7 @@ from residency.devices.cuda import CudaDevice
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.station import Station
-from tests.clusters import client, trio  # noqa: F401
+from tests.clusters import TRIO, client  # noqa: F401
 from tests.commands import command, folder  # noqa: F401
 from tests.helpers import TINY
 
@@ -23,12 +23,22 @@ def _own_cache_folder(tmp_path_factory):
         yield
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "client" not in item.fixturenames)
+
+
+def pytest_sessionfinish():
+    TRIO.close()
+
+
 def pytest_collection_finish():
     """Every collection would otherwise go through all the libraries and tests again."""
     gc.freeze()
 
 
 def pytest_runtest_setup(item):
+    if "client" not in item.fixturenames:
+        TRIO.close()
     if item.get_closest_marker("gpu") and isinstance(missing := find_gpu(0), str):
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop(f"needs a GPU: {missing.partition('. ')[0]}")

@@ -77,7 +77,7 @@ def test_a_killed_workers_slab_is_computed_again_and_no_other(mended, tmp_path, 
     with caplog.at_level(logging.WARNING, "residency"):
         rs.pipeline(centred, client=mended, **OPTIONS).run(X, out=sink)
     assert_same(sink[...], X - X.max())
-    assert f"The cluster lost {before[2]}. The run goes on." in caplog.text
+    assert f"The cluster lost {before[2]}. The rest" in caplog.text
     rows = sorted(map(int, (tmp_path / "rows").read_text().split()))
     assert rows == sorted([*range(0, 600, 40), *range(400, 600, 40)])
 
@@ -91,6 +91,18 @@ def test_a_loss_after_a_wrong_guess(mended, tmp_path):
 
     assert_same(rs.pipeline(lost, client=mended, **OPTIONS)(X), (X.max(0), X - X.max(0)))
     assert (tmp_path / "killed").exists()
+
+
+def test_an_idle_worker_may_leave(mended, tmp_path):
+    idle = mended.run(os.getpid)[addresses(mended)[-1]]
+
+    @rs.kernel(pure=False, where="cpu")
+    def outlasting(x):
+        os.kill(idle, signal.SIGKILL)
+        time.sleep(3 * crew.WATCH_SECONDS)
+        return x + 1
+
+    assert_same(rs.pipeline(outlasting, client=mended)(X), X + 1)
 
 
 def test_an_impure_kernel_is_not_run_again(mended, tmp_path):

@@ -4,17 +4,22 @@ import logging
 import os
 import pickle
 import shutil
+from contextlib import ExitStack
+from dataclasses import replace
 
 import h5py
+import netCDF4
 import numpy as np
 import pytest
 import tifffile
+import xarray
 import zarr
 
 import residency as rs
+from residency.storage.sharing import shared
 from tests.helpers import along_columns, assert_same, double, notes, numbers
 from tests.random_chains import padded_sum
-from tests.stored import SINKS, SOURCES, contents, in_hdf5, in_memmap, in_zarr
+from tests.stored import SINKS, SOURCES, Sliced, contents, in_hdf5, in_memmap, in_netcdf, in_zarr
 
 X = numbers(45, 8)
 around = rs.kernel(
@@ -181,3 +186,48 @@ def test_a_failure_says_what_was_written(on, tmp_path):
         raised.value
     )
     assert not list(sink.store.root.glob(".z*"))
+
+
+@pytest.mark.parametrize("kind", ["netCDF", "xarray"])
+def test_a_replaced_netcdf_file_is_read_as_the_caller_has_it_open(kind, on, tmp_path):
+    in_netcdf(X, tmp_path).group().close()
+    (path,) = tmp_path.iterdir()
+    opened = netCDF4.Dataset(path) if kind == "netCDF" else xarray.open_dataset(path, cache=False)
+    with opened:
+        in_netcdf(X + 1, tmp_path).group().close()
+        os.replace(next(other for other in tmp_path.iterdir() if other != path), path)
+        assert_same(on(double)(opened["x"]), 2 * X)
+
+
+def test_a_virtual_dataset_is_not_read_as_its_fill_value(on, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("elsewhere")
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    layout[...] = h5py.VirtualSource("part.h5", "x", X.shape)
+    with h5py.File("part.h5", "w") as part, h5py.File("elsewhere/all.h5", "w") as file:
+        part["x"] = X
+        file.create_virtual_dataset("x", layout)
+    with h5py.File("elsewhere/all.h5") as file:
+        assert_same(on(double)(file["x"]), 2 * X)
+
+
+def test_a_source_stays_readable_while_its_file_is_written(tmp_path):
+    both = in_memmap(np.stack([X, X]), tmp_path)
+    source = pickle.loads(pickle.dumps(shared("x", both[0])))
+    with ExitStack() as stack:
+        source.open(stack)
+        os.utime(both.filename, (0, 0))
+        assert_same(np.array(source.open(stack)), X)
+        with pytest.raises(rs.InputError, match="missing or different here"):
+            replace(source, token="in another process").open(stack)
+
+
+def test_the_client_too_writes_each_chunk_once(on):
+    sink = Sliced(0 * X, chunks=(20, 8))
+    on(double).run(X, out=sink)
+    assert_same(sink.array, 2 * X)
+    assert sorted((box[0].start, box[0].stop) for box in sink.boxes) == [
+        (0, 20),
+        (20, 40),
+        (40, 45),
+    ]

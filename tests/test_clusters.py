@@ -1,5 +1,6 @@
 """The same pipelines on a cluster of worker processes: results, counts, and who does what."""
 
+import importlib
 import json
 import logging
 import random
@@ -9,6 +10,7 @@ import threading
 import types
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import dask.array
 import distributed
@@ -17,6 +19,7 @@ import pytest
 from dask.utils import key_split
 
 import residency as rs
+from residency.pipelines.cluster.crew import Cluster
 from tests.clusters import addresses, without_gpu
 from tests.commands import X
 from tests.helpers import (
@@ -261,10 +264,71 @@ def test_closures_and_modules_that_workers_lack_travel_as_they_are_now(on, monke
         assert_same(on(kernel)(ROWS), ROWS * settings.gain**2 + offset)
 
 
-def test_a_kernel_that_cannot_travel_is_refused(on):
-    lock = threading.Lock()
-    with pytest.raises(rs.ClusterError, match=r"cannot be sent to the workers.*lock"):
-        on(rs.kernel(lambda x: x + lock.locked(), split=True))(ROWS)
+LIBRARY = """
+import functools, sys, threading
+import residency as rs
+gain, lock, itself = 1, threading.Lock(), sys.modules[__name__]
+
+@functools.lru_cache
+def cached(): return gain
+def by_name(module): return getattr(module, "ga" + "in")
+def helper(): return gain
+
+class Detector:
+    offset = 0
+    def apply(self, x): return x * helper() + self.offset
+
+@rs.kernel(split=True)
+def locked(x):
+    with lock: return x * gain
+
+kernels = [
+    locked,
+    rs.kernel(lambda x: x * cached(), split=True),
+    rs.kernel(lambda x: x * by_name(itself), split=True),
+    rs.kernel(lambda x: Detector().apply(x) - 3, split=True),
+]
+"""
+
+
+def test_workers_do_not_use_the_globals_of_their_own_copy_of_a_module(
+    on, client, tmp_path, monkeypatch
+):
+    (tmp_path / "library.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+    client.run(lambda: sys.path.insert(0, str(tmp_path)))
+    library = importlib.import_module("library")
+    monkeypatch.setitem(sys.modules, "library", sys.modules.pop("library"))
+    library.gain, library.Detector.offset = 5, 3
+    assert_same(on(lambda x: [kernel(x) for kernel in library.kernels])(ROWS), [5 * ROWS] * 4)
+
+
+def test_a_notebooks_cached_function_travels_and_its_lock_is_refused(on):
+    notebook = {"rs": rs, "__name__": "__main__"}
+    exec(LIBRARY, notebook)
+    assert_same(on(notebook["kernels"][1])(ROWS), ROWS)
+    with pytest.raises(rs.ClusterError, match="cannot be sent to the workers: the global lock is"):
+        on(notebook["locked"])(ROWS)
+
+
+def test_partial_results_may_be_plain_python(on):
+    def union(a, b):
+        return {"tops": sorted({*a["tops"], *b["tops"]})}
+
+    tops = rs.kernel(lambda x: {"tops": [x.max()]}, split=0, reduce=union, where="cpu")
+    assert on(tops)(np.arange(6000) // 1000) == {"tops": list(range(6))}
+
+
+def test_what_would_overfill_a_worker_is_cut_or_refused(on, client, monkeypatch):
+    offers = Cluster._offers
+    limited = {"memory": ROWS.nbytes, "threads": 1}
+    monkeypatch.setattr(
+        Cluster, "_offers", lambda self: {a: replace(o, **limited) for a, o in offers(self).items()}
+    )
+    run = on(standardize, strategy="cpu", chunk_bytes=None).run(ROWS)
+    assert sum(worker.slabs for worker in run.workers.values()) == 16
+    with pytest.raises(rs.PlanError, match="flip runs on whole arrays, so one worker must hold"):
+        on(flip, strategy="cpu")(np.tile(ROWS, 2))
 
 
 def test_an_error_keeps_its_type_and_names_the_chunk_and_the_worker(on, client):
@@ -339,8 +403,14 @@ def test_the_command_takes_a_scheduler(command, client, folder):
     assert (record["network_bytes"], record["crossings"]["bytes_up"]) == (0, X.nbytes)
     command("run", "p.py:turn", "y.zarr", "-o", "z.npy", *flags)
     assert_same(np.load("z.npy"), np.cumsum(np.cumsum(X * 2, 1), 0))
-    said = command("run", "p.py:same", "x.npy", "--scheduler", "head", status=2)
-    assert "is not a scheduler's address" in said.err
+    (folder / "scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
+    assert (
+        "with 3 workers"
+        in command("plan", "p.py:same", "x.npy", "--scheduler", "scheduler.json").out
+    )
+    for wrong in ("head", "tpc://127.0.0.1:1", "http://127.0.0.1:8787/status", "x.npy"):
+        said = command("run", "p.py:same", "x.npy", "--scheduler", wrong, status=2)
+        assert "is not a scheduler's" in said.err
 
 
 def test_what_follows_from_a_guess_inside_one_task_is_then_known(on):

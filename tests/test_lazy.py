@@ -193,3 +193,26 @@ def test_edges_that_a_gpu_could_not_check_are_checked_where_the_counts_are_merge
     )
     with pytest.raises(ValueError, match="edges do not rise"):
         recording.bodies[0].finish((np.zeros(2, int), np.full(3, np.nan)))
+
+
+@pytest.mark.parametrize("use", [np.sum, np.mean, lambda x: x[-1], lambda x: (2 * x).max(axis=0)])
+def test_small_work_on_an_unknown_length_sees_the_real_one(use, chunked):
+    pipeline = rs.pipeline(lambda x: x - use(select(x)), chunk_bytes=80, **chunked)
+    assert_close(pipeline(da.from_array(X, (15, 10))).compute(), X - use(select(X)))
+
+
+def test_a_compute_never_uses_what_an_earlier_one_kept():
+    stored, fails = in_zarr(X, None, chunks=(15, 10)), [True]
+
+    def fussy(block):
+        if fails.pop() if fails else False:
+            raise KeyError
+        return block
+
+    pipeline = rs.pipeline(lambda x: x - x.max(), device="simulated", strategy="streamed")
+    lazy = pipeline(da.from_zarr(stored)).map_blocks(fussy, meta=X[:0, :0])
+    with pytest.raises(KeyError) as kept:
+        computed(lazy)
+    stored[...] = 100
+    assert_same(computed(lazy), 0 * X)
+    assert kept.traceback

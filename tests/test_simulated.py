@@ -115,3 +115,16 @@ def test_temporaries_count_against_its_capacity():
         kept + 1
     del kept
     assert (array + 1).shape == (100,)
+
+
+def test_an_array_that_a_profiler_lets_go_of_later_is_no_race():
+    device = SimulatedDevice()
+    device.pin(host := np.zeros(4))
+    with device.session(Meter()).issuing():
+        held = [device.empty(rs.Spec(4, float))]
+        device.downloads.wait(device.compute.record())
+        device.download(host, held[0], Meter().tally("x", ""))
+        device.downloads.synchronize()
+        with ThreadPoolExecutor() as profiler:
+            profiler.submit(held.clear)
+    assert device.memory.used == 0

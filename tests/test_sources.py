@@ -140,6 +140,7 @@ class Quantity(Sliced):
         (lambda folder: in_hdf5(np.ones(1), folder).file.create_dataset("n", dtype="f4"), "shape"),
         (lambda folder: xarray.DataArray(np.array([1, None])), "astype"),
         (lambda folder: scipy.sparse.csr_array(np.eye(2)), "toarray"),
+        (lambda folder: dask.delayed(np.ones(2)), "from_delayed"),
         (lambda folder: Quantity(np.ones(2)), r"x\.magnitude"),
         (lambda folder: (ones := dask.array.ones(2))[ones > 0], r"x\.compute_chunk_sizes"),
         (lambda folder: dask.array.ma.masked_less(dask.array.ones(2), 0), r"ma\.filled\(x"),

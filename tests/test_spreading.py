@@ -13,6 +13,9 @@ from residency.pipelines.cluster import seats
 from residency.pipelines.cluster.crew import Crew
 from residency.pipelines.cluster.forecasts import plan_on_cluster
 from residency.pipelines.cluster.seats import Seat, offer, seated
+from residency.planner.request import Request
+from residency.planner.slabs import Fleet
+from residency.planner.spreading import spread
 from residency.runtime.station import Tuning
 from tests.helpers import along_columns, along_rows, double, moved, negate_on_cpu, python
 from tests.random_chains import padded_sum
@@ -40,8 +43,8 @@ def centred(x):
     "fn", [double, smooth, centred, lambda x: negate_on_cpu(x - x[0]) / x.max()]
 )
 def test_link_bytes_stay_close_to_the_local_plans(fn, workers):
-    plan, local = planned(fn, 8, workers)
-    assert 16 * GIB <= plan.crossings.nbytes < 1.01 * local.crossings.nbytes
+    plan, local = planned(fn, 2, workers)
+    assert 4 * GIB <= plan.crossings.nbytes < 1.01 * local.crossings.nbytes
 
 
 def test_one_worker_has_just_the_local_plan():
@@ -136,3 +139,14 @@ def test_a_local_call_imports_neither_distributed_nor_dask_arrays():
         print(sorted({"distributed", "dask.array", "cupy"} & set(sys.modules)))
     """
     assert python("-c", code).strip() == "[]"
+
+
+def test_what_waits_on_the_cpu_for_a_reduction_counts_toward_a_workers_memory():
+    fleet, request = (
+        Fleet(2, largest_slab=GIB, filed={(-1, 0), (2, 0)}),
+        Request(Tuning().machine(None), "cpu"),
+    )
+    call = rs.pipeline(lambda x: (y := double(x)) - y.max())._call("", (rs.Spec(2**32, "f4"),), {})
+    graph = call.trace(fresh=True).graph()
+    phases = spread(graph, dict.fromkeys(range(3), "cpu"), request, fleet)
+    assert [phase.slabs for phase in phases] == [16, 16]

@@ -53,9 +53,8 @@ def carry_out(arguments: Namespace) -> Outcome:
     outputs = Outputs(flags.get("output", ()), force=flags.get("force", False))
     with Opening(pipeline._options.scratch, reads=command != "plan") as opening:
         if arguments.scheduler is not None:
-            pipeline = pipeline.options(
-                client=opening.enter_context(connected(arguments.scheduler))
-            )
+            client = connected(arguments.scheduler, quietly=not arguments.traceback)
+            pipeline = pipeline.options(client=opening.enter_context(client))
         args, kwargs = inputs.opened(opening)
         call = pipeline._call(command, tuple(args), kwargs)
         if not call.arrays():

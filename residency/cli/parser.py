@@ -106,7 +106,7 @@ def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     add("--strategy", help="auto, naive, resident, streamed or cpu")
     add("--device", help="auto, cuda, cuda:N or simulated")
-    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, to run on its cluster")
+    add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, or its file, to run there")
     add("--memory-limit", metavar="SIZE", help="the device memory that a run may hold")
     add("--chunk-bytes", metavar="SIZE", help="the size of a chunk")
     add("--host-limit", metavar="SIZE", help="the host memory that a run may hold in whole arrays")

@@ -35,15 +35,14 @@ def open_input(location: Location, opening: Opening) -> Region:
         raise FileError(f"{location.path} is one array, with no {location.inner!r} in it.")
     opening.paths.add(location.path)
     backend = _FORMATS[_kind(location)][0](location, opening)
-    if location.kind != "npz":  # Each worker would have to unpack all of it.
+    if location.kind in ("npy", "TIFF", "TIFF folder"):
         anywhere = replace(location, path=location.path.resolve())
         backend.reopening = str(anywhere.path), functools.partial(_opened_again, anywhere)
     return Region.of(backend)
 
 
 def _opened_again(location: Location, stack: ExitStack) -> Backend:
-    """The checks that read the whole of it have been made."""
-    return open_input(location, stack.enter_context(Opening(None, reads=False))).backend
+    return open_input(location, stack.enter_context(Opening(None, reads=True))).backend
 
 
 def draft_for(location: Location, *, merges: bool, force: bool) -> Draft:

@@ -44,10 +44,10 @@ def families_of(
     graph: Graph, sides: Mapping[int, Side], request: Request, fleet: Fleet
 ) -> Families:
     operations = sorted(graph.operations, key=lambda op: op.id)
-    alike = dict.fromkeys(sides, "gpu" if "gpu" in sides.values() else sides.get(-1, "cpu"))
+    alike: dict[int, Side] = dict.fromkeys(sides, "gpu" if "gpu" in sides.values() else "cpu")
     cuts = choose_cuts(_following_blocks(operations, fleet), alike, request)
     cuts = {number: cut for number, cut in cuts.items() if number not in fleet.whole}
-    hosted = {*graph.on_host, *graph.results}.union(*barriers(operations, sides, cuts).values())
+    hosted = _hosted(graph, sides, cuts, request)
     steps = {op.id: step.name for step in graph.steps for op in step.operations}
     parts = {op.id: _part(op, steps[op.id], sides[op.id], cuts.get(op.id)) for op in operations}
 
@@ -75,6 +75,22 @@ def families_of(
     for number in parts.keys() - family_of.keys():
         parts[number] = _part(parts[number].operation, steps[number], sides[number], None)
     return Families(parts, broken, family_of, edges)
+
+
+def _hosted(
+    graph: Graph, sides: Mapping[int, Side], cuts: Mapping[int, Cut], request: Request
+) -> set[Value]:
+    """The values of which a worker may hold a whole slab in host memory, unless they are filed."""
+    operations = list(graph.operations)
+    if request.strategy in ("naive", "resident"):
+        return {value for op in operations for value in (*op.inputs, *op.outputs)}
+    across = barriers(operations, sides, cuts)
+    # What the CPU reads after a barrier may have waited there for it.
+    late = {op.id for op in operations if across[op.id]}
+    for op in operations:
+        late |= {op.id} if any(value.id[0] in late for value in op.inputs) else set()
+    waiting = (v for op in operations if op.id in late and sides[op.id] == "cpu" for v in op.inputs)
+    return {*graph.on_host, *graph.results, *waiting}.union(*across.values())
 
 
 def _part(op: Operation, step: str, side: Side, cut: Cut | None) -> Part:

@@ -40,7 +40,7 @@ class Fleet:
     blocks: Mapping[ValueId, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
     """For each Dask array, its blocks' lengths along each axis."""
     whole: Collection[int] = ()
-    """The operations that must not be shared out."""
+    """The operations whose sizes are not known, so that they must run on whole arrays."""
 
 
 def by_workers(nbytes: int, workers: int, chunk_bytes: int | None) -> int:

@@ -75,10 +75,9 @@ class _Spreader:
 
     def _may_copy(self, number: int) -> bool:
         op = self._parts[number].operation
+        runs_once = number in self._fleet.whole or op.traits.unsure or not op.traits.pure
         is_small = all(v.spec.nbytes <= _LARGEST_COPIED for v in (*op.inputs, *op.outputs))
-        return (
-            number not in self._family_of and op.traits.pure and not op.traits.unsure and is_small
-        )
+        return is_small and not (runs_once or number in self._family_of)
 
     def _earliest_places(self) -> dict[int, _Place]:
         levels: dict[int, int] = {}

@@ -9,9 +9,11 @@ import mmap
 import os
 import pickle
 import sys
+import uuid
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ from residency.storage.regions import Backend, Hosted, Region
 from residency.storage.turns import turn_at
 
 _REMOTE = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
+#: The files that this process has found to be the right ones.
+_seen: deque[str] = deque(maxlen=256)
 
 _Opener = Callable[[ExitStack], Any]
 
@@ -39,13 +43,16 @@ class Shared:
     witness: str | None
     """A path that shows whether a process sees the same files. None in a cloud's store."""
     stamp: object = None
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def witnessed_by(self, path: str) -> Shared:
         return replace(self, witness=path, stamp=_stamp_of(path))
 
     def open(self, stack: ExitStack) -> Hosted:
         """It closes with the stack."""
-        if self.witness is None or _stamp_of(self.witness) == self.stamp:
+        if self.witness is None or self.token in _seen or _stamp_of(self.witness) == self.stamp:
+            # The run itself may go on to write to another part of the file.
+            _seen.extend([] if self.token in _seen else [self.token])
             array = self.opener(stack)
             if not isinstance(array, np.ndarray | Backend):
                 array = backend_of(self.name, array, writing=self.writing)
@@ -92,6 +99,8 @@ def _readable(array: Any) -> tuple[str, _Opener] | None:
         file, path = array.file, os.path.abspath(array.file.filename)
         # One that is open for writing may be locked, and out of date.
         is_settled = (file.mode, file.driver, file.swmr_mode) == ("r", "sec2", False)
+        # HDF5 reads a part in another file as the fill value, if it does not find that file.
+        is_settled &= not (array.is_virtual or array.external)
         if is_settled and array.name and file_at(file.id.get_vfd_handle()) == file_at(path):
             return path, functools.partial(_in_hdf5, path, array.name, "hdf5plugin" in sys.modules)
     if is_a(array, "netCDF4", "Variable"):
@@ -99,12 +108,23 @@ def _readable(array: Any) -> tuple[str, _Opener] | None:
         with contextlib.suppress(OSError, RuntimeError):
             group.sync()
         path, name = os.path.abspath(group.filepath()), f"{group.path.rstrip('/')}/{array.name}"
-        return path, functools.partial(_in_netcdf, path, name, array.mask, array.scale)
+        if _is_open(path):
+            return path, functools.partial(_in_netcdf, path, name, array.mask, array.scale)
     if is_a(array, "xarray", "DataArray") and not getattr(array.variable, "_in_memory", True):
         source = array.encoding.get("source")
-        if isinstance(source, str) and array.chunks is None:
+        if isinstance(source, str) and array.chunks is None and _is_open(source):
             return source, functools.partial(_itself, array.variable)
     return None
+
+
+def _is_open(path: str) -> bool:
+    """Whether what this process has open by that name is still there, and not another file."""
+    links = set()
+    for descriptor in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            links.add(os.readlink(descriptor))
+    real = os.path.realpath(path)
+    return os.path.isdir(real) or (real in links and f"{real} (deleted)" not in links)
 
 
 def _zarr(array: Any) -> tuple[str | None, _Opener] | None:

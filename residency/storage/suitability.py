@@ -17,6 +17,8 @@ def objection(name: str, array: Any) -> str:
     if isinstance(array, Region):
         return ""
     kind = _kind(array)
+    if is_a(array, "dask.delayed", "Delayed"):
+        return f"is delayed.\nPass dask.array.from_delayed({name}, shape, dtype)."
     if hasattr(array, "toarray") or hasattr(array, "todense"):
         dense = "toarray" if hasattr(array, "toarray") else "todense"
         return f"is sparse ({kind}), and pipelines take dense arrays.\nPass {name}.{dense}()."

@@ -56,13 +56,13 @@ class _Session:
         clock = memory.thread.clock
         clock.merge(self._idle)
         clock.merge(memory.compute.clock)  # The caller may have worked on arrays of its own.
-        memory.meter, start = self._meter, clock.seconds
+        memory.meter, memory.issuer, start = self._meter, memory.thread, clock.seconds
         try:
             yield
         finally:
             self._meter.modelled_seconds += clock.seconds - start
             self._idle.merge(clock)
-            memory.meter = Meter()
+            memory.meter, memory.issuer = Meter(), None
             memory.settle()
 
     visiting = issuing

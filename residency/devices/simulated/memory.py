@@ -29,6 +29,7 @@ class Memory:
         self.meter = Meter()
         self.lock = threading.RLock()
         self.compute = Actor("the compute stream")
+        self.issuer: Actor | None = None
         self.device_history = History("device")
         self.host_history = History("host")
         self._threads = threading.local()
@@ -102,6 +103,8 @@ class Memory:
             reuse = Clock()
             reuse.merge(self.compute.clock)
             reuse.merge(self.thread.clock)
+            # A profiler that holds a frame, as Dask's does, frees it later, and on its own thread.
+            reuse.merge(self.issuer.clock if self.issuer else Clock())
             try:
                 self.device_history.check(reuse, span, "the run frees", writes=True)
             except RaceError as error:  # A finalizer cannot raise, so `settle` does.

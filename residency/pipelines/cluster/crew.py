@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import functools
+import logging
 import socket
 import time
 import uuid
@@ -36,6 +37,8 @@ WATCH_SECONDS = 0.2
 #: Losses in a row, with no work done between them.
 MOST_LOSSES = 3
 
+_log = logging.getLogger("residency")
+
 
 class LostError(ClusterError):
     def __init__(self, addresses: Collection[str]) -> None:
@@ -62,8 +65,10 @@ class Crew:
 
 
 class Cluster:
+    DEVICES = ("auto", "cuda:0", "simulated")
+
     def __init__(self, client: Any, device: DeviceOption) -> None:
-        if device not in ("auto", "cuda:0", "simulated"):
+        if device not in self.DEVICES:
             raise OptionError(
                 f"device={device!r} names one GPU, and each worker of a cluster has its own.\n"
                 'Use "auto" or "cuda". CUDA_VISIBLE_DEVICES limits the cards that a worker sees.'
@@ -77,7 +82,7 @@ class Cluster:
 
     def survey(self, *, needs_gpu: bool = False) -> Crew:
         """Ask the workers what they have. A suitable one may still be starting."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline, demand = time.monotonic() + PATIENCE_SECONDS, None
         while True:
             try:
                 offers = self._offers()
@@ -87,7 +92,13 @@ class Cluster:
                 seats, hosts = seated(offers), {each.host for each in offers.values()}
                 machine = machine_of(offers, seats, self.device == "auto")
                 return Crew(machine, seats, hosts == {socket.gethostname()})
-            if time.monotonic() > deadline:
+            if not offers and getattr(self.client.cluster, "_adaptive", None):
+                # It starts a worker only for a task, and a batch queue may take long to do so.
+                if demand is None:
+                    _log.warning("Waiting for the adaptive cluster to start a worker.")
+                    demand = self.client.submit(int, pure=False)
+                deadline = time.monotonic() + PATIENCE_SECONDS
+            elif time.monotonic() > deadline:
                 raise ClusterError(
                     f"The cluster has had no worker{' with a GPU' * needs_gpu} for "
                     f"{PATIENCE_SECONDS:.0f} s.\nStart one, and call client.wait_for_workers(1)."
@@ -145,12 +156,16 @@ class Cluster:
         """`function` of a worker's seat and `args`, on a worker with a GPU if there is one."""
         crew, name = self.crew, f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
         address = (crew.workers(True) or crew.workers(False))[0]
-        parcel, futures = Parcel((function, crew.seats[address], args)), []
-        parcel.packed()
+        parcel, futures = Parcel((function, args)), []
+        parcel.seal()
         try:
             sending = self.client.scatter([parcel], [address], hash=False, asynchronous=True)
             futures += self.wait(sending, [address])
-            futures.append(self.client.submit(_visit, *futures, key=name, workers=[address]))
+            futures.append(
+                self.client.submit(
+                    _visit, crew.seats[address], *futures, key=name, workers=[address]
+                )
+            )
             result: T = self.wait(self.client.gather(futures[-1], asynchronous=True), [address])
             return result
         finally:
@@ -177,8 +192,9 @@ class Cluster:
         return dict(answers)
 
 
-def _visit(parcel: Parcel[tuple[Callable[..., T], Seat, tuple[Any, ...]]]) -> T:
-    function, seat, args = parcel.open()
+def _visit(seat: Seat, parcel: Parcel[tuple[Callable[..., T], tuple[Any, ...]]]) -> T:
+    seat.take()
+    function, args = parcel.open()
     return function(seat, *args)
 
 

@@ -28,7 +28,7 @@ from residency.pipelines.cluster.counts import Counts
 from residency.pipelines.cluster.crew import MOST_LOSSES, Cluster, LostError
 from residency.pipelines.cluster.facts import learned
 from residency.pipelines.cluster.files import sink_for, source_for
-from residency.pipelines.cluster.forecasts import Act, cluster_plan, first_slabs
+from residency.pipelines.cluster.forecasts import Act, check_host, cluster_plan, first_slabs
 from residency.pipelines.cluster.gathering import Gathering
 from residency.pipelines.cluster.holdings import Holdings
 from residency.pipelines.cluster.jobs import Job, Roster
@@ -125,7 +125,9 @@ class _Driver:
                 loss, self._losses = error, self._losses + 1
                 if self._losses > MOST_LOSSES:
                     raise
-                _log.warning("%s The run goes on.", str(error).partition("\n")[0])
+                _log.warning(
+                    "%s The rest of the run is planned again.", str(error).partition("\n")[0]
+                )
         self._store.host.update(self.job.recording.on_host)
         return to_the_caller(self.job.recording, self._store)
 
@@ -165,7 +167,13 @@ class _Driver:
             round_ = Round(self.job, left, self._roster, self._sources, held, gathering, self._name)
         acts = [Act(round_.script, phase) for phase in round_.phases]
         firsts = first_slabs(self.job.crew, acts)
-        round_.layout.parcel.packed()
+        for act, first in zip(acts, firsts, strict=True):
+            if act.phase.is_whole:
+                check_host(
+                    act, first, self._roster.now.seats[self._roster.worker(act.phase, 0)].memory
+                )
+        round_.brief.script.seal()
+        assert round_.reporters or round_.results
         bar, self._shift = self._store.homes.bar, round_.shift
         watch = Watch(round_, cluster, self._roster.now, held, gathering, self.counts, bar)
         try:

@@ -113,9 +113,9 @@ class OfMerge(Excerpt):
         op = part.operation
 
         def lifted(name: str, leaf: Any) -> Any:
-            is_array = isinstance(leaf, np.generic | Spec) or is_plain_array(leaf)
-            array = np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
-            return self.recording.add_input(name, array) if is_array else leaf
+            if isinstance(leaf, np.generic) and op.traits.only == "gpu":
+                leaf = np.asarray(leaf)
+            return self.recording.add_input(name, leaf) if is_plain_array(leaf) else leaf
 
         given = Arguments([map_named_leaves(lifted, op.name, each) for each in partials], {})
         piece = merger(part, script, given, is_last)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from residency.core.units import format_bytes
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples
 from residency.pipelines.call import Call
@@ -24,6 +25,8 @@ from residency.planner.schedule import Schedule
 from residency.planner.strategies import plan
 from residency.report.cluster import ClusterPlan, Outlook
 from residency.report.plan import Title
+from residency.report.text import abridged
+from residency.runtime.homes import HostMemoryError
 from residency.runtime.sampling import sampler
 from residency.storage.sharing import shared
 
@@ -51,6 +54,24 @@ def plan_on_cluster(call: Call, recording: Recording, crew: Crew) -> ClusterPlan
 def first_slabs(crew: Crew, acts: Sequence[Act]) -> list[Schedule]:
     """Planning them refuses what cannot fit, before any work."""
     return [schedule for *_, schedule in _planned(crew, acts, most=1)]
+
+
+def check_host(act: Act, schedule: Schedule, limit: int | None) -> None:
+    """Refuse whole arrays for which Dask would end the worker, and then the next."""
+    script, phase, _ = act
+    guessed = {part.operation.id for part in phase.parts if part.operation.traits.unsure}
+    read = {tap.value.name: tap for tap in phase.reads}
+    whole = {value.name for value, _ in schedule.whole_on_cpu.values()}
+    held = [
+        t.value for name, t in read.items() if t.value.id not in script.sources or name in whole
+    ]
+    held += [t.value for t in phase.exports if t.value.id in script.stored and not guessed]
+    if limit is not None and (nbytes := sum(value.spec.nbytes for value in held)) > limit:
+        raise HostMemoryError(
+            f"{abridged(phase.steps)} runs on whole arrays, so one worker must hold "
+            f"{format_bytes(nbytes)}, and its memory limit is {format_bytes(limit)}.\n"
+            "If a kernel's rows are independent, declare split=0. Or give the workers more memory."
+        )
 
 
 def cluster_plan(

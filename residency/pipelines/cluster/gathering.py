@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,8 +55,8 @@ class Gathering:
 
     def grain(self, value: Value) -> Shape:
         """The smallest box that is whole chunks of all its sinks."""
-        grains = [sink.grain or sink.shape for sink in self._sinks[value.id]]
-        return tuple(max(int(np.lcm.reduce(each)), 1) for each in zip(*grains, strict=True))
+        grains = [sink.grain for sink in self._sinks[value.id] if sink.is_chunked and sink.grain]
+        return tuple(map(math.lcm, [1] * value.spec.ndim, *grains))
 
     def is_aligned(self, value: Value, axis: int | None, edges: Edges) -> bool:
         if axis is None:
@@ -77,11 +78,8 @@ class Gathering:
         self, value: Value, supplies: Supplies, graph: TaskGraph, shift: str
     ) -> list[Delivery]:
         axis, blocks = supplies.as_it_lies(value)
-        if not (sinks := self.open(value, axis)):
-            return self._due(value, axis, blocks, False)
-        if axis is not None and not self.is_aligned(
-            value, axis, tuple(b.span.stop for b in blocks)
-        ):
+        sinks, stops = self.open(value, axis), tuple(block.span.stop for block in blocks)
+        if axis is not None and not self.is_aligned(value, axis, stops):
             # Two writers to one of the sink's chunks would lose data.
             shape, grain = value.spec.shape, self.grain(value)
             across = max(range(len(shape)), key=lambda each: -(-shape[each] // grain[each]))
@@ -91,6 +89,8 @@ class Gathering:
             axis, blocks = across, supplies.rechunked(value, axis, blocks, across, shares)
             for sink in self._sinks[value.id]:
                 sink.start(axis)
+        if not sinks:
+            return self._due(value, axis, blocks, False)
         name = graph.name(f"write {value.name}")
         for at, block in enumerate(blocks):
             graph.add((name, at), block.owner, write, shift, sinks, _box(value, axis, block), block)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,12 +85,12 @@ class Job:
         phases = spread(
             graph, {op.id: sides[op.id] for op in graph.operations}, self.request, fleet
         )
-        return Script.of(self.call.name, self.call.options, self.recording, phases, self.crew.seats)
+        return Script.of(self.call.name, self.call.options, self.recording, phases)
 
-    def fleet_with_sinks(self, grains: Mapping[ValueId, Shape | None]) -> Fleet:
-        known = {key: grain for key, grain in grains.items() if grain}
+    def fleet_with_sinks(self, filed: Set[ValueId], grains: Mapping[ValueId, Shape]) -> Fleet:
+        """With the results that workers write themselves, and the chunks of all sinks."""
         return replace(
-            self.fleet, filed={*self.filed, *grains}, grains={**self.fleet.grains, **known}
+            self.fleet, filed={*self.filed, *filed}, grains={**self.fleet.grains, **grains}
         )
 
 

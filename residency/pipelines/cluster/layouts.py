@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from residency.graph.nodes import Value
 from residency.pipelines.cluster.blocks import Block, Key, Stock
+from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.counts import REPORT
 from residency.pipelines.cluster.graphs import TaskGraph
-from residency.pipelines.cluster.parcels import Parcel
-from residency.pipelines.cluster.scripts import Script
 from residency.pipelines.cluster.shelves import shelf_for
 from residency.pipelines.cluster.supplies import Shares, Supplies
 from residency.pipelines.cluster.tasks import Given, Order, merge, run_slab
@@ -37,16 +36,16 @@ class Reporter(NamedTuple):
 
 class Layout:
     def __init__(
-        self, script: Script, graph: TaskGraph, supplies: Supplies, pin: Pin, run: str, shift: str
+        self, brief: Brief, graph: TaskGraph, supplies: Supplies, pin: Pin, run: str | None
     ) -> None:
+        """`run` names the shelves. Without it, each time that the graph is computed has its own."""
         self.reporters: list[Reporter] = []
         self.shelves: dict[str | None, Block] = {}
-        self.parcel = Parcel(script)
-        self._script, self._graph, self._supplies, self._pin = script, graph, supplies, pin
-        self._run, self._shift = run, shift
+        self._script, self._graph, self._supplies = brief.script.open(), graph, supplies
+        self._pin, self._run, self._shelf_name = pin, run, f"shelf-{run or brief.shift}"
         self._reports: dict[tuple[int, int], Block] = {}
-        self._parcel = Block((graph.name(f"script of {script.name}"),), ALL, None)
-        graph.add_data(self._parcel.key, self.parcel)
+        self._brief = Block((graph.name(f"script of {self._script.name}"),), ALL, None)
+        graph.add_data(self._brief.key, brief)
 
     def add(self, at: int) -> None:
         phase = self._script.phases[at]
@@ -92,16 +91,14 @@ class Layout:
         blocks += [
             self._reports[each, index] for each in phase.after if (each, index) in self._reports
         ]
-        order = Order(self._shift, at, index, given)
-        self._graph.add(key, worker, run_slab, order, self._parcel, self._shelf(worker), *blocks)
+        order = Order(at, index, given)
+        self._graph.add(key, worker, run_slab, self._brief, order, self._shelf(worker), *blocks)
         self._reports[at, index] = self._reported(phase, index, outcome := Block(key, ALL, worker))
         return outcome
 
     def _shelf(self, worker: str | None) -> Block:
         if worker not in self.shelves:
-            key = self._graph.add(
-                (f"shelf-{self._run}", worker or ""), worker, shelf_for, self._run
-            )
+            key = self._graph.add((self._shelf_name, worker or ""), worker, shelf_for, self._run)
             self.shelves[worker] = Block(key, ALL, worker)
         return self.shelves[worker]
 
@@ -124,14 +121,14 @@ class Layout:
             groups = [
                 outcomes[n : n + _MERGED_AT_ONCE] for n in range(0, len(outcomes), _MERGED_AT_ONCE)
             ]
-            order, outcomes = Order(self._shift, at, merges=number, is_last=len(groups) == 1), []
+            order, outcomes = Order(at, merges=number, is_last=len(groups) < 2), []
             for n, group in enumerate(groups):
                 merged = Block((merges, n), ALL, group[0].owner)
                 picked = [each._replace(key=(picks, n, m)) for m, each in enumerate(group)]
                 for pick, outcome in zip(picked, group, strict=True):
                     graph.add(pick.key, pick.owner, operator.getitem, outcome, op.id)
                     self._supplies.fetches(merged.key, merged.owner, pick, nbytes)
-                graph.add(merged.key, merged.owner, merge, order, self._parcel, *picked)
+                graph.add(merged.key, merged.owner, merge, self._brief, order, *picked)
                 self._reported(phase, None, merged)
                 outcomes.append(merged)
             if order.is_last:

@@ -24,6 +24,7 @@ from residency.graph.inputs import snapshot
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
 from residency.pipelines.call import Call
+from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.crew import Cluster, Crew
 from residency.pipelines.cluster.graphs import TaskGraph
 from residency.pipelines.cluster.jobs import Job
@@ -58,7 +59,7 @@ def lazily(call: Call) -> Any:
     script = replace(job.script(graph, fleet), sources=sources)
     tasks = TaskGraph(token)
     supplies = Supplies(tasks, inputs, {}, {}, {v.id: spec for v, spec in promised.items()})
-    layout = Layout(script, tasks, supplies, lambda phase, index: None, token, token)
+    layout = Layout(Brief.of(script, token, job.crew.seats), tasks, supplies, lambda *_: None, None)
     for at in range(len(script.phases)):
         layout.add(at)
     arrays = {}

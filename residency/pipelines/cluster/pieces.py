@@ -114,7 +114,7 @@ def merger(part: Part, script: Script, partials: Arguments, is_last: bool) -> Pi
     def merge(*given: Any) -> Any:
         # A reduce may change its first argument, and a task must leave its inputs alone.
         own = map_leaves(lambda x: x.copy() if _is_array(x) else copy.deepcopy(x), given)
-        merged = functools.reduce(body.merge or max, own)
+        (merged,) = own if body.merge is None else [functools.reduce(body.merge, own)]
         return body.finish(merged) if is_last and body.finish else merged
 
     traits = Traits(op.traits.is_kernel, guessed=op.traits.guessed, loose=op.traits.loose)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from residency.graph.nodes import Graph, Value, ValueId
 from residency.pipelines.cluster.blocks import Key
+from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.gathering import Delivery, Gathering
 from residency.pipelines.cluster.graphs import TaskGraph
 from residency.pipelines.cluster.holdings import Holdings
@@ -40,14 +41,13 @@ class Round:
         self.graph = TaskGraph(self.shift)
         self._job, self._left = job, left
         # A sink is made for the axis that it is written along, and then has its say in the slabs.
-        sunk = [value for value in left.results if gathering.is_sunk(value)]
-        script = job.script(left, job.fleet_with_sinks(dict.fromkeys(value.id for value in sunk)))
-        if sunk:
-            filed = [
-                t for t in self._due(script) if t.value in sunk and gathering.open(t.value, t.axis)
-            ]
-            grains = {tap.value.id: gathering.grain(tap.value) for tap in filed}
-            script = job.script(left, job.fleet_with_sinks(grains))
+        sunk = {value.id for value in left.results if gathering.is_sunk(value)}
+        script = job.script(left, job.fleet_with_sinks(sunk, {}))
+        if job.call.outlets is not None:
+            taps = self._due(script)
+            filed = {tap.value.id for tap in taps if gathering.open(tap.value, tap.axis)}
+            grains = {tap.value.id: gathering.grain(tap.value) for tap in taps}
+            script = job.script(left, job.fleet_with_sinks(filed, grains))
         ready, due = _ready(script), self._due(script)
         self.phases = [script.phases[at] for at in ready]
         later = {tap.value for p in script.phases if p not in self.phases for tap in p.reads}
@@ -68,11 +68,10 @@ class Round:
         }
         read = {v.id for v in (*self.held, *(tap.value for p in script.phases for tap in p.reads))}
         stored = read | (script.stored - written.keys())
-        self.script = replace(
-            script, seats=roster.now.seats, sources=sources, sinks=written, stored=stored
-        )
+        self.script = replace(script, sources=sources, sinks=written, stored=stored)
+        self.brief = Brief.of(self.script, self.shift, roster.now.seats)
         self.supplies = Supplies(self.graph, job.inputs, holdings.stocks, holdings.sent)
-        self.layout = Layout(self.script, self.graph, self.supplies, roster.worker, run, self.shift)
+        self.layout = Layout(self.brief, self.graph, self.supplies, roster.worker, run)
         for at in ready:
             self.layout.add(at)
         self.results = [

@@ -24,7 +24,6 @@ class Script:
     name: str
     options: Options
     phases: Sequence[Phase]
-    seats: Mapping[str, Seat]
     calls: Mapping[int, Recorded]
     bodies: Mapping[int, Body]
     measured: Mapping[int, Memory]
@@ -44,14 +43,12 @@ class Script:
         options: Options,
         recording: Recording,
         phases: Sequence[Phase],
-        seats: Mapping[str, Seat],
     ) -> Script:
         numbers = sorted({part.operation.id for phase in phases for part in phase.parts})
         return cls(
             name,
             replace(options, client=None, progress=False, host_limit=None),
             phases,
-            seats,
             calls={n: replace(recording.recorded(n), described=None) for n in numbers},
             bodies={n: recording.bodies[n].portable() for n in numbers},
             measured={n: {} for n in numbers if n in recording.measured},

@@ -25,6 +25,8 @@ from residency.runtime.threads import CORES
 _USABLE = 0.8
 #: Dask cannot spill the pinned results that are kept for reuse, and pauses a worker that is full.
 _POOLED_SHARE = 1 / 8
+#: A simulated device's memory is the worker's own.
+_SIMULATED_SHARE = 1 / 4
 _SLABS_IN_MEMORY, _SLABS_FOR_A_THREAD = 8, 4
 
 _last_used: list[str] = []
@@ -61,6 +63,11 @@ class Seat:
             tuning = replace(tuning, pool_bytes=pooled)
         _last_used[:] = [str(self.device)]
         return open_station(self.device, tuning)
+
+    def take(self) -> None:
+        """Use its card on this thread, so that arrays in kernels' closures are unpickled there."""
+        if self.gpu is not None:
+            self.station().device.bind_thread()
 
     @property
     def largest_slab(self) -> int | None:
@@ -115,6 +122,8 @@ def seated(offers: Mapping[str, Offer]) -> dict[str, Seat]:
         name, gpu = own.cards[index]
         count = users[own.host, name]
         share = round(gpu.memory * _USABLE / count) if gpu.memory and count > 1 else None
+        if gpu.modelled and own.memory:
+            share = round(own.memory * _SIMULATED_SHARE)
         device = "simulated" if gpu.modelled else f"cuda:{index}"
         seats[address] = replace(seats[address], device=device, gpu=gpu, share=share)
     return seats

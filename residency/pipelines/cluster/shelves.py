@@ -8,6 +8,7 @@ dropped, and computed again.
 from __future__ import annotations
 
 import threading
+import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,9 @@ _shelves: weakref.WeakValueDictionary[str, Shelf] = weakref.WeakValueDictionary(
 _lock = threading.Lock()
 
 
-def shelf_for(run: str) -> Shelf:
+def shelf_for(run: str | None) -> Shelf:
+    """Without a name, it is a new one."""
+    run = run or uuid.uuid4().hex
     with _lock:
         return _shelves.setdefault(run, Shelf(run))
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import sys
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from traceback import clear_frames
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +20,9 @@ from residency.graph.nodes import ValueId
 from residency.graph.samples import Samples
 from residency.pipelines.attempts import run_here
 from residency.pipelines.call import Call
+from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.counts import REPORT, Report
-from residency.pipelines.cluster.crew import Cluster, Crew
 from residency.pipelines.cluster.excerpts import Excerpt, Host, OfMerge, OfSlab, OfWhole
-from residency.pipelines.cluster.parcels import Parcel
 from residency.pipelines.cluster.scripts import Script
 from residency.pipelines.cluster.seats import Seat
 from residency.pipelines.cluster.shelves import KEPT_SHARE, Shelf
@@ -38,7 +33,7 @@ from residency.report.text import abridged
 from residency.runtime.outlets import Outlet, Outlets
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import sampler
-from residency.runtime.threads import Gate
+from residency.runtime.threads import CancelledError, Gate
 from residency.storage.boxes import Box, slices
 from residency.storage.foreign import backend_of
 from residency.storage.patchwork import joined, slab_of
@@ -48,8 +43,6 @@ from residency.storage.sharing import Shared
 Outcome = dict[object, Any]
 """A `Report` under `REPORT`, each partial result under its operation, and each exported array under
 its value's id and its place in what that value turned out to be."""
-
-_connecting = threading.Lock()
 
 
 class Given(NamedTuple):
@@ -61,7 +54,6 @@ class Given(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    shift: str
     phase: int
     slab: int = 0
     given: Sequence[Given | None] = ()
@@ -71,17 +63,15 @@ class Order:
     is_last: bool = False
 
 
-def run_slab(order: Order, parcel: Parcel[Script], shelf: Shelf, *arrays: Any) -> Outcome:
-    with _working(order, parcel) as (script, seat), ExitStack() as files:
+def run_slab(brief: Brief, order: Order, shelf: Shelf, *arrays: Any) -> Outcome:
+    with brief.opened() as (script, seat), ExitStack() as files:
         phase = script.phases[order.phase]
         if phase.uses_gpu and seat.gpu is None:
-            if (handed := _handed_on(script, run_slab, order, parcel, shelf, *arrays)) is not None:
+            if handed := brief.handed_on(run_slab, order, shelf, *arrays):
                 return handed
             phase = _without_gpu(script, phase)
-        host, sinks = (
-            _host(script, phase, order, arrays, files),
-            _sinks(script, phase, order.slab, files),
-        )
+        host = _host(script, phase, order, arrays, files)
+        sinks = _sinks(script, phase, order.slab, files)
 
         def attempt(shelf: Shelf, room: float) -> Outcome:
             excerpt: Excerpt
@@ -100,14 +90,16 @@ def run_slab(order: Order, parcel: Parcel[Script], shelf: Shelf, *arrays: Any) -
         with Gate() as gate:
             gate.hold(station.lock)
             most = seat.limit(script.options.memory_limit) or station.device.gpu.memory or 0
+            room = KEPT_SHARE * min(most, shelf.nbytes + station.device.spare_bytes(most))
             try:
-                return attempt(
-                    shelf, KEPT_SHARE * min(most, shelf.nbytes + station.device.spare_bytes(most))
-                )
-            except (CapacityError, OutOfMemoryError):
-                if not all(part.operation.traits.pure for part in phase.parts):
+                return attempt(shelf, room)
+            except CancelledError:
+                raise
+            except Exception as error:
+                shelf.clear()  # The run is over, or what is kept has taken the chunks' room.
+                is_pure = all(part.operation.traits.pure for part in phase.parts)
+                if not (is_pure and isinstance(error, CapacityError | OutOfMemoryError)):
                     raise
-            shelf.clear()  # What is kept may have taken the room that the chunks need.
             return attempt(shelf, 0)
 
 
@@ -121,15 +113,11 @@ def _without_gpu(script: Script, phase: Phase) -> Phase:
     return phase
 
 
-def merge(order: Order, parcel: Parcel[Script], *partials: Any) -> Outcome:
-    with _working(order, parcel) as (script, seat):
+def merge(brief: Brief, order: Order, *partials: Any) -> Outcome:
+    with brief.opened() as (script, seat):
         part = script.phases[order.phase].merging[order.merges]
         uses_gpu = part.operation.traits.only == "gpu"
-        if (
-            uses_gpu
-            and seat.gpu is None
-            and (handed := _handed_on(script, merge, order, parcel, *partials))
-        ):
+        if uses_gpu and seat.gpu is None and (handed := brief.handed_on(merge, order, *partials)):
             return handed
         return _run(OfMerge(script, part, partials, order.is_last), script, seat, uses_gpu, {})
 
@@ -138,46 +126,6 @@ def write(shift: str, sinks: Sequence[Shared], box: Box, block: Any) -> None:
     with during(shift), ExitStack() as files:
         for sink in sinks:
             copy_into(sink.open(files)[slices(box)], np.asarray(block))
-
-
-@contextlib.contextmanager
-def _working(order: Order, parcel: Parcel[Script]) -> Iterator[tuple[Script, Seat]]:
-    address = _address()
-    try:
-        with during(order.shift):
-            script = parcel.open()
-            seat = script.seats.get(address) or Crew.local(script.options.device).seats[""]
-            with np.errstate(**script.errors):
-                yield script, seat
-    except Exception as error:
-        if address:
-            error.add_note(f"Raised on the worker {address}.")
-        clear_frames(error.__traceback__)  # Dask keeps the error, and its frames hold arrays.
-        raise
-
-
-def _address() -> str:
-    with contextlib.suppress(KeyError, ValueError):
-        return str(sys.modules["distributed"].get_worker().address)
-    return ""
-
-
-def _handed_on(script: Script, task: Callable[..., Outcome], *args: Any) -> Outcome | None:
-    """Dask places the tasks of a lazy array, and may choose a worker without a GPU."""
-    if _address():
-        with _connecting:  # A second thread would get the client before it is connected.
-            sys.modules["distributed"].get_client()
-        with sys.modules["distributed"].worker_client() as client:
-            cluster = Cluster(client, script.options.device)
-            if cluster.crew.workers(True):
-                return cluster.on_a_worker(_as_task, task, *args)
-    return None
-
-
-def _as_task(
-    seat: Seat, task: Callable[..., Outcome], order: Order, parcel: Any, *args: Any
-) -> Outcome:
-    return task(order, Parcel(replace(parcel.open(), seats={_address(): seat})), *args)
 
 
 def _host(
@@ -249,9 +197,8 @@ def _run(
     shelved: int = 0,
 ) -> Outcome:
     excerpt.finish(sink for (sink,) in sinks)
-    if uses_gpu and seat.gpu:
-        seat.station()
-    call = Call(script.name, print, (), (), {}, script.options_at(seat, uses_gpu, shelved))
+    options = script.options_at(seat, uses_gpu, shelved)
+    call = Call(script.name, lambda: None, (), (), {}, options)  # It has been traced.
     call.advice, call.outlets = excerpt.advice, Outlets(_Places(sinks)) if sinks else None
     run = run_here(call, excerpt.recording, time.perf_counter())
     outcome: Outcome = {n: excerpt.unpacked(n, run.result[n]) for n in excerpt.partials}

@@ -33,8 +33,6 @@ def on_one_worker(
 
 
 def _check(seat: Seat, function: Callable[..., T], call: Call, *more: Any) -> T:
-    if seat.gpu is not None:
-        seat.station()
     limit = seat.limit(call.options.memory_limit)
     return function(
         replace(call, options=replace(call.options, device=seat.device, memory_limit=limit)), *more
