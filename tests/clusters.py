@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 
+import dask
 import distributed
 import pytest
 
@@ -14,12 +15,22 @@ LOOPBACK = {
     "dashboard_address": "127.0.0.1:0",
     "worker_dashboard_address": "127.0.0.1:0",
 }
+#: Dask's watching of itself would take more time than these small runs do.
+QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "10s",
+    "distributed.worker.multiprocessing-method": "forkserver",
+}
 
 
 @contextlib.contextmanager
 def started(workers, kind=distributed.LocalCluster, **options):
     options = {"threads_per_worker": 2, "silence_logs": logging.CRITICAL, **LOOPBACK, **options}
     with (
+        dask.config.set(QUIET),
         kind(n_workers=workers, **options) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import dask.array
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import residency as rs
 from residency.graph import context
 from residency.pipelines.cluster import crew
-from tests.clusters import addresses, device_bytes, started, until, without_gpu
+from tests.clusters import addresses, device_bytes, started, until
 from tests.helpers import assert_same, double, notes, numbers
 from tests.stored import in_zarr
 
@@ -112,12 +113,15 @@ def test_an_impure_kernel_is_not_run_again(mended, tmp_path):
 
 
 def test_losing_the_only_gpu_is_an_error_and_no_hang(mended, tmp_path, monkeypatch):
+    offers, only = crew.Cluster._offers, addresses(mended)[0]
+
+    def without_other_cards(cluster):
+        return {at: x if at == only else replace(x, cards=()) for at, x in offers(cluster).items()}
+
+    monkeypatch.setattr(crew.Cluster, "_offers", without_other_cards)
     monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0.0)
     pipeline = rs.pipeline(killing_kernel(tmp_path, 0, where="gpu"), client=mended, **OPTIONS)
-    with (
-        without_gpu(mended, addresses(mended)[1:]),
-        pytest.raises(rs.ClusterError, match="no worker with a GPU"),
-    ):
+    with pytest.raises(rs.ClusterError, match="no worker with a GPU"):
         pipeline(X)
 
 
@@ -157,6 +161,12 @@ def test_workers_that_join_late_get_their_share(tmp_path, monkeypatch):
         assert len([worker for worker in run.workers.values() if worker.slabs]) == 3
     with pytest.raises(rs.ClusterError, match="The client is closed"):
         pipeline(x)
+
+
+def test_an_empty_adaptive_cluster_is_asked_for_a_worker():
+    with started(0, memory_limit=0) as client:
+        client.cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
+        assert_same(rs.pipeline(double, client=client, **OPTIONS)(X), 2 * X)
 
 
 def test_ctrl_c_stops_the_workers_and_frees_their_devices(client, tmp_path, ctrl_c_raises):

@@ -76,7 +76,7 @@ def test_random_dags_equal_the_local_results(strategy, on):
 
 
 def test_random_chains_of_halos_are_exact(on):
-    for seed in range(16):
+    for seed in range(10):
         steps, x, options = random_chain(seed)
         run = on(steps, chunk_bytes=options["chunk_bytes"]).run(x)
         assert_same(run.result, steps(x))

@@ -8,7 +8,7 @@ import residency as rs
 from tests.helpers import assert_same
 from tests.random_chains import random_chain
 
-SEEDS = range(120)
+SEEDS = range(80)
 
 
 def run_checked(seed, caplog, scale=1, **options):

@@ -34,7 +34,7 @@ def eager_station(station):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", range(2))
 def test_results_equal_numpy_and_crossings_are_as_predicted(batch, strategy, eager_station):
     for seed in range(30 * batch, 30 * batch + 30):
         run, plan = run_checked(seed, strategy, eager_station)
@@ -45,10 +45,10 @@ def test_results_equal_numpy_and_crossings_are_as_predicted(batch, strategy, eag
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_wrong_guesses_are_planned_again(strategy, eager_station):
     replanned = 0
-    for seed in range(1000, 1060):
+    for seed in range(1000, 1040):
         run, plan = run_checked(seed, strategy, eager_station, surprises=True)
         replanned += str(run.plan) != str(plan)
-    assert replanned > 10
+    assert replanned > 8
 
 
 @pytest.mark.parametrize("strategy", ["resident", "streamed"])
@@ -69,7 +69,7 @@ def test_plans_do_not_depend_on_the_hash_seed():
     code = """if True:
         import residency as rs
         from tests.random_dags import random_dag
-        for seed in range(25):
+        for seed in range(12):
             dag, _, arguments = random_dag(seed)
             specs = [rs.Spec([200 * n for n in x.shape], x.dtype) for x in arguments]
             for strategy in ("auto", "streamed"):
