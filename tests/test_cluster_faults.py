@@ -10,6 +10,7 @@ from dataclasses import replace
 import dask.array
 import numpy as np
 import pytest
+from distributed import Status
 
 import residency as rs
 from residency.graph import context
@@ -167,6 +168,27 @@ def test_an_empty_adaptive_cluster_is_asked_for_a_worker():
     with started(0, memory_limit=0) as client:
         client.cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
         assert_same(rs.pipeline(double, client=client, **OPTIONS)(X), 2 * X)
+
+
+def test_a_worker_that_stays_paused_is_an_error_and_no_hang(client, monkeypatch):
+    def set_status(name, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False
+        dask_worker.status = Status[name]
+
+    monkeypatch.setattr("residency.pipelines.cluster.watches._LONGEST_PAUSE", 0.0)
+    monkeypatch.setattr("residency.pipelines.cluster.watches._PAUSE_CHECKS", 2)
+    get, last = client.get, addresses(client)[-1:]
+
+    def pausing(*arguments, **options):
+        client.run(set_status, "paused", workers=last)
+        return get(*arguments, **options)
+
+    monkeypatch.setattr(client, "get", pausing)
+    try:
+        with pytest.raises(rs.ClusterError, match=f"{last[0]} has been paused"):
+            rs.pipeline(double, client=client, **OPTIONS)(X)
+    finally:
+        client.run(set_status, "running", workers=last)
 
 
 def test_ctrl_c_stops_the_workers_and_frees_their_devices(client, tmp_path, ctrl_c_raises):

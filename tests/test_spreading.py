@@ -150,3 +150,10 @@ def test_what_waits_on_the_cpu_for_a_reduction_counts_toward_a_workers_memory():
     graph = call.trace(fresh=True).graph()
     phases = spread(graph, dict.fromkeys(range(3), "cpu"), request, fleet)
     assert [phase.slabs for phase in phases] == [16, 16]
+
+
+@pytest.mark.parametrize(("gibibytes", "slots"), [(0.5, 2), (2, 4), (64, 14)])
+def test_pinned_memory_follows_the_workers_limit(gibibytes, slots, monkeypatch):
+    monkeypatch.setattr(seats, "open_station", lambda device, tuning: tuning)
+    tuning = Seat("simulated", memory=int(gibibytes * GIB)).station()
+    assert tuning.slots == slots and tuning.pool_bytes <= gibibytes * GIB / 8

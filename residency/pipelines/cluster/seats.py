@@ -23,8 +23,8 @@ from residency.runtime.threads import CORES
 
 #: Of a card that is shared. The rest is for each worker's CUDA context and libraries.
 _USABLE = 0.8
-#: Dask cannot spill the pinned results that are kept for reuse, and pauses a worker that is full.
-_POOLED_SHARE = 1 / 8
+#: Of a worker's memory, for staging, and again for reused results. Dask can spill neither.
+_PINNED_SHARE = 1 / 8
 #: A simulated device's memory is the worker's own.
 _SIMULATED_SHARE = 1 / 4
 _SLABS_IN_MEMORY, _SLABS_FOR_A_THREAD = 8, 4
@@ -59,8 +59,9 @@ class Seat:
     def station(self) -> Station:
         tuning = Tuning()
         if self.memory is not None:
-            pooled = min(tuning.pool_bytes, round(self.memory * _POOLED_SHARE))
-            tuning = replace(tuning, pool_bytes=pooled)
+            most = round(self.memory * _PINNED_SHARE)
+            slots = min(tuning.slots, max(most // (2 * tuning.piece_bytes), 2))
+            tuning = replace(tuning, slots=slots, pool_bytes=min(tuning.pool_bytes, most))
         _last_used[:] = [str(self.device)]
         return open_station(self.device, tuning)
 

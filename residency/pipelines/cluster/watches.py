@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,9 @@ from residency.storage.boxes import size_of
 _POLL_SECONDS = 0.002
 #: Starting again wastes the slabs that are under way, so new workers must save each this many.
 _WORTH_RESHUFFLING = 2
+#: Dask pauses a worker that is short of memory, for ever if it has nothing to spill.
+_LONGEST_PAUSE = 60.0
+_PAUSE_CHECKS = 12
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Watch:
         # An idle worker may leave, as it does from an adaptive cluster.
         owners = [*map(graph.owners.get, self.round.needed), *(b.owner for b in self.held.blocks)]
         self._workers = set(filter(None, owners))
+        self._paused: Counter[str] = Counter()
+        self._asked = time.monotonic()
         # Workers on this machine are surely in reach, so data need not pass the scheduler.
         is_direct = self.crew.is_here and client.direct_to_workers is None
         self._route = {"asynchronous": True, "direct": is_direct or None}
@@ -83,6 +89,7 @@ class Watch:
             if (reporters or deliveries) and time.monotonic() > watched + WATCH_SECONDS:
                 if self._is_worth_moving(len(reporters), self.cluster.watch(self._workers)):
                     return False
+                self._check_pauses()
                 watched = time.monotonic()
         return True
 
@@ -96,6 +103,19 @@ class Watch:
         may_move = len(phases) == 1 and not (phases[0].keeps or phases[0].merging)
         saved = waiting / len(self.crew.seats) - waiting / max(len(present), 1)
         return may_move and saved >= _WORTH_RESHUFFLING
+
+    def _check_pauses(self) -> None:
+        if time.monotonic() < self._asked + _LONGEST_PAUSE / _PAUSE_CHECKS:
+            return
+        answers, self._asked = self.cluster.ask(self._workers, _is_stalled), time.monotonic()
+        stalled = (address for address, answer in answers.items() if answer is True)
+        self._paused = Counter({address: self._paused[address] + 1 for address in stalled})
+        for address in (each for each, times in self._paused.items() if times >= _PAUSE_CHECKS):
+            raise ClusterError(
+                f"The worker {address} has been paused for {_LONGEST_PAUSE:.0f} s, because its "
+                "host memory is nearly full.\nGive the workers a higher memory_limit, or fewer "
+                "threads. client.restart() frees what they hold."
+            )
 
     def _count(self, reporters: list[Reporter]) -> None:
         reports = self._results([each.report for each in reporters])
@@ -130,3 +150,7 @@ class Watch:
                 "Call the pipeline again."
             ) from None
         return results
+
+
+def _is_stalled(dask_worker: Any) -> bool:
+    return dask_worker.status.name == "paused" and not dask_worker.state.executing_count
