@@ -11,6 +11,7 @@ import contextlib
 import math
 import sys
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from residency.graph.inputs import snapshot
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
 from residency.pipelines.call import Call
+from residency.pipelines.cluster.blocks import Block
 from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.crew import Cluster, Crew
 from residency.pipelines.cluster.graphs import TaskGraph
@@ -44,9 +46,8 @@ def lazily(call: Call) -> Any:
         call.cluster.crew = Crew(Tuning().machine(Gpu("a CUDA GPU", None)), {})
     call.check_runnable()
     recording = call.trace(fresh=True)
-    job = Job(
-        call, recording, call.cluster.crew if call.cluster else Crew.local(call.options.device)
-    )
+    crew = call.cluster.crew if call.cluster else Crew.local(call.options.device)
+    job = Job(call, recording, crew)
     graph, token = recording.graph(), uuid.uuid4().hex
     others = [value for value in graph.on_host if not is_dask(job.inputs[value.id])]
     sources = {v.id: found for v in others if (found := shared(v.name, job.inputs[v.id]))}
@@ -59,20 +60,14 @@ def lazily(call: Call) -> Any:
     script = replace(job.script(graph, fleet), sources=sources)
     tasks = TaskGraph(token)
     supplies = Supplies(tasks, inputs, {}, {}, {v.id: spec for v, spec in promised.items()})
-    layout = Layout(Brief.of(script, token, job.crew.seats), tasks, supplies, lambda *_: None, None)
+    layout = Layout(Brief.of(script, token, crew.seats), tasks, supplies, lambda *_: None, None)
     for at in range(len(script.phases)):
         layout.add(at)
     arrays = {}
     for value in (value for value in graph.results if value.id[0] >= 0):
         axis, blocks = supplies.as_it_lies(value)
-        shape = [math.nan if length is None else length for length in promised[value].shape]
-        lengths = (
-            [math.nan if math.isnan(shape[axis or 0]) else len(b.span) for b in blocks]
-            if shape
-            else []
-        )
-        chunks = tuple(tuple(lengths) if at == axis else (n,) for at, n in enumerate(shape))
-        arrays[value] = tasks.as_array(value.name, value.spec, axis, blocks, chunks)
+        chunks = _chunks(promised[value], axis, blocks)
+        arrays[value] = tasks.as_array(value.name, value.spec, axis, blocks, tuple(chunks))
     for key, data in tasks.unsent.items():
         tasks.add_data(key, data)
     finished = tasks.finished()
@@ -88,6 +83,13 @@ def lazily(call: Call) -> Any:
         )
 
     return map_leaves(lazy, recording.result)
+
+
+def _chunks(spec: Spec, axis: int | None, blocks: Sequence[Block]) -> list[tuple[float, ...]]:
+    chunks: list[tuple[float, ...]] = [(math.nan if n is None else n,) for n in spec.shape]
+    if axis is not None:
+        chunks[axis] = tuple(math.nan if None in spec.shape else len(b.span) for b in blocks)
+    return chunks
 
 
 def _default_cluster(call: Call) -> Cluster | None:
