@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from residency.core.units import counted, format_bytes
@@ -20,6 +20,13 @@ class Crossing:
     reason: str
     nbytes: int
     copies: int
+
+
+def combined(first: Crossing | None, later: Crossing) -> Crossing:
+    """Both as one crossing, with the first one's reason."""
+    if first is None:
+        return later
+    return replace(first, nbytes=first.nbytes + later.nbytes, copies=first.copies + later.copies)
 
 
 @dataclass(frozen=True, slots=True, repr=False)

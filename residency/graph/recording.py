@@ -130,10 +130,8 @@ class Recording:
         self, call: Recorded, now: Mapping[ValueId, Any], fact: Fact | None = None
     ) -> Any:
         """Record another recording's call, with what its values have become."""
-        given, fact = (
-            _in_terms_of(now, (call.arguments.args, call.arguments.kwargs)),
-            fact or call.fact,
-        )
+        given = _in_terms_of(now, (call.arguments.args, call.arguments.kwargs))
+        fact = fact or call.fact
         count = len(call.result) if fact is None and isinstance(call.result, tuple) else None
         return self.add_call(call.callee, given, call.source, fact, call.unpacked or count)
 

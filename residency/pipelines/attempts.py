@@ -20,7 +20,7 @@ from residency.planner.request import Request, Setbacks
 from residency.planner.schedule import Schedule, Stage
 from residency.planner.strategies import joined
 from residency.report.plan import Plan, Title
-from residency.report.run import Run, log_line
+from residency.report.run import Run, log_run
 from residency.runtime.execution import Execution
 from residency.runtime.homes import Homes
 from residency.runtime.registry import holder_of, idle_bytes
@@ -72,8 +72,7 @@ class _Attempt:
             peak_device_bytes=execution.meter.peak_bytes,
             plan=plan,
         )
-        if _log.isEnabledFor(logging.INFO):
-            _log.info("%s", log_line(self._call.name, run))
+        log_run(self._call.name, run)
         return run
 
     def _carry_out(self, recording: Recording) -> tuple[Any, Plan, Gpu | None]:

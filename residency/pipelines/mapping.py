@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.crossings import Crossing, Crossings
+from residency.core.crossings import Crossing, Crossings, combined
 from residency.core.errors import OutOfMemoryError, PlanError
 from residency.core.progress import Bar
 from residency.core.trees import is_among, leaves, map_leaves
@@ -84,10 +84,8 @@ class _Totals:
     def add(self, run: Run) -> None:
         with self._lock:
             for each in run.crossings:
-                if before := self._records.get((each.value, each.direction)):
-                    nbytes, copies = before.nbytes + each.nbytes, before.copies + each.copies
-                    each = replace(before, nbytes=nbytes, copies=copies)
-                self._records[each.value, each.direction] = each
+                key = each.value, each.direction
+                self._records[key] = combined(self._records.get(key), each)
 
     @property
     def crossings(self) -> Crossings:

@@ -80,6 +80,10 @@ class Phase:
         return any(part.side == "gpu" for part in self.parts)
 
     @functools.cached_property
+    def is_pure(self) -> bool:
+        return all(part.operation.traits.pure for part in self.parts)
+
+    @functools.cached_property
     def merging(self) -> list[Part]:
         return [part for part in self.parts if part.cut and part.cut.gather == "merge"]
 

@@ -23,7 +23,7 @@ from residency.planner.schedule import Access, Chunking, Stage, Transfer, Wired
 from residency.planner.transfers import counted
 from residency.planner.wiring import instructions, is_plain, shared_values, wire
 
-_RESULT = "result of the pipeline"
+RESULT_REASON = "result of the pipeline"
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +98,7 @@ class _Router:
     def deliver_to_device(self) -> None:
         """A last stage that uploads the results that are wanted there and are not there yet."""
         if absent := [value for value in self._staying.values() if value.id not in self._on_device]:
-            uploads = tuple(_transfer(Access(value, None), "up", _RESULT) for value in absent)
+            uploads = tuple(_transfer(Access(value, None), "up", RESULT_REASON) for value in absent)
             after = {self._made_in[value.id] for value in absent if value.id in self._made_in}
             waits = tuple(sorted(after.union(self._last_gpu_stage)))
             stage = Stage("gpu", (), (), Chunking(), uploads, (), (), (), (), waits)
@@ -227,7 +227,7 @@ class _Router:
             value = access.value
             on_gpu_later = self._read_later(value, position, "gpu")
             if value.id in self._results and value.id not in self._staying:
-                reason = _RESULT
+                reason = RESULT_REASON
             elif self._read_later(value, position, "cpu"):
                 reason = f"input of {self._first_step['cpu', value.id]}, on the CPU"
             elif value.id in self._staying or value.id in self._borrowed:

@@ -46,7 +46,7 @@ class Fleet:
 def by_workers(nbytes: int, workers: int, chunk_bytes: int | None) -> int:
     units = nbytes // (chunk_bytes or _SMALLEST_SLAB)
     rounds = min(units // workers // _AMPLE, _MOST_FOR_A_WORKER) if workers > 1 else 1
-    return max(min(units, workers), workers * rounds * (units >= workers), 1)
+    return max(min(units, workers), workers * rounds, 1)
 
 
 def by_memory(nbytes: int, fleet: Fleet) -> int:

@@ -156,9 +156,10 @@ class _Spreader:
         edges = self._edges.get(family, (0, 1))
         reads = (tap for part in parts for tap in part.inputs if self._is_read(tap, place))
         exports = {
-            tap: edges_of(tap, edges, self._fleet) if is_placed and tap.axis is not None else ()
+            tap: edges_of(tap, edges, self._fleet)
+            if part.cut is not None and part.cut.gather == "place" and tap.axis is not None
+            else ()
             for part in parts
-            for is_placed in [part.cut is not None and part.cut.gather == "place"]
             for tap in part.outputs
             if self._exported.get(tap.value) == place
         }

@@ -1,5 +1,6 @@
 """A run: its result, and what the device observed."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,8 @@ from residency.core.crossings import Crossings
 from residency.core.units import counted, format_bytes, format_seconds
 from residency.report.plan import Plan, beside_naive, crossing_list, heading, placed_on
 from residency.report.text import paragraph, sections, table
+
+_log = logging.getLogger("residency")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,12 @@ class Run:
         )
 
 
-def log_line(name: str, run: Run) -> str:
+def log_run(name: str, run: Run) -> None:
+    if _log.isEnabledFor(logging.INFO):
+        _log.info("%s", _log_line(name, run))
+
+
+def _log_line(name: str, run: Run) -> str:
     def count(crossings: Crossings) -> str:
         return f"{counted(crossings.count, 'crossing')}, {format_bytes(crossings.nbytes)}"
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from residency.core.crossings import Crossing, Crossings
+from residency.core.crossings import Crossing, Crossings, combined
 from residency.graph.nodes import ValueId
 from residency.planner.phases import Phase
 from residency.report.run import Worker
@@ -80,8 +79,5 @@ class Counts:
             seen: Counter[object] = Counter()
             for each in entry.report.crossings:
                 seen[key := (self._order[entry.phase], each.value, each.direction)] += 1
-                if before := sums.get((key, seen[key])):
-                    nbytes, copies = before.nbytes + each.nbytes, before.copies + each.copies
-                    each = replace(before, nbytes=nbytes, copies=copies)
-                sums[key, seen[key]] = each
+                sums[key, seen[key]] = combined(sums.get((key, seen[key])), each)
         return Crossings(tuple(sums.values()))

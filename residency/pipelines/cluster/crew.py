@@ -63,6 +63,10 @@ class Crew:
     def workers(self, with_gpu: bool) -> list[str]:
         return [address for address, seat in self.seats.items() if seat.gpu or not with_gpu]
 
+    def preferred(self, with_gpu: bool) -> list[str]:
+        """All workers, if none has the GPU that is asked for."""
+        return self.workers(with_gpu) or list(self.seats)
+
 
 class Cluster:
     DEVICES = ("auto", "cuda:0", "simulated")
@@ -155,7 +159,7 @@ class Cluster:
     def on_a_worker(self, function: Callable[..., T], *args: Any) -> T:
         """`function` of a worker's seat and `args`, on a worker with a GPU if there is one."""
         crew, name = self.crew, f"{function.__name__.strip('_')}-{uuid.uuid4().hex}"
-        address = (crew.workers(True) or crew.workers(False))[0]
+        address = crew.preferred(True)[0]
         parcel, futures = Parcel((function, args)), []
         parcel.seal()
         try:

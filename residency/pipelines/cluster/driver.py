@@ -37,7 +37,7 @@ from residency.pipelines.cluster.shifts import stop
 from residency.pipelines.cluster.watches import Watch
 from residency.planner.schedule import Schedule
 from residency.report.plan import Title
-from residency.report.run import Run, log_line
+from residency.report.run import Run, log_run
 from residency.runtime.delivery import to_the_caller
 from residency.runtime.homes import Homes
 from residency.runtime.store import Store
@@ -71,8 +71,7 @@ def run_on_cluster(call: Call, cluster: Cluster, recording: Recording, started: 
         plan=cluster_plan(job, driver.acts, driver.firsts, title),
         workers=counts.workers(),
     )
-    if _log.isEnabledFor(logging.INFO):
-        _log.info("%s", log_line(call.name, run))
+    log_run(call.name, run)
     return run
 
 

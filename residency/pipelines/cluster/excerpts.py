@@ -34,11 +34,10 @@ from residency.pipelines.cluster.scripts import Script
 from residency.pipelines.cluster.shelves import Shelf
 from residency.planner.phases import ALL, Part, Phase, Slab, Tap, Task
 from residency.planner.request import Request, Verdict
+from residency.planner.routing import RESULT_REASON
 
 Host = Callable[[Tap, range], Any]
 """Gives a range of a value that the phase reads."""
-
-_RESULT = "result of the pipeline"
 
 
 class Excerpt:
@@ -73,7 +72,7 @@ class Excerpt:
         """With the reasons that hold for the whole run."""
         return tuple(
             replace(each, reason=self._reasons.get((each.value, each.direction), each.reason))
-            if each.direction == "up" or each.reason == _RESULT
+            if each.direction == "up" or each.reason == RESULT_REASON
             else each
             for each in crossings
         )

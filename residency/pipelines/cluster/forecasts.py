@@ -59,7 +59,7 @@ def first_slabs(crew: Crew, acts: Sequence[Act]) -> list[Schedule]:
 def check_host(act: Act, schedule: Schedule, limit: int | None) -> None:
     """Refuse whole arrays for which Dask would end the worker, and then the next."""
     script, phase, _ = act
-    guessed = {part.operation.id for part in phase.parts if part.operation.traits.unsure}
+    guessed = any(part.operation.traits.unsure for part in phase.parts)
     read = {tap.value.name: tap for tap in phase.reads}
     whole = {value.name for value, _ in schedule.whole_on_cpu.values()}
     held = [

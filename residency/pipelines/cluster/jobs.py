@@ -115,10 +115,7 @@ class Roster:
         self.now = self.first
 
     def worker(self, phase: Phase, index: int) -> str:
-        first, now = (
-            crew.workers(phase.needs_gpu_workers) or crew.workers(False)
-            for crew in (self.first, self.now)
-        )
+        first, now = (crew.preferred(phase.needs_gpu_workers) for crew in (self.first, self.now))
         planned = first[(index * len(first) // phase.slabs + self.turn) % len(first)]
         if planned in now and not self.is_reshuffled:
             return planned

@@ -22,8 +22,7 @@ from residency.storage.sharing import Shared
 
 def is_checkpoint(phase: Phase) -> bool:
     """Whether the client must see its results before going on, or never lose them."""
-    traits = (part.operation.traits for part in phase.parts)
-    return any(each.unsure or not each.pure for each in traits)
+    return not phase.is_pure or any(part.operation.traits.unsure for part in phase.parts)
 
 
 class Round:
@@ -102,8 +101,7 @@ class Round:
 
     def _is_dear(self, phase: Phase, tap: Tap) -> bool:
         """Whether it could not be made again, or only by going through all of the data."""
-        is_impure = not all(part.operation.traits.pure for part in phase.parts)
-        return is_impure or any(tap in part.outputs for part in phase.merging)
+        return not phase.is_pure or any(tap in part.outputs for part in phase.merging)
 
     def _due(self, script: Script) -> dict[Tap, tuple[int, ...] | None]:
         """The results that this round delivers, each with its edges unless it is merged."""

@@ -97,8 +97,7 @@ def run_slab(brief: Brief, order: Order, shelf: Shelf, *arrays: Any) -> Outcome:
                 raise
             except Exception as error:
                 shelf.clear()  # The run is over, or what is kept has taken the chunks' room.
-                is_pure = all(part.operation.traits.pure for part in phase.parts)
-                if not (is_pure and isinstance(error, CapacityError | OutOfMemoryError)):
+                if not (phase.is_pure and isinstance(error, CapacityError | OutOfMemoryError)):
                     raise
             return attempt(shelf, 0)
 
