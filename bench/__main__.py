@@ -10,7 +10,7 @@ import sys
 import numpy as np
 
 import residency as rs
-from bench import batches, cluster, files, fusion, host, limit, placements, sizes
+from bench import batches, cluster, files, fusion, host, limit, placements, profiles, sizes
 from bench.checking import WrongResultError, checker, in_turns, judged, timed
 from bench.workloads import WORKLOADS
 from residency.core.units import MIB, format_bytes, parse_bytes
@@ -125,6 +125,7 @@ OTHERS = {
     "placements": placements.measure,
     "fusion": fusion.measure,
     "batches": batches.measure,
+    "profile": profiles.measure,
     "files": files.measure_pace,
     "cluster": cluster.measure_pace,
     **WITHOUT_A_GPU,

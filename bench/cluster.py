@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import pickle
 import statistics
 import tempfile
@@ -32,6 +33,8 @@ from residency.storage.regions import Region
 from residency.storage.sharing import shared
 
 LOCAL, ON_A_WORKER = "Residency, in this process", "Residency, through one worker"
+WRITING = "writing alone, with no GPU"
+STORES = {"Zarr with zstd": {}, "Zarr, uncompressed": {"compressors": None}}
 #: Frames in each of the peer's blocks.
 PEERS_BLOCKS = (8, 32)
 
@@ -65,48 +68,60 @@ def with_cupy(block):
     return demo.chain5.__wrapped__(cupy.asarray(block)).get()
 
 
-def measure_pace(nbytes, device="cuda", on_a_block=with_cupy):
+def measure_pace(nbytes, device="cuda", on_a_block=with_cupy, stores=STORES):
     """From .npy to Zarr. The peer's tasks open the file themselves, and write whole chunks."""
+    shape = (8 * nbytes // files.FRAME_BYTES, *files.FRAME)
+    with tempfile.TemporaryDirectory() as folder, started(1, CORES) as client:
+        source = Path(folder, "x.npy")
+        files.fill(np.lib.format.open_memmap(source, "w+", "f4", shape))
+        os.sync()  # Or else the first contenders would share the disk with this.
+        client.submit(on_a_block, files.frames()[:1], pure=False).result()
+        pipeline = demo.chain5.options(device=device)
+        return all([_race(name, source, client, pipeline, on_a_block) for name in stores])  # noqa: C419
+
+
+def _race(name, source, client, pipeline, on_a_block):
     import dask.array
     import zarr
 
-    shape = (8 * nbytes // files.FRAME_BYTES, *files.FRAME)
-    with tempfile.TemporaryDirectory() as folder, started(1, CORES) as client:
-        source, target = Path(folder, "x.npy"), Path(folder, "y.zarr")
-        files.fill(np.lib.format.open_memmap(source, "w+", "f4", shape))
-        x, pipeline = np.load(source, "r"), demo.chain5.options(device=device)
+    x, target = np.load(source, "r"), source.with_name("y.zarr")
 
-        def sink():
-            options = {
-                "chunks": (files.FRAMES, *files.FRAME),
-                "config": {"write_empty_chunks": True},
-            }
-            return zarr.create_array(target, shape=shape, dtype="f4", **options)
+    def sink():
+        options = {"chunks": (files.FRAMES, *files.FRAME), "config": {"write_empty_chunks": True}}
+        return zarr.create_array(target, shape=x.shape, dtype="f4", **options, **STORES[name])
 
-        def checked(_):
-            files.check(zarr.open(target))
-            files.remove(target)
+    def checked(_):
+        files.check(zarr.open(target))
+        files.remove(target)
 
-        def peer(frames):
-            chunks = dask.array.core.normalize_chunks((frames, *files.FRAME), shape)
-            like = np.empty((0, 0, 0), "f4")
-            blocks = dask.array.map_blocks(read_block, source, frames, chunks=chunks, meta=like)
-            return lambda: blocks.map_blocks(on_a_block, meta=like).store(sink(), lock=False)
+    def peer(frames):
+        chunks = dask.array.core.normalize_chunks((frames, *files.FRAME), x.shape)
+        like = np.empty((0, 0, 0), "f4")
+        blocks = dask.array.map_blocks(read_block, source, frames, chunks=chunks, meta=like)
+        return lambda: blocks.map_blocks(on_a_block, meta=like).store(sink(), lock=False)
 
-        racing = {
-            LOCAL: (lambda: pipeline.run(x, out=sink()), checked),
-            ON_A_WORKER: (lambda: pipeline.options(client=client).run(x, out=sink()), checked),
-        }
-        times = in_turns(racing, 2)
-        for frames in PEERS_BLOCKS:
-            name = f"dask.array with CuPy, blocks of {format_bytes(frames * files.FRAME_BYTES)}"
-            client.submit(on_a_block, x[:1].copy(), pure=False).result()
-            times[name] = timed(peer(frames), 1, checked)
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    rows = [[f".npy to Zarr, {x.nbytes / GIB:g} GiB", "median seconds", "runs"]]
-    rows += [[name, f"{medians[name]:.2f}", str(len(each))] for name, each in times.items()]
-    ours = medians.pop(ON_A_WORKER)
-    slower, faster = ours / medians.pop(LOCAL), min(medians.values()) / ours
+    def writing():
+        array, results = sink(), files.CHAIN.plain(files.frames())
+
+        def write(part, _):
+            array[part] = results[part.start % len(results) :][: files.FRAMES]
+
+        return files.on_threads(CORES, write, len(x))
+
+    racing = {
+        LOCAL: (lambda: pipeline.run(x, out=sink()), checked),
+        ON_A_WORKER: (lambda: pipeline.options(client=client).run(x, out=sink()), checked),
+    }
+    times = in_turns(racing, 2)
+    for frames in PEERS_BLOCKS:
+        blocks = f"dask.array with CuPy, blocks of {format_bytes(frames * files.FRAME_BYTES)}"
+        times[blocks] = timed(peer(frames), 1, checked)
+    times[WRITING] = timed(writing(), 1, checked)
+    medians = {contender: statistics.median(each) for contender, each in times.items()}
+    rows = [[f".npy to {name}, {x.nbytes / GIB:g} GiB", "median seconds", "runs"]]
+    rows += [[each, f"{medians[each]:.2f}", str(len(laps))] for each, laps in times.items()]
+    ours, local, _ = map(medians.pop, (ON_A_WORKER, LOCAL, WRITING))
+    slower, faster = ours / local, min(medians.values()) / ours
     print()
     targets = [("within 1.25× of the local run", slower, slower <= 1.25)]
     return judged(rows, [*targets, ("3× faster than dask.array with CuPy", faster, faster >= 3)])

@@ -1,10 +1,11 @@
 """Run DAGs of NumPy/CuPy kernels so that data crosses the host-device link as seldom as it can."""
 
-from residency import ndimage
+from residency import ndimage, testing
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import (
     ClusterError,
     DeviceError,
+    HiddenCopyWarning,
     InputError,
     KernelError,
     OptionError,
@@ -18,22 +19,27 @@ from residency.core.namespaces import scipy, xp
 from residency.core.spec import Spec
 from residency.core.version import VERSION
 from residency.graph.kernel import Kernel, kernel
+from residency.pipelines.audits import audit
 from residency.pipelines.pipeline import Pipeline, pipeline
+from residency.report.audit import Audit
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
+from residency.report.profile import Profile
 from residency.report.run import Run
 from residency.runtime.registry import release_memory
 
 __version__ = VERSION
 
 __all__ = [
+    "Audit",
     "Breakeven",
     "ClusterError",
     "Comparison",
     "Crossing",
     "Crossings",
     "DeviceError",
+    "HiddenCopyWarning",
     "InputError",
     "Kernel",
     "KernelError",
@@ -42,15 +48,18 @@ __all__ = [
     "Pipeline",
     "Plan",
     "PlanError",
+    "Profile",
     "ResidencyError",
     "Run",
     "Spec",
     "TraceError",
     "VerificationError",
+    "audit",
     "kernel",
     "ndimage",
     "pipeline",
     "release_memory",
     "scipy",
+    "testing",
     "xp",
 ]

@@ -4,16 +4,31 @@ import signal
 import pytest
 
 from residency.devices.cuda import CudaDevice
+from residency.devices.cuda_managed import CudaManaged
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.station import Station
 from tests.clusters import TRIO, client  # noqa: F401
 from tests.commands import command, folder  # noqa: F401
 from tests.helpers import TINY
+from tests.stand_ins import cuda, rig  # noqa: F401
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    about = "run the tests that use managed memory, which can hang a GPU that others use too"
+    parser.addoption("--managed-memory", action="store_true", help=about)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_managed_memory_unasked(request):
+    def refuse(self, size):
+        pytest.fail("Only a test with the mark `managed` may allocate managed memory.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.config.getoption("--managed-memory"):
+            patch.setattr(CudaManaged, "allocate", refuse)
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -39,6 +54,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if "client" not in item.fixturenames:
         TRIO.close()
+    if item.get_closest_marker("managed") and not item.config.getoption("--managed-memory"):
+        pytest.skip("uses managed memory: give --managed-memory, on a GPU of your own")
     if item.get_closest_marker("gpu") and isinstance(missing := find_gpu(0), str):
         stop = pytest.fail if item.config.getoption("--require-gpu") else pytest.skip
         stop(f"needs a GPU: {missing.partition('. ')[0]}")

@@ -9,13 +9,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
+from residency.cli.audit import run_audit
 from residency.cli.calibrate import run_calibrate
 from residency.cli.commands import carry_out
 from residency.cli.demo import run_demo
 from residency.cli.failures import Signals, described
 from residency.cli.parser import parse
 from residency.cli.records import VERSION
+from residency.cli.reports import report_paths
 from residency.core.errors import OptionError
+from residency.core.words import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.traceback:
             raise
         text = described(error)
-        print(f"residency: {text}", file=sys.stderr)
+        print("residency:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr)
         if arguments.json:
             _print_failure(arguments.command, type(error), text)
         if isinstance(error, KeyboardInterrupt):
@@ -46,19 +49,26 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: Namespace) -> int:
-    if arguments.command == "calibrate":
+    command, force = arguments.command, getattr(arguments, "force", False)
+    if command == "calibrate":
         run_calibrate(arguments.device)
-    elif arguments.command == "demo":
-        run_demo(arguments.device, arguments.size)
-    else:
-        with _output_diverted() if arguments.json else contextlib.nullcontext():
+        return 0
+    reports = report_paths(command, arguments.report, force=force)
+    with _output_diverted() if arguments.json else contextlib.nullcontext():
+        if command == "demo":
+            outcome = run_demo(arguments.device, arguments.size)
+        elif command == "audit":
+            outcome = run_audit(arguments.script, arguments.words)
+        else:
             outcome = carry_out(arguments)
-        record = {"format": VERSION, "command": arguments.command, **outcome.record}
-        print(json.dumps(record, indent=2) if arguments.json else outcome.text, flush=True)
-        if outcome.fault:
-            print(f"residency: {outcome.fault}", file=sys.stderr)
-            return 1
-    return 0
+    record = {"format": VERSION, "command": command, **outcome.record}
+    print(json.dumps(record, indent=2) if arguments.json else outcome.text, flush=True)
+    for path in reports:
+        assert outcome.shown is not None
+        outcome.shown.save(path)
+    if outcome.fault:
+        print(f"residency: {printable(outcome.fault)}", file=sys.stderr)
+    return 1 if outcome.fault else 0
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ from residency.pipelines.compare import compare
 from residency.pipelines.options import Options
 from residency.pipelines.running import plan_of, run_call
 from residency.pipelines.verify import verify
+from residency.report.pictures.page import Shown
 from residency.report.text import sections, table
 from residency.runtime.outlets import Outlets, is_number
 
@@ -37,15 +38,18 @@ class Outcome(NamedTuple):
     text: str
     record: records.Record
     fault: str = ""
+    shown: Shown | None = None
 
 
 def carry_out(arguments: Namespace) -> Outcome:
     command, flags = arguments.command, vars(arguments)
-    names = (*_OPTIONS, "progress", "rtol", "atol")
+    names = (*_OPTIONS, "audit", "prefetch", "progress", "rtol", "atol")
     given = {name: flags[name] for name in names if flags.get(name) is not None}
     Options().updated(given)  # Before the user's file is imported, which may be slow.
     pipeline = load(arguments.pipeline)
     given = {"progress": pipeline._options.progress or "auto", "output": "host"} | given
+    if command == "run" and (arguments.report or pipeline._options.profile is None):
+        given["profile"] = True
     pipeline = pipeline.options(**given)
     inputs = Arguments(
         pipeline._name, signature_of(pipeline._fn), arguments.inputs, arguments.param
@@ -76,13 +80,13 @@ def carry_out(arguments: Namespace) -> Outcome:
 def _report(command: str, call: Call, sizes: str | None) -> Outcome:
     if command == "plan":
         plan = plan_of(call)
-        return Outcome(str(plan), records.of_plan(plan))
+        return Outcome(str(plan), records.of_plan(plan), shown=plan)
     if command == "compare":
         comparison = compare(call)
-        return Outcome(str(comparison), records.of_comparison(comparison))
+        return Outcome(str(comparison), records.of_comparison(comparison), shown=comparison)
     if command == "breakeven":
         sweep = breakeven(call, sizes and _BETWEEN_SIZES.split(sizes))
-        return Outcome(str(sweep), records.of_breakeven(sweep))
+        return Outcome(str(sweep), records.of_breakeven(sweep), shown=sweep)
     verify(call)
     return Outcome(f"{call.title}\nEvery kernel agrees with its plain function.", {"passed": True})
 
@@ -109,7 +113,7 @@ def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
         faults.append(f"Not saved, being no array: {', '.join(unsaved)}.")
     fault = " ".join(faults)
     text = sections(str(run), table(rows) if rows else "")
-    return Outcome(text, records.of_run(run) | {"results": results}, fault)
+    return Outcome(text, records.of_run(run) | {"results": results}, fault, run)
 
 
 def _result(name: str, leaf: Any) -> records.Record:

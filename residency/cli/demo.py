@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from residency.cli.commands import Outcome
 from residency.core.units import GIB, MIB, parse_bytes
 from residency.graph.kernel import kernel
 from residency.pipelines.options import Options
 from residency.pipelines.pipeline import pipeline
-from residency.report.text import paragraph
+from residency.report.text import paragraph, sections
 from residency.runtime.memory import host_memory
 from residency.runtime.registry import machine_for
 from residency.runtime.threads import CORES
@@ -51,7 +52,7 @@ def chain5(x: Any) -> Any:
     return center(squash(compress(root(scale(x)))))
 
 
-def run_demo(device: str, size: str | None) -> None:
+def run_demo(device: str, size: str | None) -> Outcome:
     machine = machine_for(Options().updated({"device": device}).device)
     gpu = machine.gpu
     if size is not None:
@@ -63,6 +64,6 @@ def run_demo(device: str, size: str | None) -> None:
         nbytes = min(_MOST_BYTES, CORES * _BYTES_PER_CORE, memory // _SHARE_OF_MEMORY)
     x = np.random.default_rng(0).random(max(nbytes // 4, 1), dtype=np.float32)
     comparison = chain5.options(device=device).compare(x)
-    print(comparison["streamed"].plan, comparison, sep="\n\n")
-    if gpu is None:
-        print(f"\n{paragraph(machine.missing)}")
+    missing = paragraph(machine.missing) if gpu is None else ""
+    text = sections(str(comparison["streamed"].plan), str(comparison), missing)
+    return Outcome(text, {}, shown=comparison)

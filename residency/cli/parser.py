@@ -33,6 +33,7 @@ _COMMANDS = {
     "compare": (
         "run a pipeline under every strategy, and tabulate the cost",
         "residency compare clean.py:smooth sample.npy --json",
+        "residency compare clean.py:smooth sample.npy --report report.html",
     ),
     "verify": (
         "check each kernel's declaration, on a small input",
@@ -46,9 +47,9 @@ _COMMANDS = {
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Inputs may come between the flags."""
+    """Inputs may come between the flags. What follows the script of an audit is the script's."""
     parser, commands = _parsers()
-    if argv and argv[0] in commands:
+    if argv and argv[0] in commands and argv[0] != "audit":
         return commands[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
 
@@ -70,16 +71,24 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         own = commands.add_parser(
             name, help=about, description=description, epilog=epilog, formatter_class=raw
         )
-        own.set_defaults(command=name, json=False, traceback=False)
+        own.set_defaults(command=name, json=False, traceback=False, report=[])
         return own
 
     for name, (about, *examples) in _COMMANDS.items():
         _add_arguments(name, command(name, about, f"{_examples(examples)}\n\n{_INPUTS}"))
+    about = "run a Python script, and count every copy that it makes with any CUDA library"
+    audit = command(
+        "audit", about, _examples(["residency audit --report audit.html train.py -n 3"])
+    )
+    audit.add_argument("script", metavar="SCRIPT.py")
+    audit.add_argument("words", metavar="...", nargs=argparse.REMAINDER, help="its own arguments")
+    _add_reporting("audit", audit)
     demo = command("demo", "compare the strategies on a pipeline of five kernels")
     demo.add_argument(
         "--device", default="auto", help="auto (the default), cuda, cuda:N or simulated"
     )
     demo.add_argument("--size", help="the input's size, such as 256MiB; by default, to suit")
+    _add_report(demo)
     about = "measure the link, the GPU and the host, and keep the figures for planning"
     calibrate = command("calibrate", about)
     calibrate.add_argument("--device", default="auto", help="auto (the default), cuda or cuda:N")
@@ -99,12 +108,11 @@ def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
         add("-f", "--force", action="store_true", help="replace output that exists")
     if name == "breakeven":
         add("--sizes", help="the sizes to try, such as 1MiB,64MiB,1GiB")
-    add("--json", action="store_true", help="print one JSON object, for scripts")
-    add("--traceback", action="store_true", help="show Python's traceback after an error")
+    _add_reporting(name, parser)
 
     add = parser.add_argument_group("the pipeline's options").add_argument
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-    add("--strategy", help="auto, naive, resident, streamed or cpu")
+    add("--strategy", help="auto, naive, resident, streamed, cpu or unified")
     add("--device", help="auto, cuda, cuda:N or simulated")
     add("--scheduler", metavar="ADDRESS", help="a Dask scheduler, or its file, to run there")
     add("--memory-limit", metavar="SIZE", help="the device memory that a run may hold")
@@ -112,10 +120,25 @@ def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     add("--host-limit", metavar="SIZE", help="the host memory that a run may hold in whole arrays")
     add("--scratch", metavar="FOLDER", help="where to keep what does not fit in memory")
     add("--fuse", help="fuse elementwise work on the GPU", **switch)
+    add("--audit", help="hold the run against the copies that really happen", **switch)
+    add("--prefetch", help="with --strategy unified, tell the driver what comes next", **switch)
     add("--progress", help="show a bar; by default, on long runs in a terminal", **switch)
     if name == "verify":
         add("--rtol", type=float, help="the relative tolerance")
         add("--atol", type=float, help="the absolute tolerance")
+
+
+def _add_reporting(name: str, parser: argparse.ArgumentParser) -> None:
+    if name != "verify":
+        _add_report(parser, ", or with .json, a trace for Perfetto" * (name == "run"))
+    parser.add_argument("--json", action="store_true", help="print one JSON object, for scripts")
+    about = "show Python's traceback after an error"
+    parser.add_argument("--traceback", action="store_true", help=about)
+
+
+def _add_report(parser: argparse.ArgumentParser, more: str = "") -> None:
+    about = f"write a page with pictures, FILE.html{more}"
+    parser.add_argument("--report", metavar="FILE", action="append", help=about)
 
 
 def _examples(lines: Sequence[str]) -> str:

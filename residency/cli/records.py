@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.crossings import Crossings
+from residency.report.audit import Audit
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
@@ -18,6 +19,11 @@ from residency.report.run import Run
 VERSION = 1
 
 Record = dict[str, Any]
+
+_PROFILE = (
+    *("seconds", "copy_in", "kernel", "copy_out", "waiting", "staging", "file_io", "cpu_kernel"),
+    *("up_rate", "down_rate", "link_rate", "hidden_copying", "hidden_compute", "bound", "remedy"),
+)
 
 
 def of_plan(plan: Plan) -> Record:
@@ -35,6 +41,8 @@ def of_run(run: Run) -> Record:
         "crossings": _crossings(run.crossings),
         **_fields(run, "seconds", "modelled", "peak_device_bytes"),
         "plan": of_plan(run.plan),
+        "profile": run.profile and _fields(run.profile, *_PROFILE),
+        "audit": run.audit and of_audit(run.audit),
         "network_bytes": run.network_bytes,
         "workers": {
             address: {
@@ -60,6 +68,19 @@ def of_comparison(table: Comparison) -> Record:
 def of_breakeven(sweep: Breakeven) -> Record:
     points = list(map(dataclasses.asdict, sweep))
     return {"points": points, **_fields(sweep, "crossover", "predicted_crossover", "modelled")}
+
+
+def of_audit(audit: Audit) -> Record:
+    totals = ("crossings", "avoidable", "bytes_up", "bytes_down", "bytes_within", "seconds")
+    return {
+        **_fields(audit, *totals, "modelled"),
+        "lines": [dataclasses.asdict(each) | {"line": str(each.line)} for each in audit.lines],
+        "findings": [
+            dataclasses.asdict(each) | {"lines": list(map(str, each.lines))}
+            for each in audit.findings
+        ],
+        "paging": audit.paging and dataclasses.asdict(audit.paging),
+    }
 
 
 def plain(value: Any) -> Any:

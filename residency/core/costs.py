@@ -90,6 +90,16 @@ class Costs:
 
 
 @dataclass(frozen=True, slots=True)
+class LinkRate:
+    """The most that the link moves each way, in bytes a second."""
+
+    alone: float
+    both: float
+    """While the other way is busy too."""
+    basis: str
+
+
+@dataclass(frozen=True, slots=True)
 class Gpu:
     name: str
     memory: int | None

@@ -44,6 +44,10 @@ class VerificationError(ResidencyError):
     """Two ways of computing the same result disagree."""
 
 
+class HiddenCopyWarning(RuntimeWarning):
+    """An audited run made a copy over the link that its plan does not have."""
+
+
 def choices(given: object, known: Iterable[str]) -> str:
     """A sentence that lists the valid words, after the nearest one if `given` looks like a typo."""
     words = list(known)

@@ -7,6 +7,8 @@ import os
 import threading
 from typing import Any, Literal
 
+from residency.core.words import printable
+
 Progress = bool | Literal["auto"]
 
 #: With "auto", shorter work shows no bar.
@@ -36,7 +38,7 @@ class Bar:
         self._bar: Any = None
         self._start = functools.partial(
             _tqdm(),
-            desc=title,
+            desc=printable(title),
             unit=unit,
             unit_scale=unit == "B",
             unit_divisor=1024,

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,9 @@ from residency.core.costs import Gpu
 from residency.core.errors import DeviceError, InputError
 from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
+from residency.devices.cuda_managed import CudaManaged
 from residency.devices.cuda_memory import FftPlans, metered, pool_of
+from residency.devices.cuda_streams import CudaStream, NvtxRange, Past
 from residency.devices.protocol import DeviceArray, Event, Meter, Session, Tally
 from residency.storage.regions import Hosted, copy_into
 
@@ -27,30 +30,6 @@ _DLPACK_CUDA = (2, 13)
 _MOST = 0.9
 
 
-class _Past:
-    """An event that has already happened. Python's own hand-offs between threads order memory."""
-
-    def synchronize(self) -> None:
-        return
-
-
-class _Stream:
-    def __init__(self, cuda: Any) -> None:
-        self.native = cuda.Stream(non_blocking=True)
-        self._event = cuda.Event
-
-    def record(self) -> Event:
-        # A thread that waits for a blocking event yields its core instead of spinning.
-        event: Event = self.native.record(self._event(block=True, disable_timing=True))
-        return event
-
-    def wait(self, event: Any) -> None:
-        self.native.wait_event(event)
-
-    def synchronize(self) -> None:
-        self.native.synchronize()
-
-
 class CudaDevice:
     def __init__(self, index: int) -> None:
         self.index = index
@@ -59,7 +38,7 @@ class CudaDevice:
             self._runtime = cupy.cuda.runtime
             with cupy.cuda.Device(index):
                 properties = self._runtime.getDeviceProperties(index)
-                self.uploads, self.compute, self.downloads = (_Stream(cupy.cuda) for _ in range(3))
+                streams = [CudaStream(cupy.cuda) for _ in range(3)]
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
                 f"CuPy could not start GPU {index}: {str(error).strip()}\n"
@@ -67,15 +46,19 @@ class CudaDevice:
                 "than the CUDA version shown there, and that this process was not forked from one "
                 "that had already used CUDA."
             ) from error
+        self.uploads, self.compute, self.downloads = streams
         self.gpu = Gpu(properties["name"].decode(), properties["totalGlobalMem"])
         self._plans = FftPlans(cupy)
+        self.managed = CudaManaged(cupy, index, self.compute.native)
+        self._nvtx = cupy.cuda.nvtx if cupy.cuda.nvtx.available else None
 
-    def session(self, meter: Meter) -> Session:
+    def session(self, meter: Meter, *, managed: bool = False) -> Session:
         cuda = self._cupy.cuda
         with (device := cuda.Device(self.index)):
             # A kernel may use a device array that the caller is still computing.
             self.compute.wait(cuda.get_current_stream().record(cuda.Event(disable_timing=True)))
-        return _CudaSession(cuda, device, self.compute.native, self._plans, meter)
+        allocator = self.managed.allocate if managed else cuda.get_allocator()
+        return _CudaSession(cuda, device, self.compute.native, self._plans, meter, allocator)
 
     def spare_bytes(self, wanted: int) -> int:
         with self._cupy.cuda.Device(self.index):
@@ -89,7 +72,10 @@ class CudaDevice:
         self._runtime.setDevice(self.index)
 
     def mark(self) -> Event:
-        return _Past()
+        return Past()
+
+    def named(self, name: str) -> AbstractContextManager[None]:
+        return NvtxRange(self._nvtx, name) if self._nvtx else contextlib.nullcontext()
 
     def empty(self, spec: Spec) -> DeviceArray:
         return self._cupy.empty(spec.shape, spec.dtype)
@@ -141,10 +127,11 @@ class CudaDevice:
 class _CudaSession:
     """Carries the caller's allocator, which CuPy keeps per thread, to the issuing thread."""
 
-    def __init__(self, cuda: Any, device: Any, stream: Any, plans: FftPlans, meter: Meter) -> None:
-        self._device = device
+    def __init__(
+        self, cuda: Any, device: Any, stream: Any, plans: FftPlans, meter: Meter, allocator: Any
+    ) -> None:
+        self._device, self._allocator = device, allocator
         self._cuda, self._stream, self._plans, self._meter = cuda, stream, plans, meter
-        self._allocator = cuda.get_allocator()
 
     @contextlib.contextmanager
     def issuing(self, work: object = None) -> Iterator[None]:

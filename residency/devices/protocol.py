@@ -13,7 +13,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from residency.core.costs import Gpu
+from residency.core.copies import Advice
+from residency.core.costs import Gpu, Side
 from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.errors import OutOfMemoryError
 from residency.core.spec import HostArray, Spec
@@ -91,7 +92,18 @@ class Event(Protocol):
         """Block this thread until the work before the event is done."""
 
 
+class Stamp(Protocol):
+    """The time at which a stream has done all that was issued to it before."""
+
+    def has_passed(self) -> bool: ...
+
+    def since(self, earlier: Any) -> float:
+        """The seconds from another stamp of the device. Both must have passed."""
+
+
 class Stream(Protocol):
+    def stamp(self) -> Stamp: ...
+
     def record(self) -> Event:
         """An event that follows all work issued to this stream so far."""
 
@@ -116,6 +128,33 @@ class Session(Protocol):
         """Like `issuing`, on any thread, for work that uses none of the issuing thread's caches."""
 
 
+class Managed(Protocol):
+    """Memory that both sides address, and whose pages move to the one that touches them.
+
+    All but `free_bytes` is for the issuing thread of a session with managed memory.
+    """
+
+    def free_bytes(self) -> int:
+        """Most of what the card has free. Asking for more managed memory can hang it."""
+
+    def filled(self, source: Hosted, tally: Tally) -> DeviceArray:
+        """A new array that the host has written."""
+
+    def read(self, target: HostArray, source: DeviceArray, tally: Tally) -> None:
+        """Read an array that was `adopted` on the host. The compute stream must be idle."""
+
+    def adopted(self, array: DeviceArray) -> DeviceArray:
+        """`array` in managed memory and in C order, copied only if it is not."""
+
+    def advise(self, array: DeviceArray, advice: Advice) -> None: ...
+
+    def prefetch(self, array: DeviceArray, side: Side) -> None:
+        """Start moving its pages, on the compute stream."""
+
+    def prefetching_new(self) -> AbstractContextManager[None]:
+        """Give the arrays that are made in the block their pages on the GPU at once."""
+
+
 class Device(Protocol):
     @property
     def gpu(self) -> Gpu: ...
@@ -133,8 +172,14 @@ class Device(Protocol):
     @property
     def downloads(self) -> Stream: ...
 
-    def session(self, meter: Meter) -> Session:
-        """Start a run. Called on the caller's thread, whose pending work the run will follow."""
+    @property
+    def managed(self) -> Managed: ...
+
+    def session(self, meter: Meter, *, managed: bool = False) -> Session:
+        """Start a run. Called on the caller's thread, whose pending work the run will follow.
+
+        With `managed`, all that it allocates is managed memory.
+        """
 
     def spare_bytes(self, wanted: int) -> int:
         """Most of the memory that is free, or any figure from `wanted` up if there is so much.
@@ -147,6 +192,9 @@ class Device(Protocol):
 
     def mark(self) -> Event:
         """An event that follows this thread's work so far, for handing work to another thread."""
+
+    def named(self, name: str) -> AbstractContextManager[None]:
+        """Give profilers a name for what this thread does in the block."""
 
     def empty(self, spec: Spec) -> DeviceArray: ...
 

@@ -25,6 +25,8 @@ _MOST_OPEN = 32
 
 
 class _Files(Backend):
+    activity = None
+
     def __init__(self, name: str, spec: Spec, part: Callable[[int], Backend]) -> None:
         """`part` opens the file with a number."""
         super().__init__(name, spec)

@@ -15,10 +15,10 @@ import logging
 import os
 import platform
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from residency.core.files import write_whole
 from residency.devices.discovery import find_driver, find_link
 from residency.measure.calibration import Calibration, GpuFigures, HostFigures
 from residency.measure.probes import calibrate
@@ -57,7 +57,8 @@ def measured(station: Station | None) -> tuple[Calibration, Path | str]:
     calibration = _known[name] = calibrate(station)
     stored = {"format": FORMAT, "machine": machine, **dataclasses.asdict(calibration)}
     try:
-        _write(folder() / name, json.dumps(stored, indent=1))
+        folder().mkdir(parents=True, exist_ok=True)
+        write_whole(folder() / name, json.dumps(stored, indent=1))
     except (OSError, RuntimeError) as error:
         _log.info("The calibration could not be kept: %s", error)
         return calibration, str(error)
@@ -117,15 +118,3 @@ def _figures(kind: Any, stored: Any) -> Any:
             raise ValueError("A figure is impossible.")
         figures[field.name] = tuple(given) if is_list else given
     return kind(**figures)
-
-
-def _write(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    handle, temporary = tempfile.mkstemp(".part", dir=path.parent)
-    try:
-        with open(handle, "w", encoding="utf-8") as file:
-            file.write(text)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)

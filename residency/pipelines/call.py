@@ -153,7 +153,9 @@ class Call:
     def request(self) -> Request:
         options = self.options
         sizes = (options.chunk_bytes, options.memory_limit, options.fuse)
-        return Request(self.machine, options.strategy, *sizes, forced=self.forced)
+        return Request(
+            self.machine, options.strategy, *sizes, forced=self.forced, prefetch=options.prefetch
+        )
 
     def station_for_samples(self) -> Station | None:
         """Planning from specs never starts CUDA, so that it works where the GPU is elsewhere."""

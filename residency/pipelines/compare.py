@@ -9,6 +9,7 @@ from residency.core.errors import PlanError
 from residency.measure.laps import laps
 from residency.pipelines.agreement import Tolerance, check_agreement, on_host
 from residency.pipelines.call import Call
+from residency.pipelines.options import Options
 from residency.pipelines.running import run_call
 from residency.planner.schedule import Strategy
 from residency.report.comparison import Comparison, Measurement
@@ -30,8 +31,8 @@ def compare(call: Call) -> Comparison:
     caveats: list[str] = []
     refusals: list[PlanError] = []
     reference: Run | None = None
-    for strategy in _STRATEGIES:
-        variant = replace(call, options=replace(call.options, strategy=strategy))
+    for strategy, options in _contenders(call.options).items():
+        variant = replace(call, options=options.profiled())
         try:
             run = run_call(variant)
         except PlanError as error:
@@ -50,9 +51,10 @@ def compare(call: Call) -> Comparison:
             seconds=run.seconds,
             peak_device_bytes=run.peak_device_bytes,
             plan=run.plan,
+            profile=run.profile,
         )
         del run  # Its memory goes back to the pool, as it would in a loop.
-        rows[strategy] = row if reference.modelled else replace(row, seconds=_time(variant))
+        rows[strategy] = row if reference.modelled else _timed(variant, row)
     if reference is None:
         raise refusals[-1]
 
@@ -61,6 +63,10 @@ def compare(call: Call) -> Comparison:
     verdict = [f"The strategies' results agree{', except as noted below' * bool(caveats)}."]
     if not is_pure:
         verdict = ["The strategies' results were not compared, because a kernel has pure=False."]
+    if call.options.strategy == "unified":
+        remarks.append(
+            "For managed memory, the bytes are those of the arrays, not of the pages moved."
+        )
     if gpu.modelled:
         verdict.append("Crossings are observed. Times are modelled, not measured: no GPU ran.")
     remarks = [" ".join(verdict), *dict.fromkeys(caveats), *remarks]
@@ -69,8 +75,22 @@ def compare(call: Call) -> Comparison:
     )
 
 
-def _time(call: Call) -> float:
-    """The median time of a few runs. The run that was checked has warmed them up."""
-    call = replace(call, options=replace(call.options, progress=False))
-    times = laps(lambda: run_call(call).seconds, _MOST_REPEATS, _SECONDS_OF_REPEATS)
-    return statistics.median(times)
+def _contenders(options: Options) -> dict[str, Options]:
+    """Managed memory takes part only if it was asked for."""
+    found: dict[str, Options] = {name: replace(options, strategy=name) for name in _STRATEGIES}
+    if options.strategy == "unified":
+        found["unified"] = replace(options, prefetch=True)
+        found["unified, on demand"] = replace(options, prefetch=False)
+    return found
+
+
+def _timed(call: Call, row: Measurement) -> Measurement:
+    """With the median time of a few runs. The run that was checked has warmed them up."""
+    call = replace(call, options=replace(call.options, progress=False, audit=False))
+    bare = replace(call, options=replace(call.options, profile=False))
+    seconds = statistics.median(
+        laps(lambda: run_call(bare).seconds, _MOST_REPEATS, _SECONDS_OF_REPEATS)
+    )
+    is_worth_a_run = row.profile is not None and seconds < _SECONDS_OF_REPEATS
+    profile = run_call(call).profile if is_worth_a_run else row.profile
+    return replace(row, seconds=seconds, profile=profile)

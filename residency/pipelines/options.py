@@ -30,6 +30,9 @@ class PipelineOptions(TypedDict, total=False):
     output: Literal["host", "device"]
     client: Any
     fuse: bool
+    profile: bool | None
+    audit: bool
+    prefetch: bool
     rtol: float | None
     atol: float | None
 
@@ -46,8 +49,16 @@ class Options:
     output: Literal["host", "device"] = "host"
     client: Any = None
     fuse: bool = True
+    profile: bool | None = None
+    """None leaves it to the method: only some give a run to look at."""
+    audit: bool = False
+    prefetch: bool = True
     rtol: float | None = None
     atol: float | None = None
+
+    def profiled(self) -> Options:
+        """For a call whose run will be seen."""
+        return replace(self, profile=True) if self.profile is None else self
 
     def updated(self, given: Mapping[str, Any]) -> Options:
         for name in given:
@@ -96,9 +107,9 @@ def _client(value: Any) -> Any:
     return value
 
 
-def _fuse(value: Any) -> Any:
+def _truth(option: str, value: Any) -> Any:
     if not isinstance(value, bool):
-        raise OptionError(f"fuse={value!r} is not a truth value.\nGive True or False.")
+        raise OptionError(f"{option}={value!r} is not a truth value.\nGive True or False.")
     return value
 
 
@@ -138,7 +149,8 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
     "output": _output,
     "client": _client,
-    "fuse": _fuse,
+    **{option: functools.partial(_truth, option) for option in ("fuse", "audit", "prefetch")},
+    "profile": lambda value: None if value is None else _truth("profile", value),
     "progress": _progress,
     "scratch": _scratch,
     **{option: functools.partial(_size, option) for option in _SIZES},

@@ -40,7 +40,7 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
     """Declare a function that calls kernels as a pipeline.
 
     Args:
-        strategy: "auto", "naive", "resident", "streamed" or "cpu".
+        strategy: "auto", "naive", "resident", "streamed", "cpu" or "unified".
         device: "auto", "cuda", "cuda:N" or "simulated".
         chunk_bytes: The size of a chunk of the largest cut input, such as "32MiB". By default
             the planner chooses.
@@ -53,6 +53,9 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
         output: "host", or "device" to leave results on the GPU.
         client: A `distributed.Client`, to share the work out over its cluster.
         fuse: False to launch each elementwise operation by itself.
+        profile: False for `run` and `compare` to record no timeline.
+        audit: True to hold each run against the copies that really happen, and warn of others.
+        prefetch: False for "unified" to leave all pages to move on demand.
         rtol, atol: The tolerances of `verify`.
     """
     checked = Options().updated(options)
@@ -89,7 +92,7 @@ class Pipeline:
         return lazily(call) if call.is_lazy else run_call(call).result
 
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
-        """The result, with the run's observed crossings, its time and its plan.
+        """The result, with the run's observed crossings, its time, its profile and its plan.
 
         The keyword `out` gives arrays to write the results to, nested like them. `progress` sets
         that option, unless the function could take it.
@@ -98,6 +101,7 @@ class Pipeline:
         is_ours = kwargs and all(p.kind is not p.VAR_KEYWORD for p in self._parameters)
         pipeline = self._with_keywords(kwargs, "progress") if is_ours else self
         call = pipeline._call("run", args, kwargs)
+        call.options = call.options.profiled()
         if out is None:
             return run_call(call)
         if call.options.output == "device":

@@ -44,16 +44,19 @@ def prepare(
         request, ledger = _advised(call, recording, graph, setbacks)
     if station is None:
         return Prepared(request, plan(graph, request), ledger)
+    is_managed = request.strategy == "unified"
     if execution is not None:
-        execution.use(station)
-        execution.meter.limit = request.memory_limit
+        execution.use(station, request.memory_limit, managed=is_managed)
     issued = (i for s in schedule.stages if s.side == "gpu" for i in s.instructions)
     on_gpu = (instruction.operation for instruction in issued if not instruction.members)
     if scratch := measure_scratch(on_gpu, recording, station, request.limit):
         request = replace(request, scratch=scratch)
     schedule = plan(graph, request)
-    held = execution.meter.held_bytes if execution else 0
-    free = held + station.device.spare_bytes(schedule.peak_device_bytes - held)
+    if is_managed:
+        free = (execution and execution.managed_room) or station.device.managed.free_bytes()
+    else:
+        held = execution.meter.held_bytes if execution else 0
+        free = held + station.device.spare_bytes(schedule.peak_device_bytes - held)
     if schedule.peak_device_bytes > free:
         request = replace(request, free_bytes=free)
         schedule = plan(graph, request)

@@ -9,6 +9,7 @@ from residency.core.errors import InputError, PlanError
 from residency.core.spec import Spec, is_ragged
 from residency.graph.recording import Recording
 from residency.pipelines.attempts import run_here
+from residency.pipelines.audits import warn_of_faults
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.driver import run_on_cluster
 from residency.pipelines.cluster.forecasts import plan_on_cluster
@@ -50,5 +51,8 @@ def run_call(
 
 def execute(call: Call, recording: Recording, started: float) -> Run:
     if call.cluster is None:
-        return run_here(call, recording, started)
-    return run_on_cluster(call, call.cluster, recording, started)
+        run = run_here(call, recording, started)
+    else:
+        run = run_on_cluster(call, call.cluster, recording, started)
+    warn_of_faults(call.name, run.audit)
+    return run

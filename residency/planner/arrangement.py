@@ -19,7 +19,7 @@ from residency.planner.grouping import Group, cropped, group_operations, reach_o
 from residency.planner.placement import Placement
 from residency.planner.relief import route_within_limit
 from residency.planner.request import Request
-from residency.planner.schedule import Schedule
+from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule
 from residency.planner.windows import redundancy
 
 #: The shares of an axis that one stage's halos may add up to, tried in turn.
@@ -37,7 +37,7 @@ def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
     cuts: dict[int, Cut] = {}
     if request.forced:
         cuts = {op.id: op.traits.cuts[request.forced[0]] for op in operations}
-    elif request.strategy not in ("naive", "resident"):
+    elif request.strategy not in ON_WHOLE_ARRAYS:
         cuts = choose_cuts(operations, sides, request)
     tried = list(_with_cuts(graph, placement, request, sides, cuts))
     if all(each.remarks for each in tried) and any(c.gather == "merge" for c in cuts.values()):
@@ -104,7 +104,7 @@ def _groups(
     operations = list(graph.operations)
     uncut = [op for op in operations if op.id not in cuts]
     alone = {op.id for op in uncut if op.traits.unsure or not op.traits.pure}
-    if request.strategy != "resident":
+    if request.strategy not in ON_WHOLE_ARRAYS:
         alone.update(op.id for op in uncut if op.traits.is_kernel)
     far = min(most_reach, _FAR)
     alone.update(number for number, cut in cuts.items() if cropped(cut) and reach_of(cut) > far)

@@ -8,7 +8,7 @@ from residency.core.units import format_bytes
 from residency.graph.nodes import Graph, Operation, Value
 from residency.planner.request import Request, Setbacks
 from residency.planner.routing import evictable
-from residency.planner.schedule import Schedule, Stage
+from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule, Stage
 
 _MOST_HALVINGS = 12
 #: After this many, the values stored beside the stage are the likelier cause.
@@ -73,7 +73,7 @@ def way_out(stage: Stage, request: Request) -> str:
                 f"{op.name} ({op.source}) runs on whole arrays, because {why}. {split}"
                 f'To run it on the host, add where="cpu".{less}'
             )
-    if request.strategy in ("naive", "resident"):
+    if request.strategy in ON_WHOLE_ARRAYS:
         return f'Strategy "{request.strategy}" works on whole arrays. Use "streamed" or "auto".'
     return (
         "That is with the shortest chunks, their halos and scratch, and the arrays that arrive "

@@ -22,6 +22,7 @@ from residency.planner.cuts import choose_cuts
 from residency.planner.grouping import barriers, cropped
 from residency.planner.phases import Edges, Part, Tap
 from residency.planner.request import Request
+from residency.planner.schedule import ON_WHOLE_ARRAYS
 from residency.planner.slabs import Fleet, blocks_in, by_memory, by_workers, edges_for
 
 #: An index is far if it crops more than this share of a slab.
@@ -82,7 +83,7 @@ def _hosted(
 ) -> set[Value]:
     """The values of which a worker may hold a whole slab in host memory, unless they are filed."""
     operations = list(graph.operations)
-    if request.strategy in ("naive", "resident"):
+    if request.strategy in ON_WHOLE_ARRAYS:
         return {value for op in operations for value in (*op.inputs, *op.outputs)}
     across = barriers(operations, sides, cuts)
     # What the CPU reads after a barrier may have waited there for it.

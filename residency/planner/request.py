@@ -45,6 +45,7 @@ class Request:
     verdict: Verdict | None = None
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
+    prefetch: bool = True
 
     @property
     def limit(self) -> int | None:

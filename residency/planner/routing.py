@@ -45,6 +45,10 @@ def route(
     return tuple(router.stages), router.shortfalls
 
 
+def upload_reason(step: str) -> str:
+    return f"input of {step}"
+
+
 def evictable(stage: Stage, stored: Iterable[Value]) -> list[Value]:
     """The values that take room on the device during a stage, which it does not need whole."""
     whole = {a.value.id for i in stage.instructions for a in i.inputs if a.axis is None}
@@ -214,7 +218,7 @@ class _Router:
                 # A value that is read along two different axes goes up whole, and is cut there.
                 as_one = value.id in whole or (ways[value.id] > 1 and self._may_stay(value))
                 moved = Access(value, None) if as_one else access
-                reason = f"input of {self._step_of[reader[value.id]]}"
+                reason = upload_reason(self._step_of[reader[value.id]])
                 uploads.setdefault(moved, _transfer(moved, "up", reason))
         return tuple(uploads.values())
 

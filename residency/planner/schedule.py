@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from residency.core.copies import Advice
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.spec import Spec, resized
+from residency.core.words import abridged
 from residency.graph.nodes import Cut, Operation, Value, ValueId
 
-Strategy = Literal["auto", "naive", "resident", "streamed", "cpu"]
+Strategy = Literal["auto", "naive", "resident", "streamed", "cpu", "unified"]
+ON_WHOLE_ARRAYS: tuple[Strategy, ...] = ("naive", "resident", "unified")
 Bound = Literal["link", "host memory", "compute", "launches"]
 Key = tuple[ValueId, int | None]
 
@@ -121,6 +124,25 @@ class Forecast:
 NO_TIME = Forecast()
 
 
+@dataclass(frozen=True, slots=True)
+class Hint:
+    """What the driver is told about a value in managed memory."""
+
+    value: Value
+    advice: tuple[Advice, ...]
+    prefetch: Side | None
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Paging:
+    """How a stage uses managed memory. With no hints, pages move on demand."""
+
+    before: tuple[Hint, ...] = ()
+    after: tuple[Hint, ...] = ()
+    prefetches_new: bool = False
+
+
 @dataclass(frozen=True)
 class Stage:
     """Operations on one side that each chunk passes through together."""
@@ -148,10 +170,16 @@ class Stage:
     peak_bytes: int = 0
     """Estimated, for the device, with the values that are stored there meanwhile."""
     forecast: Forecast = NO_TIME
+    paging: Paging | None = None
+    """None for a stage that copies explicitly."""
 
     @functools.cached_property
     def operations(self) -> list[Operation]:
         return [part.operation for i in self.instructions for part in i.parts]
+
+    @functools.cached_property
+    def title(self) -> str:
+        return abridged(self.steps, 5) or "copies"
 
     @functools.cached_property
     def moved(self) -> dict[Direction, int]:

@@ -1,8 +1,8 @@
-"""The five strategies, each a way from a graph to a schedule.
+"""The strategies, each a way from a graph to a schedule.
 
-`naive`, `resident` and `streamed` share one placement, which needs no costs, so they compare like
-with like on every machine. The minimum cut is exact for summed cost, but overlap makes the true
-time a maximum, so `auto` weighs the cut against all-CPU and all-GPU by overlapped time.
+`naive`, `resident`, `streamed` and `unified` share one placement, which needs no costs, so they
+compare like with like on every machine. The minimum cut is exact for summed cost, but overlap makes
+the true time a maximum, so `auto` weighs the cut against all-CPU and all-GPU by overlapped time.
 """
 
 import functools
@@ -18,6 +18,7 @@ from residency.core.units import format_bytes, format_seconds
 from residency.graph.nodes import Graph
 from residency.planner.arrangement import arrange, best, naive_groups
 from residency.planner.capacity import bound, refusal, too_large
+from residency.planner.paging import paged
 from residency.planner.placement import Placement, all_on, as_given, minimum_cut
 from residency.planner.request import Request
 from residency.planner.routing import route
@@ -46,6 +47,9 @@ def _plan(graph: Graph, request: Request) -> Schedule:
     schedule = _fastest(graph, request) if placement is None else arrange(graph, placement, request)
     if stages := too_large(graph, schedule, request):
         raise refusal(stages, request)
+    if request.strategy == "unified":
+        on_pages = (paged(stage, prefetch=request.prefetch) for stage in schedule.stages)
+        return replace(schedule, stages=tuple(on_pages))
     exact = (
         s if s.plain or s.side == "cpu" else counted(s, machine.piece_bytes, exactly=True)
         for s in schedule.stages

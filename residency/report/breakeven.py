@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from residency.core.units import format_bytes, format_seconds
+from residency.report.pictures.curve import curve
+from residency.report.pictures.page import Shown
+from residency.report.pictures.parts import Part, prose, tabled, titled
 from residency.report.text import paragraph, sections, table
 
 
@@ -22,13 +25,13 @@ class Point:
     measured_gpu: float
 
 
-class Breakeven:
+class Breakeven(Shown):
     """Iterating gives a point for each size, the smallest first."""
 
     def __init__(
         self, title: str, points: Sequence[Point], remarks: Sequence[str], modelled: bool
     ) -> None:
-        self._title, self._points, self._remarks = title, tuple(points), remarks
+        self._heading, self._points, self._remarks = title, tuple(points), remarks
         self.modelled = modelled
         """Whether the GPU's times come from the simulated device's model instead of a clock."""
 
@@ -48,6 +51,28 @@ class Breakeven:
         return len(self._points)
 
     def __repr__(self) -> str:
+        listed = table(self._rows(), right=range(5))
+        return sections(self._heading, listed, *map(paragraph, self._verdict()))
+
+    def _title(self) -> tuple[str, str]:
+        call, _, place = self._heading.partition("\n")
+        return call, f"A break-even {place}"
+
+    def _parts(self) -> list[Part]:
+        first, second, *rows = self._rows()
+        head = [f"{side} {kind}" for side, kind in zip(first, second, strict=True)]
+        return [self._curve(), titled("Sizes", tabled([head, *rows], right=range(5)))]
+
+    def _curve(self) -> Part:
+        picture = curve(
+            [p.nbytes for p in self],
+            {"cpu": [p.measured_cpu for p in self], "gpu": [p.measured_gpu for p in self]},
+            {"cpu": [p.predicted_cpu for p in self], "gpu": [p.predicted_gpu for p in self]},
+            self.crossover,
+        )
+        return titled("Break-even", picture, prose(self._verdict()))
+
+    def _rows(self) -> list[list[str]]:
         on_gpu = "modelled" if self.modelled else "measured"
         rows = [["", "CPU", "CPU", "GPU", "GPU", ""]]
         rows.append(["size", "predicted", "measured", "predicted", on_gpu, "faster"])
@@ -55,9 +80,11 @@ class Breakeven:
             times = (p.predicted_cpu, p.measured_cpu, p.predicted_gpu, p.measured_gpu)
             faster = "GPU" if p.measured_gpu < p.measured_cpu else "CPU"
             rows.append([format_bytes(p.nbytes), *map(format_seconds, times), faster])
+        return rows
+
+    def _verdict(self) -> list[str]:
         found, predicted = map(self._named, (self.crossover, self.predicted_crossover))
-        remarks = [f"Crossover: {found}. Predicted: {predicted}.", *self._remarks]
-        return sections(self._title, table(rows, right=range(5)), *map(paragraph, remarks))
+        return [f"Crossover: {found}. Predicted: {predicted}.", *self._remarks]
 
     def _named(self, nbytes: int | None) -> str:
         if nbytes is None:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from residency.core.crossings import Crossings
 from residency.core.units import counted
+from residency.core.words import abridged
 from residency.graph.nodes import Graph
 from residency.planner.phases import Phase
 from residency.planner.request import Request
 from residency.planner.schedule import Schedule
 from residency.report.plan import Plan, Title
-from residency.report.text import abridged
 
 
 class Outlook(NamedTuple):

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes, format_seconds
+from residency.report.pictures.markup import tag
+from residency.report.pictures.page import Shown
+from residency.report.pictures.parts import Part, by_strategy, prose, titled
 from residency.report.plan import Plan
+from residency.report.profile import Profile
 from residency.report.text import paragraph, sections, table
 
 
@@ -17,15 +21,17 @@ class Measurement:
     seconds: float
     peak_device_bytes: int
     plan: Plan
+    profile: Profile | None = None
+    """That of one run."""
 
 
-class Comparison(Mapping[str, Measurement]):
+class Comparison(Shown, Mapping[str, Measurement]):
     """Measurements by strategy. A strategy that cannot run the pipeline has none."""
 
     def __init__(
         self, title: str, rows: Mapping[str, Measurement], remarks: Sequence[str], modelled: bool
     ) -> None:
-        self._title, self._rows, self._remarks = title, dict(rows), remarks
+        self._heading, self._rows, self._remarks = title, dict(rows), remarks
         self.modelled = modelled
         """Whether the times come from the simulated device's model instead of a clock."""
 
@@ -47,5 +53,25 @@ class Comparison(Mapping[str, Measurement]):
             moved = [str(row.crossings.count), format_bytes(row.crossings.nbytes)]
             rows.append([strategy, *moved, format_seconds(row.seconds), speed_up])
         return sections(
-            self._title, table(rows, right=(1, 2, 3, 4)), *map(paragraph, self._remarks)
+            self._heading, table(rows, right=(1, 2, 3, 4)), *map(paragraph, self._remarks)
         )
+
+    def _title(self) -> tuple[str, str]:
+        call, _, place = self._heading.partition("\n")
+        return call, f"A comparison {place}"
+
+    def _parts(self) -> list[Part]:
+        figures = {name: (row.crossings, row.seconds) for name, row in self.items()}
+        bars = by_strategy(figures, "modelled time" if self.modelled else "time")
+        on_gpu = [row for name, row in self.items() if row.crossings and name != "naive"]
+        best = min(on_gpu or self.values(), key=lambda row: row.seconds)
+        timelines = [
+            [tag("h3", f"{name}: bound by {row.profile._bound_named}"), row.profile._picture()]
+            for name, row in self.items()
+            if row.profile
+        ]
+        return [
+            titled("By strategy", bars, prose(self._remarks)),
+            best.plan._graphs("observed", best.crossings),
+            titled("Timelines" + " (modelled)" * self.modelled, timelines),
+        ]

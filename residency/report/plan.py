@@ -8,11 +8,23 @@ from typing import NamedTuple
 from residency.core.costs import Side
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes, format_seconds
+from residency.core.words import abridged, printable
 from residency.graph.nodes import Graph, Operation, Value
 from residency.planner.request import Request
 from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
-from residency.report.text import abridged, paragraph, sections, table
+from residency.report.pictures.dag import Placing, graphs
+from residency.report.pictures.page import Shown
+from residency.report.pictures.parts import (
+    Part,
+    by_strategy,
+    crossing_table,
+    facts,
+    prose,
+    tabled,
+    titled,
+)
+from residency.report.text import paragraph, sections, table
 
 _MOST_STAGES = 24
 _MOST_REMARKS = 8
@@ -27,10 +39,10 @@ class Title(NamedTuple):
     arrays: Sequence[Value]
 
     def __str__(self) -> str:
-        return f"{self.name}({abridged([f'{v.name} {v.spec}' for v in self.arrays])})"
+        return printable(f"{self.name}({abridged([f'{v.name} {v.spec}' for v in self.arrays])})")
 
 
-class Plan:
+class Plan(Shown):
     """How a pipeline would run on given shapes and dtypes. Print it to see every decision."""
 
     def __init__(
@@ -96,6 +108,49 @@ class Plan:
             *map(paragraph, self._remarks()),
         )
 
+    def _title(self) -> tuple[str, str]:
+        return str(self._call), f"A plan: {placed_on(self)}"
+
+    def _parts(self) -> list[Part]:
+        figures = self._figures(self.crossings) | {"predicted time": format_seconds(self.seconds)}
+        return [
+            facts(figures),
+            self._against_naive("planned", self.crossings, self.seconds, "predicted time"),
+            self._graphs("planned", self.crossings),
+            *self._details(self.crossings),
+        ]
+
+    def _figures(self, crossings: Crossings) -> dict[str, str]:
+        naive = self.naive_crossings
+        if not self._schedule.uses_gpu:
+            return {"crossings: every step is on the CPU": str(crossings.count)}
+        return {
+            f"crossings, against {naive.count} naive": str(crossings.count),
+            f"over the link, against {format_bytes(naive.nbytes)}": format_bytes(crossings.nbytes),
+        }
+
+    def _against_naive(self, label: str, crossings: Crossings, seconds: float, time: str) -> Part:
+        if not self._schedule.uses_gpu:
+            return titled("")
+        naive = naive_plan(self._graph, self._request.machine)
+        figures = {"naive": (naive.crossings, naive.seconds + self._tracing)}
+        figures[f"{self.strategy}, {label}"] = crossings, seconds
+        return titled("By strategy", by_strategy(figures, time))
+
+    def _graphs(self, label: str, crossings: Crossings) -> Part:
+        placings = [Placing(f"{self.strategy}, {label}: {crossings}", self.placement, crossings)]
+        if self._schedule.uses_gpu:
+            naive = naive_plan(self._graph, self._request.machine)
+            sides = {placed.step: placed.side for placed in naive.placement}
+            placings.insert(0, Placing(f"naive: {naive.crossings}", sides, naive.crossings))
+        return titled("Graph", graphs(self._graph, placings))
+
+    def _details(self, crossings: Crossings) -> list[Part]:
+        return [
+            titled("Crossings", crossing_table(crossings)),
+            titled("Plan", tabled(self._rows()), prose(self._remarks())),
+        ]
+
     def _stages(self) -> str:
         head, *rows = self._rows()
         if len(rows) > _MOST_STAGES:
@@ -136,6 +191,7 @@ class Plan:
                 f"Known only at run time: the length of {abridged(ragged)}. The sizes that follow "
                 "from it are a guess, and the rest is planned again."
             )
+        remarks += _paging(schedule)
         if schedule.uses_gpu:
             peak, limit = format_bytes(self.peak_device_bytes), self._request.memory_limit
             within = "" if limit is None else f", of a memory_limit of {format_bytes(limit)}"
@@ -199,6 +255,21 @@ def _chunks(stage: Stage) -> str:
     if any(i.cut and i.cut.reach.halo for i in stage.instructions):
         text += ", halos"
     return text + ", merged" * any(instruction.merges for instruction in stage.instructions) + fused
+
+
+def _paging(schedule: Schedule) -> list[str]:
+    pagings = [stage.paging for stage in schedule.stages if stage.paging]
+    alike: dict[str, list[str]] = {}
+    for hint in (hint for paging in pagings for hint in (*paging.before, *paging.after)):
+        told = (
+            [*hint.advice, f"prefetched to the {hint.prefetch.upper()}"]
+            if hint.prefetch
+            else list(hint.advice)
+        )
+        alike.setdefault(f"{' and '.join(told)}, because {hint.reason}", []).append(hint.value.name)
+    how = "with these hints" if alike else "whose pages move on demand"
+    first = f"It runs on managed memory, {how}. The predicted time is that of explicit copies."
+    return [first, *(f"{abridged(names)}: {why}." for why, names in alike.items())] * bool(pagings)
 
 
 def _is_ragged(operation: Operation) -> bool:

@@ -3,6 +3,8 @@
 import textwrap
 from collections.abc import Collection, Sequence
 
+from residency.core.words import printable
+
 WIDTH = 80
 
 
@@ -10,6 +12,7 @@ def table(
     rows: Sequence[Sequence[str]], *, right: Collection[int] = (), wrap: int | None = None
 ) -> str:
     """Indented columns. Those in `right` align right, and column `wrap` folds to fit the width."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     if wrap is not None:
         others = sum(width + 2 for width in widths) - widths[wrap]
@@ -31,14 +34,9 @@ def table(
 
 
 def paragraph(text: str) -> str:
+    text = printable(text.replace("\n", " "))
     return textwrap.indent(textwrap.fill(text, WIDTH - 2, break_on_hyphens=False), "  ")
 
 
 def sections(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part)
-
-
-def abridged(names: Sequence[str], most: int = 12) -> str:
-    if len(names) <= most:
-        return ", ".join(names)
-    return f"{', '.join(names[: most - 2])}, {len(names) - most + 1} more, {names[-1]}"

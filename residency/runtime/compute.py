@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from residency.core.copies import running_kernel
 from residency.core.costs import Side
 from residency.core.pieces import part_of
 from residency.core.trees import map_leaves
@@ -141,13 +142,17 @@ class Computation:
     def _noting(
         self, operation: Operation, where: Callable[[], str], work: Callable[..., Any], *args: Any
     ) -> Any:
+        outer = running_kernel.set(operation.name)
         try:
-            return work(*args)
+            with self._arrays.named(operation.name):
+                return work(*args)
         except Exception as error:
             what = f"kernel {operation.name}" if operation.traits.is_kernel else operation.name
             error.add_note(f"Raised in {what} ({operation.source}), {where()}.")
             add_advice(error, self._arrays.side)
             raise
+        finally:
+            running_kernel.reset(outer)
 
 
 def _traced(instruction: Instruction, store: Store) -> Traced:

@@ -29,6 +29,7 @@ from residency.runtime.porter import Pile, Porter
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.staging import Downloader, Lane, Piece, Uploader
 from residency.runtime.station import Station
+from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
 from residency.storage.regions import Hosted
@@ -37,8 +38,8 @@ Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
 
 
 class Conveyor:
-    def __init__(self, stage: Stage, store: Store, station: Station) -> None:
-        self._stage, self._store, self._station = stage, store, station
+    def __init__(self, stage: Stage, store: Store, station: Station, watch: Stopwatch) -> None:
+        self._stage, self._store, self._station, self._watch = stage, store, station, watch
         self._device = station.device
         self._computation = Computation(stage, DeviceArrays(station.device), store)
         self._ragged = stage.ragged
@@ -69,8 +70,8 @@ class Conveyor:
     def _convey(self) -> None:
         device, store = self._device, self._store
         to_upload, to_compute = itertools.tee(arrivals(self._stage))
-        uploader = Uploader(self._station, self._stage, store.gate, self._pieces(to_upload))
-        downloader = Downloader(self._station, self._stage, store.gate)
+        setting = (self._station, self._stage, store.gate, self._watch)
+        uploader, downloader = Uploader(*setting, self._pieces(to_upload)), Downloader(*setting)
         has_failed = True
         try:
             self._allocate()
@@ -125,12 +126,16 @@ class Conveyor:
                 arrived.append(uploader.send_through(turn))
             if turn >= lead:
                 layout, arriving = next(chunks)
-                self._compute(layout, arriving, arrived.popleft())
+                self._device.compute.wait(arrived.popleft())
+                with self._watch.computing(self._stage.title):
+                    self._compute(layout, arriving)
+                    self._keep(layout)
                 self._hand_on(layout, downloader)
 
     def _finish(self, downloader: Downloader) -> None:
         if merged := self._computation.finish():
             self._in_flight.append(merged)
+            self._keep(None)
             self._hand_on(None, downloader)
         self._store.device.update({a.value.id: _whole(a, parts) for a, parts in self._kept.items()})
 
@@ -139,9 +144,8 @@ class Conveyor:
         left.synchronize()
         self._in_flight.popleft()
 
-    def _compute(self, layout: Layout, arriving: dict[Access, Arrival], arrived: Event) -> None:
+    def _compute(self, layout: Layout, arriving: dict[Access, Arrival]) -> None:
         stored, device = self._store.device, self._device
-        device.compute.wait(arrived)
         live: dict[Key, DeviceArray] = {}
         self._in_flight.append(live)
         for access, arrival in arriving.items():
@@ -168,8 +172,11 @@ class Conveyor:
         self._carried[access] = window, layout.held(access)
         return window
 
-    def _hand_on(self, layout: Layout | None, downloader: Downloader) -> None:
-        """Keep and download the newest chunk's share of each value, or else the merged results."""
+    def _keep(self, layout: Layout | None) -> None:
+        """Keep the newest chunk's share of each value, or else the merged results.
+
+        Only what is to come down stays in flight.
+        """
         device, live = self._device, self._in_flight[-1]
         shares: dict[Access, DeviceArray] = {}
         for access in (a for a in self._stage.outliving if a.key in live):
@@ -184,11 +191,13 @@ class Conveyor:
             else:  # A ragged piece may be a view of a buffer in the ring.
                 kept = shares[access].copy() if access in self._ragged else shares[access]
                 self._kept.setdefault(access, []).append(kept)
-        lanes = [lane for lane in self._outbound if lane.access in shares]
-        leaving = {lane.access.key: device.contiguous(shares[lane.access]) for lane in lanes}
-        self._in_flight[-1] = leaving
+        leaving = (lane.access for lane in self._outbound if lane.access in shares)
+        self._in_flight[-1] = {access.key: device.contiguous(shares[access]) for access in leaving}
+
+    def _hand_on(self, layout: Layout | None, downloader: Downloader) -> None:
+        device, leaving = self._device, self._in_flight[-1]
         device.downloads.wait(device.compute.record())
-        for lane in lanes:
+        for lane in (lane for lane in self._outbound if lane.access.key in leaving):
             source = leaving[lane.access.key]
             for piece in lane.pieces(self._landing(lane.access, layout, source), source):
                 downloader.receive(piece)

@@ -18,6 +18,7 @@ from residency.runtime.compute import Computation
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.staging import CACHE_LINE
 from residency.runtime.station import Station
+from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.storage.regions import Hosted, Region
 
@@ -28,8 +29,8 @@ def is_errand(stage: Stage, station: Station) -> bool:
 
 
 class Errand:
-    def __init__(self, stage: Stage, store: Store, station: Station) -> None:
-        self._stage, self._store, self._station = stage, store, station
+    def __init__(self, stage: Stage, store: Store, station: Station, watch: Stopwatch) -> None:
+        self._stage, self._store, self._station, self._watch = stage, store, station, watch
         self._device = station.device
         self._tallies: list[Tally] = []
         self._used = {"up": 0, "down": 0}
@@ -44,7 +45,8 @@ class Errand:
                 self._upload()
             for access in stage.reads:
                 live[access.key] = device.contiguous(store.device[access.value.id])
-            computation.chunk(Layout(stage, 0), live)
+            with self._watch.computing(stage.title):
+                computation.chunk(Layout(stage, 0), live)
             landing = self._download(live) if stage.downloads else []
             store.device.update({a.value.id: live[a.key] for a in stage.keeps if a.key in live})
         except MemoryError:
@@ -55,7 +57,7 @@ class Errand:
             live.clear()
         for transfer, result, slot in landing:
             if slot is not result:
-                device.copy_on_host(result, slot)
+                self._watch.stage_on_host(result, slot, transfer.crossing.value)
             store.host[transfer.access.value.id] = result
         for value in stage.drops:
             del store.device[value.id]
@@ -69,8 +71,9 @@ class Errand:
             if (host := store.host[value.id]).size:
                 store.homes.uses_files |= isinstance(host, Region)
                 if (slot := self._slot("up", host)) is not host:
-                    device.copy_on_host(slot, host)
-                device.upload(store.device[value.id], slot, self._tally(transfer), device.compute)
+                    self._watch.stage_on_host(slot, host, transfer.crossing.value)
+                tally = self._tally(transfer)
+                self._watch.upload(store.device[value.id], slot, tally, device.compute)
 
     def _download(
         self, live: dict[Key, DeviceArray]
@@ -82,7 +85,7 @@ class Errand:
                 result = slot = self._station.results.empty(transfer.access.value.spec)
                 if result.size:
                     slot = self._slot("down", result)
-                    device.download(slot, source, self._tally(transfer), device.compute)
+                    self._watch.download(slot, source, self._tally(transfer), device.compute)
                 landing.append((transfer, result, slot))
         return landing
 

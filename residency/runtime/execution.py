@@ -20,7 +20,10 @@ from typing import Any, Self
 import dask.threaded
 from dask.task_spec import Task, TaskRef
 
+from residency.core import spans
+from residency.core.copies import CopyLog, copy_log
 from residency.core.costs import Side
+from residency.core.spans import Recorder, Span
 from residency.devices.protocol import DeviceArray, Meter, Session
 from residency.graph.nodes import Graph, Value, ValueId, distinct
 from residency.graph.precedents import Fact
@@ -31,13 +34,17 @@ from residency.runtime.delivery import on_the_device, to_the_caller
 from residency.runtime.errand import Errand, is_errand
 from residency.runtime.homes import Homes
 from residency.runtime.host import run_on_host
+from residency.runtime.paged import Paged
 from residency.runtime.station import Station
+from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
 from residency.storage.regions import is_from_storage
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02
+#: Pages take no room until they are touched, so two runs could each ask for all that is free.
+_ONE_MANAGED_RUN = threading.RLock()
 
 
 @dataclass(slots=True)
@@ -59,8 +66,15 @@ class Progress:
 class Execution:
     """One run. Leaving the `with` block stops its work, and only then frees its memory."""
 
-    def __init__(self, homes: Homes) -> None:
-        self._store = Store(homes)
+    def __init__(
+        self, homes: Homes, recorder: Recorder | None = None, log: CopyLog | None = None
+    ) -> None:
+        """`recorder` gets the run's spans, and `log` its copies."""
+        self._store, self._recorder = Store(homes), recorder
+        if recorder is not None and not recorder.modelled:
+            self._store.gate.set(spans.recorder, recorder)
+        if log is not None:
+            self._store.gate.set(copy_log, log)
         self._on_device: tuple[Station, Session] | None = None
         self._borrowed: dict[ValueId, DeviceArray] = {}
         self._done: list[Stage] = []
@@ -69,6 +83,8 @@ class Execution:
         self._host_seconds = 0.0
         self._limit: int | None = None
         self._has_issued = False
+        self.managed_room: int | None = None
+        """What the card had free when a run in managed memory began."""
         self.failed: Stage | None = None
         """The stage that raised, if one did, and no file was at fault."""
 
@@ -80,6 +96,7 @@ class Execution:
         try:
             self._store.gate.__exit__()
         finally:
+            self._borrowed = {}  # Even a cleared frame of a traceback keeps its closure.
             if traceback is not None:
                 _forget_locals(traceback)
 
@@ -92,11 +109,17 @@ class Execution:
         """The time on a simulated device, with the host's stages at their estimates."""
         return self.meter.modelled_seconds + self._host_seconds
 
-    def use(self, station: Station) -> None:
-        """Hold this device for the rest of the run."""
+    def use(self, station: Station, limit: int | None = None, *, managed: bool = False) -> None:
+        """Hold this device for the rest of the run, and at most so much of its memory."""
         if self._on_device is None:
+            if managed:
+                self._store.gate.hold(_ONE_MANAGED_RUN)
             self._store.gate.hold(station.lock)
-            self._on_device = station, station.device.session(self.meter)
+            self.managed_room = station.device.managed.free_bytes() if managed else None
+            self._on_device = station, station.device.session(self.meter, managed=managed)
+        self.meter.limit = min(
+            (n for n in (limit, self.managed_room) if n is not None), default=None
+        )
 
     def stored_on_device(self, graph: Graph) -> list[Value]:
         values = (value for op in graph.operations for value in (*op.inputs, *op.outputs))
@@ -203,12 +226,18 @@ class Execution:
             progress.stages[position] = _as_it_ran(stage, facts) if facts else stage
             progress.facts.update(facts)
             if stage.side == "cpu":
-                self._host_seconds += stage.forecast.seconds
+                self._model_on_host(stage)
             for value in [a.value for a in stage.host_reads] if self._host_readers else ():
                 self._host_readers[value.id] -= 1
                 if not self._host_readers[value.id] and not facts:
                     del store.host[value.id]
         return not facts
+
+    def _model_on_host(self, stage: Stage) -> None:
+        start = self.modelled_seconds
+        self._host_seconds += stage.forecast.seconds
+        if self._recorder is not None and self._recorder.modelled:
+            self._recorder.add(Span("CPU kernel", "CPU", stage.title, start, self.modelled_seconds))
 
     def _convey(self, stage: Stage, progress: Progress) -> dict[int, Fact] | None:
         """Run a stage on the device. None if it ran out of memory."""
@@ -218,14 +247,20 @@ class Execution:
 
         def attempt() -> dict[int, Fact] | None:
             before = set(store.device)
+            watch = Stopwatch(station.device, self._recorder, self.modelled_seconds)
             try:
-                runner = Errand if is_errand(stage, station) else Conveyor
-                return runner(stage, store, station).run()
+                runner = (
+                    Paged if stage.paging else Errand if is_errand(stage, station) else Conveyor
+                )
+                with station.device.named(f"stage {stage.title}"):
+                    return runner(stage, store, station, watch).run()
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy") or is_from_storage(error):
                     raise  # It is the host that is full.
                 progress.exhausted = stage, [str(error), *getattr(error, "__notes__", ())]
                 clear_frames(error.__traceback__)
+            finally:
+                watch.read()
             for key in set(store.device) - before:
                 del store.device[key]
             return None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.pieces import chunk_of, part_of, window_of
+from residency.core.spans import timed
 from residency.core.spec import HostArray, Spec
 from residency.graph.nodes import Operation
 from residency.graph.precedents import Fact
@@ -33,7 +34,8 @@ def run_on_host(stage: Stage, store: Store) -> dict[int, Fact]:
     with Porter(stage, store) as porter:
         live = {a.key: porter.whole(a.value) for a in stage.reads if a.axis is None}
         if len(stage.chunks) == 1:
-            computation.chunk(Layout(stage, 0), live)
+            with timed("CPU kernel", stage.title):
+                computation.chunk(Layout(stage, 0), live)
         else:
             _run_chunks(stage, store, computation, porter, live)
         live.update(computation.finish())
@@ -88,7 +90,8 @@ def _run_chunks(
         for access, axis, array in sources:
             if held := layout.held(access):
                 live[access.key] = normalized(window_of(array, axis, held))
-        computation.chunk(layout, live)
+        with timed("CPU kernel", stage.title):
+            computation.chunk(layout, live)
         for access, axis, target in targets:
             if owned := layout.owned(access):
                 made = part_of(live[access.key], axis, layout.held(access), owned)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,8 @@ from residency.core.costs import Side
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Device, DeviceArray
 from residency.graph.inputs import is_plain_array
+
+_UNNAMED = nullcontext()
 
 
 class Arrays(Protocol):
@@ -24,6 +27,9 @@ class Arrays(Protocol):
     def guarded(self, array: Any, *, at_risk: bool) -> Any: ...
 
     def from_scalar(self, scalar: Any, spec: Spec) -> Any: ...
+
+    def named(self, name: str) -> AbstractContextManager[None]:
+        """Give profilers a name for what this thread does in the block."""
 
 
 class HostArrays:
@@ -40,6 +46,9 @@ class HostArrays:
 
     def from_scalar(self, scalar: Any, spec: Spec) -> HostArray:
         return np.array(scalar, spec.dtype)
+
+    def named(self, name: str) -> AbstractContextManager[None]:
+        return _UNNAMED
 
 
 class DeviceArrays:
@@ -58,6 +67,9 @@ class DeviceArrays:
         array = self._device.empty(spec)
         array.fill(scalar)
         return array
+
+    def named(self, name: str) -> AbstractContextManager[None]:
+        return self._device.named(name)
 
 
 HOST = HostArrays()

@@ -22,6 +22,7 @@ from residency.core.units import rounded_up
 from residency.devices.protocol import DeviceArray, Event, Tally
 from residency.planner.schedule import Stage, Transfer
 from residency.runtime.station import Station
+from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import Gate, Job
 from residency.storage.regions import Hosted, Region
@@ -53,9 +54,8 @@ class Lane:
         """The pieces of a host array whose place on the device is the contiguous array `device`."""
         flat, start = device.reshape(-1), 0
         memory = host.view() if isinstance(host, Region) else host
-        if memory is not None and not (memory.size and memory.dtype.isnative):
-            memory = None
-        if memory is not None and not self._device.is_pinned(memory):
+        is_plain = memory is not None and memory.size and memory.dtype.isnative
+        if memory is not None and not (is_plain and self._device.is_pinned(memory)):
             memory = None
         for index in pieces(Spec.of(host), self._piece_bytes):
             part = host[index]
@@ -104,10 +104,15 @@ class Uploader:
     """Sends a stage's pieces in order, with helpers filling slots ahead of the link."""
 
     def __init__(
-        self, station: Station, stage: Stage, gate: Gate, source: Iterator[tuple[int, Piece]]
+        self,
+        station: Station,
+        stage: Stage,
+        gate: Gate,
+        watch: Stopwatch,
+        source: Iterator[tuple[int, Piece]],
     ) -> None:
         """`source` gives each piece with the index of the first chunk that needs it."""
-        self._station, self._gate, self._source = station, gate, source
+        self._station, self._gate, self._watch, self._source = station, gate, watch, source
         self._ring = Ring(station, "up", stage)
         tuning = station.tuning
         share = max(stage.moved["up"] // tuning.helpers, tuning.smallest_job)
@@ -129,7 +134,8 @@ class Uploader:
             queued = self._queue[0]
             for fill in queued.fills:
                 fill.join()
-            device.upload(queued.piece.device, queued.source, queued.piece.tally)
+            piece = queued.piece
+            self._watch.upload(piece.device, queued.source, piece.tally, device.uploads)
             sent = self._sent[queued.slot] = device.uploads.record()
             self._queue.popleft()
         return sent or device.uploads.record()
@@ -149,21 +155,21 @@ class Uploader:
     def _start_filling(self, queued: _Queued) -> None:
         station, sent, slot = self._station, self._sent.get(queued.slot), queued.source
         for part in pieces(Spec.of(slot), self._job_bytes):
-            work = (sent, slot[part], queued.piece.host[part])
+            work = (sent, slot[part], queued.piece.host[part], queued.piece.tally.value)
             queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
 
-    def _fill(self, sent: Event | None, slot: HostArray, host: Hosted) -> None:
+    def _fill(self, sent: Event | None, slot: HostArray, host: Hosted, name: str) -> None:
         if sent is not None:
             sent.synchronize()
         if not self.has_stopped:
-            self._gate.unless_ended(self._station.device.copy_on_host, slot, host)
+            self._gate.unless_ended(self._watch.stage_on_host, slot, host, name)
 
 
 class Downloader:
     """Receives pieces in order, with helpers draining slots behind the link."""
 
-    def __init__(self, station: Station, stage: Stage, gate: Gate) -> None:
-        self._station, self._gate = station, gate
+    def __init__(self, station: Station, stage: Stage, gate: Gate, watch: Stopwatch) -> None:
+        self._station, self._gate, self._watch = station, gate, watch
         self._ring = Ring(station, "down", stage)
         self._drains: dict[int, Job] = {}
 
@@ -175,7 +181,7 @@ class Downloader:
         self._gate.check()
         station, device = self._station, self._station.device
         if piece.direct is not None:
-            device.download(piece.direct, piece.device, piece.tally)
+            self._watch.download(piece.direct, piece.device, piece.tally, device.downloads)
             if isinstance(piece.host, Region):  # However the stage ends, it waits for this copy.
                 piece.host.backend.wrote(piece.host.box)
             return
@@ -183,10 +189,10 @@ class Downloader:
         if slot in self._drains:
             self._drains[slot].join()
         target = self._ring.view(slot, like=piece.host)
-        device.download(target, piece.device, piece.tally)
-        work = (device.downloads.record(), piece.host, target)
+        self._watch.download(target, piece.device, piece.tally, device.downloads)
+        work = (device.downloads.record(), piece.host, target, piece.tally.value)
         self._drains[slot] = Job(station.drainers, device, self._drain, *work)
 
-    def _drain(self, landed: Event, host: Hosted, slot: HostArray) -> None:
+    def _drain(self, landed: Event, host: Hosted, slot: HostArray, name: str) -> None:
         landed.synchronize()
-        self._gate.unless_ended(self._station.device.copy_on_host, host, slot)
+        self._gate.unless_ended(self._watch.stage_on_host, host, slot, name)

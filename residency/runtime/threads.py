@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from traceback import clear_frames
 from typing import Any, Self, TypeVar
 
@@ -82,6 +83,10 @@ class Gate:
         while not lock.acquire(timeout=_SIGNAL_POLL_SECONDS):
             self.check()
         self._held.append(lock.release)
+
+    def set(self, variable: ContextVar[T], value: T) -> None:
+        """Give a variable this value in all of the run's work, and nowhere else."""
+        self._context.run(variable.set, value)
 
     def on_exit(self, function: Callable[[], object]) -> None:
         """Call `function` once the run's work has stopped."""

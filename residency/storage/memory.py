@@ -23,7 +23,9 @@ class InMemory(Backend):
         super().__init__(name, Spec.of(array))
         self.origin, self._array = array, np.asarray(array)
         self._shared: Mapped | None = None
-        if (found := mapped(array)) is not None:
+        if (found := mapped(array)) is None:
+            self.activity = "staging"
+        else:
             order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
             self.grain = flat_grain(self.spec, order)
             if found.is_shared and hasattr(found.mapping, "madvise"):  # Others would lose changes.

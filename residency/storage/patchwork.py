@@ -13,6 +13,8 @@ from residency.storage.regions import Backend, Hosted, Region, copy_into
 
 
 class Patchwork(Backend):
+    activity = None
+
     def __init__(self, name: str, axis: int, parts: Sequence[Hosted]) -> None:
         self._starts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
         super().__init__(name, resized(Spec.of(parts[0]), axis, self._starts[-1]))

@@ -26,6 +26,8 @@ _ROWS = 3
 
 
 class Reader(Backend):
+    activity = None
+
     def __init__(self, source: Backend, axis: int, submit: Submit, spare: int) -> None:
         """It may hold so many `spare` blocks besides its rows."""
         super().__init__(source.name, source.spec)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from residency.core.spans import Activity, timed
 from residency.core.spec import HostArray, Spec
 from residency.storage.boxes import Box, Shape, shape_of, show, size_of, whole
 
@@ -42,6 +43,8 @@ class Backend:
     """The smallest box that it moves at its full speed. None if any will do."""
     is_chunked = False
     """Whether a grain is only ever stored whole, so that writing part of one rewrites all of it."""
+    activity: Activity | None = "file I/O"
+    """What its time counts as in a profile. None for one that passes the work on to others."""
     origin: Any = None
     """The user's object."""
     reopening: tuple[str, Callable[[contextlib.ExitStack], Backend]] | None = None
@@ -59,12 +62,12 @@ class Backend:
 
     def read(self, box: Box, target: HostArray) -> None:
         if size_of(box):
-            with noting(f"reading {self.name}{show(box)}"):
+            with self._at_work("reading", box):
                 self._read(box, target)
 
     def write(self, box: Box, source: HostArray) -> None:
         if size_of(box):
-            with noting(f"writing {self.name}{show(box)}"):
+            with self._at_work("writing", box):
                 self._write(box, source)
 
     def fetch(self, box: Box) -> HostArray:
@@ -82,6 +85,12 @@ class Backend:
 
     def wrote(self, box: Box) -> None:
         return
+
+    @contextlib.contextmanager
+    def _at_work(self, verb: str, box: Box) -> Iterator[None]:
+        what, nbytes = f"{verb} {self.name}", size_of(box) * self.spec.dtype.itemsize
+        with noting(f"{what}{show(box)}"), timed(self.activity, what, nbytes):
+            yield
 
     def _read(self, box: Box, target: HostArray) -> None:
         raise NotImplementedError

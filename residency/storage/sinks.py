@@ -13,6 +13,8 @@ _MOST_RANGES = 6
 
 
 class Sink(Backend):
+    activity = None
+
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.spec)
         self.backend, self._lock = backend, threading.Lock()

@@ -30,6 +30,8 @@ class _Unfinished:
 class Writer(Backend):
     """Every element must be written exactly once, and then it must be flushed."""
 
+    activity = None
+
     def __init__(self, sink: Backend, axis: int, submit: Submit, spare: int) -> None:
         """A row of blocks may wait to be written, or else so many `spare` ones."""
         super().__init__(sink.name, sink.spec)
@@ -81,6 +83,8 @@ class Writer(Backend):
 
 class Fork(Backend):
     """Writes to several backends alike."""
+
+    activity = None
 
     def __init__(self, targets: Sequence[Backend]) -> None:
         super().__init__(targets[0].name, targets[0].spec)

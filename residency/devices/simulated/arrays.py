@@ -123,6 +123,7 @@ class SimulatedArray(NDArrayOperatorsMixin):
         memory = self._memory
         memory.launch([self._data], [])
         memory.thread.clock.merge(memory.compute.clock)
+        memory.note_copy("down", self._data.nbytes, pinned=False)
         return self._data
 
 
@@ -189,6 +190,7 @@ def _call(
                     "Unsupported type <class 'numpy.ndarray'>: an operation on the device was "
                     "given an array on the host."
                 )
+            memory.note_copy("up", leaf.nbytes, pinned=False)
             return leaf.copy()
         return leaf
 

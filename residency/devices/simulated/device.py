@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -14,6 +15,7 @@ from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.units import GIB
 from residency.devices.protocol import Meter, Tally
 from residency.devices.simulated.arrays import SimulatedArray, data_of
+from residency.devices.simulated.managed import SimulatedManaged
 from residency.devices.simulated.memory import Memory, poison
 from residency.devices.simulated.races import Actor, Clock, Span
 from residency.storage.regions import Hosted, copy_into
@@ -30,6 +32,16 @@ class _Event:
             self._memory.thread.clock.merge(self.clock)
 
 
+class _Stamp(NamedTuple):
+    seconds: float
+
+    def has_passed(self) -> bool:
+        return True
+
+    def since(self, earlier: _Stamp) -> float:
+        return self.seconds - earlier.seconds
+
+
 class _Stream:
     def __init__(self, memory: Memory, actor: Actor) -> None:
         self._memory = memory
@@ -37,6 +49,9 @@ class _Stream:
 
     def record(self) -> _Event:
         return _Event(self._memory, self.actor)
+
+    def stamp(self) -> _Stamp:
+        return _Stamp(max(self.actor.clock.seconds, self._memory.thread.clock.seconds))
 
     def wait(self, event: _Event) -> None:
         with self._memory.lock:
@@ -47,8 +62,8 @@ class _Stream:
 
 
 class _Session:
-    def __init__(self, memory: Memory, meter: Meter, idle: Clock) -> None:
-        self._memory, self._meter, self._idle = memory, meter, idle
+    def __init__(self, memory: Memory, meter: Meter, idle: Clock, is_managed: bool) -> None:
+        self._memory, self._meter, self._idle, self._is_managed = memory, meter, idle, is_managed
 
     @contextlib.contextmanager
     def issuing(self, work: object = None) -> Iterator[None]:
@@ -57,12 +72,13 @@ class _Session:
         clock.merge(self._idle)
         clock.merge(memory.compute.clock)  # The caller may have worked on arrays of its own.
         memory.meter, memory.issuer, start = self._meter, memory.thread, clock.seconds
+        memory.is_managed = self._is_managed
         try:
             yield
         finally:
             self._meter.modelled_seconds += clock.seconds - start
             self._idle.merge(clock)
-            memory.meter, memory.issuer = Meter(), None
+            memory.meter, memory.issuer, memory.is_managed = Meter(), None, False
             memory.settle()
 
     visiting = issuing
@@ -77,11 +93,12 @@ class SimulatedDevice:
         self.uploads = _Stream(memory, Actor("the upload stream"))
         self.compute = _Stream(memory, memory.compute)
         self.downloads = _Stream(memory, Actor("the download stream"))
+        self.managed = SimulatedManaged(memory)
         self._pinned: set[Span] = set()
         self._idle = Clock()
 
-    def session(self, meter: Meter) -> _Session:
-        return _Session(self.memory, meter, self._idle)
+    def session(self, meter: Meter, *, managed: bool = False) -> _Session:
+        return _Session(self.memory, meter, self._idle, managed)
 
     def spare_bytes(self, wanted: int) -> int:
         return self.memory.capacity - self.memory.used
@@ -91,6 +108,9 @@ class SimulatedDevice:
 
     def mark(self) -> _Event:
         return _Event(self.memory, self.memory.thread)
+
+    def named(self, name: str) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
 
     def empty(self, spec: Spec) -> SimulatedArray:
         memory, data = self.memory, np.empty(spec.shape, spec.dtype)
@@ -157,5 +177,6 @@ class SimulatedDevice:
             memory.issue(stream, memory.costs.link_seconds(host.nbytes))
             memory.device_history.access(stream, byte_bounds(device), writes=up)
             memory.host_history.access(stream, byte_bounds(host), writes=not up)
+        memory.note_copy("up" if up else "down", host.nbytes, pinned=True)
         target, source = (device, host) if up else (host, device)
         np.copyto(target.reshape(-1).view(np.uint8), source.reshape(-1).view(np.uint8))

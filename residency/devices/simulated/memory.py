@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -9,11 +10,15 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from residency.core.copies import Copy, copy_log, running_kernel
 from residency.core.costs import Costs
+from residency.core.crossings import Direction
 from residency.core.errors import OutOfMemoryError
+from residency.core.lines import users_line
 from residency.core.spec import HostArray, gpu_holds, storage_of
 from residency.core.units import format_bytes
 from residency.devices.protocol import Meter
+from residency.devices.simulated.pages import Pages
 from residency.devices.simulated.races import Actor, Clock, History, RaceError, Span
 
 _EVERYTHING: Span = (0, 2**64)
@@ -27,6 +32,9 @@ class Memory:
         self.costs = costs
         self.used = 0
         self.meter = Meter()
+        self.pages = Pages(costs)
+        self.is_managed = self.prefetches_new = False
+        """Whether what is allocated now is managed memory, and has its pages on the GPU at once."""
         self.lock = threading.RLock()
         self.compute = Actor("the compute stream")
         self.issuer: Actor | None = None
@@ -56,9 +64,24 @@ class Memory:
         """Account for one array operation on the compute stream."""
         touched = [(array, False) for array in reads] + [(array, True) for array in writes]
         with self.lock:
-            self.issue(self.compute, self.costs.gpu_seconds(sum(a.nbytes for a, _ in touched)))
+            seconds = self.costs.gpu_seconds(sum(array.nbytes for array, _ in touched))
+            paging = sum(self.pages.touch(a, "gpu", writes=written) for a, written in touched)
+            self.issue(self.compute, seconds + paging)
             for array, written in touched:
                 self.device_history.access(self.compute, byte_bounds(array), writes=written)
+
+    def note_copy(self, direction: Direction, nbytes: int, *, pinned: bool) -> None:
+        """Tell an audit, as CUPTI would."""
+        if nbytes and (log := copy_log.get()) is not None:
+            copy = Copy(
+                direction=direction,
+                nbytes=nbytes,
+                seconds=self.costs.link_seconds(nbytes),
+                pinned=pinned,
+                line=users_line(sys._getframe()) or log.line,
+                kernel=running_kernel.get(),
+            )
+            log.copies.append(copy)
 
     def holds(self, array: HostArray) -> bool:
         return id(storage_of(array)) in self._allocated
@@ -78,6 +101,10 @@ class Memory:
             self.used += storage.nbytes
             self.meter.hold(storage.nbytes)
             self._allocated.add(id(storage))
+            if self.is_managed:
+                self.pages.add(storage)
+                if self.prefetches_new:
+                    self.issue(self.compute, self.pages.prefetch(storage, "gpu"))
         freed = (id(storage), byte_bounds(storage), storage.nbytes, self.meter)
         weakref.finalize(storage, self._free, *freed).atexit = False
 
@@ -99,6 +126,7 @@ class Memory:
             self.used -= nbytes
             meter.hold(-nbytes)
             self._allocated.discard(key)
+            self.pages.drop(key)
             # The next operation on the compute stream may reuse the block.
             reuse = Clock()
             reuse.merge(self.compute.clock)

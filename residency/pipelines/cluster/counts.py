@@ -6,9 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from residency.core.copies import CopyLog
 from residency.core.crossings import Crossing, Crossings, combined
 from residency.graph.nodes import ValueId
+from residency.pipelines.cluster.timelines import Timelines
 from residency.planner.phases import Phase
+from residency.report.plan import Plan
+from residency.report.profile import Profile, Timeline
 from residency.report.run import Worker
 
 #: The entry of a task's outcome that holds its report.
@@ -21,6 +25,10 @@ class Report(NamedTuple):
     peak_device_bytes: int
     returned: Mapping[ValueId, Any]
     """What each export really is, with a `Spec` in the place of each array."""
+    timeline: Timeline | None = None
+    began: float = 0.0
+    """By the worker's calendar clock."""
+    log: CopyLog | None = None
 
 
 class _Entry(NamedTuple):
@@ -35,6 +43,7 @@ class Counts:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
         self._order: dict[Phase, int] = {}
+        self._timelines = Timelines()
         self.network: Counter[str] = Counter()
 
     def expect(self, phases: Iterable[Phase]) -> None:
@@ -42,7 +51,11 @@ class Counts:
         self._order |= {phase: at for at, phase in enumerate(phases, len(self._order))}
 
     def add(self, phase: Phase, slab: int | None, worker: str, report: Report) -> None:
-        self._entries.append(_Entry(phase, slab, worker, report._replace(returned={})))
+        if report.timeline is not None:
+            self._timelines.add(worker, report.timeline, report.began)
+        self._entries.append(
+            _Entry(phase, slab, worker, report._replace(returned={}, timeline=None))
+        )
 
     @property
     def crossings(self) -> Crossings:
@@ -61,11 +74,20 @@ class Counts:
             own[worker] = own.get(worker, 0.0) + report.seconds
         return sum(max(own.values()) for own in busy.values())
 
-    def workers(self) -> dict[str, Worker]:
+    @property
+    def log(self) -> CopyLog:
+        logs = [entry.report.log for entry in self._entries if entry.report.log]
+        return CopyLog(
+            copies=[c for log in logs for c in log.copies], lost=sum(x.lost for x in logs)
+        )
+
+    def workers(self, plan: Plan, seconds: float) -> dict[str, Worker]:
         found = {}
         for address in sorted({*self.network, *(entry.worker for entry in self._entries)}):
             own = [entry for entry in self._entries if entry.worker == address]
+            timeline = self._timelines.of(address, seconds)
             found[address] = Worker(
+                profile=timeline and Profile(timeline, plan),
                 slabs=sum(entry.slab is not None for entry in own),
                 crossings=self._summed(own),
                 network_bytes=self.network[address],

@@ -36,6 +36,7 @@ from residency.pipelines.cluster.rounds import Round
 from residency.pipelines.cluster.shifts import stop
 from residency.pipelines.cluster.watches import Watch
 from residency.planner.schedule import Schedule
+from residency.report.audit import Audit
 from residency.report.plan import Title
 from residency.report.run import Run, log_run
 from residency.runtime.delivery import to_the_caller
@@ -62,14 +63,22 @@ def run_on_cluster(call: Call, cluster: Cluster, recording: Recording, started: 
     title = Title(call.name, recording.inputs[: recording.arguments])
     gpu = job.crew.machine.gpu
     modelled = gpu is not None and gpu.modelled
+    seconds = counts.seconds if modelled else time.perf_counter() - started
+    plan = cluster_plan(job, driver.acts, driver.firsts, title)
+    workers = counts.workers(plan, seconds)
+    profiles = (worker.profile for worker in workers.values() if worker.profile)
     run = Run(
         result=result,
         crossings=counts.crossings,
-        seconds=counts.seconds if modelled else time.perf_counter() - started,
+        seconds=seconds,
         modelled=modelled,
         peak_device_bytes=counts.peak_device_bytes,
-        plan=cluster_plan(job, driver.acts, driver.firsts, title),
-        workers=counts.workers(),
+        plan=plan,
+        workers=workers,
+        profile=max(profiles, key=lambda profile: profile._busy, default=None),
+        audit=Audit()._end(counts.log, seconds, modelled, counts.crossings)
+        if options.audit
+        else None,
     )
     log_run(call.name, run)
     return run

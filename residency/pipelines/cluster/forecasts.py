@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from residency.core.units import format_bytes
+from residency.core.words import abridged
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples
 from residency.pipelines.call import Call
@@ -25,7 +26,6 @@ from residency.planner.schedule import Schedule
 from residency.planner.strategies import plan
 from residency.report.cluster import ClusterPlan, Outlook
 from residency.report.plan import Title
-from residency.report.text import abridged
 from residency.runtime.homes import HostMemoryError
 from residency.runtime.sampling import sampler
 from residency.storage.sharing import shared

@@ -40,6 +40,12 @@ class Job:
                 'output="device" needs one device, and this call is shared out in slabs.\n'
                 "Leave it out. To keep data on the devices, make its readers part of the pipeline."
             )
+        if self.call.options.strategy == "unified":
+            raise OptionError(
+                'strategy="unified" needs one device, and this call is shared out in slabs. '
+                "Workers on one card could ask for more managed memory than it has.\n"
+                "Use another strategy."
+            )
         for value in (v for v in self.recording.inputs if v.id in self.recording.on_device):
             raise InputError(
                 f"{value.name} is on this process's device, and the call is shared out in slabs.\n"

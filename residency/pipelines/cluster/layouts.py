@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from residency.core.words import abridged
 from residency.graph.nodes import Value
 from residency.pipelines.cluster.blocks import Block, Key, Stock
 from residency.pipelines.cluster.briefs import Brief
@@ -16,7 +17,6 @@ from residency.pipelines.cluster.shelves import shelf_for
 from residency.pipelines.cluster.supplies import Shares, Supplies
 from residency.pipelines.cluster.tasks import Given, Order, merge, run_slab
 from residency.planner.phases import ALL, Phase, Slab, Tap
-from residency.report.text import abridged
 
 Pin = Callable[[Phase, int], str | None]
 """The worker for a slab. None leaves it to Dask."""

@@ -15,10 +15,12 @@ from residency.core.errors import DeviceError, OutOfMemoryError
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec
 from residency.core.trees import Path, map_leaves
+from residency.core.words import abridged
 from residency.graph.inputs import is_plain_array
 from residency.graph.nodes import ValueId
 from residency.graph.samples import Samples
 from residency.pipelines.attempts import run_here
+from residency.pipelines.audits import warn_of_faults
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.counts import REPORT, Report
@@ -29,7 +31,6 @@ from residency.pipelines.cluster.shelves import KEPT_SHARE, Shelf
 from residency.pipelines.cluster.shifts import during
 from residency.planner.capacity import CapacityError
 from residency.planner.phases import Phase, Tap
-from residency.report.text import abridged
 from residency.runtime.outlets import Outlet, Outlets
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import sampler
@@ -199,11 +200,16 @@ def _run(
     options = script.options_at(seat, uses_gpu, shelved)
     call = Call(script.name, lambda: None, (), (), {}, options)  # It has been traced.
     call.advice, call.outlets = excerpt.advice, Outlets(_Places(sinks)) if sinks else None
+    began = time.time()
     run = run_here(call, excerpt.recording, time.perf_counter())
+    # Nobody gathers the reports of a lazy array's tasks.
+    warn_of_faults(script.name, run.audit)
     outcome: Outcome = {n: excerpt.unpacked(n, run.result[n]) for n in excerpt.partials}
     returned = {key: _taken_apart(key, run.result[key], outcome) for key in excerpt.stored}
     peak = run.peak_device_bytes + shelved
-    outcome[REPORT] = Report(excerpt.explained(run.crossings), run.seconds, peak, returned)
+    timeline = run.profile._portable() if run.profile else None
+    seen = timeline, began, run.audit._log if run.audit else None
+    outcome[REPORT] = Report(excerpt.explained(run.crossings), run.seconds, peak, returned, *seen)
     return outcome
 
 

@@ -1,0 +1,1 @@
+"""Reports as HTML and SVG. They have no scripts, and refer to nothing outside themselves."""
