@@ -10,8 +10,8 @@ from residency.core.units import format_bytes, format_seconds
 from residency.report.pictures.markup import line, svg, tag, text
 from residency.report.pictures.parts import Part, legend
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 84, 24, 640, 260
-_LABEL_WIDTH = 76
+_LEFT, _TOP, _WIDTH, _HEIGHT = 84, 32, 640, 260
+_LABEL_WIDTH = 80
 
 Times = Mapping[Side, Sequence[float]]
 
@@ -36,8 +36,9 @@ def curve(sizes: Sequence[int], measured: Times, predicted: Times, crossover: in
         if x(nbytes) - labelled >= _LABEL_WIDTH:
             drawn.append(text(labelled := x(nbytes), bottom + 14, format_bytes(nbytes), "middle"))
     if crossover is not None:
-        drawn.append(line(x(crossover), _TOP, x(crossover), bottom, "mark dashed"))
-        drawn.append(text(x(crossover), _TOP - 12, f"from {format_bytes(crossover)}", "middle"))
+        at, words = x(crossover), f"GPU faster from {format_bytes(crossover)}"
+        drawn.append(line(at, _TOP - 8, at, bottom, "mark dashed"))
+        drawn.append(text(at, _TOP - 20, words, "end" if at > _LEFT + _WIDTH / 2 else None))
     for side in measured:
         for times, kind in ((predicted[side], " dashed"), (measured[side], "")):
             points = " ".join(f"{x(n):.1f},{y(t):.1f}" for n, t in zip(sizes, times, strict=True))
@@ -45,7 +46,7 @@ def curve(sizes: Sequence[int], measured: Times, predicted: Times, crossover: in
         for nbytes, seconds in zip(sizes, measured[side], strict=True):
             tip = tag("title", f"{side.upper()}, {format_bytes(nbytes)}: {format_seconds(seconds)}")
             drawn.append(tag("circle", tip, cx=x(nbytes), cy=y(seconds), r=3.5, kind=side))
-    keys = legend({"cpu": "CPU", "gpu": "GPU", "dashed": "dashed: predicted"})
+    keys = legend({"cpu": "CPU", "gpu": "GPU", "dashed": "predicted"})
     return tag("div", keys, svg(_LEFT + _WIDTH + 60, bottom + 28, "time by size", drawn))
 
 

@@ -19,7 +19,7 @@ from residency.report.pictures.markup import Markup, cut_short, svg, tag, text
 from residency.report.pictures.parts import Part, legend
 
 _ROW, _BOX_HEIGHT, _BOX_WIDTH, _LETTERS = 36, 22, 200, 25
-_GUTTER, _TRACK, _MARK = 92, 9, 98
+_GUTTER, _TRACK, _MARK = 72, 9, 108
 _ARROWS = {"up": "↑", "down": "↓"}
 
 
@@ -39,10 +39,11 @@ class _Row(NamedTuple):
 
 def graphs(graph: Graph, placings: Sequence[Placing]) -> Part:
     rows = list(_rows(graph))
-    panels = (tag("div", tag("h3", each.title), _panel(rows, each)) for each in placings)
+    heads = tag("div", (tag("h3", each.title) for each in placings), kind="pair heads")
+    panels = tag("div", (tag("div", _panel(rows, each)) for each in placings), kind="pair")
     keys = {"gpu": "on the GPU", "cpu": "on the CPU", "crossing": "crosses the link"}
     keys |= {"up": "↑ upload", "down": "↓ download"}
-    return tag("div", legend(keys), tag("div", tag("div", panels, kind="pair"), kind="scroll"))
+    return tag("div", legend(keys), tag("div", heads, panels, kind="scroll"))
 
 
 def _rows(graph: Graph) -> Iterator[_Row]:

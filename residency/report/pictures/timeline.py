@@ -21,6 +21,7 @@ from residency.report.pictures.parts import Part, legend
 _LABELS, _PLOT, _MARGIN, _LANE, _BAR = 176, 784, 40, 30, 22
 _MOST_DRAWN = 150
 _ENLARGED_CHUNKS = 10
+_CROWDED = "In a lane with many spans or several threads, the height shows how busy it was."
 _KINDS: dict[Activity, str] = {
     "copy-in": "up",
     "kernel": "gpu",
@@ -45,6 +46,8 @@ def timeline(spans: Sequence[Span], seconds: float, label: str) -> Part:
     seen = {span.activity for span in spans}
     keys = {_KINDS[each]: each for each in ("copy-in", "kernel", "copy-out") if each in seen}
     parts = [legend(keys), _picture(lanes, 0.0, seconds, label)]
+    if any(len(own) > _MOST_DRAWN or _threads(own) > 1 for own in lanes.values()):
+        parts.append(tag("p", _CROWDED, kind="about"))
     chunks = max(([s for s in spans if s.activity == a] for a in ("kernel", "CPU kernel")), key=len)
     if len(chunks) > 4 * _ENLARGED_CHUNKS:
         typical = [s for s in spans if s.activity in ("copy-in", "copy-out")] or chunks
@@ -64,8 +67,8 @@ def _picture(lanes: dict[str, list[Span]], start: float, stop: float, label: str
         x = _LABELS + _PLOT * seconds / (stop - start)
         drawn += [line(x, 0, x, height + 3, "grid"), text(x, height + 12, words, "middle")]
     for at, (name, spans) in enumerate(lanes.items()):
-        top, threads = at * _LANE + (_LANE - _BAR) / 2, len({span.lane for span in spans})
-        shown = [span for span in spans if span.stop >= start and span.start <= stop]
+        top, threads = at * _LANE + (_LANE - _BAR) / 2, _threads(spans)
+        shown = [span for span in spans if _shows(span, start, stop)]
         if threads == 1 and len(shown) <= _MOST_DRAWN:
             shapes = [_bar(span, start, stop, top) for span in shown]
         else:
@@ -74,6 +77,17 @@ def _picture(lanes: dict[str, list[Span]], start: float, stop: float, label: str
         ground = tag("rect", x=_LABELS, y=top, width=_PLOT, height=_BAR, kind="lane")
         drawn.append(tag("g", text(_LABELS - 8, top + _BAR / 2, name, "end"), ground, shapes))
     return svg(_LABELS + _PLOT + _MARGIN, height + 24, label, drawn)
+
+
+def _threads(spans: Sequence[Span]) -> int:
+    return len({span.lane for span in spans})
+
+
+def _shows(span: Span, start: float, stop: float) -> bool:
+    """A span that only touches an edge from outside does not."""
+    margin = (stop - start) * 1e-6
+    is_inside = start <= span.start and span.stop <= stop
+    return is_inside or (span.stop > start + margin and span.start < stop - margin)
 
 
 def _bar(span: Span, start: float, stop: float, top: float) -> Markup:
