@@ -39,8 +39,8 @@ class Rig:
     ApiCallbackSite = _enum("API_ENTER API_EXIT")
     CallbackDomain = _enum("DRIVER_API")
     driver_api_trace_cbid = _enum(
-        "cuInit cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpyAsync "
-        "cuMemcpy2D_v2 cuStreamSynchronize cuCtxSynchronize cuLaunchKernel"
+        "cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemcpyAsync "
+        "cuMemcpy2D_v2 cuDevicePrimaryCtxRetain cuStreamSynchronize cuCtxSynchronize cuLaunchKernel"
     )
 
     def __init__(self):
@@ -100,10 +100,11 @@ class Rig:
         return next(holding, "pageable")
 
     def allocate(self, like, kind):
-        if not self.is_started:
-            with self.call("cuInit"):
-                self.is_started = True
-        self.in_use, array = [0], np.array(like)
+        self.is_started = True
+        if not self.in_use:
+            with self.call("cuDevicePrimaryCtxRetain"):
+                self.in_use = [0]
+        array = np.array(like)
         self.memory[id(array)] = array, kind
         return array
 

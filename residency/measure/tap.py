@@ -11,7 +11,6 @@ import _thread
 import contextlib
 import ctypes
 import importlib
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -33,7 +32,9 @@ from residency.measure import records
 from residency.measure.digests import Content, Digests
 from residency.runtime.threads import in_forked_children
 
-_CALLS = re.compile(r"cu(Memcpy|GraphLaunch|StreamSynchronize|CtxSynchronize|Init$)")
+#: CUPTI does not tell of the call that starts the driver, so page counters are set at these.
+_NEW_CONTEXT = ("cuDevicePrimaryCtxRetain", "cuCtxCreate")
+_CALLS = ("cuMemcpy", "cuGraphLaunch", "cuStreamSynchronize", "cuCtxSynchronize", *_NEW_CONTEXT)
 _BUFFER_BYTES = 2**22
 #: The offset of `functionParams` in CUPTI's callback data, which its Python package leaves out.
 _PARAMETERS = 16
@@ -98,7 +99,7 @@ class _Tap:
                 undo.callback(cupti.unsubscribe, subscriber)
                 cupti.activity_register_callbacks(lambda: (_BUFFER_BYTES, 0), self._on_records)
                 for name, number in cupti.driver_api_trace_cbid.__members__.items():
-                    if _CALLS.match(name):
+                    if name.startswith(_CALLS):
                         self._subscribe(subscriber, number)
                 for kind in (cupti.ActivityKind.MEMCPY, cupti.ActivityKind.MEMCPY2):
                     cupti.activity_enable(kind)
@@ -154,6 +155,8 @@ class _Tap:
 
     def _on_entry(self, data: Any) -> None:
         log, name = copy_log.get(), data.function_name
+        if name.startswith(_NEW_CONTEXT):
+            self._watch_pages()
         listeners = tuple(each for each in self._listeners if each.hears_all or each.log is log)
         if not (listeners and name.startswith(("cuMemcpy", "cuGraphLaunch"))):
             return
@@ -167,9 +170,7 @@ class _Tap:
             self._calls[data.correlation_id] = call._replace(content=content)
 
     def _on_exit(self, data: Any) -> None:
-        if (name := data.function_name) == "cuInit":
-            self._watch_pages()
-        elif name.startswith("cuStreamSynchronize"):
+        if (name := data.function_name).startswith("cuStreamSynchronize"):
             self._digests.settle(ctypes.c_uint64.from_address(_parameters(data)).value)
         elif name.startswith("cuCtxSynchronize"):
             self._digests.settle(None)
