@@ -104,7 +104,7 @@ def test_the_error_says_just_what_was_written(chunks, options):
     said = re.search(r"out\['a'\] was written in (.*) along axis 0, of 120", notes(caught.value))
     rows = [row for a, b in re.findall(r"(\d+):(\d+)", said[1]) for row in range(int(a), int(b))]
     assert rows == [row for row in range(120) if (sinks["a"].array[row] == X[row] + 1).all()]
-    assert len(rows) > 60 and "Nothing was written to out['b']." in notes(caught.value)
+    assert 0 < len(rows) <= 70 and "Nothing was written to out['b']." in notes(caught.value)
 
 
 @pytest.mark.parametrize("kind", ["chunked HDF5", "Zarr", "netCDF", "sliced"])

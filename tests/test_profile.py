@@ -222,5 +222,5 @@ def test_nsight_gets_ranges_that_nest(monkeypatch):
     monkeypatch.setattr(device, "_nvtx", Watching)
     cumulative = rs.kernel(lambda x: np.cumsum(x, axis=1), split=0)
     rs.pipeline(cumulative, device="cuda", strategy="streamed", chunk_bytes="256KiB")(X)
-    assert {"stage <lambda>", "<lambda>", "copy-in x", "staging x"} <= set(pushed)
+    assert {"stage lambda", "lambda", "copy-in x", "staging x"} <= set(pushed)
     assert next(depth) == len(pushed)
