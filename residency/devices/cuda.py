@@ -1,4 +1,4 @@
-"""A CUDA GPU, through CuPy. Only this module imports CuPy, and only when a device opens."""
+"""A CUDA GPU, through CuPy. It imports CuPy only when a device opens."""
 
 from __future__ import annotations
 

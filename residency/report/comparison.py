@@ -70,6 +70,8 @@ class Comparison(Shown, Mapping[str, Measurement]):
             for name, row in self.items()
             if row.profile
         ]
+        if len(timelines) > 1:
+            timelines.insert(0, [tag("p", "Each has its own time axis.", kind="about")])
         return [
             titled("By strategy", bars, prose(self._remarks)),
             best.plan._graphs("observed", best.crossings),
