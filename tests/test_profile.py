@@ -1,10 +1,12 @@
 """A run's profile has every copy and kernel, and names what bound it."""
 
+import gc
 import itertools
 import json
 import math
 import pickle
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from residency.core import spans as recorded
 from residency.core.costs import Costs, LinkRate
 from residency.core.intervals import length, overlap, union
 from residency.core.spans import COMPUTE, DOWNLOADS, STREAMS, UPLOADS, Span
+from residency.devices.cuda_streams import CudaStream
 from residency.report.profile import Profile, Timeline
 from tests.helpers import add_one, double, negate_on_cpu, numbers
 from tests.stored import in_zarr
@@ -224,3 +227,38 @@ def test_nsight_gets_ranges_that_nest(monkeypatch):
     rs.pipeline(cumulative, device="cuda", strategy="streamed", chunk_bytes="256KiB")(X)
     assert {"stage lambda", "lambda", "copy-in x", "staging x"} <= set(pushed)
     assert next(depth) == len(pushed)
+
+
+def test_an_event_outlives_a_stamp_that_is_collected_in_a_cycle():
+    class Event:
+        is_destroyed = False
+
+        def __del__(self):
+            self.is_destroyed = True
+
+    recorded_on = []
+    native = SimpleNamespace(record=lambda event: recorded_on.append(event.is_destroyed) or event)
+    stream = CudaStream(SimpleNamespace(Stream=lambda **_: native, Event=Event))
+    cycle = [stream.stamp()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    stream.stamp()
+    assert recorded_on == [False, False]
+
+
+def test_a_run_is_profiled_after_one_that_failed_halfway(device):
+    calls = itertools.count()
+
+    @rs.kernel(split=0, returns=lambda x: x, pure=False)
+    def failing_once(x):
+        if next(calls) == 5:
+            raise ValueError("halfway")
+        return np.cumsum(x, axis=1)
+
+    pipeline = rs.pipeline(failing_once, device=device, strategy="streamed", chunk_bytes="64KiB")
+    with pytest.raises(ValueError, match="halfway"):
+        pipeline.run(X)
+    gc.collect()
+    spans = pipeline.run(X).profile.spans
+    assert sum(span.nbytes for span in spans if span.activity == "copy-in") == X.nbytes

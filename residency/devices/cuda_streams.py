@@ -20,6 +20,8 @@ class CudaStream:
         self.native, self._cuda = cuda.Stream(non_blocking=True), cuda
         self._spare: list[Any] = []
         """Timed events. Making one takes longer than recording it."""
+        self._made: list[Any] = []
+        """All of them. The collector would destroy one that only a stamp in a cycle held."""
 
     def record(self) -> Event:
         # A thread that waits for a blocking event yields its core instead of spinning.
@@ -27,7 +29,10 @@ class CudaStream:
         return event
 
     def stamp(self) -> _Stamp:
-        event = self._spare.pop() if self._spare else self._cuda.Event()
+        if self._spare:
+            event = self._spare.pop()
+        else:
+            self._made.append(event := self._cuda.Event())
         return _Stamp(self.native.record(event), self)
 
     def wait(self, event: Any) -> None:
