@@ -250,7 +250,7 @@ def test_an_event_outlives_a_stamp_that_is_collected_in_a_cycle():
 def test_a_run_is_profiled_after_one_that_failed_halfway(device):
     calls = itertools.count()
 
-    @rs.kernel(split=0, returns=lambda x: x, pure=False)
+    @rs.kernel(split=0, returns=lambda x: x)
     def failing_once(x):
         if next(calls) == 5:
             raise ValueError("halfway")
