@@ -1,8 +1,10 @@
 """A call that takes over an earlier trace is never stale, and keeps no array alive."""
 
+import contextlib
 import gc
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import threadpoolctl
 import residency as rs
 from residency.graph.declaration import Declaration
 from residency.pipelines import call
-from residency.runtime import host
+from residency.runtime import blas, host
 from tests.helpers import add_one, assert_same, double, numbers
 
 WIDTH = 1
@@ -146,12 +148,23 @@ def test_no_argument_or_constant_outlives_its_call(device):
     assert [each() for each in alive] == [None, None]
 
 
+def threads():
+    pools = threadpoolctl.threadpool_info()
+    return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+
+def test_blas_gets_its_threads_back_from_another_thread_than_took_them():
+    if max(before := threads(), default=1) == 1:
+        pytest.skip("NumPy's BLAS has no threads to set.")
+    with ThreadPoolExecutor(1) as other, contextlib.ExitStack() as stage:
+        other.submit(stage.enter_context, blas.blas_threads(1)).result()
+        assert threads() == {1}
+        stage.close()
+        assert threads() == before
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_blas_gets_one_thread_a_chunk_and_its_own_back(fails, monkeypatch):
-    def threads():
-        pools = threadpoolctl.threadpool_info()
-        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
-
     @rs.kernel(split=0, returns=lambda x: x)
     def product(x):
         seen.update(threads())

@@ -62,12 +62,19 @@ def _lowered(api: str, most: int) -> Iterator[None]:
     loaded = (pool for pool in _pools(len(sys.modules)) if pool.user_api == api)
     lowered = [(pool, count) for pool in loaded if (count := pool.num_threads or 0) > most]
     for pool, _ in lowered:
-        pool.set_num_threads(most)
+        _set(pool, most)
     try:
         yield
     finally:
         for pool, count in lowered:
-            pool.set_num_threads(count)
+            _set(pool, count)
+
+
+def _set(pool: Any, count: int) -> None:
+    """From 3.8, threadpoolctl ignores other threads until the one that set OpenBLAS lets go."""
+    pool.set_num_threads(count)
+    if let_go := getattr(pool, "clear_controlling_thread", None):
+        let_go()
 
 
 @functools.lru_cache(maxsize=1)
