@@ -94,17 +94,21 @@ def test_a_fault_leaves_nothing_behind(place, error, chunks, options, device, tm
 
 @pytest.mark.parametrize("chunks", [None, (7, 24)])
 def test_the_error_says_just_what_was_written(chunks, options):
-    def full_from_row_70(box):
-        if box[0].stop > 70:
+    taken = set()
+
+    def full_at_70_rows(box):
+        """It counts rows, since threads may write them out of order."""
+        taken.update(box[0])
+        if len(taken) > 70:
             raise OSError("No space left on device")
 
-    sinks = {"a": Sliced(np.zeros_like(X), chunks, full_from_row_70), "b": np.array(0, "f4")}
+    sinks = {"a": Sliced(np.zeros_like(X), chunks, full_at_70_rows), "b": np.array(0, "f4")}
     with pytest.raises(OSError, match="No space") as caught:
         rs.pipeline(lambda x: {"a": x + 1, "b": x.max()}, **options).run(X, out=sinks)
     said = re.search(r"out\['a'\] was written in (.*) along axis 0, of 120", notes(caught.value))
     rows = [row for a, b in re.findall(r"(\d+):(\d+)", said[1]) for row in range(int(a), int(b))]
     assert rows == [row for row in range(120) if (sinks["a"].array[row] == X[row] + 1).all()]
-    assert 0 < len(rows) <= 70 and "Nothing was written to out['b']." in notes(caught.value)
+    assert 60 < len(rows) <= 70 and "Nothing was written to out['b']." in notes(caught.value)
 
 
 @pytest.mark.parametrize("kind", ["chunked HDF5", "Zarr", "netCDF", "sliced"])
