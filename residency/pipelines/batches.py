@@ -59,7 +59,8 @@ class Window:
         self._count = self._nbytes = 0
 
     def add(self, item: Item, before: Item | None) -> None:
-        batch = self._sure.get(item.kind) or self._batch_for(item)
+        sure = self._sure.get(item.kind)
+        batch = sure or self._batch_for(item)
         batch.items.append(item)
         self._count += 1
         self._nbytes += batch.growth + (item.arrays[0].nbytes if item.arrays else 0)
@@ -68,7 +69,7 @@ class Window:
         is_large = self._nbytes >= _WINDOW_BYTES or self._count >= _WINDOW_ITEMS
         # The second item shows which arrays the items share.
         is_large = (is_large and item.number > 0) or len(self.batches) >= _WINDOW_BATCHES
-        self.is_full = is_large or batch.is_in_turn
+        self.is_full = is_large or (not sure and batch.is_in_turn)
 
     def _batch_for(self, item: Item) -> Batch:
         call = self._call_on(item)

@@ -157,21 +157,17 @@ class _Mapper:
             return None
         shapes, planned = [value.spec.shape for value in values_in(one.result)], many.result
 
-        @functools.cache
-        def split() -> list[Any] | None:
+        def results() -> Iterator[Any]:
+            split = None
             try:
-                return _unstacked(running(), planned, shapes, len(items))
+                split = deque(_unstacked(running(), planned, shapes, len(items)))
             except Exception:
                 self._may_stack = False
-                return None
+            for item in items:
+                yield self._alone(batch, item)() if split is None else split.popleft()
 
-        def result(at: int) -> Any:
-            if (results := split()) is None:
-                return self._alone(batch, items[at])()
-            taken, results[at] = results[at], None
-            return taken
-
-        return [functools.partial(result, at) for at in range(len(items))]
+        # An object for each item would bring on full collections, which outlast many runs.
+        return [results().__next__] * len(items)
 
     def _alone(self, batch: Batch, item: Item) -> Pending:
         call = batch.call
