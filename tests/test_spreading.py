@@ -83,6 +83,12 @@ def test_the_printed_plan_has_the_phases():
     assert "with 4 workers" in text and "8 × axis 0, halos, merged" in text and "8 × axis 1" in text
 
 
+def test_a_phase_that_only_begins_a_step_says_so():
+    lines = str(planned(lambda x: x - x.mean(), 8, 4)[0]).splitlines()
+    first, second = (line for line in lines if "× axis" in line)
+    assert "part of x - mean(x)" in first and "x - mean(x)" in second and "part" not in second
+
+
 @pytest.fixture
 def offered(monkeypatch):
     """What a worker says on a machine with four cards."""

@@ -60,7 +60,8 @@ class ClusterPlan(Plan):
         rows = [["phase", "side", "steps", "slabs"]]
         for number, phase in enumerate(self._phases, 1):
             sides = "+".join(sorted({part.side for part in phase.parts}))
-            rows.append([str(number), sides, abridged(phase.steps), _slabs(phase)])
+            steps = self._named(phase.steps, (part.operation for part in phase.parts))
+            rows.append([str(number), sides, steps, _slabs(phase)])
         return rows
 
     def _kept(self) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from residency.core.costs import Side
@@ -157,19 +158,21 @@ class Plan(Shown):
             rows[_MOST_STAGES - 2 : -1] = [["", "", f"{len(rows) - _MOST_STAGES + 1} more", ""]]
         return table([head, *rows], wrap=2) if rows else ""
 
+    def _named(self, steps: Sequence[str], operations: Iterable[Operation]) -> str:
+        """A step is named after its last operation, which may not be among these."""
+        own = {None, *(op.id for op in operations)}
+        return abridged([s if self._last_of.get(s) in own else f"part of {s}" for s in steps])
+
+    @functools.cached_property
+    def _last_of(self) -> dict[str, int]:
+        return {step.name: step.operations[-1].id for step in self._graph.steps}
+
     def _rows(self) -> list[list[str]]:
-        last = {step.name: step.operations[-1].id for step in self._graph.steps}
-
-        def named(stage: Stage) -> str:
-            """A step is named after its last operation, which a later stage may run."""
-            own = {None, *(op.id for op in stage.operations)}
-            return abridged([s if last.get(s) in own else f"part of {s}" for s in stage.steps])
-
-        rows = [
-            [str(number), stage.side, named(stage) or "(copies only)", _chunks(stage)]
-            for number, stage in enumerate(self._schedule.stages, 1)
-        ]
-        return [["stage", "side", "steps", "chunks"], *rows]
+        rows = [["stage", "side", "steps", "chunks"]]
+        for number, stage in enumerate(self._schedule.stages, 1):
+            steps = self._named(stage.steps, stage.operations) or "(copies only)"
+            rows.append([str(number), stage.side, steps, _chunks(stage)])
+        return rows
 
     def _kept(self) -> str:
         stages = (stage for stage in self._schedule.stages if stage.side == "gpu")
