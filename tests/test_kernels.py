@@ -40,6 +40,14 @@ def test_outside_a_pipeline_a_kernel_is_its_function():
     assert rs.scipy(numbers(1)).__name__ == "scipy"
 
 
+@pytest.mark.parametrize("method", [name for name in vars(rs.Pipeline) if name[0] != "_"])
+def test_asking_a_kernel_for_a_pipelines_method_names_the_fix(method):
+    with pytest.raises(AttributeError, match=rf"rs\.pipeline\(add_one\)\.{method}\("):
+        getattr(add_one, method)
+    with pytest.raises(AttributeError, match=r"no attribute 'shape'\.$"):
+        _ = add_one.shape
+
+
 @pytest.mark.parametrize(
     ("declaration", "other", "expected"),
     [

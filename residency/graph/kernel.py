@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, overload
 
 from residency.core.errors import OptionError, choices
 from residency.core.trees import leaves
@@ -13,6 +13,8 @@ from residency.graph.context import active
 from residency.graph.declaration import Declaration
 from residency.graph.options import KernelOptions
 from residency.graph.symbolic import Symbol, tracer_for
+
+_OF_PIPELINES = ("run", "plan", "compare", "verify", "breakeven", "map", "options")
 
 
 @overload
@@ -86,6 +88,15 @@ class Kernel:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    if not TYPE_CHECKING:  # A type checker would then accept every name.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            message = f"A kernel has no attribute {name!r}."
+            if name in _OF_PIPELINES:
+                message += f"\nMake a pipeline of it, as in rs.pipeline({self._declaration.name})"
+                message += f".{name}(...)."
+            raise AttributeError(message, name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"<kernel {self._declaration.name}>"
