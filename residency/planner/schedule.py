@@ -187,6 +187,9 @@ class Stage:
         up, down = (sum(t.crossing.nbytes for t in each) for each in (self.uploads, self.downloads))
         return {"up": up, "down": down}
 
+    def transfers(self, direction: Direction) -> tuple[Transfer, ...]:
+        return self.uploads if direction == "up" else self.downloads
+
     def fits_whole(self, nbytes: int) -> bool:
         """Whether it is uncut, and moves no more than this each way."""
         return len(self.chunks) == 1 and max(self.moved.values()) <= nbytes

@@ -27,8 +27,7 @@ class Relaying:
         self, station: Station, direction: Direction, stage: Stage, watch: Stopwatch
     ) -> None:
         self._station, self._direction, self._watch = station, direction, watch
-        transfers = stage.uploads if direction == "up" else stage.downloads
-        self._largest = max((transfer.largest for transfer in transfers), default=0)
+        self._largest = max((each.largest for each in stage.transfers(direction)), default=0)
         self._pending: deque[tuple[Passage, str, int]] = deque()
         self.started = 0
         self.has_failed = False

@@ -92,7 +92,7 @@ class Ring:
     """The staging slots of one direction in one stage, each the size of its largest piece."""
 
     def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
-        transfers = stage.uploads if direction == "up" else stage.downloads
+        transfers = stage.transfers(direction)
         largest = max((_piece_bytes(transfer, station) for transfer in transfers), default=0)
         self._slot_bytes = rounded_up(largest, CACHE_LINE) + CACHE_LINE
         self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), station.tuning.slots)
