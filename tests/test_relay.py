@@ -23,6 +23,7 @@ from residency.devices import native, relay
 from residency.devices.protocol import Tally
 from residency.runtime.relaying import Relaying
 from residency.runtime.station import Station
+from residency.runtime.stopwatch import Stopwatch
 from tests.helpers import RELAYED, ROOT, add_one, assert_same, check, numbers
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -217,6 +218,21 @@ def test_a_stopped_run_has_few_pieces_left_to_wait_for(hardware, monkeypatch):
     monkeypatch.setattr(Relaying, "start", counting)
     check(add_one, numbers(100, 64), strategy="resident", device=Station(hardware, RELAYED))
     assert len(pending) == 100 and max(pending) == 32
+
+
+def test_uncut_inputs_have_arrived_before_pinned_chunks_fill_the_link(hardware, monkeypatch):
+    station, order = Station(hardware, replace(RELAYED, smallest_pooled=0)), []
+    x = station.results.empty(rs.Spec((40, 64), "f4"))
+    x[...] = numbers(40, 64)
+
+    def noting(kind, method, word):
+        original = getattr(kind, method)
+        monkeypatch.setattr(kind, method, lambda *args: (original(*args), order.append(word)))
+
+    noting(Stopwatch, "upload", "chunk")
+    noting(Relaying, "_account", "weights")
+    check(lambda x, weights: x * weights, x, numbers(64), **streamed(station))
+    assert order == ["weights", *["chunk"] * 40]
 
 
 @pytest.mark.parametrize("failing", [0, 20, 39])

@@ -20,6 +20,8 @@ from residency.runtime.threads import Job
 from tests.helpers import RELAYED, TINY, add_one, along_columns, along_rows, check, double, numbers
 
 WAITING = {"wait", "synchronize", "join", "join_all"}
+#: The waits with these names guard no memory, and test_relay.py has a test for each.
+FOR_PACE = ("_MOST_PENDING", "_UNCUT")
 
 
 def is_wait(node):
@@ -33,7 +35,7 @@ WAITS = [
     pytest.param(module, node.lineno, id=f"{module.__name__.split('.')[-1]}:{ast.unparse(node)}")
     for module in (conveyor, staging, relaying)
     for node in ast.walk(ast.parse(inspect.getsource(module)))
-    if is_wait(node) and "_MOST_PENDING" not in ast.unparse(node)  # That one only bounds a queue.
+    if is_wait(node) and not any(name in ast.unparse(node) for name in FOR_PACE)
 ]
 
 

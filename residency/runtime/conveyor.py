@@ -36,6 +36,9 @@ from residency.storage.regions import Hosted
 
 Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
 
+#: The turn of the inputs that go up whole, which is before the first chunk's.
+_UNCUT = -1
+
 
 class Conveyor:
     def __init__(self, stage: Stage, store: Store, station: Station, watch: Stopwatch) -> None:
@@ -118,6 +121,8 @@ class Conveyor:
     def _flow(self, chunks: Chunks, uploader: Uploader, downloader: Downloader) -> None:
         count, depth = len(self._stage.chunks), self._stage.depth
         arrived: deque[Milestone] = deque()
+        # Relayed pieces would otherwise queue behind pinned chunks, which all need them.
+        uploader.relaying.join(uploader.send_through(_UNCUT).relayed)
         for turn in range(count):
             if turn >= depth:
                 self._retire_oldest(downloader)
@@ -227,18 +232,17 @@ class Conveyor:
 
     def _pieces(self, chunks: Chunks) -> Iterator[tuple[int, Piece]]:
         """What there is to upload, with the first chunk that needs each piece."""
+        for lane in self._inbound:
+            if (access := lane.access).axis is None:
+                pieces = lane.pieces(self._sources[access], self._store.device[access.value.id])
+                yield from ((_UNCUT, piece) for piece in pieces)
         for layout, arriving in chunks:
-            for lane in self._inbound:
-                access = lane.access
-                host, pairs = self._sources[access], []
-                if access in arriving:
-                    sources = [chunk_of(host, access.axis, part) for part in arriving[access].fresh]
-                    buffers = self._buffers(access, layout.index, arriving[access])
-                    pairs = list(zip(sources, buffers, strict=True))
-                elif access.axis is None and layout.index == 0:
-                    pairs = [(host, self._store.device[access.value.id])]
-                for source, target in pairs:
-                    yield from ((layout.index, piece) for piece in lane.pieces(source, target))
+            for lane in (lane for lane in self._inbound if lane.access in arriving):
+                access, host = lane.access, self._sources[lane.access]
+                buffers = self._buffers(access, layout.index, arriving[access])
+                for part, target in zip(arriving[access].fresh, buffers, strict=True):
+                    pieces = lane.pieces(chunk_of(host, access.axis, part), target)
+                    yield from ((layout.index, piece) for piece in pieces)
 
 
 def _whole(access: Access, parts: list[DeviceArray]) -> DeviceArray:
