@@ -46,9 +46,9 @@ class Tuning:
     """A stage whose chunks are all smaller leaves its copying to the helpers."""
     relay_lead: int = 3
     """Like `lead`, for relayed uploads, which go on while the issuing thread computes."""
-    up_relays: int = min(CORES, 10)
+    up_relays: int = min(CORES, 14)
     down_relays: int = min(CORES, 12)
-    """Threads. Those for downloads also wait while the system clears each fresh page."""
+    """Threads. Each copies only 2 to 5 GB/s from memory, so the link needs most of the cores."""
     up_burst: int = 1 * MIB
     down_burst: int = 2 * MIB
     """A thread's slots should stay in its cache. A download should fill a whole huge page."""
