@@ -28,7 +28,7 @@ def measure(nbytes):
         }
         if items[0].nbytes < 2**20:
             contenders["a NumPy loop"] = lambda: [function(x) for x in items]
-        return in_blocks(contenders, check, rounds=1, warm_ups=1 if items[0].nbytes < 2**20 else 3)
+        return in_blocks(contenders, check, rounds=2, warm_ups=1 if items[0].nbytes < 2**20 else 3)
 
     def spectrum(x):
         return np.abs(np.fft.fft2(x, norm="ortho"))
