@@ -7,6 +7,7 @@ An item's trace may come before earlier items' kernels have run, unless one coul
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,7 @@ _WINDOW_BATCHES = 64
 _COMPARED = 8
 
 
-@dataclass(slots=True)
+@dataclass
 class Batch:
     call: Call
     """That of its first item."""
@@ -42,7 +43,7 @@ class Batch:
     error: Exception | None = None
     """What tracing its item raised."""
 
-    @property
+    @functools.cached_property
     def is_in_turn(self) -> bool:
         """Whether its item must have run before the next is drawn."""
         return self.recording is None or not self.recording.is_pure
@@ -59,8 +60,7 @@ class Window:
         self._count = self._nbytes = 0
 
     def add(self, item: Item, before: Item | None) -> None:
-        sure = self._sure.get(item.kind)
-        batch = sure or self._batch_for(item)
+        batch = self._sure.get(item.kind) or self._batch_for(item)
         batch.items.append(item)
         self._count += 1
         self._nbytes += batch.growth + (item.arrays[0].nbytes if item.arrays else 0)
@@ -69,7 +69,7 @@ class Window:
         is_large = self._nbytes >= _WINDOW_BYTES or self._count >= _WINDOW_ITEMS
         # The second item shows which arrays the items share.
         is_large = (is_large and item.number > 0) or len(self.batches) >= _WINDOW_BATCHES
-        self.is_full = is_large or (not sure and batch.is_in_turn)
+        self.is_full = is_large or batch.is_in_turn
 
     def _batch_for(self, item: Item) -> Batch:
         call = self._call_on(item)

@@ -166,7 +166,7 @@ class _Mapper:
             for item in items:
                 yield self._alone(batch, item)() if split is None else split.popleft()
 
-        # An object for each item would bring on full collections, which outlast many runs.
+        # The items share one object. With one each, the garbage collector would run far more.
         return [results().__next__] * len(items)
 
     def _alone(self, batch: Batch, item: Item) -> Pending:
