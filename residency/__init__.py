@@ -28,6 +28,7 @@ from residency.report.plan import Plan
 from residency.report.profile import Profile
 from residency.report.run import Run
 from residency.runtime.registry import release_memory
+from residency.storage.sources import open_source as open
 
 __version__ = VERSION
 
@@ -57,6 +58,7 @@ __all__ = [
     "audit",
     "kernel",
     "ndimage",
+    "open",
     "pipeline",
     "release_memory",
     "scipy",

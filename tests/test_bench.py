@@ -38,7 +38,7 @@ def test_a_short_soak_meets_faults_and_stays_right(device, ctrl_c_raises):
 
 
 def test_the_soak_notices_a_wrong_result(monkeypatch):
-    drifting = ("chain5", lambda x: x + np.float32(isinstance(x, np.ndarray)))
+    drifting = ("chain5", lambda x: x + np.float32(type(x) is np.ndarray))
     monkeypatch.setattr(soak, "PROGRAMS", {"drifting": drifting})
     monkeypatch.setattr(soak, "FAULTS", {})
     soaking = soak.Soak("simulated", [MIB])

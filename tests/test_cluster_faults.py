@@ -29,12 +29,12 @@ def holds(x, row):
 
 
 def logging_kernel(folder):
-    """It notes the first row of each chunk."""
+    """It notes the first row of each chunk, but not of the pieces that check it."""
 
     @rs.kernel(split=0, returns=lambda x: x)
     def logged(x):
         with open(folder / "rows", "a") as file:
-            file.write(f"{int(x[0, 0])}\n")
+            file.write(f"{int(x[0, 0])}\n" * (len(x) == 40))
         return x + 0
 
     return logged

@@ -315,7 +315,7 @@ def test_partial_results_may_be_plain_python(on):
     def union(a, b):
         return {"tops": sorted({*a["tops"], *b["tops"]})}
 
-    tops = rs.kernel(lambda x: {"tops": [x.max()]}, split=0, reduce=union, where="cpu")
+    tops = rs.kernel(lambda x: {"tops": np.unique(x).tolist()}, split=0, reduce=union, where="cpu")
     assert on(tops)(np.arange(6000) // 1000) == {"tops": list(range(6))}
 
 

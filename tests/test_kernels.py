@@ -184,8 +184,9 @@ def test_returns_spares_the_sample_and_gives_the_shape(streamed):
         return x[:, :keep]
 
     pipeline = rs.pipeline(lambda x: (y := head(x)) * y.shape[1], **streamed)
+    pipeline.plan(numbers(8, 4))
+    assert lengths == []
     assert_same(pipeline(numbers(8, 4)), numbers(8, 4)[:, :2] * 2)
-    assert lengths == [4, 4]
 
 
 def test_a_declared_scalar_may_be_a_python_number(streamed):

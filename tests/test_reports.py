@@ -119,7 +119,7 @@ def test_compare_raises_when_strategies_disagree(faulty, device):
 
 def test_compare_sees_a_few_wrong_elements_at_chunk_borders(device):
     blur = rs.kernel(lambda x: rs.scipy(x).ndimage.uniform_filter1d(x, 3), split=0)
-    with pytest.raises(rs.VerificationError, match='"naive" and "streamed" disagree: 2 of'):
+    with pytest.raises(rs.VerificationError, match=r'(?s)"streamed" disagree: .* halo of 1 '):
         rs.pipeline(blur, device=device, chunk_bytes="1MiB").compare(np.arange(2.0**18) % 2)
 
 

@@ -162,10 +162,10 @@ def test_results_do_not_pile_up_behind_a_slow_chunk(declared):
     @rs.kernel(split=0, **{"returns": rs.Spec(1, "i8")} | declared)
     def slow_at_first(x):
         started.append(x[0])
-        if x[0] == 0:
+        if x[0] == 0 and not ahead:
             time.sleep(0.3)
             ahead.append(len(started))
-        return x[:1]
+        return x.sum(keepdims=True) if "reduce" in declared else x
 
     found = rs.pipeline(slow_at_first, strategy="cpu", chunk_bytes=8)(np.arange(3000))
     assert found.sum() == sum(range(3000)) and ahead[0] <= 8 * CORES

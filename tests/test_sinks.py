@@ -158,8 +158,7 @@ def overlapping(folder):
         opened = xarray.open_zarr(folder / "group.zarr", chunks=chunks, consolidated=False)["x"]
         yield from [(opened, inner), (opened.T.T + 1, inner)][: 1 if chunks is None else 2]
     series = xarray.DataArray(x.ravel()).to_series()
-    yield series, series
-    yield type(series)(x.ravel(), copy=False), x.ravel()
+    yield rs.open(type(series)(x.ravel(), copy=False)), x.ravel()
     with open(mapped.filename, "r+b") as file, tempfile.TemporaryFile() as nameless:
         yield np.ndarray(X.shape, X.dtype, mmap.mmap(file.fileno(), 0), mapped.offset), mapped
         (holder := Sliced(X)).file = file

@@ -125,7 +125,7 @@ def test_the_ways_out_of_a_mask_work(tmp_path):
     assert mean(variable[:].filled(np.nan)) == 2
     variable.group().close()
     with xarray.open_dataset(path) as opened:
-        assert mean(opened["x"]) == 2
+        assert mean(rs.open(opened["x"])) == 2
 
 
 class Quantity(Sliced):

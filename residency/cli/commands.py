@@ -23,7 +23,7 @@ from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call
 from residency.pipelines.compare import compare
 from residency.pipelines.options import Options
-from residency.pipelines.running import plan_of, run_call
+from residency.pipelines.running import for_the_caller, plan_of
 from residency.pipelines.verify import verify
 from residency.report.pictures.page import Shown
 from residency.report.text import sections, table
@@ -97,7 +97,7 @@ def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
     call.outlets = Outlets(outputs)
     with outputs:
         try:
-            run = run_call(call)
+            run = for_the_caller(call)
         except BaseException as error:
             if is_saved and call.outlets.has_written:
                 error.add_note("The unfinished output was removed, and no file was changed.")

@@ -1,7 +1,11 @@
 """The library's own errors. Each message says what happened, why, and the fix."""
 
 from collections.abc import Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
+
+#: While a pipeline is traced, the errors that its function must not catch.
+refusals: ContextVar[list[Exception] | None] = ContextVar("refusals", default=None)
 
 
 class ResidencyError(Exception):
@@ -18,6 +22,14 @@ class InputError(ResidencyError, TypeError):
 
 class TraceError(ResidencyError, TypeError):
     """A pipeline did something with a symbolic value that cannot be recorded."""
+
+    is_refusal = True
+    """Whether real arrays would have raised nothing."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if self.is_refusal and (raised := refusals.get()) is not None:
+            raised.append(self)
 
 
 class PlanError(ResidencyError, ValueError):
@@ -42,6 +54,10 @@ class ClusterError(ResidencyError, RuntimeError):
 
 class VerificationError(ResidencyError):
     """Two ways of computing the same result disagree."""
+
+
+class DeclarationError(KernelError, VerificationError):
+    """A kernel's chunks do not give what it gives on the whole."""
 
 
 class HiddenCopyWarning(RuntimeWarning):

@@ -36,10 +36,16 @@ def callers_depth() -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _users_file(path: str) -> str | None:
+def is_installed(path: str) -> bool:
+    """Whether a file belongs to Python, to an installed library or to this package."""
     folders = (PACKAGE, *map(sysconfig.get_path, ("stdlib", "scripts")))
     is_library = path.startswith(("<frozen", *(os.path.join(each, "") for each in folders)))
-    if is_library or any(part in _INSTALLED for part in path.split(os.sep)):
+    return is_library or any(part in _INSTALLED for part in path.split(os.sep))
+
+
+@functools.lru_cache(maxsize=4096)
+def _users_file(path: str) -> str | None:
+    if is_installed(path):
         return None
     try:
         return path.removeprefix(os.path.join(os.getcwd(), ""))

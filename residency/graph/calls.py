@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
 
 from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.graph.inert import Guards
+from residency.graph.isolation import call_isolated
 from residency.graph.nodes import Cut, Traits, Value
+from residency.graph.state import State, captured_state
 
 if TYPE_CHECKING:
     from residency.graph.samples import Samples
@@ -57,6 +62,23 @@ def values_in(tree: Any) -> list[Value]:
 
 
 @dataclass(frozen=True, slots=True)
+class Opaque:
+    """A kernel whose body cannot be seen into, so that what it does must be checked."""
+
+    token: str
+    """It tells the kernel from all others, in any process."""
+    name: str
+    source: str
+    package: str
+    """The one that declared it."""
+    tolerance: float
+    runs_on_cpu_too: bool
+    """Whether the body that the GPU runs may also run on the CPU."""
+    cut: Cut | None = None
+    """As it was declared, where the body is called on a slab that is cut in its own way."""
+
+
+@dataclass(frozen=True, slots=True)
 class Body:
     """The functions and plain arguments of one operation. They are bound anew on every call."""
 
@@ -80,9 +102,28 @@ class Body:
     """While they hold, tracing it would give the same formula and scalars."""
     slab: tuple[int, range] | None = None
     """The axis and the range of the user's array that it gets, if that is only a part."""
+    opaque: Opaque | None = None
+    errors: Mapping[str, Any] | None = None
+    """The `np.errstate` that the pipeline's function had set."""
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
-        return self._call(self.cpu if side == "cpu" else self.gpu, arrays)
+        call = functools.partial(self._call, self.cpu if side == "cpu" else self.gpu, arrays)
+        if self.errors is not None:
+            call = np.errstate(**self.errors)(call)  # type: ignore[assignment]
+        if self.opaque is None:
+            return call()
+        return call_isolated(f"{self.opaque.token} {side}", self.state, call, arrays)
+
+    @property
+    def roots(self) -> dict[str, Any]:
+        """Its functions and plain arguments, by the names that messages give them."""
+        given = leaves((self.arguments.args, self.arguments.kwargs))
+        plain = {f"its argument {at + 1}": x for at, x in enumerate(given) if type(x) is not Value}
+        return {"its body": self.cpu, "its GPU body": self.gpu, "its reduce": self.merge, **plain}
+
+    def state(self, *, contents: bool) -> State:
+        package = self.opaque.package if self.opaque else ""
+        return captured_state(self.roots, package, contents=contents)
 
     def portable(self) -> Body:
         """For another process, where guards mean nothing. They hold all the user's globals."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from residency.core.lines import PACKAGE, is_in_package
 
 if TYPE_CHECKING:
-    from residency.graph.symbolic import Tracer
+    from residency.graph.tracer import Tracer
 
 IN_KERNEL: Literal["in a kernel"] = "in a kernel"
 
@@ -40,6 +40,14 @@ def user_line() -> str:
     while (name := _users_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
     return f"{name}:{frame.f_lineno}"
+
+
+def users_package() -> str:
+    """The top-level package of the innermost call from outside the library."""
+    frame = sys._getframe(1)
+    while is_in_package(frame.f_code.co_filename) and frame.f_back:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 @functools.lru_cache(maxsize=1024)

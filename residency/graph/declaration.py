@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import math
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,9 +17,18 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError, OptionError, PlanError
 from residency.core.spec import Spec, gpu_holds, is_ragged, resized
 from residency.core.trees import leaves, map_leaves
-from residency.graph.calls import Arguments, Body, Callee, Description, Memory, Returns, values_in
+from residency.graph.calls import (
+    Arguments,
+    Body,
+    Callee,
+    Description,
+    Memory,
+    Opaque,
+    Returns,
+    values_in,
+)
 from residency.graph.closures import are_alike, as_of_now
-from residency.graph.context import active, user_line
+from residency.graph.context import active, user_line, users_package
 from residency.graph.fusion.runs import count_terms
 from residency.graph.fusion.terms import is_elementwise
 from residency.graph.inert import guards_of, hold
@@ -46,6 +56,15 @@ class Declaration:
         self.source = user_line()
         self.takes_samples = not self.options.has("returns")
         """Whether it may be called on synthetic data."""
+        self.opaque: Opaque | None = Opaque(
+            token=uuid.uuid4().hex,
+            name=self.name,
+            source=self.source,
+            package=users_package(),
+            tolerance=self.options.tolerance,
+            runs_on_cpu_too=self.options.where != "gpu",
+        )
+        """None if its declarations need no check."""
         self.memory: Memory = {}
         self._held_from: Declaration | None = None
         varies = any(map(self.options.varies, ("halo", "stride", "periodic", "returns")))
@@ -65,6 +84,8 @@ class Declaration:
             )
         self.gpu_fn = body
         self.memory.clear()
+        if self.opaque is not None:
+            self.opaque = replace(self.opaque, token=uuid.uuid4().hex, runs_on_cpu_too=False)
 
     def as_of_now(self) -> Declaration:
         """This declaration, with its bodies held to what their closures contain now."""
@@ -103,7 +124,7 @@ class Declaration:
 
     def unplanned(self, arguments: Arguments) -> Description:
         options = self.options
-        traits = Traits(is_kernel=True, may_write=True, pure=options.pure)
+        traits = Traits(is_kernel=True, may_write=True, opaque=bool(self.opaque), pure=options.pure)
         if options.where is not None:
             reason = f'it has where="{options.where}" ({self.source})'
             traits = replace(traits, only=options.where, only_reason=reason)
@@ -111,7 +132,9 @@ class Declaration:
             traits = replace(traits, only="cpu", only_reason="it takes no array")
         names = self._parameter_of_each(arguments) if options.mutates else []
         mutates = tuple(name in options.mutates for name in names)
-        body = Body(arguments, self.fn, self.gpu_fn, mutates, merge=options.reduce)
+        body = Body(
+            arguments, self.fn, self.gpu_fn, mutates, merge=options.reduce, opaque=self.opaque
+        )
         described = Description(None, traits, body)
         return self._within_gpu_dtypes(described, [value.spec for value in arguments.values])
 
@@ -143,7 +166,8 @@ class Declaration:
         guards = guards_of([self.fn, *(x for x in given if type(x) is not Value)], is_elementwise)
         if guards is None or described.returns is None:
             return described
-        traits = replace(traits, terms=count_terms(body, as_tuple(described.returns)))
+        if terms := count_terms(body, as_tuple(described.returns)):
+            traits, body = replace(traits, terms=terms, opaque=False), replace(body, opaque=None)
         return replace(described, traits=traits, body=replace(body, guards=guards))
 
     def _places(

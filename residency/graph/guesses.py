@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from residency.core.errors import KernelError
 from residency.graph.calls import Description
 from residency.graph.nodes import Operation, Value, ValueId
@@ -46,12 +48,31 @@ class Guesses:
         """Part of a value's spec, for the pipeline's function. No revision may then change it."""
         return self._read.setdefault((value.id, attribute), getattr(value.spec, attribute))
 
+    def read_type(self, value: Value) -> None:
+        """The function has asked whether it is an array or a scalar, and of what dtype."""
+        self._read[value.id, "type"] = value.name, _type_of(value)
+
     def check_reads(self, now: Mapping[ValueId, Any]) -> None:
         """`now` has what each value has become in a revision."""
         for (key, attribute), read in self._read.items():
-            if isinstance(value := now.get(key), Value) and getattr(value.spec, attribute) != read:
+            if attribute == "type":
+                if key in now and _type_of(now[key]) is not read[1]:
+                    raise KernelError(
+                        f"The pipeline tested the type of {read[0]} before its kernel had run, and "
+                        f"took it for {read[1].__name__}, which it is not.\n"
+                        "Declare returns= on that kernel."
+                    )
+            elif (
+                isinstance(value := now.get(key), Value) and getattr(value.spec, attribute) != read
+            ):
                 raise KernelError(
                     f"The pipeline read the {attribute} of {value.name} as {read}, which a sample "
                     f"had suggested, and the real value is {value.spec}.\n"
                     "Declare returns= on the kernel with reduce that it comes from."
                 )
+
+
+def _type_of(result: Any) -> type:
+    if not isinstance(result, Value):
+        return type(result)
+    return np.ndarray if result.spec.shape else result.spec.dtype.type

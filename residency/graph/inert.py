@@ -67,6 +67,10 @@ def assigns(function: Any, is_apart: Callable[[Any], bool]) -> bool:
     return any(_read(thing.__code__).assigns for thing in harmful)
 
 
+def is_kernel(thing: Any) -> bool:
+    return _is_ours(type(thing)) and "_declaration" in getattr(thing, "__dict__", ())
+
+
 def hold(guards: Guards) -> bool:
     try:
         for read, then in guards:
@@ -75,6 +79,10 @@ def hold(guards: Guards) -> bool:
     except (AttributeError, ValueError):  # A variable has been deleted.
         return False
     return True
+
+
+def _is_ours(kind: type) -> bool:
+    return any(each.__module__.startswith("residency.") for each in kind.__mro__)
 
 
 def _is_harmless(thing: Any) -> bool:
@@ -143,7 +151,7 @@ class _Walk:
             self._waiting += [thing.__func__, thing.__self__]
         elif kind is functools.partial:
             self._waiting += [thing.func, *thing.args, thing.keywords]
-        elif kind.__module__.startswith("residency.") and hasattr(thing, "__wrapped__"):
+        elif _is_ours(kind) and hasattr(thing, "__wrapped__"):
             self._waiting.append(thing.__wrapped__)
         elif kind in (tuple, list, dict):
             self._holders.append((vars(kind), False, set()))
@@ -228,7 +236,8 @@ def _read(code: types.CodeType) -> _Code:
         or (step.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START")
         for step, following in itertools.pairwise(steps)
     )
-    pries = any(name.startswith("__") for name in attributes)
+    # A format string can look up attributes that the code does not name.
+    pries = any(name.startswith(("__", "format")) for name in attributes)
     return _Code(
         has_effects or pries or any(each.has_effects for each in inner),
         any(step.opname in _ASSIGNMENTS for step in steps) or any(each.assigns for each in inner),

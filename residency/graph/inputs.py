@@ -10,6 +10,7 @@ from residency.core.spec import ARRAY_KINDS, Spec, gpu_holds, storage_of
 from residency.core.units import MIB, format_bytes
 from residency.storage.foreign import backend_of
 from residency.storage.regions import Region
+from residency.storage.sources import Source
 from residency.storage.suitability import objection
 from residency.storage.turns import turn_at
 
@@ -34,6 +35,7 @@ def accepted(name: str, array: Any) -> Any:
     """`array` as a base-class NumPy array, a device array or a region, without reading it."""
     if type(array) is np.ndarray and array.dtype.kind in ARRAY_KINDS:
         return array
+    array = array.origin if isinstance(array, Source) else array
     if isinstance(array, Region) or (is_on_device(array) and gpu_holds(array.dtype)):
         return array
     with turn_at(array):

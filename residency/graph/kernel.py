@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, overload
 
 from residency.core.errors import OptionError, choices
-from residency.core.trees import leaves
-from residency.graph.context import active
+from residency.graph.context import IN_KERNEL, active
 from residency.graph.declaration import Declaration
+from residency.graph.labels import call_kernel, has_labels
 from residency.graph.options import KernelOptions
-from residency.graph.symbolic import Symbol, tracer_for
+from residency.graph.tracer import tracer_for
 
 _OF_PIPELINES = ("run", "plan", "compare", "verify", "breakeven", "map", "options")
 
@@ -39,6 +39,8 @@ def kernel(fn: Callable[..., Any] | None = None, /, **options: Unpack[KernelOpti
         where: "cpu" or "gpu", for a kernel that runs on one side only.
         mutates: The names of parameters that the kernel overwrites.
         pure: False for a random or stateful kernel, which then runs once per call, uncut.
+        tolerance: For a halo that is approximate on purpose: how far chunks may differ from the
+            whole, relative to the values' spread.
         returns: A `Spec` or a tuple of them. None in a shape is a length known only at run time.
 
     `halo`, `periodic`, `stride` and `returns` may be functions. They receive those of the kernel's
@@ -64,22 +66,9 @@ class Kernel:
         self._declaration = Declaration(fn, options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        declaration = self._declaration
-        if callable(stand_in := active.get()):
-            return stand_in(declaration, args, declaration.with_array_defaults(args, kwargs))
-        tracer = tracer_for(args, kwargs)
-        if tracer is None:
-            return declaration.fn(*args, **kwargs)
-        kwargs = declaration.with_array_defaults(args, kwargs)
-        witness, samples = tracer.witness, tracer.recording.samples
-        witness.check()
-        taken = samples.count
-        result = tracer.call(declaration.as_of_now(), args, kwargs)
-        if samples.count > taken:
-            witness.excuse()
-        plain = [each for each in (*args, *kwargs.values()) if type(each) is not Symbol]
-        witness.note(declaration, plain and leaves(plain))
-        return result
+        if active.get() not in (None, IN_KERNEL) and has_labels((args, kwargs)):
+            return call_kernel(self._declaration, _call, args, kwargs)
+        return _call(self._declaration, args, kwargs)
 
     def gpu(self, body: Callable[..., Any]) -> Self:
         """Add a second body, with the same parameters, that runs in its place on the GPU."""
@@ -100,3 +89,12 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self._declaration.name}>"
+
+
+def _call(declaration: Declaration, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if callable(stand_in := active.get()):
+        return stand_in(declaration, args, declaration.with_array_defaults(args, kwargs))
+    if (tracer := tracer_for(args, kwargs)) is None:
+        return declaration.fn(*args, **kwargs)
+    kwargs = declaration.with_array_defaults(args, kwargs)
+    return tracer.call(declaration.as_of_now(), args, kwargs)

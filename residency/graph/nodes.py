@@ -91,12 +91,16 @@ class Traits:
     """Whether the outputs' specs are a guess, which the real result may correct."""
     may_write: bool = False
     """Whether its GPU body has yet to show that it leaves its inputs alone."""
+    opaque: bool = False
+    """Whether it is a kernel of the user's whose body cannot be seen into."""
     loose: bool = False
     """Whether the outputs are arrays whose lengths the real result may correct."""
     pure: bool = True
     scratch: Scratch = Scratch()
     terms: int = 0
     """The size of its formula, if it is elementwise and can be fused."""
+    unused: bool = False
+    """Whether it is a kernel that runs only for its effects."""
     folds: bool = False
     """Whether it is a reduction that can compute a fused input as it goes."""
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from typing import Any, NoReturn, TypedDict
 
 import numpy as np
@@ -34,6 +37,7 @@ class KernelOptions(TypedDict, total=False):
     where: Side | None
     mutates: str | Sequence[str] | None
     pure: bool
+    tolerance: float | None
     returns: Returns | Callable[..., Returns] | None
 
 
@@ -50,6 +54,7 @@ class Checked:
         self.along = self._along(given.get("along", {}))
         self.trim, self.pure = self._flag("trim"), self._flag("pure")
         self.reduce = given.get("reduce")
+        self.tolerance = self._tolerance(given.get("tolerance", 0.0))
         self.where: Side | None = given.get("where")
         if self.where not in (None, "cpu", "gpu"):
             self._refuse(f"has where={self.where!r}", choices(self.where, ["cpu", "gpu"]))
@@ -122,7 +127,7 @@ class Checked:
         halos = self._fixed.get("halo", {})
         has_halo = self.varies("halo") or any(map(sum, halos.values()))
         wraps = self.varies("periodic") or self._fixed.get("periodic")
-        for option in ("halo", "stride", "reduce", "along"):
+        for option in ("halo", "stride", "reduce", "along", "tolerance"):
             if self.has(option) and not self.split.axes:
                 self._refuse(f"has {option} but no split", "Add split, to say what may be cut.")
         if has_halo and self.reduce is not None and self.trim:
@@ -204,6 +209,14 @@ class Checked:
             along[name] = tuple(axes)
         return along
 
+    def _tolerance(self, given: Any) -> float:
+        if isinstance(given, bool) or not (
+            isinstance(given, Real) and 0 <= float(given) < math.inf
+        ):
+            fix = "Give a share of the values' spread, from 0, such as 1e-3."
+            self._refuse(f"has tolerance={given!r}", fix)
+        return float(given)
+
     def _flag(self, option: str) -> bool:
         given = self._given.get(option, True)
         if not isinstance(given, bool | np.bool_):
@@ -248,6 +261,10 @@ def function_name(fn: Callable[..., Any]) -> str:
 def signature_of(fn: Callable[..., Any]) -> inspect.Signature:
     """A function's signature; one that takes anything, for built-ins that publish none."""
     try:
+        if sys.version_info >= (3, 14):  # An annotation may name what only a type checker imports.
+            import annotationlib
+
+            return inspect.signature(fn, annotation_format=annotationlib.Format.FORWARDREF)
         return inspect.signature(fn)
     except (TypeError, ValueError):
         return inspect.signature(lambda *args, **kwargs: None)

@@ -18,7 +18,7 @@ import numpy as np
 from residency.core.costs import Side
 from residency.core.errors import KernelError, TraceError
 from residency.core.spec import HostArray, Spec
-from residency.core.trees import leaves, map_leaves, map_named_leaves
+from residency.core.trees import Path, leaves, map_leaves, map_named_leaves
 from residency.graph.calls import Arguments, Body, Callee, Description, Memory, values_in
 from residency.graph.guesses import Guesses
 from residency.graph.inputs import (
@@ -28,6 +28,7 @@ from residency.graph.inputs import (
     looks_like_array,
     snapshot,
 )
+from residency.graph.labels import Labels
 from residency.graph.nodes import Graph, Operation, Traits, Value, ValueId, distinct
 from residency.graph.operations.builtin import Builtin
 from residency.graph.precedents import Fact, Precedent, Recorded
@@ -61,10 +62,17 @@ class Recording:
         self.measured: dict[int, Memory] = {}
         """For the kernels whose scratch may be measured, where the answers are remembered."""
         self.guesses = Guesses()
+        self.labels: dict[Path, Labels] = {}
+        """Those of the xarray objects among the results."""
+        self.may_be_skipped = True
+        """False if the trace looked at more than the arguments' specs and the function's names."""
+        self.shares_state = False
+        """Whether tracing again could change what its kernels read."""
         self._calls: list[Recorded] = []
         #: By id: the object itself, which keeps that id taken; its snapshot; and its value.
         self._constants: dict[int, tuple[object, HostArray, Value]] = {}
         self._names: dict[str, int] = {}
+        self._errors: dict[int, Mapping[str, Any]] = {}
         self._is_revision = is_revision
         #: Until this trace parts from it.
         self._precedent = precedent
@@ -132,20 +140,41 @@ class Recording:
         count = len(call.result) if fact is None and isinstance(call.result, tuple) else None
         return self.add_call(call.callee, given, call.source, fact, call.unpacked or count)
 
+    @property
+    def count(self) -> int:
+        """Of the calls so far."""
+        return len(self._calls)
+
+    def set_errors(self, number: int, errors: Mapping[str, Any]) -> None:
+        """Run a call under this `np.errstate`. Only the CPU can raise floating-point errors."""
+        self._errors[number], self._precedent = errors, None
+        if (op := self.operations.get(number)) is not None:
+            self.bodies[number] = replace(self.bodies[number], errors=errors)
+            if op.traits.only is None and not {"raise", "call"}.isdisjoint(errors.values()):
+                traits = replace(op.traits, only="cpu", only_reason="it is under np.errstate")
+                self.operations[number] = replace(op, traits=traits)
+
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
         if self.is_repeat and self._precedent:
             self.notes = self._precedent.notes
-        mutating = [op for op in self.operations.values() if any(self.bodies[op.id].mutates)]
-        read = (value for op in self.operations.values() for value in op.inputs)
-        used = {value.id[0] for value in (*read, *values_in(self.result))} if mutating else ()
-        for op in mutating:
-            if op.id not in used:
-                raise TraceError(
-                    f"The result of {op.name} ({op.source}) is discarded. It has mutates, so it "
-                    "works on a copy, and its argument stays as it was.\n"
-                    f"Return the changed array from the kernel, and use it: x = {op.name}(x)."
-                )
+        self._keep_unused()
+
+    def _keep_unused(self) -> None:
+        """A kernel whose result is not used may be there to raise or to save, so it runs."""
+        kernels = [op for op in self.operations.values() if op.traits.is_kernel]
+        kept = [op for op in kernels if op.traits.opaque or any(self.bodies[op.id].mutates)]
+        used = {value.id[0] for value in values_in(self.result)} if kept else set()
+        for op in reversed(self.operations.values()) if kept else ():
+            if op.id not in used and op.traits.is_kernel and any(self.bodies[op.id].mutates):
+                raise TraceError(discarded(op, "It has mutates, so it works"))
+            if op.id not in used and op.traits.opaque:
+                traits = replace(op.traits, unused=True, pure=False, cuts=())
+                if op.traits.pure and op.traits.only is None:
+                    traits = replace(traits, only="cpu", only_reason="its result is not used")
+                self.operations[op.id], self._precedent = replace(op, traits=traits), None
+            if op.id in used or op.traits.opaque:
+                used.update(value.id[0] for value in op.inputs)
 
     def graph(self, delivery: Side = "cpu") -> Graph:
         graph, borrowed = self._graph or self._first_graph(), frozenset(self.on_device)
@@ -187,6 +216,7 @@ class Recording:
         operations = tuple(self.operations.values())
         if (
             self.samples.assumed
+            or self._errors
             or not self.is_pure
             or sum(1 for _ in graph.operations) < len(self._calls)
         ):
@@ -250,10 +280,13 @@ class Recording:
         now: dict[ValueId, Any] = {}
         for number, call in enumerate(self._calls):
             result = new.add_again(call, now, facts.get(number))
+            if number in self._errors:
+                new.set_errors(number, self._errors[number])
             if call.fact is None and number in self.operations and values_in(call.result):
                 now.update(self._matched(number, call.result, result))
         self.guesses.check_reads(now)
         new.result = _in_terms_of(now, self.result)
+        new._keep_unused()
         return new
 
     def _matched(self, number: int, before: Any, after: Any) -> dict[ValueId, Any]:
@@ -343,6 +376,14 @@ class Recording:
             held = snapshot(array)
             known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
         return known[2]
+
+
+def discarded(op: Operation, cause: str) -> str:
+    return (
+        f"The result of {op.name} ({op.source}) is discarded. {cause} on a copy, and its argument "
+        "stays as it was.\nReturn the changed array from the kernel, name the parameter in "
+        f"mutates, and use it: x = {op.name}(x)."
+    )
 
 
 def _in_terms_of(now: Mapping[ValueId, Any], tree: Any) -> Any:

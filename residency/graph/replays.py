@@ -12,17 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.core.namespaces import is_on_device
-from residency.core.trees import is_among
 from residency.graph.calls import Body
 from residency.graph.closures import is_plain_value
 from residency.graph.declaration import Declaration
 from residency.graph.inert import Guards, guards_of, hold
-from residency.graph.kernel import Kernel
-from residency.graph.operations.functions import FUNCTIONS
+from residency.graph.operations.functions import is_traced
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples, remember
 
-_TRACED = (*FUNCTIONS, np.shape, np.ndim, np.size)
 #: A kind of call that has no replay: it is examined next time, or has been, and gets none.
 _SEEN, _REFUSED = "seen", "refused"
 
@@ -65,7 +62,11 @@ class Replays:
             remember(self._known, key, _SEEN)
             return trace()
         guards, recording = guards_of([fn], is_traced), trace()
-        is_whole = recording.is_repeat and len(recording.inputs) == len(arrays)
+        is_whole = (
+            recording.is_repeat
+            and recording.may_be_skipped
+            and len(recording.inputs) == len(arrays)
+        )
         if guards is not None and is_whole and hold(guards):
             self._known[key] = _replay(guards, recording)
         else:
@@ -74,11 +75,6 @@ class Replays:
 
     def forget(self) -> None:
         self._known.clear()
-
-
-def is_traced(thing: Any) -> bool:
-    """Whether a pipeline's function can only hand calls of this to the tracer."""
-    return isinstance(thing, Kernel) or is_among(thing, _TRACED)
 
 
 def _kind_of(given: Iterable[Any]) -> tuple[object, list[Any]]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,7 +57,8 @@ class Samples:
         self._taken: set[object] = set()
         self.used_memory = False
         self.assumed = False
-        self.count = 0
+        self.watch: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Is entered around each sample."""
 
     def learn(
         self, kernel: str, memory: Memory, body: Body, side: Side, axes: Sequence[Axis]
@@ -67,8 +69,8 @@ class Samples:
         if (taken_here or not self._fresh) and (known := memory.get(key)):
             self.used_memory |= not taken_here
             return known, not taken_here
-        self.count += 1
-        outputs = self._take(kernel, body, side, axes)
+        with self.watch():
+            outputs = self._take(kernel, body, side, axes)
         self.assumed |= outputs is None or outputs.assumed
         if outputs is not None and not outputs.assumed and key is not None:
             remember(memory, key, outputs)

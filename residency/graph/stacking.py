@@ -37,6 +37,7 @@ from residency.graph.operations.builtin import Builtin
 from residency.graph.operations.elementwise import Elementwise
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples
+from residency.graph.seams import seam_check
 
 OnStacks = Callable[..., Sequence[Any]]
 """Takes the side, then the inputs. It gives each output as (items, *an item's shape)."""
@@ -149,6 +150,9 @@ class Stacked:
             (value.spec, axis or 0) for value, axis in zip(op.outputs, cut.outputs, strict=True)
         ]
         outputs = self._call(side, inputs, [resized(s, a, count * cut.length) for s, a in pairs])
+        if count > 1 and (check := seam_check(self._body, cut, side)):
+            check.observe(0, inputs, outputs)
+            check.finish()
         return [
             np.moveaxis(x.reshape((*spec.shape[:axis], count, *spec.shape[axis:])), axis, 0)
             for x, (spec, axis) in zip(outputs, pairs, strict=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,89 +14,41 @@ from numpy.typing import DTypeLike
 from residency.core.errors import TraceError
 from residency.core.lines import users_line
 from residency.core.spec import Spec
-from residency.core.trees import leaves, map_leaves
-from residency.graph.calls import Callee
-from residency.graph.context import IN_KERNEL, active, user_line
+from residency.graph.context import user_line
+from residency.graph.labels import is_labelled
 from residency.graph.nodes import Operation, Value
 from residency.graph.operations import elementwise, functions
 from residency.graph.operations.builtin import Builtin
-from residency.graph.operations.indexing import Index, is_basic
+from residency.graph.operations.indexing import Index, as_slices, is_basic
 from residency.graph.operations.matmul import MATMUL
-from residency.graph.operations.selection import WHERE
-from residency.graph.recording import Recording
-from residency.graph.witness import Witness
+
+if TYPE_CHECKING:
+    from residency.graph.tracer import Tracer
+
+#: Packages that must know a symbolic value for what it is.
+_UNDECEIVED = ("residency", "xarray", "dask", "logging", "copy", "pickle", "pprint", "inspect")
 
 
 class _MissingAttributeError(TraceError, AttributeError):
-    """Lets `hasattr` answer False for what symbolic values lack."""
+    """Python raises an `AttributeError` for what an object lacks."""
 
 
-class _FormatError(TraceError, TypeError):
-    """Python raises a `TypeError` for a format that an object does not take."""
+class _UnsizedError(TraceError):
+    """NumPy raises a `TypeError` here too, so the function may catch it."""
+
+    is_refusal = False
 
 
 @dataclass(slots=True)
-class _Storage:
+class Storage:
     """Shared by the symbols that would be views of one array in NumPy."""
 
     retired: str = ""
     """Why they may not be used any more."""
-
-
-class Tracer:
-    """Turns calls on symbolic values into a recording."""
-
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self.witness = Witness()
-        self.finished = False
-
-    def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        value_of = self.value_of
-        given = [value_of(x) if type(x) is Symbol else map_leaves(value_of, x) for x in args]
-        named = kwargs and map_leaves(value_of, kwargs)
-        result = self.recording.add_call(callee, (given, named), user_line())
-        if type(result) is Value:
-            return Symbol(self, result)
-        return map_leaves(lambda value: Symbol(self, value), result)
-
-    def record(self, operation: Builtin, /, *operands: Any, view: bool = False) -> Any:
-        result = self.call(operation, operands, {})
-        if isinstance(operation, Index):
-            result._is_array = operation.gives_an_array
-        elif view or operation is WHERE:
-            result._is_array = not view or operands[0]._is_array
-        if (
-            view
-            and result._is_overwritable
-            and (result._value.spec.shape or operands[0]._is_overwritable)
-        ):
-            result._storage = operands[0]._storage
-        return result
-
-    def value_of(self, leaf: Any) -> Any:
-        """The value behind a symbol that is still usable. Other leaves stay as they are."""
-        if not isinstance(leaf, Symbol):
-            return leaf
-        name = leaf._value.name
-        if active.get() is IN_KERNEL or self.finished or leaf._tracer is not self:
-            raise TraceError(
-                f"{name} is a symbolic value, and is used outside the pipeline call that made it.\n"
-                "Pass it to a kernel as an argument (alone, or in a tuple, list or dict), or "
-                "return it from the pipeline."
-            )
-        if leaf._storage.retired:
-            raise TraceError(f"{name} {leaf._storage.retired}")
-        return leaf._value
-
-
-def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Tracer | None:
-    """The tracer that a call belongs to, or None if it should just run."""
-    current = active.get()
-    if isinstance(current, Tracer):
-        return current
-    symbols = (leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Symbol))
-    return next((symbol._tracer for symbol in symbols), None)
+    argument: Value | None = None
+    """The caller's array that it would be."""
+    whole: Value | None = None
+    """The value that stands for all of that array."""
 
 
 class Symbol:
@@ -107,7 +59,7 @@ class Symbol:
     def __init__(self, tracer: Tracer, value: Value, *, is_array: bool = False) -> None:
         self._tracer = tracer
         self._value = value
-        self._storage = _Storage()
+        self._storage = Storage()
         self._is_array = is_array
         """Whether NumPy would have an array here, and no scalar, even without axes."""
 
@@ -132,9 +84,25 @@ class Symbol:
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` finds: the type that the plain function would have here."""
+        frame = sys._getframe(1)
+        while (module := frame.f_globals.get("__name__", "")) == "abc" and frame.f_back:
+            frame = frame.f_back
+        if module.partition(".")[0] in _UNDECEIVED:
+            return Symbol
+        spec, kind = self._value.spec, self._tracer.type_of(self._value)
+        self._tracer.recording.guesses.read_type(self._value)
+        return kind if self._is_array or spec.ndim or kind is not np.ndarray else spec.dtype.type
+
     def __len__(self) -> int:
         if not self.shape:
-            raise TraceError(f"{self._value.name} has no axes, so it has no length.")
+            raise _UnsizedError(f"{self._value.name} has no axes, so it has no length.")
         return self.shape[0]
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True, **others: Any) -> Any:
@@ -149,6 +117,11 @@ class Symbol:
     def copy(self, order: str = "C") -> Symbol:
         return Symbol(self._tracer, self._tracer.value_of(self), is_array=self._is_array)
 
+    def __copy__(self, memo: object = None) -> Symbol:
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
     def transpose(self, *axes: Any) -> Any:
         order = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
         return self._apply(np.transpose, self, *([] if order is None else [order]))
@@ -161,6 +134,8 @@ class Symbol:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         name = f"np.{ufunc.__name__}"
+        if any(map(is_labelled, inputs)):
+            return NotImplemented
         if method == "reduce" and ufunc in functions.REDUCING:
             return self._apply(functions.REDUCING[ufunc], *inputs, **{"axis": 0, **kwargs})
         if method == "__call__" and ufunc is np.matmul and not kwargs:
@@ -192,6 +167,11 @@ class Symbol:
             library = caller.f_globals.get("__name__", "").partition(".")[0]
             if (line := users_line(caller)) and line.number != caller.f_lineno:
                 error.add_note(f"It was reached from {line}, by a call into {library}.")
+            if library == "xarray":
+                error.add_note(
+                    "It is inside an xarray object, which NumPy's functions convert. Use xarray's "
+                    "own method, or call the function on a.data, or give the pipeline rs.open(a)."
+                )
             if library == "scipy":
                 error.add_note(
                     "rs.ndimage has SciPy's filters as ready kernels. In a kernel of your own, "
@@ -201,13 +181,13 @@ class Symbol:
 
     def __format__(self, spec: str) -> str:
         if spec:
-            raise _FormatError(
+            raise TraceError(
                 f"{self._value.name} cannot be formatted ({user_line()}): it has no data while the "
                 "pipeline is traced.\nReturn it from the pipeline, and format the result."
             )
         return repr(self)
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"A symbolic value has no attribute {name!r}.")
         if not hasattr(np.ndarray, name):
@@ -217,12 +197,15 @@ class Symbol:
                     "Unpack or index its result, or declare returns= with a named tuple of Specs."
                 )
             raise AttributeError(f"A symbolic value has no attribute {name!r}.")
-        use = f"x.{name}(...)" if callable(getattr(np.ndarray, name)) else f"x.{name}"
-        self._refuse(f".{name}", use, _MissingAttributeError)
+        if callable(getattr(np.ndarray, name)):  # `hasattr` finds it, as it would on an array.
+            return lambda *_, **__: self._refuse(f".{name}", f"x.{name}(...)")
+        return self._refuse(f".{name}", f"x.{name}", _MissingAttributeError)
 
     def __getitem__(self, index: Any) -> Any:
         may_be_a_table = self._tracer.recording.guess_behind(self._value, "dtype") is not None
         if not (is_basic(index) or (may_be_a_table and isinstance(index, str))):
+            if not may_be_a_table and (basic := as_slices(index, self.shape)) is not None:
+                return self._tracer.record(Index(basic), self)
             self._refuse("Indexing by anything but integers, slices, None and ...", "x[index]")
         return self._tracer.record(Index(index), self, view=True)
 
@@ -293,7 +276,12 @@ class Symbol:
 
 
 def _forward(callee: Builtin) -> Callable[..., Any]:
-    return lambda self, *others: self._tracer.call(callee, [self, *others], {})
+    def method(self: Symbol, *others: Any) -> Any:
+        if others and is_labelled(others[0]):  # xarray takes it from here.
+            return NotImplemented
+        return self._tracer.call(callee, [self, *others], {})
+
+    return method
 
 
 def _reflected(callee: Builtin) -> Callable[..., Any]:
@@ -301,7 +289,7 @@ def _reflected(callee: Builtin) -> Callable[..., Any]:
 
 
 def _in_place(callee: elementwise.Elementwise) -> Callable[..., Any]:
-    """Gives a new value. NumPy would change the old one too, so that may not be used again."""
+    """The method gives a new value."""
     storing = replace(callee, in_place=True)
 
     def method(self: Symbol, other: Any) -> Any:
@@ -311,11 +299,7 @@ def _in_place(callee: elementwise.Elementwise) -> Callable[..., Any]:
             if dtype and result._known_dtype() and np.can_cast(result.dtype, dtype, "same_kind"):
                 result = result.astype(dtype, copy=False)
         if self._is_overwritable:
-            self._storage.retired = (
-                f"was overwritten in place ({user_line()}), and is used again under another name "
-                "or through a view.\n"
-                "Write x = x + y instead of x += y, and use whichever of the two you mean."
-            )
+            self._tracer.overwrite(self, result)
         return result
 
     return method

@@ -1,21 +1,24 @@
 """Running a pipeline's function on symbolic values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from residency.core.errors import TraceError
+from residency.core.errors import TraceError, refusals
 from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
-from residency.core.trees import map_named_leaves
+from residency.core.trees import is_among, leaves, map_named_leaves, named_leaves
 from residency.graph.context import context_with
 from residency.graph.inputs import accepted, looks_like_array
+from residency.graph.labels import has_labels, is_labelled, stripped
+from residency.graph.mutations import Change, with_changes
 from residency.graph.precedents import Precedent
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples
-from residency.graph.symbolic import Symbol, Tracer
+from residency.graph.symbolic import Symbol
+from residency.graph.tracer import Tracer
 
 _PLAIN_RESULTS = (type(None), str, bytes, Number, np.generic, np.dtype)
 
@@ -27,18 +30,19 @@ def trace(
     kwargs: dict[str, Any],
     samples: Samples,
     precedent: Precedent | None = None,
+    mutates: Collection[str] | bool = False,
 ) -> Recording:
     """Record what `fn` does with its arguments. `names` has a name for each of `args`."""
     recording = Recording(samples, precedent)
-    tracer = Tracer(recording)
+    tracer = Tracer(recording, [fn, *args, *kwargs.values()])
+    containers: list[tuple[str, Any, list[Any]]] = []
 
     def symbolic(name: str, leaf: Any) -> Any:
         if isinstance(leaf, Symbol):
             tracer.value_of(leaf)
         if not looks_like_array(leaf):
             return leaf
-        array = leaf if isinstance(leaf, Spec) else accepted(name, leaf)
-        return Symbol(tracer, recording.add_input(name, array), is_array=True)
+        return tracer.add_argument(name, leaf if isinstance(leaf, Spec) else accepted(name, leaf))
 
     def returned(name: str, leaf: Any) -> Any:
         if not (isinstance(leaf, (Symbol, np.ndarray, *_PLAIN_RESULTS)) or is_on_device(leaf)):
@@ -52,15 +56,61 @@ def trace(
         """An argument without arrays is passed on as the very same object."""
         inputs = len(recording.inputs)
         rebuilt = map_named_leaves(symbolic, name, argument)
-        return rebuilt if len(recording.inputs) > inputs else argument
+        if len(recording.inputs) == inputs:
+            return argument
+        if type(rebuilt) is not Symbol:
+            containers.append((name, rebuilt, leaves(rebuilt)))
+        return rebuilt
 
     args = [traced(*named) for named in zip(names, args, strict=True)]
     kwargs = {name: traced(name, argument) for name, argument in kwargs.items()}
     recording.arguments = len(recording.inputs)
-    context = context_with(tracer)
+    context, caught = context_with(tracer), list[Exception]()
+    context.run(refusals.set, caught)
     try:
-        recording.finish(map_named_leaves(returned, "result", context.run(fn, *args, **kwargs)))
-        tracer.witness.check()
+        with tracer:
+            result = context.run(fn, *args, **kwargs)
+            _raise_if_any(caught)
+            if has_labels(result):
+                result = _without_labels(result, recording)
+            result = map_named_leaves(returned, "result", result)
+            changes = [*tracer.changes.values(), *_stored_in(containers, tracer)]
+            recording.finish(
+                with_changes(result, changes, recording, mutates) if changes else result
+            )
     finally:
-        tracer.finished = True
+        caught.clear()
     return recording
+
+
+def _raise_if_any(caught: list[Exception]) -> None:
+    if caught:
+        caught[0].add_note(
+            "The pipeline's function caught this error and went on, which it would not have done "
+            "with real arrays."
+        )
+        raise caught[0]
+
+
+def _without_labels(result: Any, recording: Recording) -> Any:
+    for name, leaf in named_leaves("result", result):
+        for key, each in getattr(leaf, "coords", {}).items() if is_labelled(leaf) else ():
+            if type(each.variable._data) is Symbol:
+                raise TraceError(
+                    f"The coordinate {key!r} of the pipeline's {name} is computed from its "
+                    "arrays.\nReturn it as a result of its own, and assign it afterwards."
+                )
+    result, recording.labels = stripped(result)
+    recording.may_be_skipped = False
+    return result
+
+
+def _stored_in(containers: list[tuple[str, Any, list[Any]]], tracer: Tracer) -> list[Change]:
+    """What the function has put into its copies of the caller's lists and dicts."""
+    in_place = {change.value for change in tracer.changes.values()}
+    return [
+        Change(name, leaf._value, "an assignment")
+        for argument, container, before in containers
+        for name, leaf in named_leaves(argument, container)
+        if type(leaf) is Symbol and not is_among(leaf, before) and leaf._value not in in_place
+    ]

@@ -1,135 +1,124 @@
 """Refusing a pipeline that changes what a kernel reads, between its call and its run.
 
-A kernel's own code is its bodies, its `reduce`, the functions passed to it, and those that any of
-them wraps or closes over. The globals, attributes and enclosing variables that this code names are
-watched, except those that it assigns itself. What a global function names in turn is not.
+Kernels run once the pipeline's function has returned. So each call's captured state is noted, and
+must be the same at the end.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import types
-from collections.abc import Callable, Iterable, Sequence
-from numbers import Number
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from residency.core.errors import TraceError
-from residency.graph.closures import are_alike, are_equal, assigned_in, closed_over, only_read
-from residency.graph.declaration import Declaration
+from residency.core.namespaces import is_on_device
+from residency.graph.calls import Body
+from residency.graph.closures import are_alike, are_equal
+from residency.graph.inert import guards_of
+from residency.graph.operations.functions import is_traced
+from residency.graph.state import State, captured_state
 
-_ABSENT = object()
-#: Python's flag for a class whose attributes cannot be assigned.
-_IMMUTABLE = 1 << 8
 
-_Read = Callable[[Any, str], Any]
+@dataclass(slots=True)
+class _Noted:
+    kernel: str
+    body: Body
+    state: State
 
 
 class Witness:
     """Remembers what kernels could see when they were called."""
 
-    def __init__(self) -> None:
-        self._seen: dict[tuple[int, str], tuple[str, _Read, Any, Any]] = {}
-        """By holder and name: the kernel, the way to read it, the holder, and what it held."""
+    def __init__(self, pipeline: Sequence[Any]) -> None:
+        """`pipeline` has the function and its arguments."""
+        self._pipeline = pipeline
+        self._noted: list[_Noted] = []
+        self.is_watching = False
+        """Whether the function could change a kernel's state with no assignment."""
+        self.may_be_skipped = True
+        """False once a kernel reads what every call must look at again."""
 
-    def note(self, kernel: Declaration, arguments: Sequence[Any]) -> None:
-        """`arguments` has the leaves of the call's arguments."""
-        bodies = (kernel.fn, kernel.gpu_fn)
-        functions, bound = _parts_of([*bodies, kernel.options.reduce, *arguments])
-        for function in functions:
-            code, scope = function.__code__, function.__globals__
-            if function.__closure__ and function not in bodies:  # A body's own closure is held.
-                for name, cell in zip(code.co_freevars, function.__closure__, strict=True):
-                    if name not in assigned_in(code):
-                        self._watch(kernel.name, _in_cell, cell, [name])
-            if names := only_read(code):
-                self._watch(kernel.name, _in_scope, scope, known := scope.keys() & names)
-                named = map(scope.get, known)
-                for holder in (*arguments, *bound, *named, *closed_over(function)):
-                    self._watch_attributes(kernel.name, holder, names)
+    def note(self, kernel: str, body: Body) -> None:
+        state = body.state(contents=False)
+        for path in state.per_thread:
+            raise TraceError(
+                f"{kernel} reads {path}, which belongs to one thread, and kernels run on several."
+                f"\nPass {path} to the kernel as an argument."
+            )
+        self.may_be_skipped &= not state.has_thread_local
+        if not self._may_change(state):
+            return
+        self.is_watching |= state.is_mutable
+        state = body.state(contents=True) if state.arrays else state
+        if self._noted and _is_same_call(latest := self._noted[-1], body):
+            self._compare(latest, state)
+        else:
+            self._noted.append(_Noted(kernel, body, state))
 
     def check(self) -> None:
-        for (_, name), (kernel, read, holder, then) in self._seen.items():
-            if (now := read(holder, name)) is not then and not _is_same(now, then):
+        for noted in self._noted:
+            self._compare(noted, noted.body.state(contents=True))
+
+    @contextlib.contextmanager
+    def excusing(self) -> Iterator[None]:
+        """Accept what changes in the block: it is the doing of a kernel, on a sample."""
+        self.check()
+        try:
+            yield
+        finally:
+            for noted in self._noted:
+                noted.state = noted.body.state(contents=True)
+
+    def _compare(self, noted: _Noted, now: State) -> None:
+        for path in noted.state.changes(now):
+            # Another thread may be running a kernel that counts its calls.
+            name = re.findall(r"\w+", path)[-1]
+            if name not in now.assigned or name in self._assigned:
+                path = re.sub(r"^its [\w ]+\.", "", path)
                 raise TraceError(
-                    f"The pipeline changes {name} after calling {kernel}, which reads it. Kernels "
-                    "run once the pipeline's function has returned, so every call would see the "
-                    f"last value.\nPass {name} to the kernel as an argument."
+                    f"The pipeline changes {path} after calling {noted.kernel}, which reads it. "
+                    "Kernels run once the pipeline's function has returned, so every call would "
+                    f"see the last value.\nPass {path} to the kernel as an argument."
                 )
 
-    def excuse(self) -> None:
-        """Accept what has changed since the last check: it is the doing of a sample."""
-        for key, (kernel, read, holder, _) in self._seen.items():
-            self._seen[key] = kernel, read, holder, read(holder, key[1])
+    def _may_change(self, state: State) -> bool:
+        if (named := self._named_arrays) is None:
+            return True
+        read = [entry.value for entry in state.arrays.values()]
+        return any(_may_overlap(ours, theirs) for ours in named for theirs in read)
 
-    def _watch_attributes(self, kernel: str, holder: Any, names: frozenset[str]) -> None:
-        if not _class_of(holder).__flags__ & _IMMUTABLE:
-            self._watch(kernel, _attribute, holder, names)
-        elif type(own := getattr(holder, "__dict__", None)) is dict:
-            self._watch(kernel, _in_scope, own, own.keys() & names)
+    @functools.cached_property
+    def _named_arrays(self) -> list[Any] | None:
+        """The arrays that the function names, if it can change nothing else."""
+        named = []
 
-    def _watch(self, kernel: str, read: _Read, holder: Any, names: Iterable[str]) -> None:
-        for name in names:
-            key = id(holder), name
-            if key not in self._seen and (found := read(holder, name)) is not _ABSENT:
-                self._seen[key] = kernel, read, holder, found
+        def is_harmless(thing: Any) -> bool:
+            if type(thing) is np.ndarray or is_on_device(thing):
+                named.append(thing)
+                return True
+            return is_traced(thing)
 
+        return None if guards_of(self._pipeline, is_harmless) is None else named
 
-def _parts_of(things: Iterable[Any]) -> tuple[list[types.FunctionType], list[Any]]:
-    """The Python functions behind these things, and the objects that are bound to them."""
-    functions: list[types.FunctionType] = []
-    bound: list[Any] = []
-    seen: set[int] = set()
-    waiting = list(filter(callable, things))
-    while waiting:
-        if id(thing := waiting.pop()) in seen or isinstance(thing, type):
-            continue
-        seen.add(id(thing))
-        if type(thing) is types.FunctionType:
-            functions.append(thing)
-            parts = [*closed_over(thing), *(thing.__defaults__ or ())]
-        elif type(thing) is types.MethodType:
-            bound.append(thing.__self__)
-            parts = [thing.__func__]
-        elif isinstance(thing, functools.partial):
-            bound += (given := [*thing.args, *thing.keywords.values()])
-            parts = [thing.func, *given]
-        else:
-            bound.append(thing)
-            parts = [_attribute(thing, "__wrapped__")]
-            if type(call := type(thing).__call__) is types.FunctionType:
-                parts.append(call)
-        waiting += filter(callable, parts)
-    return functions, bound
+    @functools.cached_property
+    def _assigned(self) -> set[str]:
+        roots = {str(at): thing for at, thing in enumerate(self._pipeline)}
+        return captured_state(roots, "", contents=False, into_kernels=False).assigned
 
 
-def _is_same(now: Any, then: Any) -> bool:
-    is_equal = isinstance(now, Number | str) and repr(now) == repr(then)
-    return is_equal or are_equal([now], [then]) or are_alike(now, then)
+def _is_same_call(noted: _Noted, body: Body) -> bool:
+    ours, theirs = (list(each.roots.values()) for each in (noted.body, body))
+    return len(ours) == len(theirs) and all(
+        are_alike(a, b) or are_equal([a], [b]) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
-def _class_of(holder: Any) -> type:
-    return holder if isinstance(holder, type) else type(holder)
-
-
-def _in_scope(scope: dict[str, Any], name: str) -> Any:
-    return scope.get(name, _ABSENT)
-
-
-def _in_cell(cell: types.CellType, name: str) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return _ABSENT
-
-
-def _attribute(holder: Any, name: str) -> Any:
-    """As it is stored, in the object or its classes. A property is not called, and is absent."""
-    if type(own := getattr(holder, "__dict__", None)) is dict and name in own:
-        return own[name]
-    for kind in _class_of(holder).__mro__:
-        if (found := vars(kind).get(name, _ABSENT)) is not _ABSENT:
-            if type(found) is types.MemberDescriptorType:  # A slot.
-                return getattr(holder, name, _ABSENT)
-            is_computed = hasattr(type(found), "__get__") and not callable(found)
-            return _ABSENT if is_computed else found
-    return _ABSENT
+def _may_overlap(one: Any, other: Any) -> bool:
+    if is_on_device(one) or is_on_device(other):
+        return is_on_device(one) and is_on_device(other)
+    return bool(np.may_share_memory(one, other))

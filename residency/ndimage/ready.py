@@ -47,7 +47,7 @@ class Filter(Kernel):
                 "returns": option(_returns),
             },
         )
-        self._declaration.takes_samples = True
+        self._declaration.takes_samples, self._declaration.opaque = True, None
         self._declaration.is_steady = True  # Those options read nothing but the call's arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,8 +18,8 @@ from residency.core.units import MIB
 from residency.graph.calls import values_in
 from residency.graph.inert import assigns, guards_of, hold
 from residency.graph.inputs import is_plain_array, is_unchanged, snapshot
+from residency.graph.operations.functions import is_traced
 from residency.graph.recording import Recording
-from residency.graph.replays import is_traced
 from residency.graph.stacking import is_same_work
 from residency.pipelines.call import Call
 from residency.pipelines.items import Item
@@ -46,7 +46,13 @@ class Batch:
     @functools.cached_property
     def is_in_turn(self) -> bool:
         """Whether its item must have run before the next is drawn."""
-        return self.recording is None or not self.recording.is_pure
+        recording = self.recording
+        return (
+            not recording
+            or not recording.is_pure
+            or recording.shares_state
+            or bool(recording.labels)
+        )
 
 
 class Window:
@@ -87,9 +93,14 @@ class Window:
         self._first[item.kind] = None if item.kind in self._first else recording
         for other in self.batches[-1 - _COMPARED : -1]:
             earlier = other.recording if other.items[0].kind == item.kind else None
-            if earlier and recording.is_pure and is_same_work(earlier, recording):
+            if (
+                earlier
+                and not other.is_in_turn
+                and recording.is_pure
+                and is_same_work(earlier, recording)
+            ):
                 self.batches.pop()
-                if is_inert and is_inert():
+                if is_inert and is_inert() and recording.may_be_skipped:
                     self._sure[item.kind] = other
                 return other
         batch.recording, batch.growth = recording, _growth(recording, len(item.arrays))

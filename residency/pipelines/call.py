@@ -17,6 +17,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves, map_named_leaves, named_leaves
 from residency.devices.cuda import as_cupy
 from residency.graph.inputs import accepted, is_source, looks_like_array
+from residency.graph.labels import call_labelled, has_labels, stripped
 from residency.graph.nodes import Graph, Value
 from residency.graph.precedents import Precedent
 from residency.graph.recording import Recording
@@ -74,6 +75,9 @@ class Call:
         cluster = None if options.client is None else Cluster(options.client, options.device)
         is_lazy = False
         if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
+            if has_labels((args, kwargs)):
+                (args, kwargs), labels = stripped((tuple(args), kwargs))
+                fn, replays = functools.partial(call_labelled, fn, labels), Replays()
             args = list(map(_imported, names, args))
             kwargs = {key: _imported(key, argument) for key, argument in kwargs.items()}
             given = leaves((args, kwargs))
@@ -134,7 +138,8 @@ class Call:
         key = tuple([getattr(each, "shape", None) for each in self.args if looks_like_array(each)])
         precedent = None if fresh else self.precedents.get(key)
         try:
-            recording = trace(self.fn, self.arg_names, self.args, self.kwargs, samples, precedent)
+            given = (self.arg_names, self.args, self.kwargs)
+            recording = trace(self.fn, *given, samples, precedent, self.options.mutates)
         except Exception as error:
             if not samples.used_memory:
                 self._advise_on(error)

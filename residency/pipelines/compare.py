@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from dataclasses import replace
 
-from residency.core.errors import PlanError
+from residency.core.errors import DeclarationError, PlanError
 from residency.measure.laps import laps
 from residency.pipelines.agreement import Tolerance, check_agreement, on_host
 from residency.pipelines.call import Call
@@ -35,6 +35,9 @@ def compare(call: Call) -> Comparison:
         variant = replace(call, options=options.profiled())
         try:
             run = run_call(variant)
+        except DeclarationError as error:
+            names = f'"{reference.plan.strategy}" and ' if reference else ""
+            raise DeclarationError(f'Strategies {names}"{strategy}" disagree: {error}') from None
         except PlanError as error:
             refusals.append(error)
             remarks.append(f'"{strategy}" did not run: {error}')

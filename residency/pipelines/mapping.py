@@ -39,7 +39,7 @@ from residency.pipelines.call import Call
 from residency.pipelines.items import Item
 from residency.pipelines.options import Options
 from residency.pipelines.residents import Residents
-from residency.pipelines.running import execute, run_call
+from residency.pipelines.running import execute, for_the_caller
 from residency.planner.capacity import CapacityError
 from residency.report.run import Run
 from residency.runtime.registry import second_lane
@@ -171,11 +171,12 @@ class _Mapper:
 
     def _alone(self, batch: Batch, item: Item) -> Pending:
         call = batch.call
-        call = replace(call, args=(*item.args, *call.args[len(item.args) :]))
+        if batch.recording is not None:
+            call = replace(call, args=(*item.args, *call.args[len(item.args) :]))
         recording = batch.recording and batch.recording.with_arguments(item.arrays)
         running = None
         nbytes = batch.growth + sum(x.nbytes for x in item.arrays)
-        if recording and recording.is_pure and nbytes <= _LARGEST_OVERLAPPED:
+        if recording and not batch.is_in_turn and nbytes <= _LARGEST_OVERLAPPED:
             with contextlib.suppress(Exception):  # It is raised again in this item's turn.
                 running = self._submitted(call, recording, item)
 
@@ -187,7 +188,7 @@ class _Mapper:
         def in_turn(recording: Recording | None) -> Any:
             if batch.error is not None:
                 raise batch.error
-            run = run_call(call, recording, shares)
+            run = for_the_caller(call, recording, shares)
             self._on_run(run)
             return run.result
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal, TypedDict, get_args
@@ -29,6 +29,7 @@ class PipelineOptions(TypedDict, total=False):
     progress: Progress
     output: Literal["host", "device"]
     client: Any
+    mutates: bool | str | Sequence[str] | None
     fuse: bool
     profile: bool | None
     audit: bool
@@ -48,6 +49,7 @@ class Options:
     progress: Progress = False
     output: Literal["host", "device"] = "host"
     client: Any = None
+    mutates: bool | tuple[str, ...] = False
     fuse: bool = True
     profile: bool | None = None
     """None leaves it to the method: only some give a run to look at."""
@@ -107,6 +109,17 @@ def _client(value: Any) -> Any:
     return value
 
 
+def _mutates(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return bool(value)
+    names = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
+    if not all(isinstance(name, str) for name in names):
+        raise OptionError(
+            f"mutates={value!r} names no parameter.\nGive a name, several, or True for all."
+        )
+    return names
+
+
 def _truth(option: str, value: Any) -> Any:
     if not isinstance(value, bool):
         raise OptionError(f"{option}={value!r} is not a truth value.\nGive True or False.")
@@ -149,6 +162,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "device": _device,
     "output": _output,
     "client": _client,
+    "mutates": _mutates,
     **{option: functools.partial(_truth, option) for option in ("fuse", "audit", "prefetch")},
     "profile": lambda value: None if value is None else _truth("profile", value),
     "progress": _progress,

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack, overload
 
-from residency.core.errors import OptionError, TraceError
+from residency.core.errors import OptionError, TraceError, choices
 from residency.core.progress import Bar
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
@@ -23,7 +23,7 @@ from residency.pipelines.compare import compare
 from residency.pipelines.items import Drawer
 from residency.pipelines.mapping import Results
 from residency.pipelines.options import Options, PipelineOptions
-from residency.pipelines.running import plan_of, run_call
+from residency.pipelines.running import for_the_caller, plan_of
 from residency.pipelines.verify import verify
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
@@ -52,6 +52,8 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
         progress: True for a progress bar, or "auto" for one on long runs in a terminal.
         output: "host", or "device" to leave results on the GPU.
         client: A `distributed.Client`, to share the work out over its cluster.
+        mutates: The names of the parameters whose in-place changes are written back to the
+            caller's arrays, or True for all.
         fuse: False to launch each elementwise operation by itself.
         profile: False for `run` and `compare` to record no timeline.
         audit: True to hold each run against the copies that really happen, and warn of others.
@@ -80,6 +82,14 @@ class Pipeline:
         self._named: dict[int, list[str]] = {}
         self._name = function_name(fn)
         self._parameters = list(signature_of(fn).parameters.values())
+        known = [parameter.name for parameter in self._parameters]
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters)
+        for name in () if isinstance(options.mutates, bool) or takes_any else options.mutates:
+            if name not in known:
+                raise OptionError(
+                    f"{self._name}'s mutates names {name!r}, which is not one of its parameters.\n"
+                    f"{choices(name, known)}"
+                )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result, which is lazy if an argument is a Dask array.
@@ -89,7 +99,7 @@ class Pipeline:
         if active.get() is not None:
             return self._fn(*args, **kwargs)
         call = self._call("", args, kwargs)
-        return lazily(call) if call.is_lazy else run_call(call).result
+        return lazily(call) if call.is_lazy else for_the_caller(call).result
 
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
         """The result, with the run's observed crossings, its time, its profile and its plan.
@@ -103,7 +113,7 @@ class Pipeline:
         call = pipeline._call("run", args, kwargs)
         call.options = call.options.profiled()
         if out is None:
-            return run_call(call)
+            return for_the_caller(call)
         if call.options.output == "device":
             raise OptionError(
                 'output="device" leaves the results on the device, and out is on the host.\n'
@@ -111,7 +121,7 @@ class Pipeline:
             )
         call.outlets = Outlets(Given(out))
         try:
-            return run_call(call)
+            return for_the_caller(call)
         except BaseException as error:
             error.add_note(call.outlets.account())
             raise
@@ -148,6 +158,11 @@ class Pipeline:
         are the same for all items.
         """
         options = self._call("map", args, kwargs).options
+        if options.mutates:
+            raise OptionError(
+                "map works on copies of its items, so it takes no mutates.\n"
+                f"Call {self._name} for each item."
+            )
         drawn = Drawer(items, signature_of(self._fn), len(args), kwargs)
         quiet = self.options(progress=False) if options.progress else self
         batches = windows(

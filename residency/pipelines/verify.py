@@ -33,10 +33,11 @@ from residency.core.units import format_bytes
 from residency.graph.calls import Arguments
 from residency.graph.context import IN_KERNEL, context_with, user_line
 from residency.graph.declaration import Declaration
+from residency.graph.differences import Scale
 from residency.graph.inputs import accepted, is_plain_array, is_source, looks_like_array
 from residency.graph.nodes import Cut, Value
 from residency.graph.steps import numbered
-from residency.graph.symbolic import tracer_for
+from residency.graph.tracer import tracer_for
 from residency.pipelines.agreement import Tolerance, disagreement, on_host, rounding_of
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.visits import on_one_worker
@@ -154,6 +155,7 @@ class _Check:
             strategy="cpu" if side == "cpu" else "streamed" if chunks else "resident",
             chunk_bytes=None if chunks else 2**62,
             output="host",
+            mutates=False,
             host_limit=None,
             progress=False,
         )
@@ -200,9 +202,13 @@ class _Check:
             # Half precision stores data. A kernel that computes in it also returns it.
             dtypes = {x.dtype for x in self._arrays if x.dtype.kind in "fc"} - {np.dtype("f2")}
             epsilon = max((float(np.finfo(dtype).eps) for dtype in dtypes), default=0.0)
-            return rounding_of(
-                array, epsilon, max(self._partials, default=0.0), reordered=reordered
-            )
+            scale = max(self._partials, default=0.0)
+            rounding = rounding_of(array, epsilon, scale, reordered=reordered)
+            if not (share := self.kernel.options.tolerance):
+                return rounding
+            sizes = Scale.of(array)
+            declared = share * (sizes.largest if cut and cut.gather == "merge" else sizes.spread)
+            return Tolerance(rounding.relative, (rounding.absolute or 0) + declared, False)
 
         if difference := disagreement(expected, found, tolerance):
             raise VerificationError(

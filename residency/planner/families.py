@@ -71,6 +71,9 @@ def families_of(
         members = [parts[number] for number in numbers]
         taps, length = _cut_taps(members), max(cuts[number].length for number in numbers)
         slabs = count(members, max(blocks.get(tap.value, 1) for tap in taps))
+        # A slab must be long enough to be cut in two, so that its kernels can be checked.
+        checked = (cuts[number] for number in numbers if parts[number].operation.traits.opaque)
+        slabs = min([slabs, *(max(cut.length // (2 * cut.reach.take), 1) for cut in checked)])
         if len(found := edges_for(taps, length, slabs, fleet)) > 2:
             family_of |= dict.fromkeys(numbers, numbers[0])
             edges[numbers[0]] = found

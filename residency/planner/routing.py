@@ -21,7 +21,7 @@ from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Chunking, Stage, Transfer, Wired
 from residency.planner.transfers import counted
-from residency.planner.wiring import instructions, is_plain, shared_values, wire
+from residency.planner.wiring import instructions, is_plain, shared_values, wire, with_views
 
 RESULT_REASON = "result of the pipeline"
 
@@ -71,7 +71,7 @@ class _Router:
         self._results = {value.id: value for value in graph.results}
         self._staying = self._results if graph.delivery == "gpu" else {}
         self._borrowed = graph.borrowed
-        self._callers = graph.borrowed - self._on_host
+        self._callers = with_views(graph.borrowed - self._on_host, graph)
         self._step_of = {op.id: step.name for step in graph.steps for op in step.operations}
         self._shared = shared_values(graph, groups)
         #: For each side and value, the last group that reads it there and the first step.

@@ -53,13 +53,26 @@ def instructions(
         # Another chunk reads an uncut input too, and so it does a halo.
         reused = [cut is not None and (overlapping or a.axis is None) for a in inputs]
         at_risk = tuple(
-            (op.traits.may_write and (again or a.value.id in shared))
-            or (op.traits.is_kernel and a.value.id in callers)
+            op.traits.opaque
+            and (
+                a.value.id in callers
+                or (op.traits.may_write and (again or a.value.id in shared))
+                or (a.value.id in shared and (cut is None or a.axis is not None))
+            )
             for a, again in zip(inputs, reused, strict=True)
         )
         freed = tuple(frees.values())
         listed.append(Instruction(*unit.wired, at_risk, freed, unit.members, unit.deferred))
     return tuple(reversed(listed))
+
+
+def with_views(values: Collection[ValueId], graph: Graph) -> set[ValueId]:
+    """These values, and all that may be views of them, unless a kernel got a copy."""
+    found = set(values)
+    for op in graph.operations if found else ():
+        if not (op.traits.opaque or op.traits.folds) and any(v.id in found for v in op.inputs):
+            found.update(value.id for value in op.outputs)
+    return found
 
 
 def shared_values(graph: Graph, groups: Sequence[Group]) -> set[ValueId]:

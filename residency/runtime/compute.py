@@ -8,14 +8,17 @@ from typing import Any
 
 from residency.core.copies import running_kernel
 from residency.core.costs import Side
+from residency.core.errors import DeclarationError, KernelError
 from residency.core.pieces import part_of
 from residency.core.trees import map_leaves
 from residency.graph.calls import Body
 from residency.graph.fusion.fused import Fused
 from residency.graph.fusion.runs import Traced, traced
 from residency.graph.inert import hold
-from residency.graph.inputs import looks_like_array
+from residency.graph.inputs import looks_like_array, same_bits
 from residency.graph.nodes import Operation
+from residency.graph.recording import discarded
+from residency.graph.seams import SeamCheck, seam_check
 from residency.planner.schedule import Instruction, Key, Stage
 from residency.planner.windows import Layout
 from residency.runtime.results import MismatchError, Results, place
@@ -26,6 +29,7 @@ _ON_THE_HOST = (
     'If it uses a library that works on the host only, declare it with where="cpu". Pass the '
     "NumPy arrays that it needs as arguments, and make new ones with rs.xp(x)."
 )
+_IN_CHECK = "on a piece of a chunk that was to check its declaration"
 #: Advice for the usual mistakes in a kernel, by a phrase of the error that they cause.
 _ADVICE = {
     "read-only": "A kernel must not write to its inputs. Name the parameter in mutates=.",
@@ -49,6 +53,13 @@ class Computation:
         self._formulas = {
             i.operation.id: _traced(i, store) for i in stage.instructions if i.members
         }
+        self._checks = {
+            i.operation.id: check
+            for i in stage.instructions
+            if i.operation.traits.opaque and (check := _check_of(i, store, arrays.side))
+        }
+        self._private: dict[tuple[int, Key], Any] = {}
+        """On the host, each kernel's own copy of the inputs that all chunks read whole."""
 
     def chunk(self, layout: Layout, live: dict[Key, Any]) -> None:
         """Run the stage on the inputs in `live`, and leave there what outlives the chunk."""
@@ -56,16 +67,22 @@ class Computation:
         for position, instruction in enumerate(self._stage.instructions):
             self._store.gate.check()
             if window := layout.window(position):
-                result = self._call(instruction, layout, window, live)
+                inputs = self._inputs(instruction, layout, window, live)
+                result = self._call(instruction, window, inputs)
                 if instruction.merges:
                     partials[position] = self._owned(instruction.operation, result)
                 elif instruction.deferred:
                     live[instruction.outputs[0].key] = result
                 else:
                     live.update(self.results.accept(instruction, result, layout, window))
-                del result
+                if check := self._checks.get(instruction.operation.id):
+                    work = (check.observe, window.start, inputs, result)
+                    self._noting(instruction.operation, lambda: _IN_CHECK, *work)
+                del inputs, result
             for access in instruction.frees:
                 live.pop(access.key, None)
+        if len(self._stage.chunks) == 1:
+            self._finish_checks()
         if self._stage.merges:
             self._merge(layout.index, partials)
         if (bar := self._store.homes.bar) is not None:
@@ -73,6 +90,7 @@ class Computation:
 
     def finish(self) -> dict[Key, Any]:
         """The merged results, once every chunk has been through."""
+        self._finish_checks()
         finished: dict[Key, Any] = {}
         for position in sorted(self._merged):
             instruction = self._stage.instructions[position]
@@ -86,18 +104,27 @@ class Computation:
     def clear(self) -> None:
         self._merged.clear()
         self._waiting.clear()
+        self._private.clear()
+        self._checks.clear()
 
-    def _call(
+    def _finish_checks(self) -> None:
+        for op in self._stage.operations if self._checks else ():
+            if check := self._checks.pop(op.id, None):
+                self._noting(op, lambda: _IN_CHECK, check.finish)
+
+    def _inputs(
         self, instruction: Instruction, layout: Layout, window: range, live: dict[Key, Any]
-    ) -> Any:
-        arrays, operation = self._arrays, instruction.operation
-        body = self._store.bodies[operation.id]
+    ) -> list[Any]:
         inputs = [live[access.key] for access in instruction.inputs]
         for at, access in enumerate(() if self._stage.plain else instruction.inputs):
             if access.axis is not None and not isinstance(inputs[at], Fused):
-                inputs[at] = arrays.own(
-                    part_of(inputs[at], access.axis, layout.held(access), window)
-                )
+                part = part_of(inputs[at], access.axis, layout.held(access), window)
+                inputs[at] = self._arrays.own(part)
+        return inputs
+
+    def _call(self, instruction: Instruction, window: range, inputs: list[Any]) -> Any:
+        arrays, operation = self._arrays, instruction.operation
+        body = self._store.bodies[operation.id]
 
         def where() -> str:
             return place(instruction, window, arrays.side, self._store.bodies[operation.id])
@@ -108,13 +135,41 @@ class Computation:
                 return fused
             outputs = self._noting(operation, where, fused.outputs)
             return outputs[0] if len(outputs) == 1 else outputs
-        if operation.traits.is_kernel:
-            copied = body.mutates or [False] * len(inputs)
-            triples = zip(inputs, instruction.at_risk, copied, strict=True)
-            inputs = [arrays.guarded(x, at_risk=at_risk and not own) for x, at_risk, own in triples]
+        given = self._guarded(instruction, inputs) if operation.traits.is_kernel else inputs
         if instruction.cut is not None and body.on_chunk is not None:
             body = body.on_chunk(instruction.cut, window)
-        return self._noting(operation, where, call_body, body, arrays.side, inputs)
+        result = self._noting(operation, where, call_body, body, arrays.side, given)
+        if operation.traits.unused and not all(map(same_bits, given, inputs)):
+            raise KernelError(discarded(operation, "It wrote to an array, but a kernel works"))
+        return result
+
+    def _guarded(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
+        """The inputs as a kernel gets them. The host's read-only flag does not stop all writes."""
+        arrays, op = self._arrays, instruction.operation
+        check, on_host = self._checks.get(op.id), arrays.side == "cpu"
+        if on_host and not (op.traits.opaque and self._may_ignore_flags(op)):
+            return [arrays.guarded(x, at_risk=False) for x in inputs]
+        is_read_again = op.traits.unused or (op.traits.may_write and check and check.is_pending)
+        copies_all = bool(op.traits.opaque and (on_host or is_read_again))
+        copied = self._store.bodies[op.id].mutates or [False] * len(inputs)
+        guarded = []
+        for x, access, at_risk, is_copied in zip(
+            inputs, instruction.inputs, instruction.at_risk, copied, strict=True
+        ):
+            at_risk = (at_risk or copies_all) and not is_copied
+            if at_risk and on_host and instruction.cut and access.axis is None:
+                with self._lock:
+                    if (key := (op.id, access.key)) not in self._private:
+                        self._private[key] = x.copy()
+                x, at_risk = self._private[key], False
+            guarded.append(arrays.guarded(x, at_risk=at_risk))
+        return guarded
+
+    def _may_ignore_flags(self, op: Operation) -> bool:
+        notes, body = self._store.notes, self._store.bodies[op.id]
+        if (key := ("may ignore flags", op.id)) not in notes:
+            notes[key] = body.opaque is None or body.state(contents=False).may_ignore_flags
+        return bool(notes[key])
 
     def _owned(self, operation: Operation, partial: Any) -> Any:
         """A kernel's partial result outlives its chunk, and may be a view of the chunk."""
@@ -146,6 +201,8 @@ class Computation:
         try:
             with self._arrays.named(operation.name):
                 return work(*args)
+        except DeclarationError:
+            raise
         except Exception as error:
             what = f"kernel {operation.name}" if operation.traits.is_kernel else operation.name
             error.add_note(f"Raised in {what} ({operation.source}), {where()}.")
@@ -153,6 +210,13 @@ class Computation:
             raise
         finally:
             running_kernel.reset(outer)
+
+
+def _check_of(instruction: Instruction, store: Store, side: Side) -> SeamCheck | None:
+    """A slab is a chunk of the whole, even where it is not cut any further."""
+    body = store.bodies[instruction.operation.id]
+    cut = (body.opaque and body.opaque.cut) or instruction.cut
+    return None if cut is None else seam_check(body, cut, side)
 
 
 def _traced(instruction: Instruction, store: Store) -> Traced:

@@ -12,6 +12,7 @@ from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import Path, keyed_leaves, subscripts
 from residency.graph.inputs import looks_like_array
+from residency.graph.mutations import Mutated
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
 from residency.storage.foreign import backend_of, is_packed
@@ -71,7 +72,7 @@ class Outlets:
         for path, value in values.items():
             self._paths.setdefault(value.id, []).append(path)
         unsure = [path for path, value in values.items() if recording.guess_behind(value, "dtype")]
-        self._assigned = self._layout.assign(recording.result, unsure)
+        self._assigned = self._assign(recording.result, unsure)
         for path, outlet in self._assigned.items():
             if path not in unsure:
                 is_known = path not in values or not recording.guess_behind(values[path])
@@ -79,7 +80,13 @@ class Outlets:
 
     def settle(self, recording: Recording) -> None:
         """After the last stage, when every guess has held."""
-        self._assigned = self._layout.assign(recording.result, ())
+        self._assigned = self._assign(recording.result, ())
+
+    def _assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
+        if type(result) is not Mutated:
+            return self._layout.assign(result, unsure)
+        assigned = self._layout.assign(result.result, [path[1:] for path in unsure if not path[0]])
+        return {(0, *path): outlet for path, outlet in assigned.items()}
 
     def takes_all_of(self, value: Value) -> bool:
         """Whether the caller wants no array of this result."""
@@ -196,11 +203,7 @@ class Given:
 
 class _GivenArray:
     def __init__(self, name: str, array: Any) -> None:
-        with turn_at(array):
-            fault = _fault(name, array)
-        if fault:
-            raise InputError(f"{name} {fault}")
-        self.backend = backend_of(name, array, writing=True)
+        self.backend = writable(name, array)
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         own = self.backend.spec
@@ -217,6 +220,14 @@ class _GivenArray:
 
     def returned(self) -> Any:
         return self.backend.origin
+
+
+def writable(name: str, array: Any) -> Backend:
+    with turn_at(array):
+        fault = _fault(name, array)
+    if fault:
+        raise InputError(f"{name} {fault}")
+    return backend_of(name, array, writing=True)
 
 
 def _fault(name: str, array: Any) -> str:

@@ -40,7 +40,7 @@ class HostArrays:
         return normalized(array) if is_plain_array(array) else None
 
     def guarded(self, array: HostArray, *, at_risk: bool) -> HostArray:
-        view = array.view()
+        view = array.copy() if at_risk else array.view()  # Some compiled code ignores the flag.
         view.flags.writeable = False
         return view
 

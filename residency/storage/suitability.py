@@ -19,6 +19,11 @@ def objection(name: str, array: Any) -> str:
     kind = _kind(array)
     if is_a(array, "dask.delayed", "Delayed"):
         return f"is delayed.\nPass dask.array.from_delayed({name}, shape, dtype)."
+    if kind.startswith("pandas."):
+        return (
+            f"is a {kind}, whose index and own rules, as for NaN and std, would be lost.\n"
+            f"If its plain numbers are what you mean, pass rs.open({name})."
+        )
     if hasattr(array, "toarray") or hasattr(array, "todense"):
         dense = "toarray" if hasattr(array, "toarray") else "todense"
         return f"is sparse ({kind}), and pipelines take dense arrays.\nPass {name}.{dense}()."

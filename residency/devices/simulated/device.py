@@ -166,7 +166,7 @@ class SimulatedDevice:
         return array if array.flags.c_contiguous else array.copy(order="C")
 
     def guarded(self, array: SimulatedArray, *, at_risk: bool) -> SimulatedArray:
-        view = data_of(array).view()
+        view = data_of(array.copy() if at_risk else array).view()
         view.flags.writeable = False
         return SimulatedArray(self.memory, view)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from residency.core.errors import PlanError
+from residency.core.trees import is_among
+from residency.graph.inert import is_kernel
 from residency.graph.operations import reductions, selection
 from residency.graph.operations.builtin import Builtin
 from residency.graph.operations.histogram import Histogram
@@ -93,7 +96,7 @@ def _histogram(
     if isinstance(bins, np.ndarray) and not bins.ndim:
         bins = bins[()]
     count, limits = None, [bins]
-    if np.isscalar(bins):
+    if np.isscalar(bins) and not hasattr(bins, "__array_function__"):
         if not is_whole_number(bins) or operator.index(bins) < 1:  # type: ignore[arg-type]
             raise PlanError(
                 f"np.histogram has bins={bins!r}. Give a whole number from 1, or edges."
@@ -107,6 +110,43 @@ def _histogram(
     return record(operation, a, *limits, *([] if weights is None else [weights]))
 
 
+def _full_like(
+    record: Record, a: Any, fill_value: Any, dtype: Any = None, order: str = "K", **more: Any
+) -> Any:
+    for option in (name for name, value in more.items() if name != "subok" and value is not None):
+        raise UnsupportedError(f"{option}=")
+    if type(fill_value) is type(a) or np.ndim(fill_value):
+        raise UnsupportedError("an array as fill_value")
+    fill = np.full((), fill_value, a.dtype if dtype is None else dtype)[()]
+    return record(selection.WHERE, a == a, fill, fill)
+
+
+def _einsum(
+    record: Record, subscripts: Any, *operands: Any, optimize: Any = None, **more: Any
+) -> Any:
+    """As a product and a sum, where one operand has every axis. xarray's weights come to this."""
+    given, arrow, kept = str(subscripts).replace("...", "").replace(" ", "").partition("->")
+    terms = given.split(",")
+    axes = max(terms, key=len)
+    ranks = [len(set(term) & set(axes)) for term in terms]
+    if more or not (arrow and ranks == list(map(len, terms)) == list(map(np.ndim, operands))):
+        raise UnsupportedError("these subscripts")
+    factors = (
+        np.transpose(x, [term.index(axis) for axis in axes if axis in term])[
+            tuple(slice(None) if axis in term else None for axis in axes)
+        ]
+        for term, x in zip(terms, operands, strict=True)
+    )
+    product = functools.reduce(operator.mul, factors)
+    summed = tuple(at for at, axis in enumerate(axes) if axis not in kept)
+    left = [axis for axis in axes if axis in kept]
+    return np.transpose(product.sum(summed, product.dtype), [left.index(axis) for axis in kept])
+
+
+def _result_type(record: Record, *given: Any) -> Any:
+    return np.result_type(*(x.dtype if hasattr(x, "__array_function__") else x for x in given))
+
+
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{getattr(np, name): _reduction(getattr(np, name), name) for name in reductions.NAMES},
     np.amin: _reduction(np.amin, "min"),
@@ -114,12 +154,25 @@ FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{f: _reordering(f) for f in (np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose)},
     np.where: _where,
     np.clip: _clip,
+    np.full_like: _full_like,
+    np.zeros_like: lambda record, a, *args, **kwargs: _full_like(record, a, 0, *args, **kwargs),
+    np.ones_like: lambda record, a, *args, **kwargs: _full_like(record, a, 1, *args, **kwargs),
+    np.einsum: _einsum,
+    np.result_type: _result_type,
     np.histogram: _histogram,
     np.real: lambda record, val: record(selection.REAL, val, view=True),
     np.imag: lambda record, val: record(selection.IMAG, val, view=True),
     np.astype: lambda record, x, dtype, copy=True: x.astype(dtype, copy=copy),
     np.copy: lambda record, a, order="K", subok=False: a.copy(),
 }
+
+_TRACED = (*FUNCTIONS, np.shape, np.ndim, np.size)
+
+
+def is_traced(thing: Any) -> bool:
+    """Whether a pipeline's function can only hand calls of this to the tracer."""
+    return is_kernel(thing) or is_among(thing, _TRACED)
+
 
 #: The array methods that are one of those functions, with the array as its first argument.
 METHODS = [*(name for name in reductions.NAMES if not name.startswith("nan")), "clip", "swapaxes"]

@@ -30,6 +30,35 @@ def is_basic(index: Any) -> bool:
     return all(map(basic, index if isinstance(index, tuple) else [index]))
 
 
+def as_slices(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
+    """The index with slices in the place of its arrays, if slices select the same.
+
+    That takes evenly spaced integers, which lie along axes of their own, as from `np.ix_`.
+    """
+    items = list(index) if isinstance(index, tuple) else [index]
+    items = items[:-1] if items and items[-1] is Ellipsis else items
+    arrays = [at for at, item in enumerate(items) if type(item) is np.ndarray]
+    others = (item for item in items if type(item) is not np.ndarray)
+    if not (arrays and len(items) <= len(shape) and arrays[-1] - arrays[0] < len(arrays)):
+        return None
+    if not all(isinstance(item, slice) and is_basic(item) for item in others):
+        return None
+    for place, at in enumerate(arrays):
+        array = items[at]
+        own = tuple(array.size if axis == place else 1 for axis in range(len(arrays)))
+        if array.dtype.kind not in "iu" or array.shape != own or not array.size:
+            return None
+        if not -shape[at] <= array.min() <= array.max() < shape[at]:
+            return None
+        chosen = array.reshape(-1).astype(int) % shape[at]
+        step = int(chosen[1] - chosen[0]) if array.size > 1 else 1
+        if not step or (np.diff(chosen) != step).any():
+            return None
+        stop = int(chosen[-1]) + (1 if step > 0 else -1)
+        items[at] = slice(int(chosen[0]), stop if stop >= 0 else None, step)
+    return tuple(items)
+
+
 @dataclass(frozen=True)
 class Index(Builtin):
     index: Any

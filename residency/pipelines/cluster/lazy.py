@@ -22,6 +22,8 @@ from residency.core.errors import OptionError
 from residency.core.spec import Spec
 from residency.core.trees import map_leaves
 from residency.graph.inputs import snapshot
+from residency.graph.labels import labelled
+from residency.graph.mutations import Mutated
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
 from residency.pipelines.call import Call
@@ -46,6 +48,11 @@ def lazily(call: Call) -> Any:
         call.cluster.crew = Crew(Tuning().machine(UNKNOWN_GPU), {})
     call.check_runnable()
     recording = call.trace(fresh=True)
+    if type(recording.result) is Mutated:
+        raise OptionError(
+            "A call on Dask arrays computes nothing yet, so it takes no mutates.\n"
+            "Return the new value."
+        )
     crew = call.cluster.crew if call.cluster else Crew.local(call.options.device)
     job = Job(call, recording, crew)
     graph, token = recording.graph(), uuid.uuid4().hex
@@ -82,7 +89,7 @@ def lazily(call: Call) -> Any:
             array.copy() if is_dask(array) else dask.array.from_array(np.array(array), name=False)
         )
 
-    return map_leaves(lazy, recording.result)
+    return labelled(map_leaves(lazy, recording.result), recording.labels)
 
 
 def _chunks(spec: Spec, axis: int | None, blocks: Sequence[Block]) -> list[tuple[float, ...]]:

@@ -132,7 +132,7 @@ def _on_slab(body: Body, cut: Cut, window: range) -> Body:
     """One chunk of the operation, which can itself be cut into chunks."""
     slab = max(axis for axis in cut.inputs if axis is not None), window
     if (on_chunk := body.on_chunk) is None:
-        return replace(body, slab=slab)
+        return replace(body, slab=slab, opaque=body.opaque and replace(body.opaque, cut=cut))
 
     def shifted(_: Cut, inside: range) -> Body:
         return on_chunk(cut, range(window.start + inside.start, window.start + inside.stop))

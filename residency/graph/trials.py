@@ -1,0 +1,295 @@
+"""Calling a kernel on pieces of a window, and comparing what they give with the window's result."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.core.costs import Side
+from residency.core.namespaces import is_on_device
+from residency.core.pieces import chunk_of, window_of
+from residency.core.spec import HostArray
+from residency.core.trees import leaves, map_leaves
+from residency.core.units import MIB, rounded_up
+from residency.graph.calls import Body
+from residency.graph.differences import (
+    Bounds,
+    Merging,
+    Pair,
+    Scale,
+    beyond,
+    merged_fault,
+    placed_fault,
+)
+from residency.graph.nodes import Cut
+
+#: The search for a halo that matches repeats the window up to these sizes.
+_LONGEST_SEARCH, _LARGEST_SEARCH = 4096, 16 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    inputs: Sequence[Any]
+    result: Any = None
+    """None if the kernel has yet to be called on it."""
+
+
+def on_host(tree: Any) -> Any:
+    """A copy, which the kernel and its `reduce` cannot change."""
+    return map_leaves(lambda x: x.get() if is_on_device(x) else copy.deepcopy(x), tree)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One way to cut one kernel call, on one side."""
+
+    body: Body
+    cut: Cut
+    side: Side
+    library: Any = np
+    """NumPy, or the device's counterpart."""
+
+    @property
+    def halos(self) -> tuple[int, int]:
+        """What a window has before and after its own slices, in whole strides."""
+        reach = self.cut.reach
+        before, after = (reach.before, reach.after) if reach.trim else (0, reach.halo)
+        return rounded_up(before, reach.take), rounded_up(after, reach.take)
+
+    @property
+    def shortest(self) -> int:
+        return sum(self.halos) + self.cut.reach.take
+
+    def pieces(self, length: int, starts: Sequence[int], stops: Sequence[int]) -> list[range]:
+        """Short pieces that start or stop at these places, and at the window's own ends."""
+        take, shortest = self.cut.reach.take, self.shortest
+        each = max(length // (4 * max(len(starts), len(stops))) // take * take, shortest)
+        spans = [range(max(stop - each, 0), stop) for stop in stops]
+        spans += [range(start, min(start + each, length)) for start in starts]
+        if length < 4 * shortest:
+            return [
+                range(
+                    0 if at < len(stops) else span.start, span.stop if at < len(stops) else length
+                )
+                for at, span in enumerate(spans)
+            ]
+        # The shortest piece's mean and the like differ most from the whole's.
+        return [*spans, range(shortest), range((length - shortest) // take * take, length)]
+
+    def tiles(self, length: int, places: Sequence[int]) -> list[range]:
+        """Pieces that share out a window, for a result that is merged or joined."""
+        take, halo = self.cut.reach.take, self.cut.reach.halo
+        last = (length - halo - take) // take * take
+        edges = sorted({0, *(min(place // take * take, last) for place in places), length - halo})
+        return [range(start, stop + halo) for start, stop in itertools.pairwise(edges)]
+
+    def halves(self, length: int) -> list[range]:
+        if self.cut.gather != "place":
+            return self.tiles(length, [length // 2 + 1])
+        middle = length // 2 // self.cut.reach.take * self.cut.reach.take
+        start = min(middle, (length - self.shortest) // self.cut.reach.take * self.cut.reach.take)
+        return [range(max(middle, self.shortest)), range(start, length)]
+
+    def part(self, inputs: Sequence[Any], span: range) -> list[Any]:
+        pairs = zip(inputs, self.cut.inputs, strict=True)
+        return [x if axis is None else window_of(x, axis, span) for x, axis in pairs]
+
+    def length_of(self, inputs: Sequence[Any]) -> int:
+        pairs = zip(inputs, self.cut.inputs, strict=True)
+        return int(next(x.shape[axis] for x, axis in pairs if axis is not None))
+
+    def fault(self, window: Window, spans: Sequence[range], known: Mapping[range, Any]) -> str:
+        """How these pieces contradict the window's result, or "". Some results may be `known`."""
+        cut, inputs = self.cut, window.inputs
+        whole = on_host(self.call(inputs) if window.result is None else window.result)
+        scales = [
+            Scale.of(_read(x)) for x, a in zip(inputs, cut.inputs, strict=True) if a is not None
+        ]
+
+        def result_on(span: range) -> Any:
+            return self.call(self.part(inputs, span)) if known.get(span) is None else known[span]
+
+        if cut.gather == "merge":
+            return self._merged_fault(window, whole, list(map(result_on, spans)), scales)
+        length, (before, after) = self.length_of(inputs), self.halos
+        if cut.reach.periodic and length % cut.reach.take == 0:
+            spans = [*spans, range(-before - cut.reach.take, after + cut.reach.take)]
+        pieces = [list(map(_read, leaves(result_on(span)))) for span in spans]
+        for at, (output, axis) in enumerate(zip(leaves(whole), cut.outputs, strict=True)):
+            ours = np.moveaxis(output, axis or 0, 0)
+            theirs = [np.moveaxis(piece[at], axis or 0, 0) for piece in pieces]
+            bounds = Bounds.of(ours, scales, self._tolerance, has_halo=bool(cut.reach.halo))
+            if cut.gather == "join":
+                fault = _joined_fault(ours, np.concatenate(theirs), bounds)
+            else:
+                pairs = {
+                    s: self._paired(ours, x, s, length) for x, s in zip(theirs, spans, strict=True)
+                }
+                control = functools.partial(self._control, inputs, pairs, at, bounds.tight)
+                fault = placed_fault([p for p in pairs.values() if p[0].size], bounds, control)
+            if fault:
+                return fault
+        return ""
+
+    def explained(self, fault: str, window: Window) -> str:
+        cut, kernel = self.cut, self.body.opaque
+        assert kernel is not None
+        axis = max(axis for axis in cut.inputs if axis is not None)
+        uncut = f"leave axis {axis} out of split"
+        fix = (
+            f"Its slices along axis {axis} are not independent, and no halo was found that makes "
+            f"them so. It may use the whole axis or the slices' positions, so {uncut}. If it is "
+            "random or keeps state, declare pure=False. If it only rounds badly, give tolerance=."
+        )
+        if cut.gather == "merge":
+            fix = f"Its reduce does not give the result for the whole. Mend reduce, or {uncut}."
+        elif cut.gather == "place" and cut.reach.trim:
+            with contextlib.suppress(Exception):  # It may refuse the longer data.
+                fix = self._halo_advice(window, axis) or fix
+        return (
+            f"{kernel.name} ({kernel.source}) gives another result in chunks along axis {axis} "
+            f"than on the whole, on the {self.side.upper()}: {fault}.\n{fix}"
+        )
+
+    @property
+    def _tolerance(self) -> float:
+        return self.body.opaque.tolerance if self.body.opaque else 0.0
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        pairs = zip(inputs, self.cut.inputs, strict=True)
+        own = [self._on_side(x) if axis is None else self._own(x) for x, axis in pairs]
+        return self.body.call(self.side, own)
+
+    def _own(self, x: Any) -> Any:
+        return self.library.array(x if self.side == "gpu" else _read(x), order="C")
+
+    def _on_side(self, x: Any) -> Any:
+        if isinstance(x, np.ndarray) or (self.side == "cpu" and is_on_device(x)):
+            return self._own(x)
+        return x
+
+    def _merged_fault(
+        self, window: Window, whole: Any, partials: list[Any], scales: list[Scale]
+    ) -> str:
+        assert self.body.merge is not None
+        before = on_host(partials)
+        merged = on_host(functools.reduce(self.body.merge, map_leaves(self._on_side, partials)))
+        length, has_halo = self.length_of(window.inputs), bool(self.cut.reach.halo)
+        return merged_fault(
+            whole, merged, before, Merging(scales, length, self._tolerance, has_halo)
+        )
+
+    def _paired(self, whole: HostArray, piece: HostArray, span: range, length: int) -> Pair:
+        """The slices of a piece's result that its declaration vouches for, after the whole's."""
+        reach, (before, after) = self.cut.reach, self.halos
+        first, last = (end // reach.take * reach.give for end in (before, len(span) - after))
+        if not reach.periodic:
+            first, last = first if span.start else 0, last if span.stop < length else len(piece)
+        places = np.arange(first, last) + span.start // reach.take * reach.give
+        if (ours := whole[places]).shape != (theirs := piece[first:last]).shape:
+            raise ValueError("The kernel's result on a piece has another shape.")
+        return ours, theirs
+
+    def _control(
+        self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bound: float
+    ) -> tuple[HostArray, HostArray, HostArray]:
+        """The worst pair, and the same slices if all around the piece is one slice, repeated.
+
+        The length stays the same, and so does the order of a library's sums.
+        """
+        span = max(pairs, key=lambda span: np.count_nonzero(beyond(*pairs[span], bound)))
+        length, reach, axes = self.length_of(inputs), self.cut.reach, self.cut.inputs
+        kept = np.arange(span.start, span.stop) % length
+        inputs = [x if axis is None else _read(x) for x, axis in zip(inputs, axes, strict=True)]
+        own, axis = next((x, a) for x, a in zip(inputs, axes, strict=True) if a is not None)
+        greatest = np.unravel_index(np.argmax(own), own.shape)  # It moves a mean the most.
+        chosen = np.full(length, greatest[axis])
+        chosen[kept] = kept
+        replaced = [
+            x if a is None else x.take(chosen, a) for x, a in zip(inputs, axes, strict=True)
+        ]
+        result = _read(leaves(self.call(replaced))[output])
+        result = np.moveaxis(result, self.cut.outputs[output] or 0, 0)
+        start = span.start // reach.take * reach.give
+        piece = np.roll(result, -start, axis=0)[: len(result) - max(start, 0)]
+        return *pairs[span], self._paired(result, piece, span, length)[1]
+
+    def _halo_advice(self, window: Window, axis: int) -> str:
+        for inputs in self._repeated(window.inputs):
+            if (found := self._reach_in(inputs)) is not None:
+                before, after, wraps = found
+                if self.cut.reach.periodic and not wraps:
+                    return "It does not wrap around at the ends. Remove periodic."
+                halo = before if before == after else (before, after)
+                fix = f"Declare halo={{{axis}: {halo}}}" + " and periodic=True" * wraps
+                is_wider = before > self.halos[0] or after > self.halos[1]
+                if is_wider or wraps != self.cut.reach.periodic:
+                    return (
+                        f"A halo of {halo} would match on this data. {fix}, or give tolerance= if "
+                        "the halo is approximate on purpose."
+                    )
+        return ""
+
+    def _repeated(self, inputs: Sequence[Any]) -> Iterator[list[Any]]:
+        """The window, then ever more repeats of it."""
+        take = self.cut.reach.take
+        length = self.length_of(inputs)
+        slice_bytes = max(x.nbytes for x in inputs) // length
+        longest = max(2 * length, min(_LONGEST_SEARCH, _LARGEST_SEARCH // max(slice_bytes, 1)))
+        length = max(rounded_up(length, take), 16 * take)
+        while True:
+            yield self.part(inputs, range(length))
+            if (length := 2 * length) > longest:
+                return
+
+    def _reach_in(self, inputs: Sequence[Any]) -> tuple[int, int, bool] | None:
+        """How far a cut's effect goes each way, and whether it shows at the far ends too."""
+        reach, length = self.cut.reach, self.length_of(inputs)
+        strides, whole = length // reach.take, on_host(leaves(self.call(inputs)))
+        width = max(x.size for x in whole) // strides
+        found = np.zeros(3, int)
+        for stride in np.unique(np.linspace(0.4, 0.6, 3 + 256 // max(width, 8)) * strides // 1):
+            place = int(stride) * reach.take
+            for way, span in enumerate([range(place, length), range(place)]):
+                differs = self._differing(whole, leaves(self.call(self.part(inputs, span))), span)
+                distances = np.flatnonzero(differs[::-1] if way else differs) + 1
+                near, far = np.split(distances, [np.searchsorted(distances, differs.size / 2)])
+                if (near > differs.size // 3).any() or (far <= differs.size * 2 // 3).any():
+                    return None
+                found[way] = max(found[way], -(-near.max(initial=0) * reach.take // reach.give))
+                found[2] |= far.size > 0
+        return int(found[0]), int(found[1]), bool(found[2])
+
+    def _differing(self, whole: list[HostArray], piece: list[Any], span: range) -> HostArray:
+        """For each slice of a piece's results, whether it differs from the whole's."""
+        reach, found = self.cut.reach, []
+        start = span.start // reach.take * reach.give
+        for ours, theirs, axis in zip(whole, map(_read, piece), self.cut.outputs, strict=True):
+            ours = chunk_of(ours, axis, range(start, start + theirs.shape[axis or 0]))
+            others = tuple(at for at in range(ours.ndim) if at != axis)
+            differs = beyond(ours, theirs, 0).any(axis=others)
+            if np.mean(differs) > 0.5:  # Its rounding depends on the length.
+                bound = Bounds.of(ours, (), 0, has_halo=False).tight
+                differs = beyond(ours, theirs, bound).any(axis=others)
+            found.append(differs)
+        return np.asarray(functools.reduce(np.logical_or, found))
+
+
+def _joined_fault(whole: HostArray, joined: HostArray, bounds: Bounds) -> str:
+    """Rounding at a threshold may add or drop a few elements, and so move all the rest."""
+    if whole.shape == joined.shape:
+        return placed_fault([(whole, joined)] if whole.size else [], bounds, lambda: (whole,) * 3)
+    if abs(len(whole) - len(joined)) <= (len(whole) + 9_000) // 10_000:
+        return ""
+    return f"its pieces come to {len(joined):,} slices against {len(whole):,}"
+
+
+def _read(x: Any) -> HostArray:
+    return np.asarray(x.get() if is_on_device(x) else x)

@@ -1,0 +1,273 @@
+"""A kernel sees the state that the plain function would show it, and changes nobody's arrays."""
+
+import collections
+import contextvars
+import dataclasses
+import functools
+import os
+import threading
+import types
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import residency as rs
+from tests.helpers import assert_close, assert_same, numbers
+
+CONFIG = {"k": 1, "deep": [{"k": 1}]}
+TABLE = np.ones(2**12)
+HOLDER = types.SimpleNamespace(v=1)
+VARIABLE = contextvars.ContextVar("k", default=1)
+
+
+def from_config():
+    return CONFIG["k"]
+
+
+@dataclasses.dataclass(slots=True)
+class Model:
+    weights: np.ndarray
+    history: collections.deque = dataclasses.field(default_factory=collections.deque)
+
+    @property
+    def gain(self):
+        return self.weights[-1]
+
+    def apply(self, x):
+        return x * self.gain
+
+
+MODEL = Model(np.ones(3))
+#: Each is a kernel's body, and a way to set the factor that it reads.
+READERS = {
+    "dict": (lambda x: x * CONFIG["k"], lambda k: CONFIG.update(k=k)),
+    "helper": (lambda x: x * from_config(), lambda k: CONFIG.update(k=k)),
+    "nested": (lambda x: x * CONFIG["deep"][0]["k"], lambda k: CONFIG["deep"][0].update(k=k)),
+    "refilled": (lambda x: x * TABLE[-1], lambda k: TABLE.fill(k)),
+    "one element": (lambda x: x * TABLE[99], lambda k: np.put(TABLE, 99, k)),
+    "method": (lambda x: MODEL.apply(x), lambda k: MODEL.weights.fill(k)),
+    "bound method": (MODEL.apply, lambda k: MODEL.weights.fill(k)),
+    "partial": (functools.partial(Model.apply, MODEL), lambda k: MODEL.weights.fill(k)),
+    "deque": (lambda x: x * MODEL.history[-1], MODEL.history.append),
+    "default": (lambda x, given=CONFIG: x * given["k"], lambda k: CONFIG.update(k=k)),
+    "getattr": (lambda x: x * getattr(HOLDER, "V".lower()), lambda k: setattr(HOLDER, "v", k)),
+    "format": (lambda x: x * int("{0.v}".format(HOLDER)), lambda k: setattr(HOLDER, "v", k)),  # noqa: UP030, UP032
+    "context": (lambda x: x * VARIABLE.get(), VARIABLE.set),
+    "environment": (
+        lambda x: x * int(os.environ["FACTOR"]),
+        lambda k: os.environ.update(FACTOR=str(k)),
+    ),
+}
+
+
+@pytest.mark.parametrize("split", [None, True])
+@pytest.mark.parametrize("reader", READERS)
+def test_state_that_changes_between_calls_of_a_kernel_is_refused(reader, split, monkeypatch):
+    monkeypatch.setenv("FACTOR", "1")
+    body, set_factor = READERS[reader]
+    scale = rs.kernel(body, split=split)
+
+    def sweep(x, factors):
+        total = 0
+        for factor in factors:
+            set_factor(factor)
+            total = total + scale(x)
+        return total
+
+    pipeline = rs.pipeline(sweep)
+    for factors in [(1, 2, 3), (2, 3, 2)]:
+        with pytest.raises(rs.TraceError, match=r"changes .* after calling"):
+            pipeline(np.ones(4), factors)
+    set_factor(5)
+    assert_same(pipeline(np.ones(4), [5]), np.full(4, 5.0))
+
+
+def test_an_array_that_is_refilled_through_another_view_is_noticed():
+    base = np.ones((2, 4))
+    row = base[1]
+    scale = rs.kernel(lambda x: x * row)
+
+    def work(x):
+        y = scale(x)
+        base.fill(2)
+        return y + scale(x)
+
+    with pytest.raises(rs.TraceError, match="changes row after"):
+        rs.pipeline(work)(np.ones(4))
+
+
+def test_a_refilled_device_array_is_noticed(device):
+    on_device = rs.pipeline(lambda x: x + 0, device=device, strategy="resident", output="device")
+    weights = on_device(np.ones(4))
+    scale = rs.kernel(lambda x: x * weights, where="gpu")
+
+    def work(x):
+        y = scale(x)
+        weights.fill(2)
+        return y + scale(x)
+
+    with pytest.raises(rs.TraceError, match="changes weights after"):
+        rs.pipeline(work, device=device)(np.ones(4))
+
+
+def test_logs_counters_and_state_that_no_kernel_reads_may_change(chunked):
+    log, counts, settings = [], {"calls": 0}, types.SimpleNamespace(gain=2, step=0)
+
+    @rs.kernel(split=0)
+    def scale(x):
+        log.append("ran")
+        counts["calls"] += 1
+        return np.sort(x, axis=1) * settings.gain
+
+    def work(x):
+        for settings.step in range(3):
+            x = scale(x)
+            log.append("traced")
+        return x
+
+    for _ in range(3):
+        x = numbers(9, 4)
+        assert_same(rs.pipeline(work, chunk_bytes=48, **chunked)(x), np.sort(x) * 8)
+
+
+def test_each_item_of_a_map_sees_the_state_that_its_own_call_set():
+    factor = np.ones(1)
+    scale = rs.kernel(lambda x: x * factor[0], split=True)
+
+    def work(x, k):
+        factor.fill(k)
+        return scale(x)
+
+    found = rs.pipeline(work).map((np.ones(2), k % 3) for k in range(9))
+    assert [each[0] for each in found] == [0, 1, 2] * 3
+
+
+@pytest.mark.parametrize("inside", ["pipeline", "kernel"])
+def test_what_a_format_string_reads_does_not_go_stale(inside, device):
+    settings = type("Settings", (), {"v": 1})()
+
+    def scale(x):
+        return x * float("{0.v}".format(settings))  # noqa: UP030, UP032
+
+    body = scale if inside == "pipeline" else rs.kernel(scale, split=True)
+    pipeline = rs.pipeline(body, device=device, strategy="resident")
+    for settings.v in (1, 1, 1, 1, 2, 3):
+        assert_same(pipeline(np.ones(2)), np.full(2, float(settings.v)))
+
+
+def test_a_kernel_that_reads_a_threads_own_value_is_refused(chunked):
+    local = threading.local()
+    scale = rs.kernel(lambda x: x * getattr(local, "gain", 1), split=0)
+    pipeline = rs.pipeline(scale, chunk_bytes=64, **chunked)
+    for _ in range(4):
+        assert_same(pipeline(numbers(99)), numbers(99))
+    local.gain = 2
+    with pytest.raises(rs.TraceError, match=r"reads local\.gain, which belongs to one thread"):
+        pipeline(numbers(99))
+
+
+def test_a_workspace_for_each_thread_is_allowed():
+    local = threading.local()
+
+    @rs.kernel(split=0)
+    def doubled(x):
+        if not hasattr(local, "space"):
+            local.space = np.empty(99, "f4")
+        return np.multiply(x, 2, out=local.space[: len(x)])
+
+    for _ in range(2):
+        assert_same(rs.pipeline(doubled, chunk_bytes=64)(numbers(99)), numbers(99) * 2)
+
+
+def inverted(x):
+    return scipy.linalg.inv(x.T, overwrite_a=True)
+
+
+def scattered(x):
+    np.add.at(x, [0], 100)
+    return x.sum(axis=1)
+
+
+def scattered_if_large(x):
+    return scattered(x) if x.max() > 5 else x.sum(axis=1)
+
+
+def unlocked(x):
+    x.setflags(write=True)
+    x[:] = 0
+    return x.sum(axis=1)
+
+
+@pytest.mark.parametrize("writeable", [True, False])
+@pytest.mark.parametrize(
+    ("body", "split"),
+    [(inverted, None), (scattered, None), (scattered_if_large, 0), (unlocked, None)],
+)
+def test_a_kernel_that_ignores_the_read_only_flag_changes_nothing(body, split, writeable):
+    original = numbers(6, 6, dtype=float) + 9 * np.eye(6)
+    kernel = rs.kernel(body, split=split)
+    for work in (kernel, lambda x: kernel(x[:]), lambda x: (y := x + 0, kernel(y))[::-1]):
+        x = original.copy()
+        x.flags.writeable = writeable
+        try:
+            result = rs.pipeline(work, strategy="cpu")(x)
+        except ValueError as error:  # Newer releases of NumPy and SciPy honour the flag.
+            assert "read-only" in str(error) or "WRITEABLE" in str(error)
+        else:
+            assert_same(result[1] if isinstance(result, tuple) else original, original)
+        assert_same(x, original)
+
+
+def test_a_gpu_body_changes_no_device_array_of_the_callers(device):
+    def overwriting(x):
+        if rs.xp(x) is not np and x.flags.c_contiguous and getattr(x.flags, "writeable", True):
+            x *= 0
+        return np.sort(x, axis=-1)
+
+    options = {"device": device, "strategy": "resident"}
+    x = rs.pipeline(lambda x: x + 0, output="device", **options)(numbers(6, 6))
+    kernel = rs.kernel(overwriting, split=0)
+    kept, _, _ = rs.pipeline(lambda x: (y := x + 0, kernel(y), kernel(x.real)), **options)(x)
+    assert_same((x.get(), kept), (numbers(6, 6),) * 2)
+
+
+def in_a_global_buffer():
+    buffer = np.empty(2)
+    return lambda x: np.multiply(x, 2, out=buffer)
+
+
+def in_a_cached_buffer():
+    cached = functools.cache(lambda like, size: like.empty(size))
+    return lambda x: np.multiply(x, 2, out=cached(np, 4)[: len(x)])
+
+
+def in_a_kept_tuple():
+    kept = (np.empty(2),)
+    return lambda x: (np.multiply(x, 2, out=kept[0]), kept)[1]
+
+
+@pytest.mark.parametrize("make", [in_a_global_buffer, in_a_cached_buffer, in_a_kept_tuple])
+def test_a_buffer_that_a_kernel_reuses_reaches_no_result(make):
+    doubled = rs.kernel(make())
+    pipeline = rs.pipeline(doubled)
+    first, second = pipeline(np.ones(2)), pipeline(np.full(2, 5.0))
+    both = rs.pipeline(lambda x: (doubled(x), doubled(x + 4)))(np.ones(2))
+    assert np.ravel([first, second]).tolist() == np.ravel(both).tolist() == [2, 2, 10, 10]
+
+
+@pytest.mark.parametrize("returned", [True, False])
+def test_chunks_do_not_race_for_a_kernels_buffer(returned, chunked):
+    buffers = {}
+
+    @rs.kernel(split=0, returns=lambda x: x)
+    def doubled(x):
+        if (key := (type(x), x.shape)) not in buffers:
+            buffers[key] = rs.xp(x).empty_like(x)
+        result = np.multiply(x, 2, out=buffers[key])
+        threading.Event().wait(0.001)
+        return result if returned else result + 0
+
+    x = np.arange(4096.0)
+    for _ in range(2):
+        assert_close(rs.pipeline(doubled, chunk_bytes=1024, **chunked)(x), x * 2, 0)

@@ -1,0 +1,264 @@
+"""A pipeline's function takes the branches, and has the effects, that it has on real arrays."""
+
+import contextlib
+import functools
+import numbers as abstract
+import warnings
+
+import dask.array
+import h5py
+import numpy as np
+import pytest
+
+import residency as rs
+from tests.helpers import add_one, along_rows, assert_same, check, numbers
+
+
+@functools.singledispatch
+def kind_of(x):
+    return 0
+
+
+kind_of.register(np.ndarray, lambda x: 1)
+kind_of.register(np.floating, lambda x: 2)
+
+TESTS = {
+    "ndarray": lambda x: isinstance(x, np.ndarray),
+    "isscalar": np.isscalar,
+    "generic": lambda x: isinstance(x, np.generic),
+    "float": lambda x: isinstance(x, float),
+    "integer": lambda x: isinstance(x, int | np.integer),
+    "Number": lambda x: isinstance(x, abstract.Number),
+    "iterable": np.iterable,
+    "method": lambda x: hasattr(x, "reshape"),
+    "singledispatch": kind_of,
+}
+
+
+@pytest.mark.parametrize("test", TESTS)
+def test_tests_of_type_answer_as_for_numpys_values(test):
+    def work(x, point):
+        values = [x, x + 1, x.mean(), x.argmax(), x[0, 0], x[0, 0, ...], point, add_one(x), x.T]
+        return x * 1, [TESTS[test](value) for value in values]
+
+    check(work, numbers(3, 2, dtype=float), np.array(2.0))
+
+
+def test_an_optional_array_is_used():
+    def corrected(x, dark=None):
+        return x - dark if isinstance(dark, np.ndarray) else x
+
+    check(corrected, numbers(4), numbers(4, seed=1))
+    check(corrected, numbers(4))
+
+
+def test_a_device_array_is_no_numpy_array(device):
+    options = {"device": device, "strategy": "resident"}
+    x = rs.pipeline(add_one, output="device", **options)(numbers(4))
+    work = lambda x, y: (x + y, [isinstance(v, np.ndarray) for v in (x, x * 2, y, y * 2)])  # noqa: E731
+    assert rs.pipeline(work, **options)(x, numbers(4))[1] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("body", [lambda x: x.sum(), lambda x: (x, x), lambda x: None])
+def test_a_type_that_was_guessed_wrongly_is_refused(body):
+    def work(x):
+        y = rs.kernel(body)(x)
+        return y, isinstance(y, np.ndarray)
+
+    with pytest.raises(rs.KernelError, match="tested the type"):
+        rs.pipeline(work)(numbers(4))
+
+
+@pytest.mark.parametrize("caught", [TypeError, Exception])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: float(x.sum()),
+        np.asarray,
+        np.sort,
+        lambda x: x.strides,
+        lambda x: f"{x.max():.1f}",
+    ],
+)
+def test_a_refusal_that_the_function_catches_is_raised_all_the_same(use, caught):
+    def work(x):
+        with contextlib.suppress(caught):
+            use(x)
+            return x * 2
+        return x
+
+    with pytest.raises(rs.TraceError) as raised:
+        rs.pipeline(work)(numbers(4))
+    assert "caught this error" in raised.value.__notes__[-1]
+
+
+def test_a_samples_error_that_the_function_catches_is_raised_all_the_same():
+    @rs.kernel(split=True)
+    def checked(x):
+        if x.min() < 1:
+            raise ArithmeticError("too small")
+        return x * 2
+
+    def work(x):
+        with contextlib.suppress(ArithmeticError):
+            return checked(x)
+        return x
+
+    with pytest.raises(ArithmeticError, match="too small"):
+        rs.pipeline(work)(numbers(4))
+
+
+def test_errors_that_numpy_raises_too_may_be_caught():
+    def work(x):
+        for fails in (
+            lambda: len(x.sum()),
+            lambda: x + np.ones(7),
+            lambda: x[9],
+            lambda: x.nothing,
+        ):
+            with contextlib.suppress(AttributeError, IndexError, TypeError, ValueError):
+                return fails()
+        return x + 1
+
+    check(work, numbers(4))
+
+
+@pytest.mark.parametrize("options", [{}, {"returns": lambda x: x}, {"split": 0}])
+def test_a_kernel_whose_result_is_not_used_runs(options, chunked):
+    saved = []
+
+    @rs.kernel(**options)
+    def validate(x):
+        saved.append(x.copy())
+        if x.max() > 50:
+            raise ValueError("too bright")
+        return x
+
+    def work(x):
+        validate(x * 2)
+        return x + 1
+
+    pipeline, x = rs.pipeline(work, chunk_bytes=64, **chunked), numbers(40)
+    for _ in range(4):
+        assert_same((pipeline(x), saved.pop()), (x + 1, x * 2))
+    with pytest.raises(ValueError, match="too bright"):
+        pipeline(x * 9)
+    with pytest.raises(ValueError, match="too bright"):
+        list(pipeline.map([x, x, x * 9]))
+
+
+def test_a_kernel_that_saves_runs_on_a_cluster_and_after_a_wrong_guess(client, tmp_path):
+    save, total = rs.kernel(lambda x, name: np.save(tmp_path / name, x)), rs.kernel(np.sum)
+
+    def work(x, name):
+        save(y := along_rows(x) - total(x), name)
+        return y.max()
+
+    for name, on in [("here.npy", None), ("there.npy", client)]:
+        rs.pipeline(work, client=on, chunk_bytes=64)(x := numbers(12, 4), name)
+        assert_same(np.load(tmp_path / name), np.cumsum(x, axis=1) - x.sum())
+
+
+def test_a_statement_that_is_meant_to_change_an_array_is_refused():
+    def work(x):
+        rs.kernel(lambda x: np.add.at(x, [0], 1))(x)
+        return x * 2
+
+    with pytest.raises((rs.KernelError, ValueError), match=r"mutates|read-only"):
+        rs.pipeline(work)(x := numbers(4))
+    assert_same(x, numbers(4))
+
+
+def step(x, a, y):
+    x += a @ y
+
+
+def through_a_view(x, a, y):
+    part = x[1:]
+    part *= 2
+    return y
+
+
+def into_a_dict(x, a, y):
+    x["w"] = x["w"] - y
+
+
+@pytest.mark.parametrize("work", [step, through_a_view, into_a_dict])
+def test_a_change_that_reaches_no_result_is_refused(work):
+    x = {"w": numbers(3)} if work is into_a_dict else numbers(3)
+    with pytest.raises(rs.TraceError, match=r'changes x.* no result has.*\n.*mutates="x"'):
+        rs.pipeline(work)(x, numbers(3, 3), numbers(3))
+    if work is not step:
+        with pytest.raises(rs.TraceError, match="only whole arrays"):
+            rs.pipeline(work, mutates="x")(x, numbers(3, 3), numbers(3))
+
+
+@pytest.mark.parametrize("mutates", [True, "x", ["x", "y"]])
+def test_mutates_writes_changes_back(mutates, chunked):
+    pipeline = rs.pipeline(step, mutates=mutates, chunk_bytes=64, **chunked)
+    ours, theirs = ([numbers(60)[::2], numbers(30, 5), numbers(5)] for _ in range(2))
+    for _ in range(4):
+        assert pipeline(*ours) is step(*theirs) is None
+        assert_same(ours, theirs)
+    pipeline.plan(*ours), pipeline.verify(*ours), pipeline.compare(*ours)
+    assert_same(ours, theirs)
+
+
+def test_mutates_leaves_other_arguments_alone_and_goes_with_out(tmp_path):
+    def work(state, x):
+        x *= 2
+        state["mean"] += x
+        state["mean"] /= 2
+        return state["mean"], x
+
+    with h5py.File(tmp_path / "state.h5", "w") as file:
+        state, x, out = {"mean": file.create_dataset("m", data=np.ones(4))}, np.ones(4), np.zeros(4)
+        result = rs.pipeline(work, mutates="state").run(state, x, out=(None, out)).result
+        assert result[1] is out
+        assert [each[0] for each in (state["mean"], x, out, result[0])] == [1.5, 1, 2, 1.5]
+
+
+def test_mutates_writes_to_device_arrays_and_from_clusters(device, client):
+    x = rs.pipeline(add_one, device=device, strategy="resident", output="device")(np.zeros(3))
+    rs.pipeline(step, mutates="x", device=device)(x, np.eye(3), np.ones(3))
+    rs.pipeline(step, mutates="x", client=client)(y := np.ones(3), np.eye(3), np.ones(3))
+    assert x.get().tolist() == y.tolist() == [2, 2, 2]
+
+
+def test_mutates_refuses_what_it_cannot_do():
+    others, pipeline = (np.eye(3), np.ones(3)), rs.pipeline(step, mutates="x")
+    with pytest.raises(rs.OptionError, match="Did you mean 'x'"):
+        rs.pipeline(step, mutates="X")
+    with pytest.raises(rs.OptionError, match="names no parameter"):
+        rs.pipeline(step, mutates=0)
+    with pytest.raises(rs.InputError, match="x is read-only"):
+        pipeline(np.broadcast_to(np.ones(3), 3), *others)
+    with pytest.raises(rs.OptionError, match="takes no mutates"):
+        pipeline(dask.array.ones(3), *others)
+    with pytest.raises(rs.OptionError, match="takes no mutates"):
+        pipeline.map([np.ones(3)], *others)
+
+
+def test_changing_an_array_that_is_passed_twice_is_refused():
+    def work(a, b):
+        a += 1
+        return a + b
+
+    x, pipeline = numbers(4, 2), rs.pipeline(work)
+    for _ in range(4):
+        assert_same(pipeline(x[:, 0], x[:, 1]), x.sum(axis=1) + 1)
+    with pytest.raises(rs.TraceError, match="b was overwritten"):
+        pipeline(x[:, 0], x[::-1, 0])
+
+
+def test_errstate_holds_inside_the_function(chunked):
+    def work(x, mode):
+        with np.errstate(divide=mode):
+            return np.log(x) + along_rows(x)
+
+    pipeline, x = rs.pipeline(work, chunk_bytes=64, **chunked), np.eye(9)
+    for _ in range(3):
+        with warnings.catch_warnings(action="error"):
+            assert_same(pipeline(x, "ignore"), work(x, "ignore"))
+        with pytest.raises(FloatingPointError):
+            pipeline(x, "raise")
