@@ -29,13 +29,13 @@ check-install:
 	PYTHON=$(PYTHON) bash .ci/check-install
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) build dist *.egg-info residency/devices/*.so
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Residency needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-$(RUN_READY): pyproject.toml | $(BIN)/python
+$(RUN_READY): pyproject.toml setup.py residency/devices/relay.c | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.$(if $(GPU_EXTRA),[$(GPU_EXTRA)])'
 	@touch $@
 

@@ -120,6 +120,6 @@ def test_rated_speeds():
 @pytest.mark.gpu
 def test_the_command_on_a_gpu(tmp_path):
     output = python("-m", "residency", "calibrate", XDG_CACHE_HOME=str(tmp_path))
-    (path,) = (tmp_path / "residency").glob("calibration-*")
+    (path,) = (tmp_path / "residency").iterdir()
     assert "rated" in output and str(path) in output
     assert len(json.loads(path.read_text())["gpu"]["pinned_rates"]) == 3

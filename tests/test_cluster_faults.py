@@ -68,7 +68,7 @@ def test_a_killed_workers_slab_is_computed_again_and_no_other(mended, tmp_path, 
         if not (tmp_path / "killed").exists():
             (tmp_path / f"met {os.getpid()}").touch()
             until(lambda: len(list(tmp_path.glob("met *"))) == 3)
-            until(lambda: holds(x, 400) or context.stopping.get().is_set())
+            until(lambda: 400 <= x[0, 0] < 440 or context.stopping.get().is_set())
         return x + 0
 
     def centred(x):
@@ -164,9 +164,12 @@ def test_workers_that_join_late_get_their_share(tmp_path, monkeypatch):
         pipeline(x)
 
 
-def test_an_empty_adaptive_cluster_is_asked_for_a_worker():
-    with started(0, memory_limit=0) as client:
-        client.cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
+@pytest.mark.parametrize("by_address", [False, True])
+def test_an_empty_adaptive_cluster_is_asked_for_a_worker(by_address, monkeypatch):
+    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 1.0)
+    with started(0, memory_limit=0) as own, type(own)(own.scheduler.address) as other:
+        own.cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
+        client = other if by_address else own
         assert_same(rs.pipeline(double, client=client, **OPTIONS)(X), 2 * X)
 
 

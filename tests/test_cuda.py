@@ -1,10 +1,13 @@
 """What only a real GPU can show, at sizes where a missing wait would corrupt the result."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import residency as rs
 from residency.cli.demo import chain5
+from residency.devices.cuda import CudaDevice
 from residency.devices.discovery import find_gpu
 from tests.helpers import add_one, along_columns, along_rows, assert_same, check, notes, numbers
 
@@ -21,6 +24,16 @@ def test_the_driver_and_cuda_name_the_same_card(cp):
     properties = cp.cuda.runtime.getDeviceProperties(0)
     assert find_gpu(0).name == properties["name"].decode()
     assert find_gpu(0).memory == pytest.approx(properties["totalGlobalMem"], rel=0.05)
+
+
+def test_a_pool_behind_a_plain_function_counts_as_room(cp):
+    pool, device = cp.cuda.MemoryPool(), CudaDevice(0)
+    pool.set_limit(2**28)
+    pool.malloc(2**28)
+    device._runtime = SimpleNamespace(memGetInfo=lambda: (2**20, 2**36))
+    with cp.cuda.using_allocator(lambda size: pool.malloc(size)):
+        assert device.spare_bytes(2**27) >= 2**27
+        assert 2**27 < device.spare_bytes(2**30) <= 2**28
 
 
 def test_a_large_call_uses_the_gpu_by_default():

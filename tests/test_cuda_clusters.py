@@ -50,12 +50,21 @@ def test_kernels_that_have_been_compiled_here_travel(workers):
         cp.ElementwiseKernel("T x", "T y", "y = 2 * x", "twice"),
     )
 
+    from cupyx import jit
+
+    @jit.rawkernel()
+    def negate(y, n):
+        i = jit.blockIdx.x * jit.blockDim.x + jit.threadIdx.x
+        if i < n:
+            y[i] = -y[i]
+
     @rs.kernel(split=True, where="gpu")
     def shifted(x):
         y = cp.empty_like(x)
         raw((-(-x.size // 128),), (128,), (x, y, np.int32(x.size)))
+        negate((-(-x.size // 128),), (128,), (y.ravel(), x.size))
         return twice(y)
 
     x, pipeline = numbers(4096, 64), rs.pipeline(shifted, chunk_bytes="64KiB")
     for client in (None, workers, None):
-        assert_same(pipeline.options(client=client)(x), 2 * x + 1)
+        assert_same(pipeline.options(client=client)(x), -2 * x - 1)

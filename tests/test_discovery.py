@@ -52,6 +52,27 @@ def test_cuda_visible_devices_is_respected(setting, name, machine, monkeypatch):
     assert getattr(discovery.find_gpu(0), "name", None) == name
 
 
+@pytest.mark.parametrize(
+    ("order", "cudas", "name"),
+    [
+        ("", "GPU-b GPU-a", "second"),
+        ("", "GPU-a GPU-b", "first"),
+        ("", "", "second"),
+        ("PCI_BUS_ID", "GPU-b GPU-a", "first"),
+    ],
+)
+def test_unequal_cards_are_numbered_as_cuda_numbers_them(order, cudas, name, machine, monkeypatch):
+    machine(Driver(13, CARDS, uuids=("GPU-a", "GPU-b")), True)
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", order or "FASTEST_FIRST")
+    monkeypatch.setattr(discovery, "_fastest_first", cudas.split)
+    assert discovery.find_gpu(0).name == name
+
+
+@pytest.mark.gpu
+def test_nvml_and_cuda_give_the_same_uuids():
+    assert set(discovery._fastest_first()) == set(discovery.find_driver().uuids) != {""}
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_without_a_gpu_auto_is_the_cpu_alone(strategy, machine):
     machine(None, False)

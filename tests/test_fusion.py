@@ -10,7 +10,7 @@ import pytest
 
 import residency as rs
 from residency.cli.demo import chain5
-from residency.graph.fusion import fused
+from residency.graph.fusion import nvrtc
 from residency.graph.fusion.expressions import TEMPLATES, TYPES
 from residency.graph.fusion.terms import Tape
 from tests.helpers import add_one, along_rows, assert_close, assert_same, check, double, numbers
@@ -189,7 +189,7 @@ def test_a_changed_scalar_is_neither_stale_nor_compiled_again(device, monkeypatc
     for gain, offset, a in [(2.0, 0.0, 1.0), (3.0, 0.0, 1.0), (3.0, 5.0, 1.0), (3.0, 5.0, 4.0)]:
         monkeypatch.setitem(globals(), "GAIN", gain)
         assert_same(pipeline(x, a), (x * gain + offset) * a - a)
-        compilations.append(fused.compiled.cache_info().misses)
+        compilations.append(nvrtc.compiled.cache_info().misses)
     assert len(set(compilations)) == 1
 
 

@@ -1,6 +1,7 @@
 """The ready filters in chunks, against SciPy on the whole array."""
 
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -64,6 +65,7 @@ def test_integers_are_exact(name, dtype, chunked):
     check_filter(name, x, WITH_MODES[name], chunked)
 
 
+@pytest.mark.filterwarnings("ignore:promoting specified output")
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
@@ -81,6 +83,16 @@ def test_integers_are_exact(name, dtype, chunked):
         ("minimum_filter", {"size": (5, 3), "mode": ("wrap", "constant"), "cval": 50}),
         ("maximum_filter", {"size": (5, 2), "axes": (1, 0), "origin": (2, 0)}),
         ("grey_erosion", {"footprint": FOOTPRINT, "origin": (0, 1)}),
+        ("convolve", {"weights": WEIGHTS, "axes": (1, 0), "origin": (1, 0)}),
+        ("median_filter", {"size": (3, 7), "axes": (1, 0)}),
+        ("maximum_filter", {"footprint": FOOTPRINT, "axes": (-1, 0)}),
+        ("grey_erosion", {"footprint": [[1, 0, 1], [1, 1, 0]], "structure": np.zeros((2, 3))}),
+        ("grey_dilation", {"footprint": [[0, 1], [1, 1]], "structure": np.ones((2, 2), int)}),
+        ("grey_dilation", {"structure": np.full((3, 3), -2.0)}),
+        ("grey_erosion", {"structure": np.full((2, 5), -3)}),
+        ("correlate", {"weights": WEIGHTS * 1j, "output": np.float64}),
+        ("correlate", {"weights": WEIGHTS * (2 - 1j), "output": np.float32, "mode": "constant"}),
+        ("minimum_filter", {"size": 1, "output": "u1"}),
         ("grey_dilation", {"footprint": FOOTPRINT, "structure": WEIGHTS, "origin": (1, 0)}),
     ],
 )
@@ -112,6 +124,107 @@ def test_volumes_complex_numbers_and_short_axes(chunked):
     check_filter("gaussian_filter", volume[:1], {"sigma": 1.2, "mode": "mirror"}, chunked)
 
 
+BY_WINDOW = [
+    ("minimum_filter", {"size": (4, 3), "origin": (1, 0)}, np.min),
+    ("maximum_filter", {"footprint": FOOTPRINT}, np.max),
+    ("median_filter", {"size": 3}, np.median),
+    ("median_filter", {"footprint": FOOTPRINT[:3], "origin": (0, 1)}, np.median),
+    ("median_filter", {"size": (5, 1)}, np.median),
+    ("uniform_filter", {"size": (3, 4)}, np.mean),
+    ("grey_erosion", {"size": (2, 5)}, np.min),
+    ("grey_dilation", {"size": 3}, np.max),
+]
+
+
+@pytest.mark.parametrize(("name", "arguments", "statistic"), BY_WINDOW)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_result_is_nan_just_where_its_window_holds_one(
+    name, arguments, statistic, dtype, chunked
+):
+    x = np.where(np.random.default_rng(1).random(IMAGE.shape) < 0.02, np.nan, IMAGE).astype(dtype)
+    x[5, 5] = np.inf
+    for boundary in (
+        {},
+        {"mode": "constant", "cval": math.nan},
+        {"mode": "constant", "cval": np.nan},
+    ):
+        expected = scipy.ndimage.generic_filter(x, statistic, **arguments, **boundary)
+        work = rs.pipeline(getattr(rs.ndimage, name), **chunked)
+        for chunk_bytes in (1, x.nbytes // 3, x.nbytes):
+            found = work.options(chunk_bytes=chunk_bytes)(x, **arguments, **boundary)
+            assert_close(found, expected, 1e-6)
+
+
+def test_nan_in_a_line_and_under_a_structure(chunked):
+    line = np.where(np.arange(200) % 50 == 7, np.nan, np.sin(np.arange(200.0)))
+    median = rs.pipeline(rs.ndimage.median_filter, chunk_bytes=256, **chunked)
+    assert_same(median(line, 5), scipy.ndimage.generic_filter(line, np.median, 5))
+    dilated = rs.pipeline(rs.ndimage.grey_dilation, chunk_bytes=256, **chunked)
+    expected = np.maximum(line + 1, np.append(line[1:], line[-1]) - 2)
+    assert_close(dilated(line, structure=np.array([-2.0, 1])), expected)
+
+
+def test_a_huge_value_does_not_spoil_the_rest_of_its_line(chunked):
+    x = IMAGE.copy()
+    x[1, 1] = 9.97e36
+    found = rs.pipeline(rs.ndimage.uniform_filter, chunk_bytes=800, **chunked)(x, 3)
+    np.testing.assert_allclose(found, scipy.ndimage.generic_filter(x, np.mean, 3), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["gaussian_filter", "sobel", "laplace", "correlate", "convolve"])
+def test_sums_take_a_nan_cval(name, chunked):
+    check_filter(name, IMAGE, {**WITH_MODES[name], "mode": "constant", "cval": math.nan}, chunked)
+
+
+@pytest.mark.parametrize(
+    "name", ["grey_erosion", "grey_dilation", "median_filter", "minimum_filter"]
+)
+@pytest.mark.parametrize("x", [MASK, (IMAGE % 4 + 252).astype("u1"), (IMAGE % 3).astype("u1")])
+def test_booleans_and_integers_at_the_end_of_their_range(name, x, chunked):
+    window = {"structure": WEIGHTS} if name.startswith("grey") else {"footprint": FOOTPRINT}
+    for arguments in (window, {"size": 3}, {"size": 3, "mode": "constant", "cval": -1}):
+        expected = getattr(scipy.ndimage, name)(x, **arguments).astype(int)
+        found = rs.pipeline(getattr(rs.ndimage, name), chunk_bytes=99, **chunked)(x, **arguments)
+        assert_same(found.astype(int), expected)
+
+
+@pytest.mark.parametrize("name", WITH_MODES)
+def test_subnormal_values_are_kept(name, chunked):
+    arguments = {"footprint": FOOTPRINT} if name == "grey_erosion" else WITH_MODES[name]
+    x = IMAGE * np.float32(1e-41)
+    found = rs.pipeline(getattr(rs.ndimage, name), chunk_bytes=800, **chunked)(x, **arguments)
+    expected = getattr(scipy.ndimage, name)(x, **arguments)
+    assert_close(found.astype(float), expected.astype(float), 1e-5)
+
+
+def test_integers_with_fractional_weights_are_exact(chunked):
+    check_filter(
+        "convolve", (IMAGE // 50).astype("u1"), {"weights": np.full((3, 3), 1 / 9)}, chunked
+    )
+
+
+@pytest.mark.gpu
+def test_a_call_that_only_scipy_can_make_works_on_a_cupy_array():
+    cupy, arguments = pytest.importorskip("cupy"), {"structure": WEIGHTS}
+    found = rs.ndimage.grey_dilation(cupy.asarray(IMAGE.astype("u1")), **arguments)
+    assert_same(found.get(), scipy.ndimage.grey_dilation(IMAGE.astype("u1"), **arguments))
+
+
+def test_samples_get_the_real_footprints_and_tables(device):
+    seen, footprint = [], np.array([[1, 0, 1], [1, 1, 0]])
+
+    @rs.kernel(split=0, halo=1, whole="given")
+    def eroded(x, given):
+        seen.append(given.tolist())
+        return rs.scipy(x).ndimage.minimum_filter(x, footprint=given)
+
+    for strategy in ("streamed", "auto"):
+        x = np.tile(IMAGE, (64, 16))
+        found = rs.pipeline(eroded, device=device, strategy=strategy)(x, footprint)
+        assert_same(found, scipy.ndimage.minimum_filter(x, footprint=footprint))
+    assert len(seen) > 4 and all(each == footprint.tolist() for each in seen)
+
+
 def test_outside_a_pipeline_a_filter_is_scipys():
     target = np.empty_like(IMAGE)
     rs.ndimage.gaussian_filter(IMAGE, 2, output=target)
@@ -127,8 +240,7 @@ def test_outside_a_pipeline_a_filter_is_scipys():
         (lambda x: rs.ndimage.uniform_filter(x, 3, origin=2), "from -1 to 1"),
         (lambda x: rs.ndimage.median_filter(x), "size or a footprint"),
         (lambda x: rs.ndimage.convolve(x, [1, 2]), "one axis for each"),
-        (lambda x: rs.ndimage.convolve(x, WEIGHTS, axes=(1, 0)), "rising order"),
-        (lambda x: rs.ndimage.median_filter(x, (3, 5), axes=(1, 0)), "rising order"),
+        (lambda x: rs.ndimage.maximum_filter(x, 4, origin=2), "from -2 to 1"),
         (lambda x: rs.ndimage.gaussian_filter(x, x[0, :2]), "one plain value"),
         (lambda x: rs.ndimage.sobel(x, output=x), "give output a dtype"),
     ],

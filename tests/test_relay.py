@@ -1,16 +1,17 @@
-"""The relay's C code against a stand-in for the driver, how it is built, and its use in runs."""
+"""The relay's C code against a stand-in for the driver, how it is loaded, and its use in runs."""
 
 import ctypes
 import gc
+import importlib.util
 import itertools
 import logging
-import shlex
 import shutil
 import signal
-import sys
+import subprocess
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,15 +19,16 @@ import psutil
 import pytest
 
 import residency as rs
-from residency.core.files import cache_folder
-from residency.devices import native, relay
+from residency.devices import relay
 from residency.devices.protocol import Tally
 from residency.runtime.relaying import Relaying
 from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
-from tests.helpers import RELAYED, ROOT, add_one, assert_same, check, numbers
+from tests.helpers import RELAYED, ROOT, add_one, assert_same, check, numbers, python
 
-needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+needs_cc = pytest.mark.skipif(
+    not (shutil.which("cc") and relay.built()), reason="needs a C compiler, and the relay built"
+)
 both_ways = pytest.mark.parametrize("direction", ["up", "down"])
 BURST = 64
 
@@ -37,9 +39,11 @@ class Event:
         self.ptr = self.fields.ctypes.data
 
 
-@pytest.fixture
-def driver():
-    return native.library(ROOT / "tests" / "slow_driver.c")
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    built, source = tmp_path_factory.mktemp("driver") / "driver.so", ROOT / "tests/slow_driver.c"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-pthread", "-o", built, source], check=True)
+    return ctypes.CDLL(str(built))
 
 
 def opened(driver, direction, threads=3):
@@ -138,54 +142,20 @@ def test_its_threads_end_with_it(driver):
     assert len(own) == 4 and not own & threads()
 
 
-@pytest.fixture
-def answer(tmp_path, monkeypatch):
-    """Build and call a library, as a new process would."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-    def built(number):
-        (source := tmp_path / "answer.c").write_text(f"int answer(void) {{ return {number}; }}")
-        library = native.library.__wrapped__(source)
-        return library and library.answer()
-
-    return built
-
-
 @needs_cc
-def test_a_library_is_built_once_for_each_source(answer, monkeypatch):
-    assert (answer(1), answer(2)) == (1, 2)
-    monkeypatch.setenv("CC", "false")
-    assert (answer(1), answer(2), answer(3)) == (1, 2, None)
+def test_nothing_is_compiled_into_the_cache_folder_or_loaded_from_it(tmp_path):
+    (planted := tmp_path / "residency" / "relay-0-0.so").parent.mkdir()
+    shutil.copy(relay.built()._name, planted)
+    code = "from residency.devices.relay import built; print(built()._name)"
+    loaded = python("-c", code, XDG_CACHE_HOME=str(tmp_path), CC="false").strip()
+    assert Path(loaded).parent == ROOT / "residency" / "devices"
+    assert list(planted.parent.iterdir()) == [planted]
 
 
-@needs_cc
-def test_a_damaged_library_is_built_again(answer, tmp_path, monkeypatch):
-    answer(1)
-    (built,) = cache_folder().iterdir()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
-    cache_folder().mkdir(parents=True)
-    (cache_folder() / built.name).write_bytes(built.read_bytes()[:5000])
-    assert answer(1) == 1
-
-
-@needs_cc
-def test_a_library_needs_no_cache_folder(answer, tmp_path):
-    (tmp_path / "cache").write_text("a file is in the way")
-    assert answer(4) == 4
-
-
-@needs_cc
-def test_the_compiler_is_out_of_reach_of_ctrl_c(answer, monkeypatch):
-    script = "import os, sys; assert os.getpgrp() == os.getpid(); os.execvp('cc', sys.argv[1:])"
-    monkeypatch.setenv("CC", shlex.join([sys.executable, "-c", script, "cc"]))
-    assert answer(5) == 5
-
-
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "'"])
-def test_without_a_compiler_there_is_a_note_and_no_library(answer, compiler, monkeypatch, caplog):
-    monkeypatch.setenv("CC", compiler)
+def test_without_the_extension_there_is_a_note_and_no_relay(monkeypatch, caplog):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with caplog.at_level(logging.INFO, "residency"):
-        assert answer(1) is None
+        assert relay.built.__wrapped__() is None
     assert "Install a C compiler" in caplog.text
 
 

@@ -92,12 +92,13 @@ def test_a_phase_that_only_begins_a_step_says_so():
 @pytest.fixture
 def offered(monkeypatch):
     """What a worker says on a machine with four cards."""
-    driver = Driver(13, tuple(Gpu(f"card {n}", 80 * GIB) for n in range(4)))
-    for module in (discovery, seats):
-        monkeypatch.setattr(module, "find_driver", lambda: driver)
+    monkeypatch.setattr(discovery, "_fastest_first", list)
     monkeypatch.setattr(discovery, "_has_cupy", lambda: True)
 
-    def ask(visible=None, host="a", used=(), **resources):
+    def ask(visible=None, host="a", used=(), cards=range(4), **resources):
+        gpus = tuple(Gpu(f"card {n}", 80 * GIB) for n in cards)
+        driver = Driver(13, gpus, uuids=tuple(f"GPU-{n}abc-def" for n in cards))
+        monkeypatch.setattr(discovery, "find_driver", lambda: driver)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -136,6 +137,17 @@ def test_workers_share_a_card_or_have_none(offered):
         None,
     ]
     assert "CUDA_VISIBLE_DEVICES=''" in offered("").missing
+
+
+def test_cards_are_told_apart_by_their_uuids(offered):
+    jobs = chosen(*(offered("0", cards=[n]) for n in range(8)))
+    assert jobs == [("cuda:0", f"card {n}", None) for n in range(8)]
+    names = ["GPU-2abc-def", "GPU-2a", "2", "2,0"]
+    assert (
+        chosen(*map(offered, names[:3]), offered("GPU-2abc-def"))
+        == [("cuda:0", "card 2", 16 * GIB)] * 4
+    )
+    assert chosen(offered(names[0]), offered(names[3]))[1] == ("cuda:1", "card 0", None)
 
 
 def test_a_local_call_imports_neither_distributed_nor_dask_arrays():

@@ -8,7 +8,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-_lock = threading.RLock()
+from residency.core.locks import lasting_lock
+
+_lock = lasting_lock()
 _pauses: list[bool] = []
 """One for each pause under way: whether the collector was on before them all."""
 _collecting: set[int] = set()

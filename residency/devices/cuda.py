@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -18,7 +19,7 @@ from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
 from residency.devices import relay
 from residency.devices.cuda_managed import CudaManaged
-from residency.devices.cuda_memory import FftPlans, metered, pool_of
+from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool_of
 from residency.devices.cuda_streams import CudaStream, NvtxRange, Past
 from residency.devices.driver import driver
 from residency.devices.protocol import DeviceArray, Event, Meter, Relay, Session, Tally
@@ -65,11 +66,14 @@ class CudaDevice:
 
     def spare_bytes(self, wanted: int) -> int:
         with self._cupy.cuda.Device(self.index):
-            pool = pool_of(self._cupy.cuda.get_allocator())
+            pool = pool_of(allocator := self._cupy.cuda.get_allocator())
             cached: int = pool.free_bytes() if pool else 0
             if cached >= wanted:  # Asking the driver is slow.
                 return cached
-            return int((self._runtime.memGetInfo()[0] + cached) * _MOST)
+            free, total = self._runtime.memGetInfo()
+            if pool is None and free * _MOST < wanted:
+                free = largest_block(allocator, free, min(math.ceil(wanted / _MOST), total))
+            return int((free + cached) * _MOST)
 
     def bind_thread(self) -> None:
         self._runtime.setDevice(self.index)
@@ -110,7 +114,7 @@ class CudaDevice:
     def relay(
         self, direction: Direction, threads: int, burst: int, pinned: Callable[[int], HostArray]
     ) -> Relay | None:
-        if not relay.is_built():
+        if relay.built() is None:
             return None
         cuda, slots = self._cupy.cuda, pinned(threads * relay.SLOTS * burst)
         with cuda.Device(self.index):

@@ -33,6 +33,20 @@ def pool_of(allocator: Any) -> Any:
     return pool if hasattr(pool, "free_bytes") and hasattr(pool, "free_all_blocks") else None
 
 
+def largest_block(allocator: Any, least: int, most: int) -> int:
+    """About the most that an allocator gives at once. It may hide a pool, as RMM's does."""
+    size = most
+    while most - least > most // 64:
+        try:
+            allocator(size)
+        except (MemoryError, RuntimeError):
+            most = size
+        else:
+            least = size
+        size = (least + most) // 2
+    return least
+
+
 @contextlib.contextmanager
 def metered(cuda: Any, allocator: Any, meter: Meter) -> Iterator[None]:
     """Send this thread's allocations to `allocator`, through the meter."""

@@ -10,12 +10,22 @@ import ctypes
 import functools
 import importlib.util
 import os
+import subprocess
 import sys
 from dataclasses import dataclass
 
 from residency.core.costs import UNKNOWN_GPU, Gpu
 
 _WINDOWS = sys.platform == "win32"
+#: It prints the UUID of each card in CUDA's order. Another process runs it, since it starts CUDA.
+_LISTING = """
+import ctypes, sys, uuid
+cuda, found, number = ctypes.CDLL(sys.argv[1]), ctypes.create_string_buffer(16), 0
+while cuda.cuInit(0) == 0 and cuda.cuDeviceGetUuid(found, number) == 0:
+    print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+    number += 1
+"""
+_CUDA = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 _SIMULATE = 'To try a pipeline without a GPU, use device="simulated".'
 
 
@@ -41,7 +51,8 @@ class Driver:
     """None if the driver is there, but only CUDA itself can list its GPUs."""
     version: str = ""
     links: tuple[Link | None, ...] = ()
-    """One for each card."""
+    uuids: tuple[str, ...] = ()
+    """One for each card, as are the links. The cards are in NVML's order."""
 
 
 def find_gpu(index: int) -> Gpu | str:
@@ -55,7 +66,7 @@ def find_gpu(index: int) -> Gpu | str:
         )
     if not _has_cupy():
         return f"{_cupy_advice(driver)} {_SIMULATE}"
-    cards = _visible(driver.cards)
+    cards = None if driver.cards is None else [gpu for _, gpu in visible_cards()]
     if cards is None:
         return UNKNOWN_GPU
     if index >= len(cards):
@@ -80,7 +91,7 @@ def find_driver() -> Driver | None:
     except (OSError, AttributeError):
         pass
     try:  # Some containers and embedded boards have CUDA and no NVML. Loading it starts nothing.
-        ctypes.CDLL("nvcuda.dll" if _WINDOWS else "libcuda.so.1")
+        ctypes.CDLL(_CUDA)
     except OSError:
         return None
     return Driver(0, None)
@@ -97,7 +108,8 @@ def _ask_nvml(nvml: ctypes.CDLL) -> Driver | None:
         release = ctypes.create_string_buffer(80)
         nvml.nvmlSystemGetDriverVersion(release, len(release))
         links = tuple(_link(nvml, index) for index in range(len(cards or ())))
-        return Driver(version.value // 1000, cards, release.value.decode(), links)
+        uuids = tuple(_uuid(nvml, index) for index in range(len(cards or ())))
+        return Driver(version.value // 1000, cards, release.value.decode(), links, uuids)
     finally:
         nvml.nvmlShutdown()
 
@@ -119,20 +131,47 @@ def _link(nvml: ctypes.CDLL, index: int) -> Link | None:
     return Link(generation.value, lanes.value) if generation.value and lanes.value else None
 
 
-def _visible(cards: tuple[Gpu, ...] | None) -> list[Gpu] | None:
-    """The cards that CUDA_VISIBLE_DEVICES leaves. CUDA stops at the first invalid entry."""
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if cards is None or setting is None:
-        return None if cards is None else list(cards)
+def _uuid(nvml: ctypes.CDLL, index: int) -> str:
+    handle, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(96)
+    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
+        nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid))
+    return uuid.value.decode()
+
+
+def visible_cards() -> list[tuple[str, Gpu]]:
+    """The cards that CUDA would number, each with a name that it has in every process.
+
+    A number is no such name: each job of a batch system may see its own card as 0.
+    """
+    driver, setting = find_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    entries = None if setting is None else [entry.strip() for entry in setting.split(",")]
+    if driver is None or driver.cards is None:
+        return [(entry, UNKNOWN_GPU) for entry in entries or ["0"]]
+    names = (uuid or str(at) for at, uuid in enumerate(driver.uuids or [""] * len(driver.cards)))
+    cards = list(zip(names, driver.cards, strict=True))
+    is_by_speed = os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    if is_by_speed and any(driver.uuids) and len(set(driver.cards)) > 1:
+        order = _fastest_first()
+        cards.sort(key=lambda card: -(card[1].memory or 0))  # A guess, if CUDA cannot be asked.
+        cards.sort(key=lambda card: order.index(card[0]) if card[0] in order else len(order))
     visible = []
-    for entry in map(str.strip, setting.split(",")):
-        if entry.startswith(("GPU-", "MIG-")):
-            visible.append(UNKNOWN_GPU)
-        elif entry.isdecimal() and int(entry) < len(cards):
+    for entry in map(str, range(len(cards))) if entries is None else entries:
+        named = [card for card in cards if entry.startswith("GPU-") and card[0].startswith(entry)]
+        if entry.isdecimal() and int(entry) < len(cards):
             visible.append(cards[int(entry)])
-        else:
+        elif entry.startswith(("GPU-", "MIG-")):
+            visible.append(named[0] if named else (entry, UNKNOWN_GPU))
+        else:  # CUDA stops at the first entry that is not valid.
             break
     return visible
+
+
+@functools.cache
+def _fastest_first() -> list[str]:
+    """The UUIDs in CUDA's order, which for unequal cards only CUDA knows."""
+    settings = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, "-I", "-c", _LISTING, _CUDA]
+    return subprocess.run(command, env=settings, capture_output=True, text=True).stdout.split()
 
 
 @functools.cache

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import importlib.util
+import logging
 import os
 import weakref
 from collections.abc import Sequence
 from ctypes import byref, c_double, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
-from residency.devices import native
 from residency.devices.protocol import DeviceArray, Tally, Transit
 
 #: For each thread, and for each slot, as in relay.c.
 SLOTS, EVENTS = 2, 3
 
-_SOURCE = Path(__file__).with_suffix(".c")
+_log = logging.getLogger("residency")
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -51,14 +52,22 @@ class Handles(NamedTuple):
     events: Sequence[Any]
 
 
-def is_built() -> bool:
-    return native.library(_SOURCE) is not None
+@functools.cache
+def built() -> ctypes.CDLL | None:
+    """The library that `setup.py` builds, unless the package was installed without a compiler."""
+    if (spec := importlib.util.find_spec("residency.devices._relay")) is None:
+        _log.info(
+            "Residency was installed without its relay, so large arrays are copied more slowly. "
+            "Install a C compiler, and then Residency again."
+        )
+        return None
+    return ctypes.CDLL(spec.origin)
 
 
 class CudaRelay:
     def __init__(self, direction: Direction, slots: HostArray, threads: int, cuda: Handles) -> None:
         """`slots` is pinned memory. It is an `OSError` if no thread can be started."""
-        library = native.library(_SOURCE)
+        library = built()
         assert library is not None and len(cuda.events) == threads * SLOTS * EVENTS
         copy = "cuMemcpyHtoDAsync_v2" if direction == "up" else "cuMemcpyDtoHAsync_v2"
         on_events = ("Record", "Query", "Synchronize", "ElapsedTime")

@@ -96,7 +96,7 @@ class Draft:
         """Before the old data is given up, have the new on the disk itself."""
         for path in [self.path, *self.path.rglob("*")] if self.existed else ():
             if path.is_file():
-                with path.open("rb") as file:
+                with path.open("r+b") as file:
                     os.fsync(file.fileno())
 
     def commit(self) -> None:
@@ -135,10 +135,10 @@ def _stamp_of(path: Path) -> object:
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Runs that finish in one folder take turns, where its file system has locks."""
-    import fcntl
-
     with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
             held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -109,7 +109,7 @@ class Body:
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         call = functools.partial(self._call, self.cpu if side == "cpu" else self.gpu, arrays)
         if self.errors is not None:
-            call = np.errstate(**self.errors)(call)  # type: ignore[assignment]
+            call = np.errstate(**self.errors)(call)
         if self.opaque is None:
             return call()
         return call_isolated(f"{self.opaque.token} {side}", self.state, call, arrays)

@@ -65,6 +65,8 @@ class Declaration:
             runs_on_cpu_too=self.options.where != "gpu",
         )
         """None if its declarations need no check."""
+        self.why_only_cpu: Callable[[Mapping[str, Any]], str] | None = None
+        """From a call's parameters to what keeps it on the CPU, if anything does."""
         self.memory: Memory = {}
         self._held_from: Declaration | None = None
         varies = any(map(self.options.varies, ("halo", "stride", "periodic", "returns")))
@@ -154,6 +156,9 @@ class Declaration:
         else:
             described = self._sampled(described, axes, samples)
         described = self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
+        if self.why_only_cpu and (reason := self.why_only_cpu(parameters())):
+            traits = replace(described.traits, only="cpu", only_reason=reason)
+            described = replace(described, traits=traits)
         return self._fusible(described) if may_cut else described
 
     def _fusible(self, described: Description) -> Description:

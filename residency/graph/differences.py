@@ -146,7 +146,7 @@ def placed_fault(
         return fault
     least = 1 if is_gathered else 2
     if bounds.has_halo and not is_gathered:
-        least = max(4 * before + 4, whole.size // 8)
+        least = max(4 * int(before) + 4, whole.size // 8)
     return fault if moved >= least else ""
 
 

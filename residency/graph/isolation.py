@@ -7,13 +7,13 @@ copied, and such a kernel is called by one thread at a time.
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from residency.core.forks import in_forked_children
+from residency.core.locks import lasting_lock
 from residency.core.namespaces import is_cupy, is_on_device
 from residency.core.trees import is_among, leaves, map_leaves
 from residency.graph.state import State
@@ -25,7 +25,7 @@ class _Usage:
     """What this process has seen of one kernel."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = lasting_lock()
         self.keeps_buffers: bool | None = None
         """None until its first call has ended."""
 
@@ -46,7 +46,7 @@ def call_isolated(
         usage.keeps_buffers = False
     if usage.keeps_buffers is not False:
         with usage.lock:
-            if usage.keeps_buffers is not False:
+            if usage.keeps_buffers in (None, True):  # Another thread may have found out.
                 return _in_turn(usage, state, call, inputs)
     result, is_kept = _counted(call, inputs)
     if is_kept:

@@ -32,7 +32,7 @@ from residency.graph.labels import Labels
 from residency.graph.nodes import Graph, Operation, Traits, Value, ValueId, distinct
 from residency.graph.operations.builtin import Builtin
 from residency.graph.precedents import Fact, Precedent, Recorded
-from residency.graph.samples import Samples
+from residency.graph.samples import Sampled, Samples, with_tables
 from residency.graph.steps import build_graph, numbered
 from residency.storage.regions import HOSTED, Hosted
 
@@ -241,6 +241,11 @@ class Recording:
             new.samples, samples.used_memory = samples, self.samples.used_memory
         return new
 
+    def sampled(self, op: Operation, specs: Sequence[Spec]) -> list[Sampled]:
+        """The inputs for a sample of an operation, with these specs."""
+        cuts = [cut.inputs for cut in op.traits.cuts if op.traits.is_kernel]
+        return with_tables(specs, op.inputs, cuts, self.on_host)
+
     def recorded(self, number: int) -> Recorded:
         return self._calls[number]
 
@@ -357,6 +362,7 @@ class Recording:
     def _describe(self, call: Recorded, *, trusted: bool) -> Description:
         if call.fact is not None:
             return call.callee.unplanned(call.arguments)
+        self.samples.arrays = self.on_host
         try:
             return call.callee.describe(call.arguments, self.samples)
         except Exception:
@@ -364,6 +370,8 @@ class Recording:
                 raise
             # The fault may lie in a guess. If it does not, it shows when the call runs.
             return call.callee.unplanned(call.arguments)
+        finally:
+            self.samples.arrays = {}
 
     def _lift(self, leaf: Any) -> Any:
         """An array that is not symbolic becomes an input. Other leaves stay as they are."""

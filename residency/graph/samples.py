@@ -8,23 +8,26 @@ check every result against it, and the pipeline samples afresh when one differs.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from residency.core.costs import Side
 from residency.core.errors import KernelError
-from residency.core.spec import Spec, resized
+from residency.core.spec import HostArray, Spec, resized
 from residency.core.trees import named_leaves
 from residency.core.units import MIB, rounded_up
 from residency.graph.calls import Arguments, Body, Memory, Returns
-from residency.graph.nodes import ONE_TO_ONE, Reach, Value
+from residency.graph.nodes import ONE_TO_ONE, Reach, Value, ValueId
 from residency.graph.splits import Axis, fitting_places, locate
 
-Sampler = Callable[[str, Body, Side, Sequence[Spec]], Returns | None]
-"""Calls a named kernel on arrays of these specs, and describes the result.
+Sampled = Spec | HostArray
+"""An input of a sample: a spec to fill with synthetic data, or a real array."""
+Sampler = Callable[[str, Body, Side, Sequence[Sampled]], Returns | None]
+"""Calls a named kernel on these inputs, and describes the result.
 
 It gives None where that side cannot be reached now.
 """
@@ -57,6 +60,8 @@ class Samples:
         self._taken: set[object] = set()
         self.used_memory = False
         self.assumed = False
+        self.arrays: Mapping[ValueId, Any] = {}
+        """The inputs that are on the host."""
         self.watch: Callable[[], AbstractContextManager[None]] = nullcontext
         """Is entered around each sample."""
 
@@ -86,9 +91,10 @@ class Samples:
             specs = [resized(spec, at, length) for spec, at in zip(specs, axis.inputs, strict=True)]
         if any(spec.size == 0 for spec in specs):
             return None
+        given = with_tables(specs, body.arguments.values, [a.inputs for a in axes], self.arrays)
         if body.merge is not None:
-            return self._take_partial(kernel, body, side, specs)
-        result = self._sampler(kernel, body, side, specs)
+            return self._take_partial(kernel, body, side, given)
+        result = self._sampler(kernel, body, side, given)
         if result is None:
             return _assumed(body.arguments.values, axes)
         sampled = as_tuple(result)
@@ -104,7 +110,7 @@ class Samples:
         return Outputs(shaped_like(result, full), places)
 
     def _take_partial(
-        self, kernel: str, body: Body, side: Side, specs: Sequence[Spec]
+        self, kernel: str, body: Body, side: Side, specs: Sequence[Sampled]
     ) -> Outputs | None:
         """A partial result may be any object, and then only the real one can tell."""
         try:
@@ -114,6 +120,23 @@ class Samples:
         except Exception:
             return None
         return None if result is None else Outputs(result, ())
+
+
+def with_tables(
+    specs: Sequence[Spec],
+    values: Sequence[Value],
+    cuts: Iterable[Sequence[int | None]],
+    arrays: Mapping[ValueId, Any],
+) -> list[Sampled]:
+    """The real array for each input that is never cut, if it is in memory.
+
+    It may be a footprint or a table of offsets, and compiled code can crash on a made-up one.
+    """
+    cut = {at for axes in cuts for at, axis in enumerate(axes) if axis is not None}
+    return [
+        x if cut and at not in cut and isinstance(x := arrays.get(value.id), np.ndarray) else spec
+        for at, (spec, value) in enumerate(zip(specs, values, strict=True))
+    ]
 
 
 def remember(memory: Memory, key: object, answer: object) -> None:

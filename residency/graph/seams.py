@@ -190,7 +190,7 @@ class SeamCheck:
         if cut.gather != "place":
             return changes if any(map(_has_content, leaves(result))) else changes[:0]
         if not (moved := _changes(leaves(result), cut.outputs) * reach.take // reach.give).size:
-            return moved
+            return changes[:0]
         distance = reach.halo + reach.take
         nearest = moved[np.searchsorted(moved, changes - distance).clip(max=moved.size - 1)]
         near: HostArray = changes[abs(nearest - changes) <= distance]

@@ -29,6 +29,7 @@ from residency.core.copies import (
 from residency.core.errors import DeviceError
 from residency.core.forks import in_forked_children
 from residency.core.lines import users_line
+from residency.core.locks import lasting_lock
 from residency.devices.driver import driver
 from residency.measure import records
 from residency.measure.digests import Content, Digests
@@ -62,7 +63,7 @@ class Listener:
 
 class _Tap:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = lasting_lock()
         self._listeners: tuple[Listener, ...] = ()
         self._calls: dict[int, _Call] = {}
         self._is_set_for_pages = False

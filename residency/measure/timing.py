@@ -7,6 +7,7 @@ short one was quick. The GPU is timed as it will run, fused, and is waited for.
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +24,7 @@ from residency.devices.protocol import Meter
 from residency.graph.fusion.runs import traced
 from residency.graph.nodes import Operation
 from residency.graph.recording import Recording
-from residency.graph.samples import like_the_last_chunk
+from residency.graph.samples import Sampled, like_the_last_chunk
 from residency.graph.splits import ELEMENTWISE, placed_cuts
 from residency.measure.likeness import likeness
 from residency.planner.schedule import Instruction
@@ -56,6 +57,7 @@ class _Subject(NamedTuple):
     operation: Operation
     likeness: object
     work: Work
+    sampled: Callable[[Sequence[Spec]], Sequence[Sampled]] = list
 
 
 def may_be_timed(op: Operation, recording: Recording) -> bool:
@@ -92,7 +94,11 @@ def time_on_gpu(
 
 def _alone(op: Operation, recording: Recording, side: Side) -> _Subject:
     body = recording.bodies[op.id]
-    return _Subject(op, likeness(op, recording), lambda inputs: call_body(body, side, inputs))
+    work, sampled = (
+        functools.partial(call_body, body, side),
+        functools.partial(recording.sampled, op),
+    )
+    return _Subject(op, likeness(op, recording), work, sampled)
 
 
 def _fused(instruction: Instruction, recording: Recording) -> _Subject:
@@ -149,10 +155,12 @@ def _seconds(
     if (seconds := _remembered.get(key, math.nan)) is not None and math.isnan(seconds):
         try:
             if station is None:
-                seconds = Gate().call(_clocked, subject.work, specs, HOST, lambda: None)
+                seconds = Gate().call(
+                    _clocked, subject.work, subject.sampled(specs), HOST, lambda: None
+                )
             else:
                 arrays, wait = DeviceArrays(station.device), station.device.compute.synchronize
-                work = (_clocked, subject.work, specs, arrays, wait)
+                work = (_clocked, subject.work, subject.sampled(specs), arrays, wait)
                 seconds = on_device(station, Meter(limit=limit), *work)
         except Exception as error:  # If the fault is real, the run reports it, on real data.
             clear_frames(error.__traceback__)
@@ -163,8 +171,10 @@ def _seconds(
     return seconds
 
 
-def _clocked(work: Work, specs: Sequence[Spec], arrays: Arrays, wait: Callable[[], None]) -> float:
-    inputs = [arrays.guarded(x, at_risk=False) for x in synthetic_inputs(specs, arrays, (1, None))]
+def _clocked(
+    work: Work, specs: Sequence[Sampled], arrays: Arrays, wait: Callable[[], None]
+) -> float:
+    inputs = [arrays.guarded(x, at_risk=False) for x in synthetic_inputs(specs, arrays)]
     times: list[float] = []
     wait()
     with np.errstate(all="ignore"):

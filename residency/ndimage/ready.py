@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.errors import OptionError
-from residency.core.namespaces import is_cupy, scipy
+from residency.core.namespaces import beside, is_cupy, xp
 from residency.core.spec import Spec
 from residency.graph.kernel import Kernel
 from residency.ndimage import separable, windowed
@@ -19,9 +20,13 @@ from residency.ndimage.arguments import (
     axes_of,
     by_axis,
     delivered,
+    has_falling_axes,
     modes_of,
     output_dtype,
+    sizes_of,
+    why_only_scipy,
 )
+from residency.ndimage.host import on_host
 
 _ARRAYS = ("input", "mask", "output", "weights", "footprint", "structure")
 
@@ -48,6 +53,7 @@ class Filter(Kernel):
             },
         )
         self._declaration.takes_samples, self._declaration.opaque = True, None
+        self._declaration.why_only_cpu = functools.partial(why_only_scipy, fn.__name__)
         self._declaration.is_steady = True  # Those options read nothing but the call's arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,15 +68,13 @@ class Filter(Kernel):
 
 
 def run(name: str, given: Given) -> Any:
-    if is_cupy(x := given["input"]):
+    if not is_cupy(x := given["input"]):
+        return beside(x, on_host)(name, dict(given))
+    if not why_only_scipy(name, given):
         return (separable if name in separable.FILTERS else windowed).on_gpu(name, given)
-    # Older releases of SciPy lack some of the arguments that default to None.
-    passed = {key: value for key, value in given.items() if value is not None}
-    if name == "median_filter" and "output" in passed:  # SciPy overruns an output of another dtype.
-        del passed["output"]
-        median = scipy(x).ndimage.median_filter(**passed)
-        return delivered(median.astype(output_dtype(name, given), copy=False), given)
-    return getattr(scipy(x).ndimage, name)(**passed)
+    # A pipeline keeps such a call on the CPU. This one is made by a kernel, or directly.
+    copies = {key: each.get() if is_cupy(each) else each for key, each in given.items()}
+    return delivered(xp(x).asarray(on_host(name, copies)), given)
 
 
 def _halos(name: str, given: Given) -> dict[int, int]:
@@ -82,7 +86,16 @@ def _halos(name: str, given: Given) -> dict[int, int]:
             halos[each.axis] = len(each.weights) // 2 + abs(each.origin)
         return halos
     origins, repeats = by_axis(given, "origin"), given.get("iterations", 1)
-    for axis, size in windowed.sizes_of(name, given).items():
+    sizes = sizes_of(name, given)
+    if is_falling := has_falling_axes(name, given):  # Any size may go with any axis.
+        sizes = dict.fromkeys(sizes, max(sizes.values()))
+        origins = dict.fromkeys(origins, max(map(abs, origins.values())))
+    for axis, size in sizes.items():
+        if size > 1 and not (is_falling or 0 <= size // 2 + origins[axis] < size):
+            raise OptionError(
+                f"origin={given['origin']!r} lies outside a window of size {size}.\n"
+                f"Give one from {-(size // 2)} to {(size - 1) // 2}."
+            )
         reach = size // 2 + abs(origins[axis])
         halos[axis] = reach * repeats if repeats >= 1 else shape[axis]
     return halos

@@ -17,6 +17,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from residency.core.errors import OptionError
 from residency.core.namespaces import scipy, xp
+from residency.graph.fusion.expressions import PRELUDE, converted
+from residency.graph.fusion.formulas import Kind, kind_of
+from residency.graph.fusion.nvrtc import launch
+from residency.graph.fusion.runs import cast
 from residency.ndimage.arguments import WRAPPING, Given, by_axis, delivered, modes_of, output_dtype
 
 _LEAST_SIGMA = 1e-15
@@ -26,10 +30,17 @@ _STRIP = 4
 _MOST_IN_REGISTERS = 40
 
 _CODE = """
+__device__ const double weight[] = {{{weights}}};
+extern "C" __global__ void residency_pass(
+    const {T}* __restrict__ x, {Y}* y, i8 threads, i8 length, i8 inner,
+    bool filled, f8 fill, i8 below, i8 above, i8 sign
+) {{
+const i8 i = i8(blockIdx.x) * blockDim.x + threadIdx.x;
+if (i >= threads) return;
 const {index} line = ({index})i / ({index})inner, strips = (length + {strip} - 1) / {strip};
 const long long position = (long long)(line % strips) * {strip};
 const long long start = (line / strips * length + position) * inner + (i - line * inner);
-const T* here = &x[0] + start;
+const {T}* here = x + start;
 auto load = [&](int k) {{
     long long q = position + k;
     const bool outside = q < 0 || q >= length;
@@ -38,14 +49,15 @@ auto load = [&](int k) {{
     return filled && outside ? (double)fill : value;
 }};
 {reading}
-Y* out = &y[0] + start;
+{Y}* out = y + start;
 #pragma unroll
 for (int r = 0; r < {strip}; ++r) {{
-    double sum = __dmul_rn(at(r + {first}), weight[{first} + {before}]);
+    double sum = at(r + {first}) * weight[{first} + {before}];
     #pragma unroll {unrolled}
     for (int k = -{before}; k < {first}; ++k)
-        sum = __dadd_rn(sum, __dmul_rn({term}, weight[k + {before}]));
+        sum += ({term}) * weight[k + {before}];
     if (position + r < length) out[r * inner] = {result};
+}}
 }}
 """
 _FROM_MEMORY = "auto at = load;"
@@ -60,9 +72,6 @@ if (position >= {before} && position - {before} + {count} <= length) {{
 }}
 auto at = [&](int k) {{ return held[k + {before}]; }};
 """
-_PARAMETERS = """raw T x, int64 length, int64 inner,
-    bool filled, float64 fill, int64 below, int64 above, int64 sign"""
-_CASTS = {"f": "Y({})", "b": "((long long)({}) % 256 != 0)"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +155,7 @@ def _filtered(
     passes: list[Pass], modes: dict[int, str], x: Any, dtype: np.dtype[Any], fill: float
 ) -> Any:
     if not passes or not x.size:
-        return x.astype(dtype)
+        return cast(x, dtype).copy()
     cupy = xp(x)
     result = x = cupy.ascontiguousarray(x)
     for each in passes:
@@ -154,24 +163,21 @@ def _filtered(
         length, inner = x.shape[each.axis], math.prod(x.shape[each.axis + 1 :])
         strip = _STRIP if len(each.weights) <= _MOST_IN_REGISTERS else 1
         is_short = length <= len(each.weights) + strip
-        kernel = _kernel(cupy, replace(each, axis=0), dtype.kind, strip, is_short, x.size < 2**31)
-        mode = modes[each.axis]
-        arguments = (
-            source.ravel(),
-            length,
-            inner,
-            mode == "constant",
-            fill,
-            *_folding(mode, length),
+        kinds = kind_of(source.dtype), kind_of(dtype)
+        code = _source(replace(each, axis=0), kinds, strip, is_short, x.size < 2**31)
+        mode, threads = modes[each.axis], x.size // length * -(-length // strip)
+        boundary = (np.bool_(mode == "constant"), np.float64(fill), *folding(mode, length))
+        launch(
+            cupy, code, "residency_pass", threads, source, result, threads, length, inner, *boundary
         )
-        threads = x.size // length * -(-length // strip)
-        kernel(*arguments, result.ravel(), size=threads)
-        del source, arguments
+        del source
     return result
 
 
 @functools.lru_cache(maxsize=256)
-def _kernel(cupy: Any, each: Pass, kind: str, strip: int, is_short: bool, is_small: bool) -> Any:
+def _source(
+    each: Pass, kinds: tuple[Kind, Kind], strip: int, is_short: bool, is_small: bool
+) -> str:
     """The weights are part of the code: an upload would queue behind the chunks on the link."""
     weights, origin, divisor, adds = each.weights, each.origin, each.divisor, each.adds
     before = len(weights) // 2 + origin
@@ -181,10 +187,13 @@ def _kernel(cupy: Any, each: Pass, kind: str, strip: int, is_short: bool, is_sma
         if weights[:before] == tuple(w if sign == "+" else -w for w in weights[:before:-1]):
             first, term = 0, f"at(r + k) {sign} at(r - k)"
     value = "sum" if divisor == 1 else f"sum / {divisor}.0"
-    value = _CASTS.get(kind, "Y((long long)({}))").format(value)
+    value = stored(value, "f8", kinds[1])
     fits = len(weights) <= _MOST_IN_REGISTERS
     in_registers = _FROM_REGISTERS.format(count=len(weights) + strip - 1, before=before)
-    code = _CODE.format(
+    return PRELUDE + _CODE.format(
+        T=kinds[0],
+        Y=kinds[1],
+        weights=", ".join(map(repr, weights)),
         index="unsigned" if is_small else "long long",
         strip=strip,
         reading=in_registers if fits else _FROM_MEMORY,
@@ -193,14 +202,18 @@ def _kernel(cupy: Any, each: Pass, kind: str, strip: int, is_short: bool, is_sma
         before=before,
         first=first,
         term=term,
-        result=f"Y(out[r * inner] + {value})" if adds else value,
+        result=f"{kinds[1]}(out[r * inner] + {value})" if adds else value,
     )
-    table = f"__device__ const double weight[] = {{{', '.join(map(repr, weights))}}};"
-    parameters = " ".join(_PARAMETERS.split())
-    return cupy.ElementwiseKernel(parameters, "raw Y y", code, "residency_pass", preamble=table)
 
 
-def _folding(mode: str, length: int) -> tuple[int, int, int]:
+def stored(text: str, given: Kind, kind: Kind) -> str:
+    """A value as SciPy stores it: through float64, and to booleans through a byte."""
+    if given == kind and kind not in ("i8", "u8"):
+        return text
+    return f"{kind}({converted(f'f8({text})', 'f8', {'b1': 'u1', 'u4': 'i8'}.get(kind, kind))})"
+
+
+def folding(mode: str, length: int) -> tuple[int, int, int]:
     """A position q outside the axis moves to `below + sign * q` or `above + sign * q`."""
     rules = {
         WRAPPING: (length, -length, 1),

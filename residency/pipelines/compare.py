@@ -36,8 +36,8 @@ def compare(call: Call) -> Comparison:
         try:
             run = run_call(variant)
         except DeclarationError as error:
-            names = f'"{reference.plan.strategy}" and ' if reference else ""
-            raise DeclarationError(f'Strategies {names}"{strategy}" disagree: {error}') from None
+            first = f'"{reference.plan.strategy}" and ' if reference else ""
+            raise DeclarationError(f'Strategies {first}"{strategy}" disagree: {error}') from None
         except PlanError as error:
             refusals.append(error)
             remarks.append(f'"{strategy}" did not run: {error}')

@@ -24,6 +24,7 @@ import numpy as np
 
 from residency.core.crossings import Crossing, Crossings, combined
 from residency.core.errors import OutOfMemoryError, PlanError
+from residency.core.locks import releasing_locks
 from residency.core.progress import Bar
 from residency.core.trees import is_among, leaves, map_leaves
 from residency.core.units import MIB
@@ -44,7 +45,7 @@ from residency.planner.capacity import CapacityError
 from residency.report.run import Run
 from residency.runtime.registry import second_lane
 from residency.runtime.results import MismatchError
-from residency.runtime.threads import interruptible
+from residency.runtime.threads import Gate, interruptible
 
 #: Copying a larger item into a stack takes longer than a run of its own.
 _LARGEST_STACKED = 2 * MIB
@@ -63,6 +64,7 @@ class Results(Iterator[Any]):
         results = _Mapper(options, self._totals.add).results(windows)
         self._results = results if bar is None else _counted(results, bar)
 
+    @releasing_locks
     def __next__(self) -> Any:
         return next(self._results)
 
@@ -220,7 +222,9 @@ class _Mapper:
             self._on_run(run)
             return run.result
 
-        running = worker.submit(copy_context().run, on_callers_stream(work))
+        with Gate() as gate:
+            gate.shield()
+            running = worker.submit(copy_context().run, on_callers_stream(work))
         return functools.partial(interruptible, running)
 
     def _with_residents(self, call: Call, recording: Recording, item: Item) -> Call:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Unpack, overload
 
 from residency.core.errors import OptionError, TraceError, choices
+from residency.core.locks import releasing_locks
 from residency.core.progress import Bar
 from residency.graph.context import active
 from residency.graph.options import function_name, signature_of
@@ -91,6 +92,7 @@ class Pipeline:
                     f"{choices(name, known)}"
                 )
 
+    @releasing_locks
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """The result, which is lazy if an argument is a Dask array.
 
@@ -101,6 +103,7 @@ class Pipeline:
         call = self._call("", args, kwargs)
         return lazily(call) if call.is_lazy else for_the_caller(call).result
 
+    @releasing_locks
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
         """The result, with the run's observed crossings, its time, its profile and its plan.
 
@@ -126,14 +129,17 @@ class Pipeline:
             error.add_note(call.outlets.account())
             raise
 
+    @releasing_locks
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """What would run where, and why. It reads no data, and an argument may be a `Spec`."""
         return plan_of(self._call("plan", args, kwargs))
 
+    @releasing_locks
     def compare(self, /, *args: Any, **kwargs: Any) -> Comparison:
         """Run under every strategy, check that the results agree, and tabulate the cost."""
         return compare(self._call("compare", args, kwargs))
 
+    @releasing_locks
     def verify(self, /, *args: Any, **kwargs: Any) -> None:
         """Check each kernel's declaration on these arguments, or raise `VerificationError`.
 
@@ -141,6 +147,7 @@ class Pipeline:
         """
         verify(self._with_keywords(kwargs, "rtol", "atol")._call("verify", args, kwargs))
 
+    @releasing_locks
     def breakeven(self, /, *args: Any, **kwargs: Any) -> Breakeven:
         """Time both sides as the largest argument grows, and find where the GPU starts to win.
 

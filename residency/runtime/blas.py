@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
 from residency.core.forks import in_forked_children
+from residency.core.locks import lasting_lock
 
 
 class _Limits:
     """BLAS has one setting for the process. The first stage to come sets it; the last restores."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = lasting_lock()
         self.holders = 0
         self.restore = contextlib.ExitStack()
 

@@ -23,6 +23,7 @@ from dask.task_spec import Task, TaskRef
 from residency.core import spans
 from residency.core.copies import CopyLog, copy_log
 from residency.core.costs import Side
+from residency.core.locks import lasting_lock
 from residency.core.spans import Recorder, Span
 from residency.devices.protocol import DeviceArray, Meter, Session
 from residency.graph.nodes import Graph, Value, ValueId, distinct
@@ -44,7 +45,7 @@ from residency.storage.regions import is_from_storage
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02
 #: Pages take no room until they are touched, so two runs could each ask for all that is free.
-_ONE_MANAGED_RUN = threading.RLock()
+_ONE_MANAGED_RUN = lasting_lock()
 
 
 @dataclass(slots=True)

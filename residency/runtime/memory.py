@@ -20,7 +20,8 @@ def free_memory(*, with_swap: bool = False) -> int:
     private = used.rss - getattr(used, "shared", 0)
     spare = [psutil.virtual_memory().available + swap]
     spare += [limit - private for limit in _containers_limits()]
-    spare += [limit - getattr(used, part) for part, limit in _process_limits().items()]
+    parts = used._asdict() | {"rss": private}
+    spare += [limit - parts[part] for part, limit in _process_limits().items()]
     return max(int(min(spare)), 0)
 
 
@@ -39,7 +40,8 @@ def _containers_limits() -> list[int]:
     paths = [Path("/"), *(Path(path) for _, kinds, path in groups if kinds in ("", "memory"))]
     limits = []
     for folder in {str(above).lstrip("/") for path in paths for above in (path, *path.parents)}:
-        for name in (Path(folder, "memory.max"), Path("memory", folder, "memory.limit_in_bytes")):
+        names = [Path(folder, "memory.max"), Path(folder, "memory.high")]
+        for name in (*names, Path("memory", folder, "memory.limit_in_bytes")):
             try:
                 limits.append(int(("/sys/fs/cgroup" / name).read_text()))
             except (OSError, ValueError):
@@ -51,8 +53,6 @@ def _process_limits() -> dict[str, int]:
     """Those that `ulimit` sets, by the part of the process's memory that each applies to."""
     if not psutil.LINUX:
         return {}
-    import resource
-
-    kinds = {"vms": resource.RLIMIT_AS, "data": resource.RLIMIT_DATA}
-    limits = {part: resource.getrlimit(kind)[0] for part, kind in kinds.items()}
-    return {part: limit for part, limit in limits.items() if limit != resource.RLIM_INFINITY}
+    kinds = {"vms": psutil.RLIMIT_AS, "data": psutil.RLIMIT_DATA, "rss": psutil.RLIMIT_RSS}
+    limits = {part: psutil.Process().rlimit(kind)[0] for part, kind in kinds.items()}
+    return {part: limit for part, limit in limits.items() if limit != psutil.RLIM_INFINITY}

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import functools
 import logging
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 from residency.core.costs import UNKNOWN_GPU, Gpu, Machine
 from residency.core.errors import DeviceError, InputError
 from residency.core.forks import in_forked_children
+from residency.core.locks import lasting_lock
 from residency.core.namespaces import is_cupy
 from residency.devices.cuda import CudaDevice, gpu_of, is_started
 from residency.devices.discovery import find_gpu
@@ -29,7 +29,7 @@ _log = logging.getLogger("residency")
 
 class _Registry:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = lasting_lock()
         self.stations: dict[str, Station] = {}
         self.failures: dict[str, str] = {}
 

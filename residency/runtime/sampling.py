@@ -15,10 +15,10 @@ from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Meter
 from residency.graph.calls import Body, Returns
 from residency.graph.inputs import same_bits
-from residency.graph.samples import Sampler, WrittenError, shaped_like
+from residency.graph.samples import Sampled, Sampler, WrittenError, shaped_like
 from residency.runtime.compute import add_advice, call_body
 from residency.runtime.results import describe
-from residency.runtime.sides import HOST, Arrays, DeviceArrays
+from residency.runtime.sides import HOST, Arrays, DeviceArrays, normalized
 from residency.runtime.station import Station
 from residency.runtime.threads import Gate
 
@@ -35,7 +35,7 @@ _PATTERN_LENGTH = 1021
 def sampler(station: Callable[[], Station | None]) -> Sampler:
     """A sampler that asks for a station only for a kernel that cannot run on the host."""
 
-    def sample(kernel: str, body: Body, side: Side, specs: Sequence[Spec]) -> Returns | None:
+    def sample(kernel: str, body: Body, side: Side, specs: Sequence[Sampled]) -> Returns | None:
         if side == "cpu":
             return Gate().call(_sample, kernel, body, specs, HOST)
         if (opened := station()) is None:
@@ -59,12 +59,12 @@ def on_device(station: Station, meter: Meter, function: Callable[..., T], *args:
         return station.issue(gate, station.device.session(meter), then_wait)
 
 
-def synthetic_inputs(specs: Sequence[Spec], arrays: Arrays, fill: Fill = _FILLS[1]) -> list[Any]:
+def synthetic_inputs(specs: Sequence[Sampled], arrays: Arrays, fill: Fill = _FILLS[0]) -> list[Any]:
     library = xp(arrays.from_scalar(0, Spec((), bool)))
-    return [library.array(synthetic(spec, fill)) for spec in specs]
+    return [library.array(normalized(synthetic(spec, fill))) for spec in specs]
 
 
-def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Returns:
+def _sample(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -> Returns:
     try:
         result = _on_any_fill(kernel, body, specs, arrays)
     except Exception as error:
@@ -87,7 +87,7 @@ def _sample(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> R
     return shaped_like(result, [Spec.of(output) for output in outputs])
 
 
-def _on_any_fill(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays) -> Any:
+def _on_any_fill(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -> Any:
     """The result on the first fill that the kernel accepts. Failing all, the first error."""
     try:
         return _call(kernel, body, specs, _FILLS[0], arrays)
@@ -98,17 +98,19 @@ def _on_any_fill(kernel: str, body: Body, specs: Sequence[Spec], arrays: Arrays)
         raise
 
 
-def _call(kernel: str, body: Body, specs: Sequence[Spec], fill: Fill, arrays: Arrays) -> Any:
+def _call(kernel: str, body: Body, specs: Sequence[Sampled], fill: Fill, arrays: Arrays) -> Any:
     inputs = synthetic_inputs(specs, arrays, fill)
     with np.errstate(all="ignore"):
         result = call_body(body, arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
     after = (x if arrays is HOST else x.get() for x in inputs)
-    if not all(map(same_bits, after, (synthetic(spec, fill) for spec in specs))):
+    if not all(map(same_bits, after, (normalized(synthetic(spec, fill)) for spec in specs))):
         raise WrittenError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
     return result
 
 
-def synthetic(spec: Spec, fill: Fill = _FILLS[0]) -> HostArray:
+def synthetic(spec: Sampled, fill: Fill = _FILLS[0]) -> HostArray:
+    if not isinstance(spec, Spec):
+        return spec
     integer, real = fill
     if spec.dtype.kind == "b":  # A mask that selects nothing is seldom valid.
         return np.ones(spec.shape, bool)

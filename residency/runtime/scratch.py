@@ -18,7 +18,7 @@ from residency.devices.protocol import Meter
 from residency.graph.calls import Body
 from residency.graph.nodes import Operation, Scratch
 from residency.graph.recording import Recording
-from residency.graph.samples import key_of, like_the_last_chunk, remember
+from residency.graph.samples import Sampled, key_of, like_the_last_chunk, remember
 from residency.runtime.compute import call_body
 from residency.runtime.sampling import on_device, synthetic_inputs
 from residency.runtime.sides import DeviceArrays
@@ -41,21 +41,28 @@ def measure_scratch(
             memory, body = recording.measured[op.id], recording.bodies[op.id]
             key = key_of(body.arguments, station.device.gpu, limit, floats=False)
             if (scratch := memory.get(key)) is None:
-                scratch = _measure(op, body, station, limit)
+                scratch = _measure(op, recording, station, limit)
                 if key is not None:
                     remember(memory, key, scratch)
             measured.append((op.id, scratch))
     return tuple((number, scratch) for number, scratch in measured if scratch != Scratch())
 
 
-def _measure(op: Operation, body: Body, station: Station, limit: int | None) -> Scratch:
+def _measure(op: Operation, recording: Recording, station: Station, limit: int | None) -> Scratch:
     target = _SAMPLE_BYTES if limit is None else min(_SAMPLE_BYTES, limit // _SHARE_OF_LIMIT)
     points = []
     for specs in _samples(op, target):
         if 0 < min(spec.size for spec in specs) <= sum(s.nbytes for s in specs) <= _LARGEST_SAMPLE:
             meter = Meter(limit=None if limit is None else max(limit, _ROOM_FOR_SAMPLES))
             try:
-                passing, lasting = on_device(station, meter, _peaks, body, specs, station, meter)
+                work = (
+                    _peaks,
+                    recording.bodies[op.id],
+                    recording.sampled(op, specs),
+                    station,
+                    meter,
+                )
+                passing, lasting = on_device(station, meter, *work)
             except Exception as error:  # If the fault is real, the run reports it, on real data.
                 clear_frames(error.__traceback__)
                 break
@@ -88,7 +95,7 @@ def _scaling_bytes(op: Operation, specs: Sequence[Spec]) -> int:
     return sum(spec.nbytes for spec in compress(specs, op.scaling))
 
 
-def _peaks(body: Body, specs: Sequence[Spec], station: Station, meter: Meter) -> tuple[int, int]:
+def _peaks(body: Body, specs: Sequence[Sampled], station: Station, meter: Meter) -> tuple[int, int]:
     """The bytes that one call holds for a while, and those that it leaves behind."""
     arrays = DeviceArrays(station.device)
     inputs = [arrays.guarded(x, at_risk=False) for x in synthetic_inputs(specs, arrays)]

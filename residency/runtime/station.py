@@ -13,6 +13,7 @@ from typing import TypeVar
 from residency.core.costs import Costs, Gpu, Machine
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
+from residency.core.locks import lasting_lock
 from residency.core.spec import HostArray
 from residency.core.units import KIB, MIB, format_bytes
 from residency.devices.protocol import Device, Meter, Relay, Session
@@ -67,7 +68,7 @@ class Station:
         self.device = device
         self.tuning = tuning = tuning or Tuning()
         self.machine = tuning.machine(device.gpu)
-        self.lock = threading.RLock()
+        self.lock = lasting_lock()
         threads = functools.partial(ThreadPoolExecutor, initializer=device.bind_thread)
         self._issuer = threads(1, "residency-issue")
         self.fillers = threads(tuning.helpers, "residency-fill")

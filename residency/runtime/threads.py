@@ -36,9 +36,10 @@ class Gate:
     Leaving the `with` block stops that work at its next check, and waits for it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, stoppable: bool = True) -> None:
+        """If it is `stoppable`, its work also stops with that of the context."""
         self._context = context_with(IN_KERNEL)
-        self._stop = stopping.get()
+        self._stop = stopping.get() if stoppable else None
         self._changed: threading.Condition | None = None
         """Made by `shield`, before any work goes to another thread."""
         self._inside = 0
@@ -140,9 +141,11 @@ def raise_first(failures: dict[int, BaseException]) -> None:
 
 def interruptible(future: Future[T]) -> T:
     """A future's result. Ctrl-C may land on any thread, and then only a timeout wakes this one."""
-    while not wait([future], timeout=_SIGNAL_POLL_SECONDS).done:
-        pass
-    return future.result()
+    with Gate(stoppable=False) as gate:
+        gate.shield()
+        while not wait([future], timeout=_SIGNAL_POLL_SECONDS).done:
+            gate.check()
+        return future.result()
 
 
 class Job:

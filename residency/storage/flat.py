@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any
 
@@ -34,7 +35,7 @@ class FlatFile(Backend):
 
         The columns follow one another from `offset`, unless `starts` says where each is.
         """
-        self.file = file
+        self.file, self._lock = file, threading.Lock()
         super().__init__(name, Spec(shape, dtype))
         self._stored, self._offset, self._starts = dtype, offset, starts
         self._order = tuple(range(len(shape)) if order is None else order)
@@ -54,20 +55,36 @@ class FlatFile(Backend):
             view = target[within(part, box)].transpose(self._order)
             is_direct = view.flags.c_contiguous and view.dtype == self._stored
             raw = view if is_direct else np.empty(view.shape, self._stored)
-            self._move(os.preadv, raw, starts)
+            self._move(self._read_at, raw, starts)
             if not is_direct:
                 np.copyto(view, raw)
 
     def _write(self, box: Box, source: HostArray) -> None:
         for part, starts in self._parts(box):
             view = source[within(part, box)].transpose(self._order)
-            self._move(os.pwritev, np.asarray(view, self._stored, order="C"), starts)
+            self._move(self._write_at, np.asarray(view, self._stored, order="C"), starts)
 
-    def _move(self, call: Callable[..., int], raw: HostArray, starts: list[int]) -> None:
-        descriptor = self.file.fileno()
+    def _read_at(self, run: Any, start: int) -> int:
+        """Where the system has no positioned reads, threads take turns."""
+        if hasattr(os, "preadv"):
+            return os.preadv(self.file.fileno(), [run], start)
+        with self._lock:
+            self.file.seek(start)
+            return int(self.file.readinto(run))  # type: ignore[attr-defined]
+
+    def _write_at(self, run: Any, start: int) -> int:
+        if hasattr(os, "pwritev"):
+            return os.pwritev(self.file.fileno(), [run], start)
+        with self._lock:
+            self.file.seek(start)
+            return self.file.write(run)
+
+    def _move(
+        self, call: Callable[[HostArray, int], int], raw: HostArray, starts: list[int]
+    ) -> None:
         for run, start in zip(raw.reshape(len(starts), -1).view(np.uint8), starts, strict=True):
             while run.size:
-                if not (moved := call(descriptor, [run], start)):
+                if not (moved := call(run, start)):
                     raise OSError(errno.EIO, f"{self.name} ends at byte {start:,}, too early")
                 run, start = run[moved:], start + moved
 

@@ -28,7 +28,7 @@ class InMemory(Backend):
         else:
             order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
             self.grain = flat_grain(self.spec, order)
-            if found.is_shared and hasattr(found.mapping, "madvise"):  # Others would lose changes.
+            if found.is_shared and hasattr(mmap, "MADV_DONTNEED"):  # Others would lose changes.
                 self._shared = found
 
     def view(self, box: Box) -> HostArray | None:

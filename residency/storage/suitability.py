@@ -49,6 +49,11 @@ def is_dask(array: Any) -> bool:
 
 
 def _objection_to_blocks(name: str, array: Any) -> str:
+    if "_expr" in type(array).__module__:
+        return (
+            "is a Dask array with query planning, whose graphs cannot be extended.\n"
+            'Set Dask\'s "array.query-planning" to False before dask.array is imported.'
+        )
     if not _has_lengths(array.shape):
         return f"is a Dask array with unknown lengths.\nPass {name}.compute_chunk_sizes()."
     if isinstance(array._meta, np.ma.MaskedArray):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from residency.core.collector import collector_paused, watch_collections
 from residency.core.forks import in_forked_children
+from residency.core.locks import lasting_lock
 
 #: They may share one build of HDF5, or of netCDF. Even asking for a shape calls into it.
 _ON_HDF5 = ("h5py", "h5netcdf", "netCDF4", "tables", "xarray")
@@ -26,7 +27,7 @@ def turn_at(array: object) -> Iterator[None]:
     with contextlib.ExitStack() as turn:
         if library not in _THREAD_SAFE:
             key = _ON_HDF5 if library in _ON_HDF5 else kind
-            turn.enter_context(_locks.setdefault(key, threading.RLock()))
+            turn.enter_context(_locks.get(key) or _locks.setdefault(key, lasting_lock()))
         # The collector closes the netCDF files that were left open, on whichever thread it runs.
         if library in _ON_HDF5 and "netCDF4" in sys.modules:
             watch_collections()

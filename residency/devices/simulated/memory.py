@@ -15,6 +15,7 @@ from residency.core.costs import Costs
 from residency.core.crossings import Direction
 from residency.core.errors import OutOfMemoryError
 from residency.core.lines import users_line
+from residency.core.locks import lasting_lock
 from residency.core.spec import HostArray, gpu_holds, storage_of
 from residency.core.units import format_bytes
 from residency.devices.protocol import Meter
@@ -35,7 +36,7 @@ class Memory:
         self.pages = Pages(costs)
         self.is_managed = self.prefetches_new = False
         """Whether what is allocated now is managed memory, and has its pages on the GPU at once."""
-        self.lock = threading.RLock()
+        self.lock = lasting_lock()
         self.compute = Actor("the compute stream")
         self.issuer: Actor | None = None
         self.device_history = History("device")

@@ -66,6 +66,15 @@ template <class R> struct alignas(2 * sizeof(R)) Complex {{
     }}
 }};
 {"".join(f"typedef {name} {kind};" for kind, name in TYPES.items() if kind != "f2")}
+// A cast out of range gives what x86-64 does: the least integer of 32 or 64 bits.
+template <class T, class R> INLINE T truncated(R x) {{
+    const R end = R(sizeof(T) == 8 ? 9223372036854775808.0 : 2147483648.0);
+    const bool is_high = sizeof(T) >= 4 && T(-1) > 0 && x >= end;
+    const R low = is_high ? x - end : x;
+    const u8 least = u8(1) << (sizeof(T) == 8 ? 63 : 31);
+    const u8 whole = fabs(low) < end ? (sizeof(T) == 8 ? u8(i8(low)) : u8(i4(low))) : least;
+    return T(is_high ? whole ^ least : whole);
+}}
 template <class R> INLINE R norm2(R x) {{ return x * x; }}
 template <class R> INLINE R norm2(Complex<R> x) {{ return x.re * x.re + x.im * x.im; }}
 template <class R> INLINE Complex<R> complex_exp(R re, R im) {{
@@ -144,6 +153,7 @@ _GROUPS: dict[str, dict[str, str]] = {
         "invert": "~{0}",
         "negative": "0 - {U}({0})",
         "square": "{U}({0}) * {U}({0})",
+        "reciprocal": "truncated<{T}>(1.0 / f8({0}))",
         "power": "whole_power({U}({0}), {1})",
         "floor_divide": "whole_quotient({0}, {1})",
         "remainder": "floored_rest(whole_rest({0}, {1}), {1})",
@@ -160,7 +170,10 @@ _GROUPS: dict[str, dict[str, str]] = {
         **{name: f"{name}{{f}}({{0}})" for name in _LIKE_C},
         **{f"arc{name}": f"a{name}{{f}}({{0}})" for name in ("sin", "cos", "tan")},
         **{f"arc{name}h": f"a{name}h{{f}}({{0}})" for name in ("sin", "cos", "tan")},
-        **{name: f"{name}{{f}}({{0}}, {{1}})" for name in ("copysign", "fmod", "hypot")},
+        **{
+            name: f"{name}{{f}}({{0}}, {{1}})"
+            for name in ("copysign", "fmod", "hypot", "nextafter")
+        },
         **{name: f"{name}({{0}})" for name in ("isinf", "isfinite", "signbit")},
         **dict.fromkeys(("power", "float_power"), "pow{f}({0}, {1})"),
         **dict.fromkeys(("deg2rad", "radians"), "{0} * {T}(0.017453292519943295)"),
@@ -202,12 +215,19 @@ def computed_as(kind: Kind) -> Kind:
     return "f4" if kind == "f2" else kind
 
 
+def converted(text: str, given: Kind, kind: Kind) -> str:
+    """A value of one kind, made ready for C's own cast to another."""
+    return f"truncated<{kind}>({text})" if given[0] == "f" and kind[0] in "iu" else text
+
+
 def expression(operation: str, operands: list[str], last: Node, kind: Kind) -> str:
     """A value of `kind`, from operands of which `last` is the last."""
     text, given = operands[0], last.kind
     if (operation, last.operation, given[0]) == ("power", "scalar", "f"):
         text = f"scalar_power({operands[0]}, {operands[1]})"  # NumPy has the same exact routes.
-    elif operation != "cast":
+    elif operation == "cast":
+        text = converted(text, given, kind)
+    else:
         text = TEMPLATES[operation, given[0]].format(
             *operands,
             T=computed_as(given),

@@ -12,11 +12,8 @@ import numpy as np
 
 from residency.core.namespaces import beside, is_cupy, xp
 from residency.graph.fusion.formulas import Formula, Node, kind_of, with_numpy
+from residency.graph.fusion.nvrtc import launch
 from residency.graph.fusion.source import WIDTH, Broadcast, broadcast_of, mapping_source
-
-_BLOCK = 256
-#: A fused multiply-add rounds once where NumPy rounds twice.
-_OPTIONS = ("--std=c++17", "--fmad=false")
 
 
 @dataclass(slots=True)
@@ -69,19 +66,14 @@ class Fused:
     ) -> None:
         """Start the kernel that `source` writes. It takes the formula's arguments, then `more`."""
         _, broadcast, lengths = broadcast_of(*[x.shape for x in self.arrays])
-        kernel = compiled(xp(self.arrays[0]), source, self.formula, broadcast, variant)
+        code, name = _written(source, self.formula, broadcast, variant)
         scalars = [np.float32(s) if type(s) is np.float16 else s for s in self.scalars]
-        if threads:
-            kernel((-(-threads // _BLOCK),), (_BLOCK,), (*self.arrays, *scalars, *lengths, *more))
+        launch(xp(self.arrays[0]), code, name, threads, *self.arrays, *scalars, *lengths, *more)
 
 
 @functools.lru_cache(maxsize=1024)
-def compiled(
-    cupy: Any,
-    source: Callable[..., str],
-    formula: Formula,
-    broadcast: Broadcast,
-    variant: tuple[Any, ...],
-) -> Any:
+def _written(
+    source: Callable[..., str], formula: Formula, broadcast: Broadcast, variant: tuple[Any, ...]
+) -> tuple[str, str]:
     name = f"residency_{source.__name__.strip('_').removesuffix('_source')}"
-    return cupy.RawKernel(source(name, formula, broadcast, *variant), name, _OPTIONS)
+    return source(name, formula, broadcast, *variant), name

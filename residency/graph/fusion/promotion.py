@@ -26,6 +26,11 @@ def _loop(ufunc: np.ufunc, dtype: np.dtype[Any] | None, *types: Any) -> Dtypes:
     return ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature)
 
 
+def may_be_negative(loop: Dtypes, exponent: Any) -> bool:
+    """Whether NumPy may refuse an array as the exponents of integers. A GPU cannot raise."""
+    return bool(loop[0].kind == exponent.dtype.kind == "i")
+
+
 def bound_of(bound: Any, given: np.dtype[Any], result: np.dtype[Any], *, is_upper: bool) -> Any:
     """A bound of `clip`, which ignores a Python integer at or beyond the end of the given dtype."""
     if type(bound) is not int or given.kind not in "iu":

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
 from residency.graph.calls import Body
 from residency.graph.context import IN_KERNEL, context_with
@@ -53,6 +54,28 @@ def traced(
     if any(value.spec.shape != tape.shape for value in outputs):
         return None
     return Traced(formula, tape.scalars, tape.arrays)
+
+
+def generated(function: Callable[..., Any], *operands: Any) -> Any:
+    """An elementwise function's result: on a device, from one generated kernel."""
+    if not any(map(is_on_device, operands)):
+        return function(*operands)
+    tape, numbered = Tape(), enumerate(operands)
+    with np.errstate(all="ignore"):
+        result = function(
+            *(tape.input(n, Spec.of(x)) if is_on_device(x) else x for n, x in numbered)
+        )
+        formula = tape.formula(list(result) if isinstance(result, tuple) else [result])
+    arrays = [
+        x if x.flags.c_contiguous else x.copy() for x in map(operands.__getitem__, tape.arrays)
+    ]
+    outputs = Fused.of(formula, tape.scalars, arrays).outputs()
+    return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def cast(x: Any, dtype: np.dtype[Any]) -> Any:
+    """`x` in this dtype, copied only if it has another. CuPy's own casts are not NumPy's."""
+    return x if x.dtype == dtype else generated(lambda x: x.astype(dtype), x)
 
 
 def count_terms(body: Body, returns: Sequence[Spec]) -> int:

@@ -18,7 +18,7 @@ from residency.core.spec import Spec
 from residency.core.trees import is_among
 from residency.graph.fusion.expressions import TEMPLATES, TYPES
 from residency.graph.fusion.formulas import Formula, Kind, Node, kind_of
-from residency.graph.fusion.promotion import bound_of, loop_of, promotion_type
+from residency.graph.fusion.promotion import bound_of, loop_of, may_be_negative, promotion_type
 
 Shape = tuple[int, ...]
 _SCALARS = (bool, int, float, complex, np.number, np.bool_)
@@ -67,12 +67,12 @@ class Tape:
         if operand.dtype == dtype:
             return operand._node
         if operand.dtype.kind == "c" and dtype.kind not in "cb":
-            self.refuse()
+            return self.node(operand.real, dtype)
         return self._add("cast", (operand._node,), kind)
 
     def apply(self, name: str, operands: Any, dtypes: Any) -> Term:
         """An operation on operands in these dtypes. The last dtype is the result's."""
-        if (name, dtypes[-2].kind) not in TEMPLATES:
+        if (name, dtypes[-2].kind) not in TEMPLATES or (name, dtypes[-2]) == ("nextafter", "f2"):
             self.refuse()
         shape: Shape = ()
         nodes = []
@@ -89,6 +89,8 @@ class Tape:
         self.check(operands)
         loop = loop_of(ufunc, tuple(map(promotion_type, operands)), dtype)
         if vars(np).get(ufunc.__name__) is not ufunc or len({*loop[: ufunc.nin]}) > 1:
+            self.refuse()
+        if ufunc is np.power and type(operands[1]) is Term and may_be_negative(loop, operands[1]):
             self.refuse()
         return self.apply(ufunc.__name__, operands, loop)
 
@@ -146,7 +148,11 @@ class Term(NDArrayOperatorsMixin):
 
     @property
     def imag(self) -> Term:
-        return self._part("imag")
+        if self.dtype.kind == "c":
+            return self._part("imag")
+        zeros = self._tape.apply("where", (self, 0, 0), (_BOOL, *[self.dtype] * 3))
+        zeros._owned = False
+        return zeros
 
     def __pow__(self, exponent: Any) -> Any:
         if self.dtype == _BOOL:  # Its result's dtype differs between NumPy's releases.
@@ -185,8 +191,6 @@ class Term(NDArrayOperatorsMixin):
 
     def _part(self, name: str) -> Term:
         """NumPy gives a view, so from now on neither may be overwritten."""
-        if self.dtype.kind != "c":
-            self._tape.refuse()
         part = self._tape.apply(name, [self], (self.dtype, np.finfo(self.dtype).dtype))
         self._owned = part._owned = False
         return part

@@ -1,7 +1,8 @@
 """NumPy's operators, ufuncs and `astype` as graph operations.
 
-NumPy decides every dtype. On the GPU, operands are first cast to the types of the loop that NumPy
-would run, so CuPy's own promotion rules never come into play.
+NumPy decides every dtype. On the GPU, an operation is a generated kernel, even when it runs alone.
+The few that have no template are CuPy's, on operands in the types of the loop that NumPy would run.
+Floats go through double precision there, since CuPy flushes subnormal singles to zero.
 """
 
 from __future__ import annotations
@@ -10,25 +11,27 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from residency.core.errors import PlanError
-from residency.core.spec import Spec
+from residency.core.spec import Spec, gpu_holds
+from residency.core.trees import leaves
 from residency.graph.calls import Arguments, Body, Description
-from residency.graph.fusion.promotion import loop_of, promotion_type
-from residency.graph.fusion.runs import count_terms
+from residency.graph.fusion.promotion import loop_of, may_be_negative, promotion_type
+from residency.graph.fusion.runs import cast, count_terms, generated
 from residency.graph.nodes import Scratch, Value
 from residency.graph.operations.builtin import Builtin, described
-from residency.graph.operations.corrections import CORRECTED
-from residency.graph.samples import Samples, as_tuple
+from residency.graph.operations.fold import widened
+from residency.graph.samples import Samples
 from residency.graph.splits import ELEMENTWISE, placed_cuts
 
-_NOT_IN_CUPY = (np.spacing, np.isnat)
+_NOT_IN_CUPY = (np.spacing, np.isnat, np.nextafter)
+_LARGEST_EXPONENT = 2**12
 #: The exponents for which NumPy's `**` takes an exact and faster route.
-_POWERS = {(int, 2): np.square, (float, 0.5): np.sqrt, (int, -1): np.reciprocal}
+_POWERS = {(float, 0.5): np.sqrt, (int, -1): np.reciprocal}
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,12 @@ class Elementwise(Builtin):
     function: Callable[..., Any]
     """The operation as the user wrote it. It runs as it is on the host."""
     ufunc: np.ufunc | None
-    """What it comes down to. None for a plain cast, or if it has `on_gpu`."""
+    """What it comes down to. None for a cast or a selection."""
     pattern: str
     dtype: np.dtype[Any] | None = None
     """The dtype that the user asked for."""
     in_place: bool = False
     """Whether the result keeps the first operand's shape and dtype, as with `+=`."""
-    on_gpu: Callable[..., Any] | None = None
-    """Takes the results' specs, then the operands."""
-    orders: bool = False
-    """Whether it compares its operands, which only NumPy does for complex numbers."""
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         axes = ELEMENTWISE.align(self.label(arguments), arguments.values)
@@ -58,12 +57,16 @@ class Elementwise(Builtin):
         specs = tuple(Spec(shape, item.dtype) for item in (result if many else [result]))
         returns = specs if many else specs[0]
         cuts = placed_cuts(axes, [(axis.number,) * len(specs) for axis in axes], specs)
-        on_gpu = functools.partial(self.on_gpu or self._evaluate_on_gpu, as_tuple(returns))
-        stored = functools.partial(self._stored_as, specs[0].dtype)
-        body = Body(arguments, self.evaluate, on_gpu, traceable=stored if self.in_place else None)
-        reason = self._why_not_on_gpu(specs)
-        scratch = Scratch() if reason else self._casts(arguments, specs[0])
-        return described(returns, cuts, body, scratch, reason, terms=count_terms(body, specs))
+        stored = functools.partial(self._stored_as, specs[0].dtype) if self.in_place else None
+        on_gpu = functools.partial(generated, stored or self.evaluate)
+        body = Body(arguments, self.evaluate, on_gpu, traceable=stored)
+        if terms := count_terms(body, specs):
+            return described(returns, cuts, body, terms=terms)
+        body = replace(body, gpu=functools.partial(self._with_cupy, specs))
+        operands = [arg.spec if isinstance(arg, Value) else arg for arg in arguments.args]
+        reason = self._why_not_on_gpu(operands)
+        scratch = Scratch() if reason else self._casts(operands, specs)
+        return described(returns, cuts, body, scratch, reason)
 
     def evaluate(self, *operands: Any) -> Any:
         result, target = self.function(*operands), operands[0]
@@ -80,46 +83,48 @@ class Elementwise(Builtin):
     def _stored_as(self, dtype: np.dtype[Any], *operands: Any) -> Any:
         return self.function(*operands).astype(dtype)
 
-    def _why_not_on_gpu(self, outputs: Sequence[Spec]) -> str:
-        ufunc = self.ufunc
-        if ufunc and (ufunc in _NOT_IN_CUPY or getattr(np, ufunc.__name__, None) is not ufunc):
-            return f"{ufunc.__name__} is not among the NumPy ufuncs that CuPy has"
-        if ufunc is np.nextafter and outputs[0].dtype == np.float16:
-            return "CuPy's nextafter is wrong for float16"
-        return "CuPy orders complex numbers differently" * (
-            self.orders and outputs[0].dtype.kind == "c"
-        )
+    def _loop(self, operands: Sequence[Any]) -> list[np.dtype[Any]]:
+        """The dtypes in which CuPy is to take the operands and give the results."""
+        assert self.ufunc is not None
+        loop = loop_of(self.ufunc, tuple(map(promotion_type, operands)), self.dtype)
+        return list(map(widened, loop))
 
-    def _casts(self, arguments: Arguments, output: Spec) -> Scratch:
-        """The room for operands that are cast first."""
-        operands = [arg.spec if isinstance(arg, Value) else arg for arg in arguments.args]
-        loop: Sequence[np.dtype[Any]] = [output.dtype] * len(operands)
-        if self.ufunc is not None:
-            loop = loop_of(self.ufunc, tuple(map(promotion_type, operands)), self.dtype)
-        elif len(operands) == 1:
-            return Scratch()
-        cast = sum(
-            operand.size * dtype.itemsize
-            for operand, dtype in zip(operands, loop, strict=False)
-            if isinstance(operand, Spec)
-            and operand.dtype not in (dtype, bool if self.on_gpu else dtype)
-        )
-        return Scratch(per_output=cast / max(output.nbytes, 1))
-
-    def _evaluate_on_gpu(self, outputs: Sequence[Spec], *operands: Any) -> Any:
+    def _why_not_on_gpu(self, operands: Sequence[Any]) -> str:
         ufunc = self.ufunc
+        if not all(gpu_holds(x.dtype) for x in operands if isinstance(x, Spec | np.generic)):
+            return ""  # `described` names the dtype.
         if ufunc is None:
-            return operands[0].astype(outputs[0].dtype)
+            return "only NumPy takes these operands"
+        if ufunc in _NOT_IN_CUPY or getattr(np, ufunc.__name__, None) is not ufunc:
+            return f"{ufunc.__name__} is not among the NumPy ufuncs that CuPy has"
+        is_power = ufunc is np.power and isinstance(operands[1], Spec)
+        if is_power and may_be_negative(tuple(self._loop(operands)), operands[1]):
+            return "only the CPU can refuse a negative power of an integer"
+        return ""
+
+    def _casts(self, operands: Sequence[Any], outputs: Sequence[Spec]) -> Scratch:
+        """The room for operands that are cast first, and for results that are cast afterwards."""
+        specs = [x for x in (*operands, *outputs) if isinstance(x, Spec)]
+        if self.ufunc is None or not all(gpu_holds(spec.dtype) for spec in specs):
+            return Scratch()
+        pairs = zip((*operands, *outputs), self._loop(operands), strict=True)
+        nbytes = sum(x.size * t.itemsize for x, t in pairs if isinstance(x, Spec) and x.dtype != t)
+        return Scratch(per_output=nbytes / max(sum(spec.nbytes for spec in outputs), 1))
+
+    def _with_cupy(self, outputs: Sequence[Spec], *operands: Any) -> Any:
+        ufunc = self.ufunc
+        assert ufunc is not None
         if self.function is operator.pow and isinstance(operands[1], int | float):
             shortcut = _POWERS.get((type(operands[1]), operands[1]))
-            if shortcut is not None and operands[0].dtype.kind in "fc":
+            if shortcut is not None and operands[0].dtype.kind == "c":
                 ufunc, operands = shortcut, operands[:1]
         loop = loop_of(ufunc, tuple(map(promotion_type, operands)), self.dtype)
-        result = CORRECTED.get((ufunc, loop[0].kind), ufunc)(*map(_cast, operands, loop))
-        if isinstance(result, tuple):
-            pairs = zip(result, outputs, strict=True)
-            return tuple(item.astype(spec.dtype, copy=False) for item, spec in pairs)
-        return result.astype(outputs[0].dtype, copy=False)
+        given = list(map(_widened, operands, loop))
+        if ufunc is np.ldexp:  # CuPy would wrap the exponent to 32 bits.
+            given[1] = given[1].clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        result = ufunc(*given)
+        results = (cast(x, spec.dtype) for x, spec in zip(leaves(result), outputs, strict=True))
+        return tuple(results) if isinstance(result, tuple) else next(results)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
@@ -171,11 +176,11 @@ def _check_storable(shape: tuple[int, ...], target: tuple[int, ...]) -> None:
         )
 
 
-def _cast(operand: Any, dtype: np.dtype[Any]) -> Any:
+def _widened(operand: Any, dtype: np.dtype[Any]) -> Any:
     if hasattr(operand, "astype"):
-        return operand.astype(dtype, copy=False)
+        return cast(cast(operand, dtype), widened(dtype))
     try:
-        return dtype.type(operand)
+        return dtype.type(operand).astype(widened(dtype))
     except OverflowError:
         # Only comparisons accept an integer outside the dtype's range, and only its sign matters.
         return np.float64(math.inf if operand > 0 else -math.inf)

@@ -16,6 +16,7 @@ from residency.core.namespaces import beside, is_cupy, xp
 from residency.graph.fusion.expressions import PRELUDE, computed_as
 from residency.graph.fusion.formulas import Formula, Kind, kind_of
 from residency.graph.fusion.fused import Fused
+from residency.graph.fusion.runs import cast
 from residency.graph.fusion.source import Broadcast, parameters_of, statements
 
 How = Literal["add", "multiply", "minimum", "maximum", "fmin", "fmax"]
@@ -127,14 +128,14 @@ def _with_cupy(
     fused, (outer, n, inner) = x if isinstance(x, Fused) else Fused.reading(x), x.shape
     cupy, working = xp(fused.arrays[0]), computed_as(kind_of(dtype))
     centres = working if centre is None else computed_as(kind_of(centre.dtype))
-    centre = None if centre is None else centre.astype(centres, copy=False).ravel()
+    centre = None if centre is None else cast(centre, np.dtype(centres)).ravel()
     while True:
         lanes = lanes_for(outer, n, inner)
         folded = cupy.empty(outer * lanes * inner, working)
         arguments = (folded if centre is None else centre, folded, n, lanes, inner, folded.size)
         fused.launch(_folding_source, (how, term, nan, working, centres), folded.size, *arguments)
         if lanes == 1:
-            return folded.reshape(outer, inner).astype(dtype, copy=False)
+            return cast(folded.reshape(outer, inner), dtype)
         fused, n, term, centre, centres = Fused.reading(folded), lanes, "value", None, working
         nan = None
 

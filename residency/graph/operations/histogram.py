@@ -12,6 +12,10 @@ from residency.core.errors import PlanError
 from residency.core.namespaces import beside, is_cupy, xp
 from residency.core.spec import Spec
 from residency.graph.calls import Arguments, Body, Description
+from residency.graph.fusion.expressions import PRELUDE
+from residency.graph.fusion.formulas import Kind, kind_of
+from residency.graph.fusion.nvrtc import launch
+from residency.graph.fusion.runs import cast, generated
 from residency.graph.nodes import Cut, Scratch, Value
 from residency.graph.operations.builtin import Builtin, described
 from residency.graph.operations.fold import fold, widened
@@ -20,16 +24,21 @@ from residency.graph.samples import Samples
 #: Threads spread their additions over copies of the histogram, so that few wait for one another.
 _MOST_COPIES = 256
 _MOST_COUNTERS = 2**16
-COUNTING = """
-const E v = E(x);
-if (v >= edges[0] && v <= edges[bins]) {
-    long long low = 0, high = bins;
-    while (high - low > 1) {
-        const long long middle = (low + high) / 2;
+_COUNTING = """
+extern "C" __global__ void residency_histogram(
+    const {T}* x, const {E}* edges, u8* counts, i8 size, i8 bins, i8 copies
+) {{
+    const i8 i = i8(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (i >= size) return;
+    const {E} v = {E}(x[i]);
+    if (!(v >= edges[0] && v <= edges[bins])) return;
+    i8 low = 0, high = bins;
+    while (high - low > 1) {{
+        const i8 middle = (low + high) / 2;
         if (edges[middle] <= v) low = middle; else high = middle;
-    }
-    atomicAdd((unsigned long long*)&counts[i % copies * bins + low], 1ULL);
-}
+    }}
+    atomicAdd(&counts[i % copies * bins + low], 1ULL);
+}}
 """
 
 
@@ -122,17 +131,20 @@ class Histogram(Builtin):
         if self.bins is None:
             edges = others[0].copy()
         else:
-            edges = even_edges(cupy, self.bins, others[0], others[1], edge_type)
+            edges = _even_edges(cupy, self.bins, others[0], others[1], edge_type)
         bins = edges.size - 1
         copies = _copies(bins, x.size)
         counts = cupy.zeros(copies * bins, np.int64)
-        compared = edges.astype(np.promote_types(x.dtype, edges.dtype), copy=False)
-        _counter(cupy)(x, compared, bins, copies, counts)
+        compared = cast(edges, np.promote_types(x.dtype, edges.dtype))
+        source = _source(kind_of(x.dtype), kind_of(compared.dtype))
+        launch(
+            cupy, source, "residency_histogram", x.size, x, compared, counts, x.size, bins, copies
+        )
         return fold(counts.reshape(1, copies, bins), "add", counts.dtype).reshape(bins), edges
 
     def _finish(self, dtype: np.dtype[Any], partial: Any) -> Any:
         counts, edges = partial
-        rising = edges[1:] >= edges[:-1] if self.bins is None else edges[1:] > edges[:-1]
+        rising = generated(np.less_equal if self.bins is None else np.less, edges[:-1], edges[1:])
         if isinstance(edges, np.ndarray) and self.bins is None:
             rising |= np.isnan(edges[1:]) | np.isnan(edges[:-1])  # NumPy lets those pass.
         # On a cluster, the host finishes what GPUs have counted.
@@ -142,23 +154,30 @@ class Histogram(Builtin):
                 "too narrow for so many bins."
             )
         if self.density:
-            counts = counts / (edges[1:] - edges[:-1]).astype(np.float64) / counts.sum()
+            counts = (
+                counts
+                / generated(lambda a, b: (b - a).astype(float), edges[:-1], edges[1:])
+                / counts.sum()
+            )
         return counts.astype(dtype, copy=False), edges
 
 
-def even_edges(library: Any, bins: int, low: Any, high: Any, dtype: np.dtype[Any]) -> Any:
+def _even_edges(library: Any, bins: int, low: Any, high: Any, dtype: np.dtype[Any]) -> Any:
     """NumPy's edges, to the last bit, for ends that may be on the device."""
-    inexact = [getattr(end, "dtype", end) for end in (low + 0.0, high + 0.0)]
-    working = np.result_type(*inexact)
-    low, high = (
-        library.full((), end, working) if np.isscalar(end) else end.astype(working)
-        for end in (low, high)
+    working = np.result_type(
+        *(np.result_type(x.dtype, 0.0) if hasattr(x, "dtype") else 0.0 for x in (low, high))
     )
-    margin = (low == high).astype(working) / 2
-    low, high = low - margin, high + margin
-    edges = library.arange(bins + 1, dtype=working) * ((high - low) / working.type(bins)) + low
-    edges[-1] = high
-    return edges.astype(dtype, copy=False)
+
+    def edge(number: Any, low: Any, high: Any) -> Any:
+        low, high = (
+            x.astype(working) if hasattr(x, "dtype") else working.type(x) for x in (low, high)
+        )
+        margin = (low == high).astype(working) / 2
+        low, high = low - margin, high + margin
+        inner = number.astype(working) * ((high - low) / working.type(bins)) + low
+        return np.where(number == bins, high, inner).astype(dtype)
+
+    return generated(edge, library.arange(bins + 1), low, high)
 
 
 def _copies(bins: int, size: int) -> int:
@@ -166,6 +185,5 @@ def _copies(bins: int, size: int) -> int:
 
 
 @functools.cache
-def _counter(cupy: Any) -> Any:
-    parameters = "T x, raw E edges, int64 bins, int64 copies"
-    return cupy.ElementwiseKernel(parameters, "raw int64 counts", COUNTING, "residency_histogram")
+def _source(given: Kind, edges: Kind) -> str:
+    return PRELUDE + _COUNTING.format(T=given, E=edges)

@@ -10,6 +10,7 @@ import numpy as np
 from residency.core.errors import PlanError
 from residency.core.spec import Spec
 from residency.graph.calls import Arguments, Body, Description
+from residency.graph.fusion.runs import cast
 from residency.graph.nodes import Cut, Scratch, Value
 from residency.graph.operations.builtin import Builtin, described
 from residency.graph.operations.fold import widened
@@ -44,10 +45,10 @@ class Matmul(Builtin):
         cuts.append(Cut(inner, summed, (None,), inner, gather="merge"))
 
         def product(a: Any, b: Any) -> Any:
-            return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+            return np.matmul(cast(a, dtype), cast(b, dtype))
 
         def partial(a: Any, b: Any) -> Any:
-            return product(a, b).astype(widened(dtype))
+            return cast(product(a, b), widened(dtype))
 
         def on_chunk(cut: Cut, window: range) -> Body:
             function = partial if cut.gather == "merge" else product
@@ -60,11 +61,11 @@ class Matmul(Builtin):
             product,
             on_chunk=on_chunk,
             merge=operator.add,
-            finish=lambda total: total.astype(dtype),
+            finish=lambda total: cast(total, dtype),
             partials=lambda: [Spec(returns.shape, widened(dtype))],
         )
-        cast = sum(spec.size * dtype.itemsize for spec in (a, b) if spec.dtype != dtype)
-        scratch = Scratch(per_input=cast / max(a.nbytes + b.nbytes, 1))
+        casts = sum(spec.size * dtype.itemsize for spec in (a, b) if spec.dtype != dtype)
+        scratch = Scratch(per_input=casts / max(a.nbytes + b.nbytes, 1))
         return described(returns, [cut for cut in cuts if cut.length > 1], body, scratch)
 
 

@@ -15,6 +15,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from residency.core.spec import Spec
 from residency.core.trees import leaves
 from residency.graph.calls import Arguments, Body, Description
+from residency.graph.fusion.runs import cast
 from residency.graph.nodes import Cut, Scratch
 from residency.graph.operations.builtin import Builtin, described
 from residency.graph.operations.fold import lanes_for
@@ -120,7 +121,7 @@ def _body(arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dt
     def finish(partial: Any, shape: tuple[int, ...] = shapes.whole) -> Any:
         with np.errstate(invalid="ignore", divide="ignore"):  # No elements give a NaN.
             result = method.finish(partial)
-        return result.astype(dtype, copy=False).reshape(shapes.result(shape))
+        return cast(result, dtype).reshape(shapes.result(shape))
 
     def partial(x: Any, renumber: Callable[[Any], Any] = lambda positions: positions) -> Any:
         return method.partial(shapes.block(x), renumber)

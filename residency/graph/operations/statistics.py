@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from residency.graph.fusion.runs import generated
 from residency.graph.operations.fold import How, fold, widened
 
 _INDEX, _REAL = np.dtype(np.int64), np.dtype(np.float64)
@@ -46,7 +47,7 @@ class Folded:
         return fold(block, self.how, self.dtype, "nonzero" if term else "value", nan=self.nan)
 
     def merge(self, a: Any, b: Any) -> Any:
-        return getattr(np, self.how)(a, b)
+        return generated(getattr(np, self.how), a, b)
 
     def finish(self, partial: Any) -> Any:
         return partial
@@ -114,14 +115,17 @@ class Position:
         if self.skips_nan:
             known = fold(block, "maximum", np.dtype(bool), "known")
             worst = block.dtype.type(math.inf if self.how == "minimum" else -math.inf)
-            block = np.where(block != block, worst, block)
+            block = generated(lambda x: np.where(x != x, worst, x), block)
         extreme = fold(block, self.how, block.dtype)
         return extreme, renumber(fold(block, "minimum", _INDEX, "position", extreme)), known
 
     def merge(self, a: Any, b: Any) -> Any:
-        extreme = getattr(np, self.how)(a[0], b[0])
-        in_a, in_b = ((x == extreme) | (x != x) for x in (a[0], b[0]))
-        position = np.where(in_a & ~(in_b & (b[1] < a[1])), a[1], b[1])
+        def better(a: Any, at_a: Any, b: Any, at_b: Any) -> tuple[Any, Any]:
+            extreme = getattr(np, self.how)(a, b)
+            in_a, in_b = ((x == extreme) | (x != x) for x in (a, b))
+            return extreme, np.where(in_a & ~(in_b & (at_b < at_a)), at_a, at_b)
+
+        extreme, position = generated(better, *a[:2], *b[:2])
         return extreme, position, a[2] | b[2] if self.skips_nan else None
 
     def finish(self, partial: Any) -> Any:

@@ -19,10 +19,10 @@ from typing import Any, TypeVar
 
 from residency.core.costs import Machine, Side
 from residency.core.errors import ClusterError, OptionError
-from residency.core.spec import Spec
 from residency.core.version import VERSION
 from residency.graph.calls import Body, Returns
 from residency.graph.context import stopping
+from residency.graph.samples import Sampled
 from residency.pipelines.cluster.parcels import Parcel
 from residency.pipelines.cluster.seats import Offer, Seat, machine_of, offer, seated
 from residency.runtime.registry import DeviceOption, machine_for
@@ -96,7 +96,7 @@ class Cluster:
                 seats, hosts = seated(offers), {each.host for each in offers.values()}
                 machine = machine_of(offers, seats, self.device == "auto")
                 return Crew(machine, seats, hosts == {socket.gethostname()})
-            if not offers and getattr(self.client.cluster, "_adaptive", None):
+            if not offers and self._is_adaptive():
                 # It starts a worker only for a task, and a batch queue may take long to do so.
                 if demand is None:
                     _log.warning("Waiting for the adaptive cluster to start a worker.")
@@ -109,6 +109,10 @@ class Cluster:
                 )
             time.sleep(WATCH_SECONDS)
             self.watch(())
+
+    def _is_adaptive(self) -> bool:
+        is_ours = getattr(self.client.cluster, "_adaptive", None)
+        return bool(is_ours or self.client.run_on_scheduler(_is_asked_to_adapt))
 
     def addresses(self) -> set[str]:
         try:
@@ -176,7 +180,9 @@ class Cluster:
             for future in futures:
                 future.release()
 
-    def sample(self, kernel: str, body: Body, side: Side, specs: Sequence[Spec]) -> Returns | None:
+    def sample(
+        self, kernel: str, body: Body, side: Side, specs: Sequence[Sampled]
+    ) -> Returns | None:
         """A `Sampler`. The client needs no GPU."""
         if side == "gpu" and self.crew.workers(True):
             return self.on_a_worker(_sample, kernel, body.portable(), specs)
@@ -196,11 +202,28 @@ class Cluster:
         return dict(answers)
 
 
+def _is_asked_to_adapt(dask_scheduler: Any) -> bool:
+    """Whether anything has asked the scheduler how many workers it wants, since the last call.
+
+    That is all that a scheduler knows of an adaptive cluster.
+    """
+    handlers, name = dask_scheduler.handlers, "adaptive_target"
+    if not hasattr(answer := handlers[name], "was_asked"):
+
+        def noting(**given: Any) -> Any:
+            vars(noting)["was_asked"] = True
+            return answer(**given)
+
+        vars(noting)["was_asked"], handlers[name] = False, noting
+    was_asked, handlers[name].was_asked = handlers[name].was_asked, False
+    return bool(was_asked)
+
+
 def _visit(seat: Seat, parcel: Parcel[tuple[Callable[..., T], tuple[Any, ...]]]) -> T:
     seat.take()
     function, args = parcel.open()
     return function(seat, *args)
 
 
-def _sample(seat: Seat, kernel: str, body: Body, specs: Sequence[Spec]) -> Returns | None:
+def _sample(seat: Seat, kernel: str, body: Body, specs: Sequence[Sampled]) -> Returns | None:
     return sampler(seat.station)(kernel, body, "gpu", specs)

@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from dataclasses import replace
 from typing import Any
 
 from residency.core.errors import ClusterError
+from residency.core.locks import lasting_lock
 from residency.core.progress import Bar
 from residency.graph.nodes import Graph, Value, ValueId
 from residency.graph.recording import Recording
@@ -46,7 +46,7 @@ from residency.storage.sharing import Shared
 
 _log = logging.getLogger("residency")
 _turns: set[int] = set()
-_turns_lock = threading.Lock()
+_turns_lock = lasting_lock()
 
 
 def run_on_cluster(call: Call, cluster: Cluster, recording: Recording, started: float) -> Run:

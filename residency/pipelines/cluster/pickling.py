@@ -27,7 +27,10 @@ from residency.graph.closures import is_plain_value, names_in
 
 _ABOUT_A_MODULE = ("__name__", "__package__", "__file__", "__path__")
 #: Where CuPy's kernels keep what they have compiled, which is valid in one process only.
-_COMPILED = ("_elementwise_kernel_memo", "_kernel_memo", "_routine_cache", "_memo")
+_COMPILED = (
+    *("_elementwise_kernel_memo", "_kernel_memo", "_routine_cache", "_memo"),
+    *("_cache", "_cached_codes"),
+)
 _LARGEST_SETTING = 1000
 _CACHED = type(functools.cache(print))
 
@@ -93,7 +96,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if is_named
                 else reduced
             )
-        elif type(thing).__module__.startswith("cupy."):
+        elif type(thing).__module__.startswith(("cupy.", "cupyx.jit.")):
             return _uncompiled(thing)
         return super().reducer_override(thing)
 

@@ -7,7 +7,6 @@ card spread out over them. Workers that must share a card share its memory evenl
 
 from __future__ import annotations
 
-import os
 import socket
 from collections import Counter
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from typing import Any
 
 from residency.core.costs import UNKNOWN_GPU, Gpu, Machine
 from residency.core.version import VERSION
-from residency.devices.discovery import find_driver, find_gpu
+from residency.devices.discovery import find_gpu, visible_cards
 from residency.runtime.registry import DeviceOption, machine_for, open_station
 from residency.runtime.station import Station, Tuning
 from residency.runtime.threads import CORES
@@ -90,14 +89,10 @@ def offer(is_simulated: bool, dask_worker: Any) -> Offer:
     elif is_simulated:
         simulated = machine_for("simulated").gpu
         cards += [(dask_worker.address, simulated)] if simulated else []
+    elif isinstance(found := find_gpu(0), str):
+        missing = found
     else:
-        driver, setting = find_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
-        every = map(str, range(len((driver and driver.cards) or [0])))
-        for index, name in enumerate(every if setting is None else setting.split(",")):
-            if isinstance(found := find_gpu(index), str):
-                missing = found
-                break
-            cards.append((name.strip(), found))
+        cards = visible_cards()
     memory, host = dask_worker.memory_manager.memory_limit or None, socket.gethostname()
     threads, last = dask_worker.state.nthreads, next(iter(_last_used), None)
     return Offer(VERSION, host, tuple(cards), missing, memory, threads, CORES, last)

@@ -7,12 +7,12 @@ dropped, and computed again.
 
 from __future__ import annotations
 
-import threading
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from residency.core.locks import lasting_lock
 from residency.devices.protocol import DeviceArray
 from residency.planner.phases import Tap
 
@@ -20,7 +20,7 @@ from residency.planner.phases import Tap
 KEPT_SHARE = 3 / 4
 
 _shelves: weakref.WeakValueDictionary[str, Shelf] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = lasting_lock()
 
 
 def shelf_for(run: str | None) -> Shelf:

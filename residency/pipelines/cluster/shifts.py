@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from residency.core.locks import lasting_lock
 from residency.graph.context import stopping
 from residency.pipelines.cluster.shelves import shelf_for
 from residency.runtime.threads import CancelledError
@@ -26,7 +27,7 @@ class _Shift:
 
 
 _shifts: dict[str, _Shift] = {}
-_lock = threading.RLock()
+_lock = lasting_lock()
 
 
 @contextlib.contextmanager
