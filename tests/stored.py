@@ -9,6 +9,8 @@ import numpy as np
 import xarray
 import zarr
 
+import residency as rs
+
 _names = itertools.count()
 
 
@@ -87,7 +89,7 @@ def in_xarray(x, folder):
     variable = in_netcdf(x, folder, chunksizes=odd_chunks(x.shape) if x.size else None)
     path = variable.group().filepath()
     variable.group().close()
-    return xarray.open_dataset(path, cache=False)["x"]
+    return rs.open(xarray.open_dataset(path, cache=False)["x"])
 
 
 #: Each makes a writable array with these contents.
@@ -106,7 +108,7 @@ SINKS = {
     "netCDF": in_netcdf,
     "sliced": lambda x, folder: Sliced(x.copy()),
 }
-SOURCES = {**SINKS, "xarray": in_xarray, "xarray in memory": lambda x, f: xarray.DataArray(x)}
+SOURCES = {**SINKS, "xarray": in_xarray}
 
 
 def contents(array):

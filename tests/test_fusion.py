@@ -1,4 +1,4 @@
-"""Which work is fused, and that a fused kernel gives what NumPy and unfused CuPy give."""
+"""Which work is fused, and that a fused kernel gives what NumPy and lone operations give."""
 
 import functools
 import math
@@ -85,7 +85,6 @@ def test_every_operation_gives_numpys_values(kind, device):
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_fused_equals_unfused(kind, device):
-    """On ordinary values, since CuPy has its own answers for some of the edges."""
     ufuncs = [ufunc for ufunc in UFUNCS if fuses(ufunc, kind)]
     a, b = (numbers(101, dtype="f8", seed=seed) for seed in (0, 1))
     if kind[0] in "fc":

@@ -138,6 +138,22 @@ def test_other_arguments_are_taken_as_they_are_at_the_call(tmp_path):
     assert_same(computed(lazy), {"sum": 4 * X, "a": X, "n": 3})
 
 
+def test_state_that_changes_before_the_compute_is_refused():
+    settings, cache = {"gain": 2}, {}
+
+    @rs.kernel(split=0)
+    def scaled(x):
+        cache[x.shape] = True
+        return x * settings["gain"]
+
+    lazy = rs.pipeline(scaled)(da.from_array(X, (20, 10)))
+    for _ in range(2):
+        assert_same(computed(lazy), X * 2)
+    settings["gain"] = 3
+    with pytest.raises(rs.TraceError, match=r"settings\['gain'\] has changed since the call"):
+        computed(lazy)
+
+
 def test_lengths_that_depend_on_the_data_are_unknown():
     def several(x):
         chosen = select(x)

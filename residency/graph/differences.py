@@ -8,7 +8,6 @@ declaration shows as differences that gather at the pieces' ends, all go one way
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -32,8 +31,8 @@ _SINGLE = 1e-4
 _MOST_TIPPED = 0.25
 #: The log of the odds against chance at which differences count as gathered, or as one-sided.
 _SIGNIFICANT = 14
-#: A shorter piece has no inside to tell from its ends.
-_SHORTEST_INSIDE = 8
+#: Of the noise that one other call shows. Its size depends on the length.
+_MOST_NOISE = 10
 _SAMPLED = 2**16
 
 
@@ -117,10 +116,6 @@ def placed_fault(
     far = np.concatenate(loose)
     shown = far if far.any() else np.concatenate(tight)
     fault = _described(wholes[shown], pieces[shown], wholes.size)
-    control = functools.cache(control)
-    # With a halo, an FFT or a running sum may mix all of the window into the rounding.
-    if bounds.has_halo and far.any() and _is_noise(pairs, control):
-        return ""
     if _is_widespread(wholes, far, bounds, least=min(4, (far.size + 1) // 2)):
         return fault
     each = [(whole, piece, mask) for (whole, piece), mask in zip(pairs, loose, strict=True)]
@@ -148,6 +143,26 @@ def placed_fault(
     if bounds.has_halo and not is_gathered:
         least = max(4 * int(before) + 4, whole.size // 8)
     return fault if moved >= least else ""
+
+
+def exact_fault(whole: HostArray, again: HostArray, bounds: Bounds) -> str:
+    """For two calls of one length. Only sums in no fixed order may tip a few elements."""
+    far = beyond(whole, again, bounds.loose)
+    is_many = np.count_nonzero(far) > far.size // 10_000
+    return _described(whole[far], again[far], far.size) if is_many else ""
+
+
+def is_noise(pairs: Sequence[Pair], shifted: Pair, bounds: Bounds) -> bool:
+    """Whether pieces differ from the whole by little more than a mere shift of the data causes."""
+    one, other = shifted
+    if one.dtype.kind in "mM":
+        return False
+    distances = (_distance(*pair)[beyond(*pair, bounds.tight)] for pair in pairs)
+    found = sum(float(np.nansum(each)) for each in distances) / sum(w.size for w, _ in pairs)
+    moved = (one.astype(np.complex128) - other).real
+    # What a sum from the start gains by a shift is the same all along the axis.
+    noise = float(np.nansum(np.abs(moved - np.median(moved, axis=0)))) / moved.size
+    return found < _MOST_NOISE * noise and found < Scale.of(one).deviation / 4
 
 
 def merged_fault(whole: Any, merged: Any, partials: Sequence[Any], rounding: Merging) -> str:
@@ -207,29 +222,6 @@ def _merged_array_fault(
     count = int(np.count_nonzero(far))
     tipped = far.size // 1000 if rounding.may_tip else 0
     return _described(whole[far], merged[far], far.size) if count > tipped else ""
-
-
-def _is_noise(pairs: Sequence[Pair], control: Callable[[], tuple[HostArray, ...]]) -> bool:
-    """Whether differences are as large deep inside pieces as at their ends, and go both ways.
-
-    Other data around a piece must then cause others of about that size.
-    """
-    long = [(whole, piece) for whole, piece in pairs if len(whole) >= _SHORTEST_INSIDE]
-    if not long or long[0][0].dtype.kind in "mM":
-        return False
-    inside = [(w[len(w) // 4 : -(len(w) // 4)], p[len(p) // 4 : -(len(p) // 4)]) for w, p in long]
-    ends = [(whole[[0, -1]], piece[[0, -1]]) for whole, piece in long]
-    is_two_sided = any((w.real < p.real).any() and (w.real > p.real).any() for w, p in inside)
-    typical = np.mean([Scale.of(whole).deviation for whole, _ in long])
-    if not (is_two_sided and _mean_distance(ends) / 3 < _mean_distance(inside) < typical / 2):
-        return False
-    whole, piece, again = control()
-    before = _mean_distance([(whole, piece)])
-    return before / 20 < _mean_distance([(whole, again)]) < 10 * before
-
-
-def _mean_distance(pairs: Sequence[Pair]) -> float:
-    return sum(float(np.nansum(_distance(*pair))) for pair in pairs) / sum(w.size for w, _ in pairs)
 
 
 def _is_widespread(whole: HostArray, differs: HostArray, bounds: Bounds, *, least: int) -> bool:

@@ -25,11 +25,15 @@ from residency.graph.differences import (
     Pair,
     Scale,
     beyond,
+    exact_fault,
+    is_noise,
     merged_fault,
     placed_fault,
 )
 from residency.graph.nodes import Cut
 
+#: In shortest windows: the length of one whose middle no halo that is nearly right can reach.
+_FAR_FROM_ENDS = 16
 #: The search for a halo that matches repeats the window up to these sizes.
 _LONGEST_SEARCH, _LARGEST_SEARCH = 4096, 16 * MIB
 
@@ -132,11 +136,11 @@ class Trial:
                 pairs = {
                     s: self._paired(ours, x, s, length) for x, s in zip(theirs, spans, strict=True)
                 }
-                control = functools.partial(self._control, inputs, pairs, at, bounds.tight)
-                fault = placed_fault([p for p in pairs.values() if p[0].size], bounds, control)
+                fault = self._placed_fault(inputs, pairs, at, bounds)
             if fault:
                 return fault
-        return ""
+        is_independent = cut.gather == "place" and not cut.reach.halo and window.result is not None
+        return self._interleaved_fault(inputs, whole, spans[0], scales) if is_independent else ""
 
     def explained(self, fault: str, window: Window) -> str:
         cut, kernel = self.cut, self.body.opaque
@@ -197,6 +201,58 @@ class Trial:
             raise ValueError("The kernel's result on a piece has another shape.")
         return ours, theirs
 
+    def _interleaved_fault(
+        self, inputs: Sequence[Any], whole: Any, near: range, scales: list[Scale]
+    ) -> str:
+        """Without a halo, replacing every other stride may not change the rest at all."""
+        reach, length = self.cut.reach, self.length_of(inputs)
+        if (size := length // (4 * reach.take) * reach.take) >= 4 * reach.take:
+            start = min(max(near.stop - size // 2, 0), length - size) // reach.take * reach.take
+            inputs = self.part(inputs, range(start, start + size))
+            whole, length = on_host(self.call(inputs)), size
+        again = self.call(self._replaced(inputs, np.arange(length) // reach.take % 2 == 0))
+        for ours, theirs, axis in zip(leaves(whole), leaves(again), self.cut.outputs, strict=True):
+            kept = np.flatnonzero(np.arange(ours.shape[axis or 0]) // reach.give % 2 == 0)
+            bounds = Bounds.of(ours, scales, self._tolerance, has_halo=False)
+            if fault := exact_fault(ours.take(kept, axis), _read(theirs).take(kept, axis), bounds):
+                return fault
+        return ""
+
+    def _replaced(self, inputs: Sequence[Any], kept: HostArray) -> list[Any]:
+        """With the slice that holds the greatest value in the place of all that are not kept."""
+        pairs = [
+            (x if a is None else _read(x), a) for x, a in zip(inputs, self.cut.inputs, strict=True)
+        ]
+        first, axis = next((x, a) for x, a in pairs if a is not None)
+        greatest = np.unravel_index(np.argmax(first), first.shape)[axis]
+        chosen = np.where(kept, np.arange(len(kept)), greatest)
+        return [x if a is None else x.take(chosen, a) for x, a in pairs]
+
+    def _placed_fault(
+        self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bounds: Bounds
+    ) -> str:
+        filled = [pair for pair in pairs.values() if pair[0].size]
+        control = functools.cache(lambda: self._control(inputs, pairs, output, bounds.tight))
+        fault = placed_fault(filled, bounds, control)
+        # With a halo, an FFT or a running sum may mix all of the window into the rounding.
+        if fault and bounds.has_halo and is_noise(filled, self._shifted(inputs, output), bounds):
+            whole, _, again = control()  # Otherwise it is the positions that matter.
+            return "" if beyond(whole, again, 0).any() else fault
+        return fault
+
+    def _shifted(self, inputs: Sequence[Any], output: int) -> Pair:
+        """The same slices from two calls, on repeats of the window that start a stride apart.
+
+        They lie so far from the ends that only rounding can tell them apart.
+        """
+        reach, length = self.cut.reach, self.length_of(inputs)
+        length *= -(-_FAR_FROM_ENDS * self.shortest // length)
+        results = (self.call(self.part(inputs, range(n, n + length))) for n in (0, reach.take))
+        axis = self.cut.outputs[output] or 0
+        one, other = (np.moveaxis(_read(leaves(each)[output]), axis, 0) for each in results)
+        start, stop = len(one) * 3 // 8, len(one) * 5 // 8
+        return one[start + reach.give : stop + reach.give], other[start:stop]
+
     def _control(
         self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bound: float
     ) -> tuple[HostArray, HostArray, HostArray]:
@@ -205,17 +261,9 @@ class Trial:
         The length stays the same, and so does the order of a library's sums.
         """
         span = max(pairs, key=lambda span: np.count_nonzero(beyond(*pairs[span], bound)))
-        length, reach, axes = self.length_of(inputs), self.cut.reach, self.cut.inputs
-        kept = np.arange(span.start, span.stop) % length
-        inputs = [x if axis is None else _read(x) for x, axis in zip(inputs, axes, strict=True)]
-        own, axis = next((x, a) for x, a in zip(inputs, axes, strict=True) if a is not None)
-        greatest = np.unravel_index(np.argmax(own), own.shape)  # It moves a mean the most.
-        chosen = np.full(length, greatest[axis])
-        chosen[kept] = kept
-        replaced = [
-            x if a is None else x.take(chosen, a) for x, a in zip(inputs, axes, strict=True)
-        ]
-        result = _read(leaves(self.call(replaced))[output])
+        length, reach = self.length_of(inputs), self.cut.reach
+        kept = np.isin(np.arange(length), np.arange(span.start, span.stop) % length)
+        result = _read(leaves(self.call(self._replaced(inputs, kept)))[output])
         result = np.moveaxis(result, self.cut.outputs[output] or 0, 0)
         start = span.start // reach.take * reach.give
         piece = np.roll(result, -start, axis=0)[: len(result) - max(start, 0)]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +77,8 @@ class Witness:
     def _compare(self, noted: _Noted, now: State) -> None:
         for path in noted.state.changes(now):
             # Another thread may be running a kernel that counts its calls.
-            name = re.findall(r"\w+", path)[-1]
-            if name not in now.assigned or name in self._assigned:
-                path = re.sub(r"^its [\w ]+\.", "", path)
+            if _last_name(path) not in now.assigned or _last_name(path) in self._assigned:
+                path = _shown(path)
                 raise TraceError(
                     f"The pipeline changes {path} after calling {noted.kernel}, which reads it. "
                     "Kernels run once the pipeline's function has returned, so every call would "
@@ -109,6 +108,36 @@ class Witness:
     def _assigned(self) -> set[str]:
         roots = {str(at): thing for at, thing in enumerate(self._pipeline)}
         return captured_state(roots, "", contents=False, into_kernels=False).assigned
+
+
+def later_check(kernels: Sequence[tuple[str, Body]]) -> Callable[[], None]:
+    """For calls that run long after they were made: it raises if what they read has changed.
+
+    They may have run meanwhile, so their own counters and caches do not count.
+    """
+    noted = [_Noted(name, body, body.state(contents=True)) for name, body in kernels]
+
+    def check() -> None:
+        for each in noted:
+            now = each.body.state(contents=True)
+            grown = {key[1] for key, entry in now.items() if isinstance(entry.value, dict)}
+            for path in each.state.changes(now):
+                if path not in grown and _last_name(path) not in now.assigned:
+                    raise TraceError(
+                        f"{_shown(path)} has changed since the call that made this Dask array, and "
+                        f"{each.kernel} reads it.\nPass it to the kernel as an argument, or "
+                        "compute the array before you change it."
+                    )
+
+    return check
+
+
+def _last_name(path: str) -> str:
+    return str(re.findall(r"\w+", path)[-1])
+
+
+def _shown(path: str) -> str:
+    return re.sub(r"^its [\w ]+\.", "", path)
 
 
 def _is_same_call(noted: _Noted, body: Body) -> bool:

@@ -82,7 +82,7 @@ class Computation:
             for access in instruction.frees:
                 live.pop(access.key, None)
         if len(self._stage.chunks) == 1:
-            self._finish_checks()
+            self.finish_checks()
         if self._stage.merges:
             self._merge(layout.index, partials)
         if (bar := self._store.homes.bar) is not None:
@@ -90,7 +90,7 @@ class Computation:
 
     def finish(self) -> dict[Key, Any]:
         """The merged results, once every chunk has been through."""
-        self._finish_checks()
+        self.finish_checks()
         finished: dict[Key, Any] = {}
         for position in sorted(self._merged):
             instruction = self._stage.instructions[position]
@@ -107,7 +107,7 @@ class Computation:
         self._private.clear()
         self._checks.clear()
 
-    def _finish_checks(self) -> None:
+    def finish_checks(self) -> None:
         for op in self._stage.operations if self._checks else ():
             if check := self._checks.pop(op.id, None):
                 self._noting(op, lambda: _IN_CHECK, check.finish)

@@ -117,7 +117,8 @@ def _run_chunks(
         helpers = [chunk_pool().submit(store.gate.call, work) for _ in range(workers - 1)]
         work()
         wait([helper for helper in helpers if not helper.cancel()])
-    raise_first(failures)  # Chunks start in order, so it is the same whatever the timing.
+        raise_first(failures)  # Chunks start in order, so it is the same whatever the timing.
+        computation.finish_checks()
 
 
 def _empty(spec: Spec) -> HostArray:

@@ -105,6 +105,12 @@ template <class R> INLINE R real_quotient(R a, R b) {{
     const R rest = fmod(a, b), near = (a - rest) / b - R(wraps(rest, b)), below = floor(near);
     return copysign(near - below > R(0.5) ? below + 1 : below, a / b);
 }}
+template <class U, class T> INLINE U magnitude(T a) {{ return a < 0 ? 0 - U(a) : U(a); }}
+template <class U> INLINE U divisor(U a, U b) {{
+    while (a) {{ const U rest = b % a; b = a; a = rest; }}
+    return b;
+}}
+template <class U> INLINE U multiple(U a, U b) {{ return a && b ? a / divisor(a, b) * b : 0; }}
 template <class U, class T> INLINE U whole_power(U base, T exponent) {{
     U product = 1;
     for (; exponent > 0; exponent /= 2, base *= base) product *= exponent % 2 ? base : 1;
@@ -144,7 +150,7 @@ _GROUPS: dict[str, dict[str, str]] = {
     "biu": {
         **{name: f"{{U}}({{0}}) {sign} {{U}}({{1}})" for name, sign in (_SIGNS | _BITS).items()},
         **dict.fromkeys(("floor", "ceil", "trunc"), "{0}"),
-        "absolute": "{0} < 0 ? 0 - {U}({0}) : {U}({0})",
+        "absolute": "magnitude<{U}>({0})",
         "isinf": "false",
         "isfinite": "true",
     },
@@ -154,6 +160,8 @@ _GROUPS: dict[str, dict[str, str]] = {
         "negative": "0 - {U}({0})",
         "square": "{U}({0}) * {U}({0})",
         "reciprocal": "truncated<{T}>(1.0 / f8({0}))",
+        "gcd": "divisor(magnitude<{U}>({0}), magnitude<{U}>({1}))",
+        "lcm": "multiple(magnitude<{U}>({0}), magnitude<{U}>({1}))",
         "power": "whole_power({U}({0}), {1})",
         "floor_divide": "whole_quotient({0}, {1})",
         "remainder": "floored_rest(whole_rest({0}, {1}), {1})",

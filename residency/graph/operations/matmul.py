@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from residency.core.errors import PlanError
+from residency.core.namespaces import is_cupy
 from residency.core.spec import Spec
 from residency.graph.calls import Arguments, Body, Description
 from residency.graph.fusion.runs import cast
@@ -45,7 +46,11 @@ class Matmul(Builtin):
         cuts.append(Cut(inner, summed, (None,), inner, gather="merge"))
 
         def product(a: Any, b: Any) -> Any:
-            return np.matmul(cast(a, dtype), cast(b, dtype))
+            a, b = cast(a, dtype), cast(b, dtype)
+            # For one row and one column, CuPy has a kernel that flushes subnormal singles to zero.
+            if is_cupy(a) and a.size == b.size == a.shape[-1]:
+                a, b = cast(a, widened(dtype)), cast(b, widened(dtype))
+            return cast(np.matmul(a, b), dtype)
 
         def partial(a: Any, b: Any) -> Any:
             return cast(product(a, b), widened(dtype))

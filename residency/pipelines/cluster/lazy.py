@@ -26,6 +26,7 @@ from residency.graph.labels import labelled
 from residency.graph.mutations import Mutated
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
+from residency.graph.witness import later_check
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.blocks import Block
 from residency.pipelines.cluster.briefs import Brief
@@ -67,7 +68,12 @@ def lazily(call: Call) -> Any:
     script = replace(job.script(graph, fleet), sources=sources)
     tasks = TaskGraph(token)
     supplies = Supplies(tasks, inputs, {}, {}, {v.id: spec for v, spec in promised.items()})
-    layout = Layout(Brief.of(script, token, crew.seats), tasks, supplies, lambda *_: None, None)
+    brief, kernels = (
+        Brief.of(script, token, crew.seats),
+        (op for op in graph.operations if op.traits.is_kernel),
+    )
+    brief.script.check = later_check([(op.name, recording.bodies[op.id]) for op in kernels])
+    layout = Layout(brief, tasks, supplies, lambda *_: None, None)
     for at in range(len(script.phases)):
         layout.add(at)
     arrays = {}

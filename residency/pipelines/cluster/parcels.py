@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import threading
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from residency.core.errors import ClusterError
@@ -17,8 +18,11 @@ class Parcel(Generic[T]):
 
     def __init__(self, contents: T | None, packed: bytes | None = None) -> None:
         self._contents, self._packed, self._lock = contents, packed, threading.Lock()
+        self.check: Callable[[], None] = lambda: None
+        """Raises if the contents no longer mean what they did."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self.check()
         return Parcel, (None, self._packed or _packed(self._contents))
 
     def seal(self) -> None:
@@ -26,6 +30,7 @@ class Parcel(Generic[T]):
         self._packed = _packed(self._contents)
 
     def open(self) -> T:
+        self.check()
         with self._lock:
             if self._contents is None:
                 assert self._packed is not None
