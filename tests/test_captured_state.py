@@ -1,14 +1,17 @@
 """A kernel sees the state that the plain function would show it, and changes nobody's arrays."""
 
 import collections
+import configparser
 import contextvars
 import dataclasses
 import functools
 import os
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 import scipy.linalg
 
@@ -38,7 +41,25 @@ class Model:
         return x * self.gain
 
 
-MODEL = Model(np.ones(3))
+class Scale:
+    k = 1
+
+    def add(self, x):
+        return x * self.k
+
+    def __len__(self):
+        return self.k
+
+
+def with_a_default(x):
+    if "k" not in CONFIG:
+        CONFIG["k"] = 1
+    return x * CONFIG["k"]
+
+
+MODEL, SCALE, LINE = Model(np.ones(3)), Scale(), np.polynomial.Polynomial([1.0])
+LARGE, FRAME = dict.fromkeys(range(1000), 1), pandas.DataFrame({"k": [1], "notes": [["a"]]})
+(PARSER := configparser.ConfigParser()).read_dict({"s": {"k": "1"}})
 #: Each is a kernel's body, and a way to set the factor that it reads.
 READERS = {
     "dict": (lambda x: x * CONFIG["k"], lambda k: CONFIG.update(k=k)),
@@ -53,6 +74,13 @@ READERS = {
     "default": (lambda x, given=CONFIG: x * given["k"], lambda k: CONFIG.update(k=k)),
     "getattr": (lambda x: x * getattr(HOLDER, "V".lower()), lambda k: setattr(HOLDER, "v", k)),
     "format": (lambda x: x * int("{0.v}".format(HOLDER)), lambda k: setattr(HOLDER, "v", k)),  # noqa: UP030, UP032
+    "polynomial": (lambda x: x * LINE(0), lambda k: LINE.coef.fill(k)),
+    "parser": (lambda x: x * PARSER.getint("s", "k"), lambda k: PARSER.set("s", "k", str(k))),
+    "default it stores": (with_a_default, lambda k: CONFIG.update(k=k)),
+    "method named add": (lambda x: SCALE.add(x), lambda k: setattr(SCALE, "k", k)),
+    "operator": (lambda x: x * len(SCALE), lambda k: setattr(SCALE, "k", k)),
+    "large dict": (lambda x: x * LARGE[len(LARGE) - 1], lambda k: LARGE.update({999: k})),
+    "data frame": (lambda x: x * FRAME["k"].max(), lambda k: FRAME.update({"k": [k]})),
     "context": (lambda x: x * VARIABLE.get(), VARIABLE.set),
     "environment": (
         lambda x: x * int(os.environ["FACTOR"]),
@@ -116,6 +144,7 @@ def test_logs_counters_and_state_that_no_kernel_reads_may_change(chunked):
 
     @rs.kernel(split=0)
     def scale(x):
+        """Each step is the same."""
         log.append("ran")
         counts["calls"] += 1
         return np.sort(x, axis=1) * settings.gain
@@ -124,11 +153,27 @@ def test_logs_counters_and_state_that_no_kernel_reads_may_change(chunked):
         for settings.step in range(3):
             x = scale(x)
             log.append("traced")
+            counts["traced"] = counts.get("traced", 0) + 1
         return x
 
     for _ in range(3):
         x = numbers(9, 4)
         assert_same(rs.pipeline(work, chunk_bytes=48, **chunked)(x), np.sort(x) * 8)
+
+
+def test_threads_may_share_a_kernel_that_keeps_a_cache():
+    cache = {}
+
+    @rs.kernel(split=0)
+    def tapered(x):
+        if x.shape[1] not in cache:
+            cache[x.shape[1]] = np.hanning(x.shape[1])
+        return x * cache[x.shape[1]]
+
+    pipeline = rs.pipeline(lambda x: (tapered(x), threading.Event().wait(0.002))[0])
+    arrays = [numbers(4, n) for n in range(3, 40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(pipeline, arrays)), list(map(tapered, arrays)))
 
 
 def test_each_item_of_a_map_sees_the_state_that_its_own_call_set():

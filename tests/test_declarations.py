@@ -204,6 +204,44 @@ def test_blank_data_is_no_pass_for_later_calls(chunked):
         shares(np.ones_like(NOISE))
 
 
+@pytest.mark.parametrize("apart", [False, True])
+def test_every_input_must_vary_for_a_pass(apart, chunked):
+    def work(x, y):
+        return (np.sort(x, axis=1), np.cumsum(y, axis=0)) if apart else x + np.cumsum(y, axis=0)
+
+    pipeline = in_chunks(rs.kernel(work, split=0), NOISE, 32, chunked)
+    pipeline(NOISE, np.zeros_like(NOISE))
+    with pytest.raises(rs.KernelError, match="another result"):
+        pipeline(NOISE, DATA["blank at first"])
+
+
+def test_a_constant_input_or_result_costs_later_calls_no_kernel_work(chunked):
+    seen = []
+
+    @rs.kernel(split=0, returns=lambda x: rs.Spec(x.shape, bool))
+    def bright(x, weights):
+        seen.append(len(x))
+        return np.sort(x * weights, axis=1) > 99
+
+    for _ in range(2):
+        seen.clear()
+        in_chunks(bright, NOISE, 32, chunked)(NOISE, np.ones_like(NOISE))
+    assert seen == [32] * 8
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_kernels_that_need_more_than_a_few_slices_are_not_refused(chunked):
+    def long_only(x):
+        assert len(x) >= 16
+        return np.sort(x, axis=1)
+
+    kernel = rs.kernel(long_only, split=0, returns=lambda x: x)
+    assert_same(in_chunks(kernel, NOISE, 64, chunked)(NOISE), long_only(NOISE))
+    holes = np.where(NOISE > 1.6, np.nan, NOISE)
+    largest = rs.kernel(lambda x: np.nanmax(x, axis=0), split=0, reduce=np.maximum, where="cpu")
+    assert_same(in_chunks(largest, NOISE, 64, chunked)(holes), largest(holes))
+
+
 def test_a_pass_holds_only_for_its_arguments_and_state(chunked):
     settings = {"sigma": 1}
     by_argument = in_chunks(rs.kernel(blur, split=0, halo=4), NOISE, 32, chunked)

@@ -120,14 +120,37 @@ def test_a_change_in_place_needs_mutates():
     assert_same(a.values, (grid() + weights(a)).values)
 
 
-def test_an_opaque_kernel_gets_bare_data_only_where_labels_make_no_difference():
+@pytest.mark.parametrize("options", [{}, {"split": 0}, {"returns": lambda a: a}, {"where": "cpu"}])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda a: a.round(1),
+        lambda a: np.cumsum(a, axis=1),
+        lambda a: (a - a.mean(axis=1)).round(1),
+        lambda a: a[:, ::-1].round(1),
+        lambda a: ndimage.gaussian_filter1d(a, 1),
+        lambda a: a - ndimage.gaussian_filter1d(a, 1),
+    ],
+)
+def test_a_kernel_that_cannot_be_traced_follows_xarray_or_is_refused(body, options, chunked):
+    def work(a):
+        return rs.kernel(body, **options)(a).mean(axis=0)
+
+    try:
+        found = rs.pipeline(work, chunk_bytes=512, **chunked)(grid())
+    except rs.KernelError as error:
+        assert "(a.data)" in str(error)
+        assert "split" not in options or body(grid()).lat[0] > 0
+    else:
+        assert type(found) is type(work(grid()))
+        np.testing.assert_allclose(found, work(grid()))
+
+
+def test_filters_take_the_bare_data_and_kernels_need_aligned_arguments():
     a = grid(holes=False)
-    assert_identical(rs.pipeline(along_rows)(a), along_rows(a))
     smooth = rs.pipeline(lambda a: rs.ndimage.gaussian_filter(a, 1))
     np.testing.assert_allclose(smooth(a), ndimage.gaussian_filter(a, 1))
-    with pytest.raises(rs.KernelError, match=r"(?s)hold NaN, which xarray's cumsum .*rs\.open"):
-        rs.pipeline(along_rows)(grid())
-    mixed = rs.pipeline(rs.kernel(lambda a, b: a - b, split=True, where="cpu"))
+    mixed = rs.pipeline(rs.kernel(lambda a, b: (a - b).round(), split=True))
     for other, cause in [(a[0].T, "dimensions differ"), (a[0, ::-1], "coordinates along 'lat'")]:
         with pytest.raises(rs.TraceError, match=cause):
             mixed(a[0], other)

@@ -143,9 +143,12 @@ class Declaration:
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         described, options = self.unplanned(arguments), self.options
         may_cut = bool(options.split.axes) and options.pure
+        parameters = functools.partial(self._parameters_as_specs, arguments)
+        if self.why_only_cpu and (reason := self.why_only_cpu(parameters())):
+            traits = replace(described.traits, only="cpu", only_reason=reason)
+            described = replace(described, traits=traits)
         if not may_cut and not options.has("returns"):
             return described
-        parameters = functools.partial(self._parameters_as_specs, arguments)
         axes: list[Axis] = []
         if may_cut:
             axes = options.split.align(self.name, arguments.values, self._follows(arguments))
@@ -156,9 +159,6 @@ class Declaration:
         else:
             described = self._sampled(described, axes, samples)
         described = self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
-        if self.why_only_cpu and (reason := self.why_only_cpu(parameters())):
-            traits = replace(described.traits, only="cpu", only_reason=reason)
-            described = replace(described, traits=traits)
         return self._fusible(described) if may_cut else described
 
     def _fusible(self, described: Description) -> Description:

@@ -31,13 +31,32 @@ class _Usage:
 
 
 _usages: dict[str, _Usage] = {}
+_running: set[object] = set()
+_latest = [object()]
 in_forked_children(_usages.clear)
+in_forked_children(_running.clear)
+
+
+def activity() -> object:
+    """It differs between two moments if any kernel ran between them."""
+    return object() if _running else _latest[0]
 
 
 def call_isolated(
     kernel: str, state: Callable[..., State], call: Callable[[], Any], inputs: Sequence[Any]
 ) -> Any:
     """`kernel` identifies the kernel, and `state` gives its captured state."""
+    _running.add(mark := object())
+    try:
+        return _call(kernel, state, call, inputs)
+    finally:
+        _latest[0] = mark
+        _running.discard(mark)
+
+
+def _call(
+    kernel: str, state: Callable[..., State], call: Callable[[], Any], inputs: Sequence[Any]
+) -> Any:
     if (usage := _usages.get(kernel)) is None:
         if len(_usages) > _MOST_KERNELS:
             _usages.clear()

@@ -5,28 +5,21 @@ xarray then aligns, broadcasts and skips NaN by itself, and the tracer sees plai
 
 from __future__ import annotations
 
-import contextlib
 import copy
-import functools
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from residency.core.errors import KernelError, TraceError, refusals
 from residency.core.spec import ARRAY_KINDS
-from residency.core.trees import Path, keyed_leaves, leaves, map_leaves, replaced
-from residency.graph.inputs import looks_like_array
-from residency.graph.state import captured_state
+from residency.core.trees import Path, keyed_leaves, leaves, replaced
 from residency.storage.sources import Source
 
 if TYPE_CHECKING:
     from residency.graph.declaration import Declaration
-
-#: xarray skips NaN in these.
-_SKIPPING_NAN = re.compile(r"(cum)?(sum|prod)|(arg)?(min|max)|mean|median|std|var")
 
 
 def is_labelled(thing: Any) -> bool:
@@ -50,7 +43,22 @@ class Labels:
 
     def around(self, data: Any) -> Any:
         """`data` is an array, or for a `Dataset` a dict of them."""
-        return _with_data(self._template, data)
+        if isinstance(data, dict) or data.shape == self._template.shape:
+            return _with_data(self._template, data)
+        # It is a chunk. Positions stand in for the coordinates of the axes that are cut.
+        part = self._template
+        for name, own, length in zip(part.dims, part.shape, data.shape, strict=True):
+            if own != length:
+                part = part.isel({name: np.arange(length) % own})
+                if name in getattr(part, "indexes", ()):
+                    part = part.assign_coords({name: np.arange(length)})
+        return _with_data(part, data)
+
+    def fit(self, result: Any) -> bool:
+        """Whether a result has these labels, or those that a chunk of its shape gets."""
+        if getattr(result, "dims", None) != self._template.dims:
+            return False
+        return not _conflict(self.around(result.data), [result])
 
 
 def stripped(tree: Any) -> tuple[Any, dict[Path, Labels]]:
@@ -85,57 +93,61 @@ def call_kernel(
 ) -> Any:
     """A kernel's result for xarray arguments. `call` records a call on bare arrays.
 
-    If its body can be traced, xarray runs it. Otherwise it gets the bare data, where the labels
-    can make no difference.
+    xarray runs the body: on symbolic data if it can be traced, and else on the CPU's chunks.
     """
     fn, options = kernel.fn, kernel.options
-    bare = stripped((args, kwargs))[0]
-    if kernel.opaque is None:  # SciPy takes the bare values, and gives a bare result.
+    bare, labels = stripped((args, kwargs))
+    if kernel.opaque is None or options.where == "gpu":  # Such code takes the bare values.
         return call(kernel, *bare)
-    if options.pure and not (options.where or options.mutates) and fn is kernel.gpu_fn:
-        with _attempt():
+    if options.pure and not options.mutates:
+        outer = refusals.set([])
+        try:
             return fn(*args, **kwargs)
-    names = captured_state({"": fn}, kernel.opaque.package, contents=False).names
+        except TraceError:
+            pass
+        except Exception:  # It is written for plain arrays, and xarray's would fail in it.
+            return call(kernel, *bare)
+        finally:
+            refusals.reset(outer)
     arrays = [leaf for leaf in leaves((args, kwargs)) if is_labelled(leaf)]
     first = max(arrays, key=lambda each: len(each.dims))
-    if cause := _conflict(first, arrays) or "transposes" * bool(names & {"T", "transpose"}):
+    if cause := _conflict(first, arrays):
         raise TraceError(_by_position(kernel.name, cause))
-    for name in sorted(filter(_SKIPPING_NAN.fullmatch, names))[:1]:
-        kernel = copy.copy(kernel)
-        message = _by_position(kernel.name, f"they hold NaN, which xarray's {name} would skip")
-        bodies = (functools.partial(_without_nan, message, each) for each in (fn, kernel.gpu_fn))
-        kernel.fn, kernel.gpu_fn = bodies
-
-    def relabel(leaf: Any) -> Any:
-        with _attempt():  # Its shape may not be known.
-            return _with_data(first, leaf) if leaf.shape == first.shape else leaf
-        return leaf
-
-    return map_leaves(relabel, call(kernel, *bare))
+    body = _OnLabelled(kernel.name, fn, labels, Labels(first))
+    kernel, reason = copy.copy(kernel), "it is given xarray objects"
+    kernel.fn = kernel.gpu_fn = body
+    kernel.memory, kernel.is_steady, kernel.why_only_cpu = {}, False, lambda _: reason
+    result = call(kernel, *bare)
+    body.is_labelled = bool(body.is_labelled)
+    return _with_data(first, result) if body.is_labelled else result
 
 
-@contextlib.contextmanager
-def _attempt() -> Iterator[None]:
-    """The block may fail, even by a refusal."""
-    outer = refusals.set([])
-    try:
-        with contextlib.suppress(Exception):
-            yield
-    finally:
-        refusals.reset(outer)
+@dataclass
+class _OnLabelled:
+    """A kernel's body, which gets its chunks with their labels."""
 
+    name: str
+    fn: Callable[..., Any]
+    labels: Mapping[Path, Labels]
+    first: Labels
+    is_labelled: bool | None = None
+    """Whether its result is labelled like the `first` argument. A sample may tell."""
 
-def _without_nan(message: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    for x in filter(looks_like_array, leaves((args, kwargs))):
-        if x.dtype.kind in "fc" and np.isnan(x).any():
-            raise KernelError(message)
-    return fn(*args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = call_labelled(self.fn, self.labels, *args, **kwargs)
+        is_alike = is_labelled(result) and self.first.fit(result)
+        if self.is_labelled is None:
+            self.is_labelled = is_alike
+        if is_alike != self.is_labelled or (has_labels(result) and not is_alike):
+            cause = "returns labels that cannot be known before it runs"
+            raise KernelError(_by_position(self.name, cause))
+        return result.data if is_alike else result
 
 
 def _by_position(kernel: str, cause: str) -> str:
     return (
-        f"{kernel} is given xarray objects, and {cause}. A kernel works on bare arrays, by "
-        f"position.\nIf that is what you mean, call {kernel}(a.data), or give the pipeline "
+        f"{kernel} is given xarray objects, and {cause}.\nTo work on bare arrays, by "
+        f"position, call {kernel}(a.data), or give the pipeline "
         "rs.open(a)."
     )
 

@@ -4,18 +4,17 @@ A chunk is a valid array in its own right. So the kernel is called again on piec
 must give the chunk's own result. The pieces end where the data changes, since a blank border hides
 a short halo. A chunk that is too short to cut, or blank, is joined to its neighbour.
 
-Only a check on a result that varies counts as a pass. It is remembered for this kind of call.
+Only a check in which every input and result varies is a pass, which is remembered for this kind of
+call. Until then, each call looks for a chunk in which more of them vary.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,15 +43,14 @@ _MOST_RETRIES = 4
 _Held = tuple[range, Window]
 """A chunk's range, and all of it or the start of a blank one, on the host."""
 
-#: By kind of call: the tokens of the captured state under which it passed.
-_passes: dict[object, dict[tuple[str, str], object]] = {}
+_Evidence = frozenset[str]
+"""Which of a window's inputs and results vary along the axis."""
+_Tokens = dict[tuple[str, str], object]
 
-
-class _Evidence(IntEnum):
-    NONE = 0
-    BLANK = 1
-    INPUTS_VARY = 2
-    RESULT_VARIES = 3
+#: By kind of call: the tokens of the captured state, and the evidence on which it was checked.
+_checked: dict[object, tuple[_Tokens, set[_Evidence]]] = {}
+#: How a kernel may refuse a piece that is shorter than any chunk.
+_TOO_SHORT = (AssertionError, IndexError, TypeError, ValueError)
 
 
 class _Candidate(NamedTuple):
@@ -76,23 +74,32 @@ def seam_check(body: Body, cut: Cut, side: Side) -> SeamCheck | None:
     state = body.state(contents=False)
     plain = repr([state["", name].token for name in body.roots if "argument" in name])
     kind = (kernel.token, side, cut.inputs, cut.reach, across, plain)
-    if (passed := _passes.get(kind)) is not None and all(
-        key in state and state[key].token == token for key, token in passed.items()
-    ):
-        return None
-    return SeamCheck(Trial(body, cut, side), kind, state)
+    tokens, checked = _checked.get(kind, ({}, set()))
+    if not all(key in state and state[key].token == token for key, token in tokens.items()):
+        checked = set()
+    check = SeamCheck(Trial(body, cut, side), kind, state, checked)
+    return None if check.full in checked else check
 
 
 class SeamCheck:
     """The check of one kernel call. It is shown each chunk, from any thread."""
 
-    def __init__(self, trial: Trial, kind: object, state: State) -> None:
+    def __init__(self, trial: Trial, kind: object, state: State, checked: set[_Evidence]) -> None:
+        cut, self._checked = trial.cut, checked
+        self._inputs = [
+            (f"input {at}", at, axis) for at, axis in enumerate(cut.inputs) if axis is not None
+        ]
+        results = len(cut.outputs) if cut.gather == "place" else 1
+        self.full = frozenset(
+            [*(name for name, _, _ in self._inputs), *(f"result {at}" for at in range(results))]
+        )
+        """The evidence for a pass."""
         self._trial, self._cut, self._kind, self._state = trial, trial.cut, kind, state
         self._lock = threading.Lock()
         self._unclaimed, self._unproven = set(_WAYS), set(_WAYS)
         self._retries = 0
         self._held: deque[_Held] = deque(maxlen=_MOST_HELD[trial.side])
-        self._evidence, self._reserve = _Evidence.NONE, list[_Candidate]()
+        self._reserve: tuple[_Evidence, _Candidate] | None = None
         """The best candidate that cannot pass. It is checked if no better one comes."""
 
     @property
@@ -109,25 +116,29 @@ class SeamCheck:
             if len(span) < trial.shortest + self._cut.reach.take:
                 self._consider_across(span, window)
                 return
-            self._consider_inside(window, changes := _changes(inputs, self._cut.inputs))
-            if not (changes.size or self._cut.reach.halo):  # The data may step just at a seam.
+            self._consider_inside(window, changes := self._changes(inputs))
+            if (
+                len(changes) < len(self._inputs) and not self._cut.reach.halo
+            ):  # It may step at a seam.
                 self._consider_across(span, Window(trial.part(inputs, range(trial.shortest))))
 
     def finish(self) -> None:
         """After the last chunk."""
         with _aside():
-            while self._reserve:
-                self._check(self._reserve.pop())
+            reserve, self._reserve = self._reserve, None
+            # Blank data is never remembered: other blank data may fail.
+            if reserve and self._check(reserve[1]) == _WAYS and reserve[0]:
+                self._remember(reserve[0])
         self._held.clear()
 
-    def _consider_inside(self, window: Window, changes: HostArray) -> None:
+    def _consider_inside(self, window: Window, varying: dict[str, HostArray]) -> None:
         trial, take = self._trial, self._cut.reach.take
         shortest, length = trial.shortest, trial.length_of(window.inputs)
-        evidence = _Evidence.INPUTS_VARY if changes.size else _Evidence.BLANK
-        if changes.size and (telling := self._telling(window.result, changes)).size:
-            evidence, changes = _Evidence.RESULT_VARIES, telling
-        elif not changes.size:
-            changes = np.array([shortest, (length - shortest) // take * take])
+        changes = np.array([shortest, (length - shortest) // take * take])
+        if varying:
+            varying = varying | self._result_changes(window.result, _common(varying.values(), 0))
+            changes = _common(varying.values(), self._cut.reach.halo + take - 1)
+        evidence = frozenset(varying)
         if self._cut.gather != "place":
             tiles = trial.tiles(length, [take, length // 5, *_spread(changes, 1), length * 3 // 4])
             self._consider(_Candidate(window, _WAYS, lambda _: tiles, {}), evidence)
@@ -163,11 +174,12 @@ class SeamCheck:
             b if axis is None else np.concatenate([a, chunk_of(b, axis, rest)], axis)
             for a, b, axis in zip(one.inputs, other.inputs, axes, strict=True)
         ]
-        evidence = _Evidence.BLANK
-        if _changes(joined, axes).size:
+        evidence = frozenset(self._changes(joined))
+        if evidence and are_whole and one.result is not None and other.result is not None:
             pairs = zip(leaves(one.result), leaves(other.result), strict=False)
-            is_flat = not are_whole or all(np.array_equal(a, b) for a, b in pairs)
-            evidence = _Evidence.INPUTS_VARY if is_flat else _Evidence.RESULT_VARIES
+            differing = (at for at, pair in enumerate(pairs) if not np.array_equal(*pair))
+            is_placed = self._cut.gather == "place"
+            evidence |= {f"result {at * is_placed}" for at in differing}
         spans = [range(first), range(first - overlap, first + len(rest))]
         known = dict(zip(spans, (one.result, other.result), strict=True))
         self._consider(_Candidate(Window(joined), _WAYS, lambda _: spans, known), evidence)
@@ -184,30 +196,36 @@ class SeamCheck:
             return first.stop - second.start == self._cut.reach.halo
         return first.start < second.start <= first.stop < second.stop
 
-    def _telling(self, result: Any, changes: HostArray) -> HostArray:
-        """Those changes in the inputs that the result shows to matter to the kernel."""
+    def _changes(self, inputs: Sequence[Any]) -> dict[str, HostArray]:
+        """For each input that varies, the slices that differ from the one before."""
+        found = {name: _changes_in(inputs[at], axis) for name, at, axis in self._inputs}
+        return {name: changes for name, changes in found.items() if changes.size}
+
+    def _result_changes(self, result: Any, changes: HostArray) -> dict[str, HostArray]:
         cut, reach = self._cut, self._cut.reach
         if cut.gather != "place":
-            return changes if any(map(_has_content, leaves(result))) else changes[:0]
-        if not (moved := _changes(leaves(result), cut.outputs) * reach.take // reach.give).size:
-            return changes[:0]
-        distance = reach.halo + reach.take
-        nearest = moved[np.searchsorted(moved, changes - distance).clip(max=moved.size - 1)]
-        near: HostArray = changes[abs(nearest - changes) <= distance]
-        return near if near.size else changes
+            return {"result 0": changes} if any(map(_has_content, leaves(result))) else {}
+        found = (
+            _changes_in(x, axis or 0) for x, axis in zip(leaves(result), cut.outputs, strict=True)
+        )
+        return {
+            f"result {at}": x * reach.take // reach.give for at, x in enumerate(found) if x.size
+        }
 
     def _consider(self, candidate: _Candidate, evidence: _Evidence) -> None:
-        if evidence is _Evidence.RESULT_VARIES:
+        if evidence == self.full:
             proven = self._check(candidate)
             with self._lock:
                 self._unproven -= proven
                 if proven and not self._unproven:
-                    self._remember()
-        elif candidate.ways:
+                    self._remember(evidence)
+        elif candidate.ways and not any(evidence and evidence <= each for each in self._checked):
             with self._lock:
-                if evidence > self._evidence:
-                    kept = candidate._replace(window=self._kept(candidate.window))
-                    self._evidence, self._reserve = evidence, [kept]
+                if self._reserve is None or len(evidence) > len(self._reserve[0]):
+                    self._reserve = (
+                        evidence,
+                        candidate._replace(window=self._kept(candidate.window)),
+                    )
 
     def _check(self, candidate: _Candidate) -> set[str]:
         """Check those of its ways that no other chunk has taken, and give them."""
@@ -226,9 +244,9 @@ class SeamCheck:
                 trial = replace(trial, side="cpu", library=np)
                 window = Window(on_host(list(window.inputs)))
                 fault = trial.fault(window, candidate.pieces(ways), {})
-            except (IndexError, ValueError):  # It may refuse a piece as short as no chunk is.
+            except _TOO_SHORT:
                 fault = trial.fault(window, trial.halves(trial.length_of(window.inputs)), {})
-        except (IndexError, ValueError):
+        except _TOO_SHORT:
             with self._lock:
                 self._retries += 1
                 self._unclaimed |= ways if self._retries <= _MOST_RETRIES else set()
@@ -237,22 +255,23 @@ class SeamCheck:
             raise DeclarationError(trial.explained(fault, window))
         return ways
 
-    def _remember(self) -> None:
+    def _remember(self, evidence: _Evidence) -> None:
         """What the kernel itself has changed meanwhile is no part of the kind of call."""
         then, now = self._state, self._trial.body.state(contents=False)
         same = (key for key in then if key in now and now[key].token == then[key].token)
-        if len(_passes) >= _MOST_PASSES:
-            _passes.clear()
-        _passes[self._kind] = {key: then[key].token for key in same}
+        if len(_checked) >= _MOST_PASSES:
+            _checked.clear()
+        _checked[self._kind] = {key: then[key].token for key in same}, {*self._checked, evidence}
 
 
-def _changes(arrays: Sequence[Any], axes: Sequence[int | None]) -> HostArray:
-    """The slices that differ from the one before, in the largest of the arrays that are cut."""
-    cut = [(x, axis) for x, axis in zip(arrays, axes, strict=True) if axis is not None]
-    largest = max(x.size for x, _ in cut)
-    return functools.reduce(
-        np.union1d, [_changes_in(*each) for each in cut if each[0].size == largest]
-    )
+def _common(changes: Iterable[HostArray], distance: int) -> HostArray:
+    """Those of the first that lie so near to one of each of the others, as far as any do."""
+    common, *others = changes
+    for other in others:
+        nearest = other[np.searchsorted(other, common - distance).clip(max=other.size - 1)]
+        near = common[abs(nearest - common) <= distance]
+        common = near if near.size else np.union1d(common, other)
+    return common
 
 
 def _changes_in(x: Any, axis: int) -> HostArray:

@@ -21,7 +21,7 @@ import sys
 import threading
 import types
 import zlib
-from collections import Counter, deque
+from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
@@ -33,9 +33,8 @@ import numpy as np
 
 from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
-from residency.core.spec import Spec, storage_of
+from residency.core.spec import ARRAY_KINDS, Spec, storage_of
 from residency.core.units import KIB
-from residency.graph.inert import is_kernel
 from residency.graph.inputs import same_bits
 
 _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
@@ -46,12 +45,17 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 #: Packages whose modules and objects hold no settings that a kernel's result depends on.
 _STATELESS = frozenset([*sys.stdlib_module_names, "numpy", "cupy", "cupyx", "residency", "tqdm"])
 #: Code that names one of these can read attributes that it does not name.
-_REFLECTIVE = {"getattr", "vars", "__dict__", "asdict", "astuple", "replace", "copy", "deepcopy"}
+_REFLECTIVE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 _ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
 #: Libraries that honour an array's read-only flag, and the ways in which they do not.
 _HEEDING_FLAGS = _STATELESS - {"ctypes", "_ctypes", "importlib", "sys"}
 _PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_interface__"}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
 _ALWAYS_HASHED = 4 * KIB
+#: A larger dict of plain values is one entry.
+_FEW = 64
+_ABSENT = "absent"
 
 
 class Entry(NamedTuple):
@@ -72,7 +76,7 @@ class State(dict[tuple[str, str], Entry]):
         self.packages: set[str] = set()
         """The libraries whose code it can call."""
         self.assigned: set[str] = set()
-        """The variables, attributes and keys that it assigns."""
+        """The variables, attributes and keys that it assigns, and "" if it assigns to an item."""
         self.attributes: set[tuple[str, str]] = set()
         """The keys of the attributes that the user's objects have of their own."""
         self.per_thread: list[str] = []
@@ -102,37 +106,46 @@ class State(dict[tuple[str, str], Entry]):
         """Whether it can change with no assignment to a variable."""
         fixed = (*_BY_REPR, tuple, frozenset, type, types.ModuleType, np.ndarray)
         values = (entry.value for entry in self.values())
-        return bool(self.arrays) or not all(isinstance(x, fixed) or callable(x) for x in values)
+        is_keyed = any(path.endswith("]") for _, path in self)
+        return (
+            bool(self.arrays)
+            or is_keyed
+            or not all(isinstance(x, fixed) or callable(x) for x in values)
+        )
 
 
-def captured_state(
-    roots: Mapping[str, Any], package: str, *, contents: bool, into_kernels: bool = True
-) -> State:
+def captured_state(roots: Mapping[str, Any], package: str, *, contents: bool) -> State:
     """What these named things lead to. Code in `package` is the user's, even if it is installed.
 
     Without `contents`, a large array is known by its shape and dtype alone.
     """
-    return _Walk(package, contents, into_kernels).run(roots)
+    return _Walk(package, contents).run(roots)
+
+
+_Use = tuple[str, ...]
+"""How code uses a variable or an attribute: in any way, only to add to it, or by one key."""
+_ANY: _Use = ()
+_ADDS: _Use = ("adds",)
 
 
 class _Code(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    """With the words in its strings, which `format` and `attrgetter` may look up."""
+    variables: frozenset[tuple[str, _Use]]
+    attributes: frozenset[tuple[str, _Use]]
+    """With the names in its strings, which `format` and `attrgetter` may look up."""
     assigned: frozenset[str]
+    """Has "" if it assigns to an item."""
     imports: frozenset[str]
-    read: frozenset[str]
-    """The variables and attributes that it uses otherwise than to add to them."""
 
 
 class _Walk:
-    def __init__(self, package: str, contents: bool, into_kernels: bool) -> None:
-        self._package, self._contents, self._into_kernels = package, contents, into_kernels
+    def __init__(self, package: str, contents: bool) -> None:
+        self._package, self._contents = package, contents
         self._state = State()
         self._waiting: deque[tuple[str, str, Any]] = deque()
         self._count = Counter[str]()
+        self._attributes: set[tuple[str, _Use]] = set()
         self._seen: dict[int, Entry] = {}
-        self._holders: list[tuple[str, str, Any, set[str]]] = []
+        self._holders: list[tuple[str, str, Any, set[tuple[str, _Use]]]] = []
         """Each object with attributes, and the names that have been looked up in it."""
 
     def run(self, roots: Mapping[str, Any]) -> State:
@@ -173,12 +186,13 @@ class _Walk:
             parts = [(".__func__", getattr(thing, "__func__", None)), *owner]
             self._waiting += ((f"{scope} {path}", path + suffix, x) for suffix, x in parts)
             return thing.__name__
-        if self._has_settings(thing):
+        if self._has_settings(thing) and not is_a(thing, "pandas.core.generic", "NDFrame"):
             self._holders.append((scope, path, thing, set()))
         if issubclass(kind, types.ModuleType | type):
             return thing.__name__
         if issubclass(kind, dict | types.MappingProxyType):
-            items = dict(thing)
+            if set(map(type, (items := dict(thing)).values())) <= _SCALARS and len(items) > _FEW:
+                return items
             follow((f"[{key!r}]", item) for key, item in items.items())
             return [key if type(key) in _SCALARS else type(key).__name__ for key in items]
         if issubclass(kind, list | tuple | deque | set | frozenset):
@@ -186,7 +200,7 @@ class _Walk:
                 return set(listed) if issubclass(kind, set | frozenset) else listed
             follow((f"[{at}]", item) for at, item in enumerate(listed))
             return len(listed)
-        parts = [] if is_kernel(thing) and not self._into_kernels else list(_parts_of(thing))
+        parts = list(_parts_of(thing))
         follow(parts)
         return kind.__name__ if parts or self._is_users(kind.__module__) else None
 
@@ -205,26 +219,35 @@ class _Walk:
     def _visit_function(self, function: types.FunctionType) -> object:
         scope = f"{function.__module__}.{function.__code__.co_qualname}"
         self._count[scope] += 1
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        found = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-        if self._is_users(function.__globals__.get("__name__")):
-            code = _read(function.__code__)
-            self._state.names |= code.attributes | code.globals
-            self._state.assigned |= code.assigned
-            self._state.packages |= code.imports
-            found |= {
-                n: function.__globals__[n] for n in code.globals & function.__globals__.keys()
-            }
-            found = {n: x for n, x in found.items() if n in code.read}
-            found |= {name: sys.modules[name] for name in code.imports & sys.modules.keys()}
-            found |= {"a default": function.__defaults__, **(function.__kwdefaults__ or {})}
-            if vars(function):
-                self._holders.append((scope, function.__name__, function, set()))
-        else:  # It may be a decorator's wrapper around the user's code.
-            found = {name: part for name, part in found.items() if callable(part)}
         scope += f" {self._count[scope]}"
-        self._waiting += ((scope, name, found[name]) for name in sorted(found))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        closure = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        if not self._is_users(function.__globals__.get("__name__")):
+            # It may be a decorator's wrapper around the user's code.
+            self._waiting += ((scope, name, x) for name, x in closure.items() if callable(x))
+            return function.__code__
+        code, state = _read(function.__code__), self._state
+        self._attributes |= code.attributes
+        state.names |= {name for name, _ in code.attributes | code.variables}
+        state.assigned |= code.assigned
+        state.packages |= code.imports
+        known = ChainMap(closure, function.__globals__)
+        for name, use in sorted(each for each in code.variables if each[0] in known):
+            self._queue(scope, name, known[name], use)
+        others: dict[str, Any] = {
+            name: sys.modules[name] for name in sorted(code.imports) if name in sys.modules
+        }
+        others |= {"a default": function.__defaults__, **(function.__kwdefaults__ or {})}
+        self._waiting += ((scope, name, thing) for name, thing in others.items())
+        if vars(function):
+            self._holders.append((scope, function.__name__, function, set()))
         return function.__code__
+
+    def _queue(self, scope: str, path: str, thing: Any, use: _Use) -> None:
+        if use[:1] == ("key",) and type(thing) is dict:
+            self._waiting.append((scope, f"{path}[{use[1]!r}]", thing.get(use[1], _ABSENT)))
+        elif use != _ADDS or self._has_settings(thing):
+            self._waiting.append((scope, path, thing))
 
     def _array_token(self, x: Any) -> object:
         if is_on_device(x):
@@ -244,11 +267,14 @@ class _Walk:
             # A library's methods are not followed, so they may read any of its object's attributes.
             is_librarys = not (self._is_users(type(holder).__module__) or _is_namespace(holder))
             reads_all = not is_code and (is_librarys or not names.isdisjoint(_REFLECTIVE))
-            wanted = set(own) if reads_all else names & own.keys()
-            wanted |= {name for name in inherited if name in names or _is_special(name)}
-            for name in sorted(wanted - done):
-                done.add(name)
-                self._waiting.append((scope, f"{path}.{name}", own.get(name, inherited.get(name))))
+            wanted = {
+                (name, use) for name, use in self._attributes if name in own or name in inherited
+            }
+            wanted |= {(name, _ANY) for name in own if reads_all}
+            wanted |= {(name, _ANY) for name, x in inherited.items() if _is_special(name, x)}
+            for name, use in sorted(wanted - done):
+                done.add((name, use))
+                self._queue(scope, f"{path}.{name}", own.get(name, inherited.get(name)), use)
                 if isinstance(holder, threading.local) and name in own:
                     self._state.per_thread.append(f"{path}.{name}")
                 if name in own and not (is_code or is_librarys):
@@ -259,7 +285,11 @@ class _Walk:
             return _package_of(thing.__name__) not in _STATELESS
         if isinstance(thing, type):
             return self._is_users(thing.__module__)
-        return _is_namespace(thing) or _package_of(type(thing).__module__) not in _STATELESS
+        module = type(thing).__module__
+        is_settings = (
+            module.startswith(("configparser", "numpy.polynomial")) or type(thing) is np.poly1d
+        )
+        return is_settings or _is_namespace(thing) or _package_of(module) not in _STATELESS
 
     def _is_users(self, module: object) -> bool:
         if (package := _package_of(module)) in _STATELESS:
@@ -291,7 +321,9 @@ def _parts_of(thing: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(thing, ContextVar):
         yield ".get()", thing.get(None)
     elif is_a(thing, "pandas", "Series") or is_a(thing, "pandas", "DataFrame"):
-        yield ".values", int(sys.modules["pandas"].util.hash_pandas_object(thing).sum())
+        columns = [thing] if thing.ndim == 1 else [column for _, column in thing.items()]
+        numeric = (np.asarray(each) for each in columns if each.dtype.kind in ARRAY_KINDS)
+        yield ".values", tuple(zlib.crc32(x.tobytes()) for x in numeric if not x.dtype.hasobject)
     elif is_a(thing, "collections", "ChainMap") or is_a(thing, "collections", "UserDict"):
         yield ".items()", dict(thing)
     elif callable(thing) and "__wrapped__" in (own := getattr(thing, "__dict__", {})):
@@ -316,11 +348,10 @@ def _attributes_of(
     return own, inherited
 
 
-def _is_special(name: str) -> bool:
-    """Whether it is a method that an operator or a built-in function calls."""
-    return bool(
-        re.fullmatch(r"__(call|get(item|attr)?|iter|array|float|r?(add|sub|\w*mul))__", name)
-    )
+def _is_special(name: str, member: Any) -> bool:
+    """Whether it is a method that an operator or a built-in function may call."""
+    is_method = name.startswith("__") and isinstance(member, types.FunctionType)
+    return is_method and not re.fullmatch(r"__(new|(post_)?init|set.*|del.*|repr|eq|hash)__", name)
 
 
 def _is_namespace(thing: Any) -> bool:
@@ -339,30 +370,58 @@ def _package_of(module: object) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _read(code: types.CodeType) -> _Code:
-    steps = list(dis.get_instructions(code))
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
-    def named(*opnames: str) -> set[str]:
-        return {step.argval for step in steps if step.opname in opnames}
+    def uses(*opnames: str) -> set[tuple[str, _Use]]:
+        loads = (at for at, step in enumerate(steps) if step.opname in opnames)
+        return {(steps[at].argval, _use_in(steps[at + 1 : at + 4])) for at in loads}
 
-    loads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
-    read = {
-        step.argval
-        for step, after in itertools.pairwise(steps)
-        if step.opname in loads and not (after.opname in loads[2:] and after.argval in _ADDING)
-    }
-    strings = " ".join(each for each in code.co_consts if isinstance(each, str))
-    keys = {
-        step.argval
-        for step, after in itertools.pairwise(steps)
-        if isinstance(step.argval, str) and after.opname in ("STORE_SUBSCR", "COPY")
-    }
-    stored = named("STORE_GLOBAL", "STORE_ATTR") | named("STORE_DEREF") & {*code.co_freevars}
+    strings = [each for each in code.co_consts if isinstance(each, str)]
+    spelled = (
+        each if " " not in each else " ".join(re.findall(r"\{.*?\}", each)) for each in strings
+    )
+    stores = [step for step in steps if step.opname in _STORES]
+    pairs = itertools.pairwise(steps)
+    keys = (
+        a.argval for a, b in pairs if type(a.argval) is str and b.opname in ("STORE_SUBSCR", "COPY")
+    )
     own = _Code(
-        frozenset(named("LOAD_GLOBAL") & read),
-        frozenset(named(*loads[2:]) & read | set(re.findall(r"\w+", strings))),
-        frozenset(stored | keys),
-        frozenset(named("IMPORT_NAME")),
-        frozenset(read),
+        frozenset(uses("LOAD_GLOBAL", "LOAD_DEREF")),
+        frozenset(
+            uses(*_ATTRIBUTES, "IMPORT_FROM")
+            | {(n, _ANY) for n in re.findall(r"\w+", " ".join(spelled))}
+        ),
+        frozenset(keys)
+        | frozenset(
+            step.argval or ""
+            for step in stores
+            if step.opname != "STORE_DEREF" or step.argval in code.co_freevars
+        ),
+        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
     )
     inner = (_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return _Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
+
+
+def _use_in(following: list[dis.Instruction]) -> _Use:
+    """What the next instructions do with a value that has just been loaded."""
+    if len(following) < 3:
+        return _ANY
+    first, second, third = following
+    if first.opname in _ATTRIBUTES and first.argval in _ADDING:
+        return _ADDS
+    is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
+    is_augmented = second.opname == third.opname == "COPY"
+    if (
+        first.opname == "LOAD_CONST"
+        and type(first.argval) is str
+        and (is_subscript or is_augmented)
+    ):
+        return "key", first.argval
+    is_get = first.opname in _ATTRIBUTES and first.argval == "get" and second.opname == "LOAD_CONST"
+    is_whole_argument = third.opname in ("LOAD_CONST", "PRECALL", "CALL", "LOAD_SMALL_INT")
+    return (
+        ("key", second.argval)
+        if is_get and type(second.argval) is str and is_whole_argument
+        else _ANY
+    )

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,15 +113,17 @@ class Trial:
         """How these pieces contradict the window's result, or "". Some results may be `known`."""
         cut, inputs = self.cut, window.inputs
         whole = on_host(self.call(inputs) if window.result is None else window.result)
-        scales = [
-            Scale.of(_read(x)) for x, a in zip(inputs, cut.inputs, strict=True) if a is not None
-        ]
+
+        @functools.cache
+        def scales() -> list[Scale]:
+            axes = zip(inputs, cut.inputs, strict=True)
+            return [Scale.of(_read(x)) for x, axis in axes if axis is not None]
 
         def result_on(span: range) -> Any:
             return self.call(self.part(inputs, span)) if known.get(span) is None else known[span]
 
         if cut.gather == "merge":
-            return self._merged_fault(window, whole, list(map(result_on, spans)), scales)
+            return self._merged_fault(window, whole, list(map(result_on, spans)), scales())
         length, (before, after) = self.length_of(inputs), self.halos
         if cut.reach.periodic and length % cut.reach.take == 0:
             spans = [*spans, range(-before - cut.reach.take, after + cut.reach.take)]
@@ -129,15 +131,20 @@ class Trial:
         for at, (output, axis) in enumerate(zip(leaves(whole), cut.outputs, strict=True)):
             ours = np.moveaxis(output, axis or 0, 0)
             theirs = [np.moveaxis(piece[at], axis or 0, 0) for piece in pieces]
-            bounds = Bounds.of(ours, scales, self._tolerance, has_halo=bool(cut.reach.halo))
             if cut.gather == "join":
-                fault = _joined_fault(ours, np.concatenate(theirs), bounds)
+                pairs = {range(length): (ours, np.concatenate(theirs))}
             else:
                 pairs = {
                     s: self._paired(ours, x, s, length) for x, s in zip(theirs, spans, strict=True)
                 }
-                fault = self._placed_fault(inputs, pairs, at, bounds)
-            if fault:
+            if all(np.array_equal(*pair) for pair in pairs.values()):
+                continue
+            bounds = Bounds.of(ours, scales(), self._tolerance, has_halo=bool(cut.reach.halo))
+            if fault := (
+                _joined_fault(*pairs[range(length)], bounds)
+                if cut.gather == "join"
+                else self._placed_fault(inputs, pairs, at, bounds)
+            ):
                 return fault
         is_independent = cut.gather == "place" and not cut.reach.halo and window.result is not None
         return self._interleaved_fault(inputs, whole, spans[0], scales) if is_independent else ""
@@ -184,6 +191,8 @@ class Trial:
     ) -> str:
         assert self.body.merge is not None
         before = on_host(partials)
+        if len(partials) > 2 and _has_nan(before[0]) and not _has_nan(whole):
+            raise ValueError("The kernel has no answer for so few slices.")
         merged = on_host(functools.reduce(self.body.merge, map_leaves(self._on_side, partials)))
         length, has_halo = self.length_of(window.inputs), bool(self.cut.reach.halo)
         return merged_fault(
@@ -202,7 +211,7 @@ class Trial:
         return ours, theirs
 
     def _interleaved_fault(
-        self, inputs: Sequence[Any], whole: Any, near: range, scales: list[Scale]
+        self, inputs: Sequence[Any], whole: Any, near: range, scales: Callable[[], list[Scale]]
     ) -> str:
         """Without a halo, replacing every other stride may not change the rest at all."""
         reach, length = self.cut.reach, self.length_of(inputs)
@@ -213,9 +222,11 @@ class Trial:
         again = self.call(self._replaced(inputs, np.arange(length) // reach.take % 2 == 0))
         for ours, theirs, axis in zip(leaves(whole), leaves(again), self.cut.outputs, strict=True):
             kept = np.flatnonzero(np.arange(ours.shape[axis or 0]) // reach.give % 2 == 0)
-            bounds = Bounds.of(ours, scales, self._tolerance, has_halo=False)
-            if fault := exact_fault(ours.take(kept, axis), _read(theirs).take(kept, axis), bounds):
-                return fault
+            pair = ours.take(kept, axis), _read(theirs).take(kept, axis)
+            if not np.array_equal(*pair):
+                bounds = Bounds.of(ours, scales(), self._tolerance, has_halo=False)
+                if fault := exact_fault(*pair, bounds):
+                    return fault
         return ""
 
     def _replaced(self, inputs: Sequence[Any], kept: HostArray) -> list[Any]:
@@ -337,6 +348,11 @@ def _joined_fault(whole: HostArray, joined: HostArray, bounds: Bounds) -> str:
     if abs(len(whole) - len(joined)) <= (len(whole) + 9_000) // 10_000:
         return ""
     return f"its pieces come to {len(joined):,} slices against {len(whole):,}"
+
+
+def _has_nan(tree: Any) -> bool:
+    numbers = (x for x in leaves(tree) if isinstance(x, np.ndarray | np.generic | float))
+    return any(np.any(x != x) for x in numbers)
 
 
 def _read(x: Any) -> HostArray:

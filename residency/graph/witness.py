@@ -8,20 +8,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import re
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from residency.core.errors import TraceError
 from residency.core.namespaces import is_on_device
+from residency.core.trees import is_among
 from residency.graph.calls import Body
 from residency.graph.closures import are_alike, are_equal
 from residency.graph.inert import guards_of
+from residency.graph.isolation import activity
 from residency.graph.operations.functions import is_traced
-from residency.graph.state import State, captured_state
+from residency.graph.state import State
+
+#: They change nothing that a kernel reads.
+_ONLY_OUTPUT = (print, isinstance, str, repr, time.time, time.perf_counter, time.monotonic)
 
 
 @dataclass(slots=True)
@@ -29,6 +36,7 @@ class _Noted:
     kernel: str
     body: Body
     state: State
+    activity: object = field(default_factory=activity)
 
 
 class Witness:
@@ -72,18 +80,17 @@ class Witness:
             yield
         finally:
             for noted in self._noted:
-                noted.state = noted.body.state(contents=True)
+                noted.state, noted.activity = noted.body.state(contents=True), activity()
 
     def _compare(self, noted: _Noted, now: State) -> None:
-        for path in noted.state.changes(now):
-            # Another thread may be running a kernel that counts its calls.
-            if _last_name(path) not in now.assigned or _last_name(path) in self._assigned:
-                path = _shown(path)
-                raise TraceError(
-                    f"The pipeline changes {path} after calling {noted.kernel}, which reads it. "
-                    "Kernels run once the pipeline's function has returned, so every call would "
-                    f"see the last value.\nPass {path} to the kernel as an argument."
-                )
+        if now.assigned and activity() is not noted.activity:
+            return  # The kernel keeps a count or a cache, and another thread has run it meanwhile.
+        for path in map(_shown, noted.state.changes(now)):
+            raise TraceError(
+                f"The pipeline changes {path} after calling {noted.kernel}, which reads it. "
+                "Kernels run once the pipeline's function has returned, so every call would "
+                f"see the last value.\nPass {path} to the kernel as an argument."
+            )
 
     def _may_change(self, state: State) -> bool:
         if (named := self._named_arrays) is None:
@@ -100,14 +107,13 @@ class Witness:
             if type(thing) is np.ndarray or is_on_device(thing):
                 named.append(thing)
                 return True
-            return is_traced(thing)
+            return (
+                is_traced(thing)
+                or isinstance(thing, logging.Logger)
+                or is_among(thing, _ONLY_OUTPUT)
+            )
 
         return None if guards_of(self._pipeline, is_harmless) is None else named
-
-    @functools.cached_property
-    def _assigned(self) -> set[str]:
-        roots = {str(at): thing for at, thing in enumerate(self._pipeline)}
-        return captured_state(roots, "", contents=False, into_kernels=False).assigned
 
 
 def later_check(kernels: Sequence[tuple[str, Body]]) -> Callable[[], None]:

@@ -61,7 +61,8 @@ def _suits_a_running_sum(x: HostArray, given: Given) -> bool:
     if x.dtype.kind not in "fc" or not x.size:
         return math.isfinite(fill)
     sizes = np.abs(x)
-    typical = float(np.median(sizes.reshape(-1)[:: x.size // 1021 | 1]))
+    some = sizes.reshape(-1)[:: x.size // 4093 | 1]
+    typical = float(np.median(some[some != 0])) if some.any() else 0.0
     return all(float(size) < _WIDEST_RANGE * typical < math.inf for size in (sizes.max(), fill))
 
 
