@@ -18,6 +18,8 @@ from bench.workloads import WORKLOADS
 from residency.cli import demo
 from residency.core.costs import Gpu
 from residency.core.units import GIB, MIB, format_bytes
+from residency.io.regions import Region
+from residency.io.sharing import shared
 from residency.pipelines.cluster.crew import Crew
 from residency.pipelines.cluster.gathering import Gathering
 from residency.pipelines.cluster.holdings import Holdings
@@ -29,8 +31,6 @@ from residency.runtime.outlets import Given, Outlets
 from residency.runtime.station import Tuning
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES
-from residency.storage.regions import Region
-from residency.storage.sharing import shared
 
 LOCAL, ON_A_WORKER = "Residency, in this process", "Residency, through one worker"
 WRITING = "writing alone, with no GPU"

@@ -19,6 +19,7 @@ from residency.core.namespaces import scipy, xp
 from residency.core.spec import Spec
 from residency.core.version import VERSION
 from residency.graph.kernel import Kernel, kernel
+from residency.io.sources import open_source as open
 from residency.pipelines.audits import audit
 from residency.pipelines.pipeline import Pipeline, pipeline
 from residency.report.audit import Audit
@@ -28,7 +29,6 @@ from residency.report.plan import Plan
 from residency.report.profile import Profile
 from residency.report.run import Run
 from residency.runtime.registry import release_memory
-from residency.storage.sources import open_source as open
 
 __version__ = VERSION
 

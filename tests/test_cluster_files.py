@@ -16,7 +16,7 @@ import xarray
 import zarr
 
 import residency as rs
-from residency.storage.sharing import shared
+from residency.io.sharing import shared
 from tests.helpers import along_columns, assert_same, double, notes, numbers
 from tests.random_chains import padded_sum
 from tests.stored import SINKS, SOURCES, Sliced, contents, in_hdf5, in_memmap, in_netcdf, in_zarr

@@ -10,8 +10,8 @@ import xarray
 import zarr
 
 import residency as rs
+from residency.io.boxes import is_aligned
 from residency.runtime.station import Station
-from residency.storage.boxes import is_aligned
 from tests.helpers import (
     STRATEGIES,
     add_one,
@@ -70,7 +70,7 @@ def test_nesting_and_results_that_are_used_again(strategy, device):
 @pytest.mark.parametrize("work", [along_rows, along_columns])
 @pytest.mark.parametrize("host_limit", [None, 1])
 def test_writes_are_aligned_to_the_sinks_chunks(chunks, work, host_limit, options, monkeypatch):
-    monkeypatch.setattr("residency.storage.boxes._BLOCK_BYTES", 256)
+    monkeypatch.setattr("residency.io.boxes._BLOCK_BYTES", 256)
     sink = blank(X, chunks=chunks)
     rs.pipeline(work, host_limit=host_limit, **options).run(X, out=sink)
     assert_same(sink.array, work(X))

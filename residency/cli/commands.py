@@ -17,8 +17,8 @@ from residency.cli.outputs import Outputs, Written, labels
 from residency.core.errors import OptionError
 from residency.core.spec import Spec
 from residency.core.trees import keyed_leaves
-from residency.formats.opening import Opening
 from residency.graph.options import signature_of
+from residency.io.opening import OpenFiles
 from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call
 from residency.pipelines.compare import compare
@@ -55,7 +55,7 @@ def carry_out(arguments: Namespace) -> Outcome:
         pipeline._name, signature_of(pipeline._fn), arguments.inputs, arguments.param
     )
     outputs = Outputs(flags.get("output", ()), force=flags.get("force", False))
-    with Opening(pipeline._options.scratch, reads=command != "plan") as opening:
+    with OpenFiles(pipeline._options.scratch, reads=command != "plan") as opening:
         if arguments.scheduler is not None:
             client = connected(arguments.scheduler, quietly=not arguments.traceback)
             pipeline = pipeline.options(client=opening.enter_context(client))

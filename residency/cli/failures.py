@@ -11,11 +11,11 @@ from typing import Any, Self
 
 from residency.core.errors import ResidencyError
 from residency.core.lines import is_in_package
-from residency.storage.regions import is_from_storage
+from residency.io.regions import is_from_storage
 
 
 class Signals:
-    """Being told to end acts like Ctrl-C, so that work stops and drafts are removed."""
+    """Being told to end acts like Ctrl-C, so that work stops and outputs are removed."""
 
     def __init__(self) -> None:
         self.received: int = signal.SIGINT

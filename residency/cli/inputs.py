@@ -12,10 +12,10 @@ from typing import Any
 
 from residency.core.errors import OptionError, choices
 from residency.core.spec import Spec
-from residency.formats.files import open_input
-from residency.formats.folders import tiffs_in
-from residency.formats.locations import Location, is_zarr
-from residency.formats.opening import Opening
+from residency.io.formats.stacks import tiffs_in
+from residency.io.formats.table import open_input
+from residency.io.locations import Location, is_zarr
+from residency.io.opening import OpenFiles
 
 _SPEC = re.compile(r"([a-z]+\d*)\[([\d, ]*)\]")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -66,7 +66,7 @@ class Arguments:
                 "Give them in that order, or as NAME=FILE and NAME=VALUE."
             ) from None
 
-    def opened(self, opening: Opening) -> tuple[list[Any], dict[str, Any]]:
+    def opened(self, opening: OpenFiles) -> tuple[list[Any], dict[str, Any]]:
         files = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Location))
         arrays = {each: open_input(each, opening) for each in dict.fromkeys(files)}
 

@@ -13,15 +13,15 @@ from residency.cli.inputs import split_name
 from residency.core.errors import OptionError, choices
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import Path, keyed_leaves
-from residency.formats.drafts import Draft, locked
-from residency.formats.files import draft_for
-from residency.formats.locations import FileError, Location
-from residency.formats.opening import Opening
 from residency.graph.nodes import Value
+from residency.io.atomic import AtomicOutput, locked
+from residency.io.boxes import Box
+from residency.io.formats.table import output_for
+from residency.io.locations import FileError, Location
+from residency.io.opening import OpenFiles
+from residency.io.regions import Backend, noting
 from residency.runtime.outlets import Outlet, is_number
 from residency.runtime.threads import Gate
-from residency.storage.boxes import Box
-from residency.storage.regions import Backend, noting
 
 #: A result with no more elements is printed, if it is not saved.
 MOST_SHOWN = 64
@@ -56,38 +56,38 @@ class Outputs:
         self._wanted = [(name, Location.of(text)) for name, text in map(split_name, words)]
         if len({bool(name) for name, _ in self._wanted}) > 1:
             raise OptionError("Some outputs have a name and some have none.\nName all, or none.")
-        self._drafts: dict[pathlib.Path, Draft] = {}
+        self._outputs: dict[pathlib.Path, AtomicOutput] = {}
         self._outlets: dict[tuple[Path, Location | None], _Outlet] = {}
         self.unused: list[Location] | None = None
         """The outputs for which there is no array, once the results have been seen."""
         for _, location in self._wanted:
             real = location.path.resolve()
             merges = any(at.is_inside for _, at in self._wanted if at.path.resolve() == real)
-            draft = self._drafts[real] = draft_for(location, merges=merges, force=force)
-            if draft.existed and not force:
+            output = self._outputs[real] = output_for(location, merges=merges, force=force)
+            if output.existed and not force:
                 kept = " Its other arrays are kept." * merges
                 raise FileError(f"{location.path} exists.\nAdd --force to write to it.{kept}")
-        for inner, outer in itertools.permutations(self._drafts.values(), 2):
+        for inner, outer in itertools.permutations(self._outputs.values(), 2):
             if outer.target in inner.target.parents:
                 raise OptionError(f"{inner.shown} lies inside {outer.shown}.\nWrite it elsewhere.")
 
-    def check_spares(self, opening: Opening) -> None:
+    def check_spares(self, opening: OpenFiles) -> None:
         """An input may be replaced by name, but not as a part of something larger."""
         holders = {path.resolve() for path in opening.holders}
         holders.update(*(path.resolve().parents for path in (*opening.paths, *opening.holders)))
-        for draft in self._drafts.values():
-            if draft.target in holders and not draft.merges:
-                inside = f"a place inside it, as in {draft.shown}:/result"
+        for output in self._outputs.values():
+            if output.target in holders and not output.merges:
+                inside = f"a place inside it, as in {output.shown}:/result"
                 raise FileError(
-                    f"Replacing {draft.shown} would delete an input.\n"
-                    f"Give {inside if draft.holds_many else 'another name'}"
+                    f"Replacing {output.shown} would delete an input.\n"
+                    f"Give {inside if output.holds_many else 'another name'}"
                 )
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            for draft in self._drafts.values():
-                stack.callback(draft.discard)
-                draft.begin()
+            for output in self._outputs.values():
+                stack.callback(output.discard)
+                output.begin()
             self._discard = stack.pop_all()
         return self
 
@@ -97,24 +97,24 @@ class Outputs:
             self._discard.close()
 
     def commit(self) -> None:
-        used = {outlet.draft for outlet in self._outlets.values() if outlet.backend}
-        drafts = [draft for draft in self._drafts.values() if draft in used]
-        for draft in drafts:
-            with noting(f"finishing {draft.shown}"):
-                draft.complete()
+        used = {outlet.output for outlet in self._outlets.values() if outlet.backend}
+        outputs = [output for output in self._outputs.values() if output in used]
+        for output in outputs:
+            with noting(f"finishing {output.shown}"):
+                output.complete()
         with contextlib.ExitStack() as stack:
-            for folder in sorted({draft.target.parent for draft in drafts}):
+            for folder in sorted({output.target.parent for output in outputs}):
                 stack.enter_context(locked(folder))
-            for draft in drafts:
-                with noting(f"finishing {draft.shown}"):
-                    draft.catch_up()
-                    draft.secure()
+            for output in outputs:
+                with noting(f"finishing {output.shown}"):
+                    output.catch_up()
+                    output.secure()
             stack.enter_context(Gate()).shield()
-            for draft in drafts:
-                draft.commit()
+            for output in outputs:
+                output.commit()
 
     def check_apart(self, inputs: Mapping[str, Any]) -> None:
-        """A draft is new, so it overlaps nothing."""
+        """A output is new, so it overlaps nothing."""
 
     def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
         leaves, named = dict(keyed_leaves(result)), labels(result)
@@ -124,18 +124,18 @@ class Outputs:
             for path, leaf in leaves.items()
             if isinstance(leaf, Value) and leaf.spec.size > MOST_SHOWN and path not in unsure
         }
-        taken: set[tuple[Draft, str]] = set()
+        taken: set[tuple[AtomicOutput, str]] = set()
         is_first, self.unused = self.unused is None, []
         for prefix, location in [] if () in unsure and self._is_several else self._prefixes(named):
             under = [path for path in arrays if named[path][: len(prefix)] == prefix]
-            draft = self._drafts[location.path.resolve()]
+            output = self._outputs[location.path.resolve()]
             if not under and is_first:
                 raise OptionError(
                     f"There is no array or number to write to {location}.\n"
                     "Return one from the pipeline, or leave that output out."
                 )
             self.unused += [] if under else [location]
-            if len(under) > 1 and not draft.holds_many:
+            if len(under) > 1 and not output.holds_many:
                 first = named[under[0]][0]
                 raise OptionError(
                     f"There are {len(under)} results, and {location.path} can hold one.\nWrite to "
@@ -143,13 +143,15 @@ class Outputs:
                 )
             for path in under:
                 rest = named[path][len(prefix) :]
-                inner = "/".join(filter(None, (location.inner, *rest))) or self._lone(draft, prefix)
-                inner *= draft.holds_many
-                if (draft, inner) in taken or places.get(path):
+                inner = "/".join(filter(None, (location.inner, *rest))) or self._lone(
+                    output, prefix
+                )
+                inner *= output.holds_many
+                if (output, inner) in taken or places.get(path):
                     raise OptionError(
                         f"{location} clashes with another output.\nGive each its own."
                     )
-                taken.add((draft, inner))
+                taken.add((output, inner))
                 places[path] = Location(location.path, inner, location.kind)
         return {path: self._outlet(path, place) for path, place in places.items()}
 
@@ -178,33 +180,33 @@ class Outputs:
             ((name,) * (() not in named), at) for name, at in zip(names, locations, strict=True)
         ]
 
-    def _lone(self, draft: Draft, prefix: Label) -> str:
-        sharing = [at for _, at in self._wanted if self._drafts[at.path.resolve()] is draft]
-        is_named = draft.needs_names or len(sharing) > 1 or sharing[0].is_inside
+    def _lone(self, output: AtomicOutput, prefix: Label) -> str:
+        sharing = [at for _, at in self._wanted if self._outputs[at.path.resolve()] is output]
+        is_named = output.needs_names or len(sharing) > 1 or sharing[0].is_inside
         return prefix[0] if prefix and is_named else "result" * is_named
 
     def _outlet(self, path: Path, place: Location | None) -> _Outlet:
         if (path, place) not in self._outlets:
-            draft = self._drafts[place.path.resolve()] if place else None
-            self._outlets[path, place] = _Outlet(draft, place)
+            output = self._outputs[place.path.resolve()] if place else None
+            self._outlets[path, place] = _Outlet(output, place)
         return self._outlets[path, place]
 
 
 class _Outlet:
-    """An array in a draft. Without one, a result that is only computed."""
+    """An array in a output. Without one, a result that is only computed."""
 
-    def __init__(self, draft: Draft | None, place: Location | None) -> None:
-        self.draft, self._place = draft, place
+    def __init__(self, output: AtomicOutput | None, place: Location | None) -> None:
+        self.output, self._place = output, place
         self.backend: Backend | None = None
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
-        if self.draft and self._place and shape_is_known and self.backend is None:
-            self.draft.check(self._place.inner, spec)
+        if self.output and self._place and shape_is_known and self.backend is None:
+            self.output.check(self._place.inner, spec)
 
     def open(self, spec: Spec, axis: int) -> Backend:
-        if self.backend is None and self.draft and self._place:
+        if self.backend is None and self.output and self._place:
             with noting(f"making {self._place}"):
-                self.backend = self.draft.create(self._place.inner, spec, axis)
+                self.backend = self.output.create(self._place.inner, spec, axis)
         self.backend = self.backend or _Nowhere("nowhere", spec)
         assert self.backend.spec == spec
         return self.backend

@@ -23,7 +23,7 @@ from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool
 from residency.devices.cuda_streams import CudaStream, NvtxRange, Past
 from residency.devices.driver import driver
 from residency.devices.protocol import DeviceArray, Event, Meter, Relay, Session, Tally
-from residency.storage.regions import Hosted, copy_into
+from residency.io.regions import Hosted, copy_into
 
 T = TypeVar("T")
 

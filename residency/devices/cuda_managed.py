@@ -19,7 +19,7 @@ from residency.core.errors import DeviceError
 from residency.core.spec import HostArray, Spec
 from residency.devices.driver import THE_CPU, driver
 from residency.devices.protocol import DeviceArray, Tally
-from residency.storage.regions import Hosted, copy_into
+from residency.io.regions import Hosted, copy_into
 
 #: The driver's number for each, and the side that it names.
 _ADVICE: dict[Advice, tuple[int, Side]] = {

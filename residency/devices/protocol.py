@@ -19,7 +19,7 @@ from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.errors import OutOfMemoryError
 from residency.core.spec import HostArray, Spec
 from residency.core.units import format_bytes
-from residency.storage.regions import Hosted
+from residency.io.regions import Hosted
 
 DeviceArray = Any
 

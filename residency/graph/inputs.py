@@ -8,11 +8,11 @@ from residency.core.errors import InputError
 from residency.core.namespaces import is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, gpu_holds, storage_of
 from residency.core.units import MIB, format_bytes
-from residency.storage.foreign import backend_of
-from residency.storage.regions import Region
-from residency.storage.sources import Source
-from residency.storage.suitability import objection
-from residency.storage.turns import turn_at
+from residency.io.foreign import backend_of
+from residency.io.library_locks import lock_for
+from residency.io.regions import Region
+from residency.io.sources import Source
+from residency.io.suitability import objection
 
 _LARGEST_CONSTANT = 256 * MIB
 
@@ -38,7 +38,7 @@ def accepted(name: str, array: Any) -> Any:
     array = array.origin if isinstance(array, Source) else array
     if isinstance(array, Region) or (is_on_device(array) and gpu_holds(array.dtype)):
         return array
-    with turn_at(array):
+    with lock_for(array):
         fault = objection(name, array)
     if fault:
         raise InputError(f"{name} {fault}")

@@ -16,7 +16,7 @@ import numpy as np
 from residency.core.errors import KernelError, TraceError, refusals
 from residency.core.spec import ARRAY_KINDS
 from residency.core.trees import Path, keyed_leaves, leaves, replaced
-from residency.storage.sources import Source
+from residency.io.sources import Source
 
 if TYPE_CHECKING:
     from residency.graph.declaration import Declaration

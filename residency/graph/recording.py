@@ -34,7 +34,7 @@ from residency.graph.operations.builtin import Builtin
 from residency.graph.precedents import Fact, Precedent, Recorded
 from residency.graph.samples import Sampled, Samples, with_tables
 from residency.graph.steps import build_graph, numbered
-from residency.storage.regions import HOSTED, Hosted
+from residency.io.regions import HOSTED, Hosted
 
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 

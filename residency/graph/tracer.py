@@ -22,7 +22,7 @@ from residency.graph.operations.selection import WHERE
 from residency.graph.recording import Recording
 from residency.graph.symbolic import Storage, Symbol
 from residency.graph.witness import Witness
-from residency.storage.overlap import footprint, overlap
+from residency.io.overlap import footprint, overlap
 
 
 class Tracer:

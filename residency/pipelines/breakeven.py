@@ -20,6 +20,7 @@ from residency.core.units import KIB, MIB, format_bytes, parse_bytes
 from residency.graph.inputs import looks_like_array
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
+from residency.io.regions import Region
 from residency.measure.laps import clocked, laps
 from residency.measure.ledger import fully_measured, on_one_side, with_costs
 from residency.pipelines.call import Call
@@ -28,7 +29,6 @@ from residency.pipelines.running import run_call
 from residency.report.breakeven import Breakeven, Point
 from residency.runtime.registry import open_station
 from residency.runtime.sampling import synthetic
-from residency.storage.regions import Region
 
 _SMALLEST = 1 * KIB
 _STEP = 4

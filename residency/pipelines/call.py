@@ -25,6 +25,8 @@ from residency.graph.replays import Replays
 from residency.graph.samples import Samples, remember
 from residency.graph.symbolic import Symbol
 from residency.graph.tracing import trace
+from residency.io.regions import Region
+from residency.io.suitability import is_dask
 from residency.pipelines.cluster.crew import Cluster
 from residency.pipelines.options import Options, PipelineOptions
 from residency.planner.request import Request
@@ -33,8 +35,6 @@ from residency.runtime.outlets import Outlets
 from residency.runtime.registry import holder_of, machine_for, try_station
 from residency.runtime.sampling import sampler
 from residency.runtime.station import Station
-from residency.storage.regions import Region
-from residency.storage.suitability import is_dask
 
 Precedents = dict[object, Precedent]
 """A pipeline's latest traces, by the shapes of their arguments."""

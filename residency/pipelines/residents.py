@@ -9,13 +9,13 @@ from typing import Any
 from residency.graph.inputs import is_unchanged
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
+from residency.io.regions import Hosted
 from residency.pipelines.call import Call
 from residency.pipelines.options import Options
 from residency.pipelines.planning import prepare
 from residency.pipelines.running import run_call
 from residency.report.run import Run
 from residency.runtime.registry import machine_for
-from residency.storage.regions import Hosted
 
 #: They may take this part of the memory limit, or else of the card.
 _SHARE = 1 / 2

@@ -15,6 +15,7 @@ from residency.core.spec import Spec, is_ragged
 from residency.graph.labels import labelled
 from residency.graph.mutations import Mutated
 from residency.graph.recording import Recording
+from residency.io.regions import Region
 from residency.pipelines.agreement import on_host
 from residency.pipelines.attempts import run_here
 from residency.pipelines.audits import warn_of_faults
@@ -26,7 +27,6 @@ from residency.report.plan import Plan
 from residency.report.run import Run
 from residency.runtime.outlets import writable
 from residency.runtime.results import MismatchError
-from residency.storage.regions import Region
 
 
 def plan_of(call: Call) -> Plan:

@@ -38,6 +38,7 @@ from residency.graph.inputs import accepted, is_plain_array, is_source, looks_li
 from residency.graph.nodes import Cut, Value
 from residency.graph.steps import numbered
 from residency.graph.tracer import tracer_for
+from residency.io.suitability import objection
 from residency.pipelines.agreement import Tolerance, disagreement, on_host, rounding_of
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.visits import on_one_worker
@@ -48,7 +49,6 @@ from residency.runtime.homes import HostMemoryError
 from residency.runtime.memory import free_memory
 from residency.runtime.registry import machine_for, try_station
 from residency.runtime.sides import normalized
-from residency.storage.suitability import objection
 
 #: The least that it holds at once: of the arguments, and of one kernel's.
 _COPIES = 2

@@ -41,7 +41,7 @@ _CRAMPED = 1 / 8
 _OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
 _WORTH_CHANGING = 0.85
 
-Draft = Callable[[Chunking, int], Stage]
+AtomicOutput = Callable[[Chunking, int], Stage]
 """The stage with these chunks, and so many of them in flight."""
 
 
@@ -55,7 +55,7 @@ class Fit:
     """How many stored bytes would have to go, for the stage to fit with room to work."""
 
 
-def preferred_chunks(group: Group, request: Request, draft: Draft) -> Chunking:
+def preferred_chunks(group: Group, request: Request, draft: AtomicOutput) -> Chunking:
     """The chunks that a stage would have without a memory limit."""
     if not group.cuts:
         return Chunking()
@@ -150,7 +150,7 @@ def _gains_nothing(stage: Stage) -> bool:
     return stage.side == "gpu" and stored and not (streams or stage.is_opaque)
 
 
-def _fastest_slices(group: Group, request: Request, draft: Draft, default: int) -> int:
+def _fastest_slices(group: Group, request: Request, draft: AtomicOutput, default: int) -> int:
     """Chunks by measured costs. Merged results keep the default, so that their bits repeat."""
     if any(cut.gather == "merge" or not cut.plain for cut in group.cuts):
         return default

@@ -35,7 +35,7 @@ class Fleet:
     """The least device memory that one may keep between phases."""
     filed: Collection[ValueId] = ()
     """The values that workers read from, or write to, files."""
-    grains: Mapping[ValueId, tuple[int, ...]] = field(default_factory=dict)
+    storage_chunks: Mapping[ValueId, tuple[int, ...]] = field(default_factory=dict)
     """The shape of those files' chunks."""
     blocks: Mapping[ValueId, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
     """For each Dask array, its blocks' lengths along each axis."""
@@ -59,7 +59,7 @@ def blocks_in(value: ValueId, fleet: Fleet) -> int:
 
 def edges_for(taps: Collection[Tap], length: int, count: int, fleet: Fleet) -> Edges:
     """`taps` has what the slabs go through, and `length` is the longest of their axes."""
-    count, grain = min(count, length), 1
+    count, storage_chunk = min(count, length), 1
     # Results come first, since only whole chunks may be written.
     for tap in sorted(taps, key=lambda tap: (tap.value.id[0] < 0, -tap.value.spec.nbytes)):
         assert tap.axis is not None
@@ -68,22 +68,33 @@ def edges_for(taps: Collection[Tap], length: int, count: int, fleet: Fleet) -> E
         if own == length and len(lengths) == count:
             return tuple(dict.fromkeys(itertools.accumulate(lengths, initial=0)))
         step = (
-            max(lengths) if lengths else fleet.grains[key][tap.axis] if key in fleet.grains else 0
+            max(lengths)
+            if lengths
+            else fleet.storage_chunks[key][tap.axis]
+            if key in fleet.storage_chunks
+            else 0
         )
-        if own == length and grain == 1 and 0 < step * count <= length + step - 1:
-            grain = step
-    return tuple(dict.fromkeys(_rounded(range(count + 1), length, grain)))
+        if own == length and storage_chunk == 1 and 0 < step * count <= length + step - 1:
+            storage_chunk = step
+    return tuple(dict.fromkeys(_rounded(range(count + 1), length, storage_chunk)))
 
 
 def edges_of(tap: Tap, edges: Edges, fleet: Fleet) -> Edges:
     """A value's share in each slab. Some may be empty."""
     assert tap.axis is not None
-    length, grains = tap.value.spec.shape[tap.axis], fleet.grains.get(tap.value.id)
-    grain = grains[tap.axis] if grains else 1
-    return _rounded(edges, length, grain if grain * (len(edges) - 1) < length + grain else 1)
+    length, storage_chunks = tap.value.spec.shape[tap.axis], fleet.storage_chunks.get(tap.value.id)
+    storage_chunk = storage_chunks[tap.axis] if storage_chunks else 1
+    return _rounded(
+        edges,
+        length,
+        storage_chunk if storage_chunk * (len(edges) - 1) < length + storage_chunk else 1,
+    )
 
 
-def _rounded(edges: Edges | range, length: int, grain: int) -> Edges:
-    """The edges in proportion, on an axis of this length, each at its nearest grain."""
-    inner = ((edge * length // edges[-1] + grain // 2) // grain * grain for edge in edges[:-1])
+def _rounded(edges: Edges | range, length: int, storage_chunk: int) -> Edges:
+    """The edges in proportion, on an axis of this length, each at its nearest storage chunk."""
+    inner = (
+        (edge * length // edges[-1] + storage_chunk // 2) // storage_chunk * storage_chunk
+        for edge in edges[:-1]
+    )
     return (*(min(edge, length) for edge in inner), length)

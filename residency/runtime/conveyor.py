@@ -22,17 +22,17 @@ from residency.core.pieces import chunk_of, part_of, window_of
 from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray
 from residency.graph.precedents import Fact
+from residency.io.regions import Hosted
 from residency.planner.schedule import Access, Key, Stage
 from residency.planner.windows import Arrival, Layout, arrivals
 from residency.runtime.compute import Computation
-from residency.runtime.porter import Pile, Porter
 from residency.runtime.sides import DeviceArrays
+from residency.runtime.stage_io import Pile, StageIO
 from residency.runtime.staging import Downloader, Lane, Milestone, Piece, Uploader
 from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
-from residency.storage.regions import Hosted
 
 Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
 
@@ -53,7 +53,7 @@ class Conveyor:
         """The latest window of each upload, which holds the start of the next."""
         self._kept: dict[Access, list[DeviceArray]] = {}
         """What stays: one whole array each, or a ragged value's pieces."""
-        self._porter = Porter(stage, store)
+        self._io = StageIO(stage, store)
         self._sources: dict[Access, Hosted] = {}
         self._targets: dict[Access, Hosted] = {}
         self._piles: dict[Access, Pile] = {}
@@ -63,9 +63,9 @@ class Conveyor:
 
     def run(self) -> dict[int, Fact]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
-        with self._porter:
+        with self._io:
             self._convey()
-            self._porter.finish()
+            self._io.finish()
         for value in self._stage.drops:
             del self._store.device[value.id]
         return self._computation.results.facts
@@ -101,7 +101,7 @@ class Conveyor:
         for transfer in stage.uploads:
             access, spec = transfer.access, transfer.access.value.spec
             self._inbound.append(Lane(transfer, station, store))
-            self._sources[access] = self._porter.source(access)
+            self._sources[access] = self._io.source(access)
             if access.axis is None:
                 store.device[access.value.id] = device.empty(spec)
             else:
@@ -112,9 +112,9 @@ class Conveyor:
         for transfer in stage.downloads:
             self._outbound.append(Lane(transfer, station, store))
             if self._is_placed(access := transfer.access):
-                self._targets[access] = self._porter.target(access, station.results.empty)
+                self._targets[access] = self._io.target(access, station.results.empty)
             elif access in self._ragged:
-                self._piles[access] = self._porter.pile(access)
+                self._piles[access] = self._io.pile(access)
         # The allocator may hand out a block that the compute stream is still using.
         device.uploads.wait(device.compute.record())
 
@@ -215,7 +215,7 @@ class Conveyor:
             return target
         if access in self._ragged:
             return self._piles[access].place_for(source)
-        return self._porter.target(access, self._station.results.empty)
+        return self._io.target(access, self._station.results.empty)
 
     def _is_placed(self, access: Access) -> bool:
         """Whether each chunk has its own place in the whole array."""

@@ -12,11 +12,11 @@ from residency.devices.protocol import Device, DeviceArray
 from residency.graph.calls import values_in
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
+from residency.io.foreign import backend_of
+from residency.io.regions import Hosted, Region
 from residency.runtime.outlets import Outlets
-from residency.runtime.porter import traffic_for
+from residency.runtime.stage_io import io_pool_for
 from residency.runtime.store import Store
-from residency.storage.foreign import backend_of
-from residency.storage.regions import Hosted, Region
 
 
 def to_the_caller(recording: Recording, store: Store) -> Any:
@@ -35,18 +35,18 @@ def to_the_caller(recording: Recording, store: Store) -> Any:
 
 
 def _write_the_rest(outlets: Outlets, store: Store) -> None:
-    with contextlib.closing(traffic_for(store)) as traffic:
+    with contextlib.closing(io_pool_for(store)) as pool:
         for path, leaf in outlets.unwritten():
             sink = outlets.open(path, 0)
             array = store.host[leaf.id] if isinstance(leaf, Value) else np.asarray(leaf)
-            traffic.copy(sink, backend_of(sink.name, array))
+            pool.copy(sink, backend_of(sink.name, array))
 
 
 def _load(values: Iterable[Value], store: Store) -> None:
     stored = {v: held for v in values if isinstance(held := store.host[v.id], Region)}
     store.homes.check_results(stored)
-    with contextlib.closing(traffic_for(store)) as traffic:
-        store.host.update({value.id: traffic.load(held.backend) for value, held in stored.items()})
+    with contextlib.closing(io_pool_for(store)) as pool:
+        store.host.update({value.id: pool.load(held.backend) for value, held in stored.items()})
 
 
 def _on_the_host(result: Any, stored: Mapping[ValueId, Any], inputs: Iterable[Hosted]) -> Any:

@@ -12,6 +12,7 @@ from residency.core.spec import HostArray
 from residency.core.units import rounded_up
 from residency.devices.protocol import DeviceArray
 from residency.graph.precedents import Fact
+from residency.io.regions import Hosted, Region
 from residency.planner.schedule import Key, Stage, Transfer
 from residency.planner.windows import Layout
 from residency.runtime.compute import Computation
@@ -20,7 +21,6 @@ from residency.runtime.staging import CACHE_LINE
 from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
-from residency.storage.regions import Hosted, Region
 
 
 def is_errand(stage: Stage, station: Station) -> bool:

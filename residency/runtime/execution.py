@@ -29,6 +29,7 @@ from residency.devices.protocol import DeviceArray, Meter, Session
 from residency.graph.nodes import Graph, Value, ValueId, distinct
 from residency.graph.precedents import Fact
 from residency.graph.recording import Recording
+from residency.io.regions import is_from_storage
 from residency.planner.schedule import Schedule, Stage
 from residency.runtime.conveyor import Conveyor
 from residency.runtime.delivery import on_the_device, to_the_caller
@@ -40,7 +41,6 @@ from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
-from residency.storage.regions import is_from_storage
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02

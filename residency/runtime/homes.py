@@ -17,11 +17,11 @@ from residency.core.progress import Bar
 from residency.core.units import MIB, format_bytes
 from residency.graph.nodes import Graph, Value, ValueId
 from residency.graph.recording import Recording
+from residency.io.regions import Hosted
+from residency.io.scratch import ScratchFolder
 from residency.planner.schedule import Schedule, Stage
 from residency.runtime.memory import free_memory, host_memory
 from residency.runtime.outlets import Outlets
-from residency.storage.regions import Hosted
-from residency.storage.scratch import ScratchFolder
 
 #: Less than this, or than this share of the machine's memory, is not worth asking what is free.
 _TRIFLING, _TRIFLING_SHARE = 32 * MIB, 1 / 32

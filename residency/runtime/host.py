@@ -15,15 +15,15 @@ from residency.core.spans import timed
 from residency.core.spec import HostArray, Spec
 from residency.graph.nodes import Operation
 from residency.graph.precedents import Fact
+from residency.io.regions import copy_into
 from residency.planner.schedule import Key, Stage
 from residency.planner.windows import Layout
 from residency.runtime.blas import blas_threads, openmp_threads
 from residency.runtime.compute import Computation
-from residency.runtime.porter import Pile, Porter
 from residency.runtime.sides import HOST, normalized
+from residency.runtime.stage_io import Pile, StageIO
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES, chunk_pool, raise_first
-from residency.storage.regions import copy_into
 
 #: Chunks for each core.
 _MOST_AHEAD = 8
@@ -31,15 +31,15 @@ _MOST_AHEAD = 8
 
 def run_on_host(stage: Stage, store: Store) -> dict[int, Fact]:
     computation = Computation(stage, HOST, store)
-    with Porter(stage, store) as porter:
-        live = {a.key: porter.whole(a.value) for a in stage.reads if a.axis is None}
+    with StageIO(stage, store) as stage_io:
+        live = {a.key: stage_io.whole(a.value) for a in stage.reads if a.axis is None}
         if len(stage.chunks) == 1:
             with timed("CPU kernel", stage.title):
                 computation.chunk(Layout(stage, 0), live)
         else:
-            _run_chunks(stage, store, computation, porter, live)
+            _run_chunks(stage, store, computation, stage_io, live)
         live.update(computation.finish())
-        porter.finish()
+        stage_io.finish()
     store.host.update({a.value.id: live[a.key] for a in stage.keeps if a.key in live})
     return computation.results.facts
 
@@ -71,12 +71,12 @@ class _InOrder:
 
 
 def _run_chunks(
-    stage: Stage, store: Store, computation: Computation, porter: Porter, uncut: dict[Key, Any]
+    stage: Stage, store: Store, computation: Computation, stage_io: StageIO, uncut: dict[Key, Any]
 ) -> None:
-    sources = [(a, a.axis, porter.source(a)) for a in stage.reads if a.axis is not None]
+    sources = [(a, a.axis, stage_io.source(a)) for a in stage.reads if a.axis is not None]
     cut = [(a, a.axis) for a in stage.keeps if a.axis is not None]
-    targets = [(a, axis, porter.target(a, _empty)) for a, axis in cut if a not in stage.ragged]
-    piles = {a.key: porter.pile(a) for a, _ in cut if a in stage.ragged}
+    targets = [(a, axis, stage_io.target(a, _empty)) for a, axis in cut if a not in stage.ragged]
+    piles = {a.key: stage_io.pile(a) for a, _ in cut if a in stage.ragged}
     in_order = _InOrder(piles, _MOST_AHEAD * CORES) if piles or stage.merges else None
     tickets = itertools.count()
     failures: dict[int, BaseException] = {}
@@ -100,7 +100,7 @@ def _run_chunks(
             in_order.add(layout.index, live)
 
     # One more thread keeps the cores busy while another waits for a file.
-    workers = min(CORES + porter.uses_files, len(stage.chunks))
+    workers = min(CORES + stage_io.uses_files, len(stage.chunks))
     may_start_threads = any(map(_may_start_threads, stage.operations))
     share = max(CORES // workers, 1) if may_start_threads else None
 

@@ -15,13 +15,13 @@ from residency.graph.inputs import looks_like_array
 from residency.graph.mutations import Mutated
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
-from residency.storage.foreign import backend_of, is_packed
-from residency.storage.mappings import mapped
-from residency.storage.overlap import footprint, overlap
-from residency.storage.regions import Backend
-from residency.storage.sinks import Sink
-from residency.storage.suitability import is_dask, objection
-from residency.storage.turns import turn_at
+from residency.io.foreign import backend_of, is_packed
+from residency.io.library_locks import lock_for
+from residency.io.mappings import mapped
+from residency.io.overlap import footprint, overlap
+from residency.io.regions import Backend
+from residency.io.sinks import Sink
+from residency.io.suitability import is_dask, objection
 
 
 class Outlet(Protocol):
@@ -223,7 +223,7 @@ class _GivenArray:
 
 
 def writable(name: str, array: Any) -> Backend:
-    with turn_at(array):
+    with lock_for(array):
         fault = _fault(name, array)
     if fault:
         raise InputError(f"{name} {fault}")

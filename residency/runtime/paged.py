@@ -10,6 +10,7 @@ import numpy as np
 from residency.core.spans import Activity, timed
 from residency.devices.protocol import DeviceArray
 from residency.graph.precedents import Fact
+from residency.io.regions import Region
 from residency.planner.schedule import Hint, Key, Stage
 from residency.planner.windows import Layout
 from residency.runtime.compute import Computation
@@ -17,7 +18,6 @@ from residency.runtime.sides import DeviceArrays
 from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
-from residency.storage.regions import Region
 
 
 class Paged:

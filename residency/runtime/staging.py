@@ -24,13 +24,13 @@ from residency.core.pieces import pieces
 from residency.core.spec import HostArray, Spec
 from residency.core.units import rounded_up
 from residency.devices.protocol import DeviceArray, Event, Tally
+from residency.io.regions import Hosted, Region
 from residency.planner.schedule import Stage, Transfer
 from residency.runtime.relaying import Relaying
 from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import Gate, Job
-from residency.storage.regions import Hosted, Region
 
 CACHE_LINE = 64
 

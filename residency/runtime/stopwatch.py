@@ -15,7 +15,7 @@ from residency.core.crossings import Direction
 from residency.core.spans import COMPUTE, DOWNLOADS, UPLOADS, Activity, Recorder, Span, timed
 from residency.core.spec import HostArray
 from residency.devices.protocol import Device, DeviceArray, Passage, Stamp, Stream, Tally
-from residency.storage.regions import Hosted, Region
+from residency.io.regions import Hosted, Region
 
 #: About as many as can be in flight. Older ones are read while the stage goes on.
 _UNREAD = 24

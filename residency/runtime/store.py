@@ -9,9 +9,9 @@ from typing import Any
 from residency.devices.protocol import DeviceArray, Meter
 from residency.graph.calls import Body
 from residency.graph.nodes import ValueId
+from residency.io.regions import Hosted
 from residency.runtime.homes import Homes
 from residency.runtime.threads import Gate
-from residency.storage.regions import Hosted
 
 
 @dataclass(slots=True)

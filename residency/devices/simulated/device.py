@@ -19,7 +19,7 @@ from residency.devices.simulated.arrays import SimulatedArray, data_of
 from residency.devices.simulated.managed import SimulatedManaged
 from residency.devices.simulated.memory import Memory, poison
 from residency.devices.simulated.races import Actor, Clock, Span
-from residency.storage.regions import Hosted, copy_into
+from residency.io.regions import Hosted, copy_into
 
 _UNFIT = "A copy over the link needs contiguous arrays and pinned memory."
 

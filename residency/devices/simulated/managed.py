@@ -14,7 +14,7 @@ from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Tally
 from residency.devices.simulated.arrays import SimulatedArray, data_of
 from residency.devices.simulated.memory import Memory
-from residency.storage.regions import Hosted, copy_into
+from residency.io.regions import Hosted, copy_into
 
 
 class SimulatedManaged:

@@ -22,6 +22,7 @@ from residency.core.locks import lasting_lock
 from residency.core.progress import Bar
 from residency.graph.nodes import Graph, Value, ValueId
 from residency.graph.recording import Recording
+from residency.io.sharing import Shared
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.blocks import Stock
 from residency.pipelines.cluster.counts import Counts
@@ -42,7 +43,6 @@ from residency.report.run import Run, log_run
 from residency.runtime.delivery import to_the_caller
 from residency.runtime.homes import Homes
 from residency.runtime.store import Store
-from residency.storage.sharing import Shared
 
 _log = logging.getLogger("residency")
 _turns: set[int] = set()

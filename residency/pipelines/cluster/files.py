@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Collection
 from contextlib import ExitStack
 
+from residency.io.regions import Backend, Hosted, Region
+from residency.io.sharing import Shared, shared
 from residency.pipelines.cluster.crew import Cluster
-from residency.storage.regions import Backend, Hosted, Region
-from residency.storage.sharing import Shared, shared
 
 _log = logging.getLogger("residency")
 
@@ -30,10 +30,10 @@ def sink_for(
     So a new file lies in the store until the stack closes, and a worker must see it.
     """
     found = shared(sink.name, Region.of(sink), writing=True)
-    if found is not None and found.witness is not None:
-        folder = os.path.dirname(found.witness)
-        witness = tempfile.NamedTemporaryFile(prefix=".zwitness", dir=folder)  # noqa: SIM115
-        found = found.witnessed_by(stack.enter_context(witness).name)
+    if found is not None and found.marker is not None:
+        folder = os.path.dirname(found.marker)
+        marker = tempfile.NamedTemporaryFile(prefix=".zmarker", dir=folder)  # noqa: SIM115
+        found = found.marked_by(stack.enter_context(marker).name)
     return _if_reached(found, cluster, workers)
 
 

@@ -13,6 +13,7 @@ from residency.core.units import format_bytes
 from residency.core.words import abridged
 from residency.graph.recording import Recording
 from residency.graph.samples import Samples
+from residency.io.sharing import shared
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.counts import Counts, Report
 from residency.pipelines.cluster.crew import Crew
@@ -28,7 +29,6 @@ from residency.report.cluster import ClusterPlan, Outlook
 from residency.report.plan import Title
 from residency.runtime.homes import HostMemoryError
 from residency.runtime.sampling import sampler
-from residency.storage.sharing import shared
 
 
 class Act(NamedTuple):

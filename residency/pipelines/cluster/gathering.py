@@ -10,6 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.graph.nodes import Value, ValueId
+from residency.io import boxes
+from residency.io.boxes import Box, Shape
+from residency.io.regions import Backend
+from residency.io.sharing import Shared
+from residency.io.sinks import Sink
 from residency.pipelines.cluster.blocks import Block, Key
 from residency.pipelines.cluster.graphs import TaskGraph
 from residency.pipelines.cluster.layouts import Reporter
@@ -17,11 +22,6 @@ from residency.pipelines.cluster.supplies import Supplies
 from residency.pipelines.cluster.tasks import write
 from residency.planner.phases import Edges
 from residency.runtime.store import Store
-from residency.storage import boxes
-from residency.storage.boxes import Box, Shape
-from residency.storage.regions import Backend
-from residency.storage.sharing import Shared
-from residency.storage.sinks import Sink
 
 
 class Delivery(NamedTuple):
@@ -53,15 +53,19 @@ class Gathering:
             self._shared[value.id] = list(filter(None, found)) if all(found) else []
         return self._shared[value.id]
 
-    def grain(self, value: Value) -> Shape:
+    def storage_chunk(self, value: Value) -> Shape:
         """The smallest box that is whole chunks of all its sinks."""
-        grains = [sink.grain for sink in self._sinks[value.id] if sink.is_chunked and sink.grain]
-        return tuple(map(math.lcm, [1] * value.spec.ndim, *grains))
+        storage_chunks = [
+            sink.storage_chunk
+            for sink in self._sinks[value.id]
+            if sink.is_chunked and sink.storage_chunk
+        ]
+        return tuple(map(math.lcm, [1] * value.spec.ndim, *storage_chunks))
 
     def is_aligned(self, value: Value, axis: int | None, edges: Edges) -> bool:
         if axis is None:
             return True
-        step = self.grain(value)[axis]
+        step = self.storage_chunk(value)[axis]
         return all(edge % step == 0 or edge == value.spec.shape[axis] for edge in edges)
 
     def as_written(
@@ -81,9 +85,9 @@ class Gathering:
         sinks, stops = self.open(value, axis), tuple(block.span.stop for block in blocks)
         if axis is not None and not self.is_aligned(value, axis, stops):
             # Two writers to one of the sink's chunks would lose data.
-            shape, grain = value.spec.shape, self.grain(value)
-            across = max(range(len(shape)), key=lambda each: -(-shape[each] // grain[each]))
-            step = -(-shape[across] // grain[across] // len(blocks)) * grain[across]
+            shape, storage_chunk = value.spec.shape, self.storage_chunk(value)
+            across = max(range(len(shape)), key=lambda each: -(-shape[each] // storage_chunk[each]))
+            step = -(-shape[across] // storage_chunk[across] // len(blocks)) * storage_chunk[across]
             edges = [*range(0, shape[across], step), shape[across]]
             shares = [(span, None) for span in itertools.starmap(range, itertools.pairwise(edges))]
             axis, blocks = across, supplies.rechunked(value, axis, blocks, across, shares)

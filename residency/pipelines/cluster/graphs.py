@@ -12,8 +12,8 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
 from residency.core.spec import Spec
+from residency.io.regions import Hosted
 from residency.pipelines.cluster.blocks import Block, Key, loaded
-from residency.storage.regions import Hosted
 
 
 class TaskGraph:

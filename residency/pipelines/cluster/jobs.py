@@ -11,6 +11,9 @@ from residency.core.errors import InputError, OptionError
 from residency.core.namespaces import is_a
 from residency.graph.nodes import Graph, ValueId
 from residency.graph.recording import Recording
+from residency.io.boxes import Shape
+from residency.io.regions import Hosted, Region
+from residency.io.suitability import is_dask
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.crew import Crew
 from residency.pipelines.cluster.scripts import Script
@@ -21,9 +24,6 @@ from residency.planner.request import Request
 from residency.planner.slabs import Fleet
 from residency.planner.spreading import spread
 from residency.planner.strategies import placement_of
-from residency.storage.boxes import Shape
-from residency.storage.regions import Hosted, Region
-from residency.storage.suitability import is_dask
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,11 @@ class Job:
             ),
             room=limit and round(KEPT_SHARE * limit),
             filed=self.filed,
-            grains={key: each.grain for key, each in stored if each.is_chunked and each.grain},
+            storage_chunks={
+                key: each.storage_chunk
+                for key, each in stored
+                if each.is_chunked and each.storage_chunk
+            },
             blocks={key: x.chunks for key, x in inputs if is_dask(x)},
         )
 
@@ -92,10 +96,14 @@ class Job:
         )
         return Script.of(self.call.name, self.call.options, self.recording, phases)
 
-    def fleet_with_sinks(self, filed: Set[ValueId], grains: Mapping[ValueId, Shape]) -> Fleet:
+    def fleet_with_sinks(
+        self, filed: Set[ValueId], storage_chunks: Mapping[ValueId, Shape]
+    ) -> Fleet:
         """With the results that workers write themselves, and the chunks of all sinks."""
         return replace(
-            self.fleet, filed={*self.filed, *filed}, grains={**self.fleet.grains, **grains}
+            self.fleet,
+            filed={*self.filed, *filed},
+            storage_chunks={**self.fleet.storage_chunks, **storage_chunks},
         )
 
 

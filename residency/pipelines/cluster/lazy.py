@@ -27,6 +27,8 @@ from residency.graph.mutations import Mutated
 from residency.graph.nodes import Value
 from residency.graph.recording import Recording
 from residency.graph.witness import later_check
+from residency.io.sharing import shared
+from residency.io.suitability import is_dask
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.blocks import Block
 from residency.pipelines.cluster.briefs import Brief
@@ -36,8 +38,6 @@ from residency.pipelines.cluster.jobs import Job
 from residency.pipelines.cluster.layouts import Layout
 from residency.pipelines.cluster.supplies import Supplies
 from residency.runtime.station import Tuning
-from residency.storage.sharing import shared
-from residency.storage.suitability import is_dask
 
 
 def lazily(call: Call) -> Any:

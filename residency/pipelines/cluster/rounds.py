@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from residency.graph.nodes import Graph, Value, ValueId
+from residency.io.sharing import Shared
 from residency.pipelines.cluster.blocks import Key
 from residency.pipelines.cluster.briefs import Brief
 from residency.pipelines.cluster.gathering import Delivery, Gathering
@@ -17,7 +18,6 @@ from residency.pipelines.cluster.layouts import Layout
 from residency.pipelines.cluster.scripts import Script
 from residency.pipelines.cluster.supplies import Supplies
 from residency.planner.phases import Phase, Tap
-from residency.storage.sharing import Shared
 
 
 def is_checkpoint(phase: Phase) -> bool:
@@ -45,8 +45,8 @@ class Round:
         if job.call.outlets is not None:
             taps = self._due(script)
             filed = {tap.value.id for tap in taps if gathering.open(tap.value, tap.axis)}
-            grains = {tap.value.id: gathering.grain(tap.value) for tap in taps}
-            script = job.script(left, job.fleet_with_sinks(filed, grains))
+            storage_chunks = {tap.value.id: gathering.storage_chunk(tap.value) for tap in taps}
+            script = job.script(left, job.fleet_with_sinks(filed, storage_chunks))
         ready, due = _ready(script), self._due(script)
         self.phases = [script.phases[at] for at in ready]
         later = {tap.value for p in script.phases if p not in self.phases for tap in p.reads}

@@ -13,10 +13,10 @@ from residency.graph.calls import Body, Memory
 from residency.graph.nodes import ValueId
 from residency.graph.precedents import Recorded
 from residency.graph.recording import Recording
+from residency.io.sharing import Shared
 from residency.pipelines.cluster.seats import Seat
 from residency.pipelines.options import Options
 from residency.planner.phases import Phase
-from residency.storage.sharing import Shared
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ import numpy as np
 from residency.core.pieces import chunk_of, wrapped
 from residency.core.spec import Spec, resized
 from residency.graph.nodes import Value, ValueId
+from residency.io.suitability import is_dask
 from residency.pipelines.cluster.blocks import (
     Block,
     Key,
@@ -29,7 +30,6 @@ from residency.pipelines.cluster.blocks import (
 )
 from residency.pipelines.cluster.graphs import TaskGraph
 from residency.planner.phases import ALL, Tap
-from residency.storage.suitability import is_dask
 
 Shares = Sequence[tuple[range, str | None]]
 """Ranges that cover an axis, each with the worker that will want it."""

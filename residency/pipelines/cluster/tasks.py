@@ -19,6 +19,11 @@ from residency.core.words import abridged
 from residency.graph.inputs import is_plain_array
 from residency.graph.nodes import ValueId
 from residency.graph.samples import Samples
+from residency.io.boxes import Box, slices
+from residency.io.concatenation import joined, slab_of
+from residency.io.foreign import backend_of
+from residency.io.regions import Backend, Hosted, Region, copy_into
+from residency.io.sharing import Shared
 from residency.pipelines.attempts import run_here
 from residency.pipelines.audits import warn_of_faults
 from residency.pipelines.call import Call
@@ -35,11 +40,6 @@ from residency.runtime.outlets import Outlet, Outlets
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import sampler
 from residency.runtime.threads import CancelledError, Gate
-from residency.storage.boxes import Box, slices
-from residency.storage.foreign import backend_of
-from residency.storage.patchwork import joined, slab_of
-from residency.storage.regions import Backend, Hosted, Region, copy_into
-from residency.storage.sharing import Shared
 
 Outcome = dict[object, Any]
 """A `Report` under `REPORT`, each partial result under its operation, and each exported array under

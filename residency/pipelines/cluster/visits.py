@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from residency.core.trees import map_leaves
+from residency.io.regions import Region
 from residency.pipelines.call import Call
 from residency.pipelines.cluster.crew import Cluster
 from residency.pipelines.cluster.seats import Seat
-from residency.storage.regions import Region
 
 T = TypeVar("T")
 

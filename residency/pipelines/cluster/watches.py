@@ -11,6 +11,7 @@ import numpy as np
 
 from residency.core.errors import ClusterError
 from residency.core.progress import Bar
+from residency.io.boxes import size_of
 from residency.pipelines.cluster.blocks import Key
 from residency.pipelines.cluster.counts import Counts, Report
 from residency.pipelines.cluster.crew import WATCH_SECONDS, Cluster, Crew, LostError
@@ -19,7 +20,6 @@ from residency.pipelines.cluster.holdings import Holdings
 from residency.pipelines.cluster.layouts import Reporter
 from residency.pipelines.cluster.rounds import Round
 from residency.planner.phases import Phase
-from residency.storage.boxes import size_of
 
 _POLL_SECONDS = 0.002
 #: Starting again wastes the slabs that are under way, so new workers must save each this many.

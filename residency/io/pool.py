@@ -2,7 +2,7 @@
 
 A stage goes through an array along one axis, in chunks that know nothing of how it is stored. So
 the plan, and with it every bit of the result, is the same as for an array in memory. What lies
-between the two follows from the size of a row of grains across that axis:
+between the two follows from the size of a row of storage chunks across that axis:
 
     too small to matter     nothing
     fits in memory          a `Reader` or a `Writer`, which holds a few rows
@@ -23,13 +23,13 @@ from residency.core.pieces import pieces
 from residency.core.progress import Bar
 from residency.core.spec import HostArray, Spec
 from residency.core.units import MIB
-from residency.storage import boxes
-from residency.storage.boxes import Box, Shape
-from residency.storage.memory import InMemory
-from residency.storage.reading import Reader
-from residency.storage.regions import Backend, Region, copy_into
-from residency.storage.scratch import ScratchFolder
-from residency.storage.writing import Writer
+from residency.io import boxes
+from residency.io.boxes import Box, Shape
+from residency.io.memory import InMemory
+from residency.io.reading import Reader
+from residency.io.regions import Backend, Region, copy_into
+from residency.io.scratch import ScratchFolder
+from residency.io.writing import Writer
 
 _NEGLIGIBLE_ROW = 1 * MIB
 #: A stage may read and write several arrays, and holds a few rows of each.
@@ -38,7 +38,7 @@ _SPARE_FOR_A_THREAD = 32 * MIB
 _POURED_AT_ONCE = 16 * MIB
 
 
-class Traffic:
+class IOPool:
     def __init__(
         self,
         threads: int,
@@ -93,8 +93,10 @@ class Traffic:
 
     def copy(self, target: Backend, source: Backend) -> None:
         spec = source.spec
-        if not (source.grain and target.grain and spec.size):
-            self._copy_blocks(target, source, boxes.block_of(spec, target.grain or source.grain))
+        if not (source.storage_chunk and target.storage_chunk and spec.size):
+            self._copy_blocks(
+                target, source, boxes.block_of(spec, target.storage_chunk or source.storage_chunk)
+            )
             return
         reading, writing = Region.of(self.reader(source, 0)), Region.of(self.writer(target, 0))
         self._expect(spec.nbytes)
@@ -104,31 +106,34 @@ class Traffic:
         self.flush()
 
     def _is_direct(self, backend: Backend, axis: int) -> bool:
-        grain, spec = backend.grain, backend.spec
-        if not (grain and spec.size):
+        storage_chunk, spec = backend.storage_chunk, backend.spec
+        if not (storage_chunk and spec.size):
             return True
         if backend.is_chunked:
             return False
-        if grain[axis] == 1 or boxes.row_bytes(spec, grain, axis) <= _NEGLIGIBLE_ROW:
+        if (
+            storage_chunk[axis] == 1
+            or boxes.row_bytes(spec, storage_chunk, axis) <= _NEGLIGIBLE_ROW
+        ):
             return True
         # The system's own cache holds a mapped file that is small enough.
         return isinstance(backend.origin, np.ndarray) and spec.nbytes <= self._room() // 2
 
     def _is_too_wide(self, backend: Backend, axis: int) -> bool:
         spec = backend.spec
-        block = boxes.block_of(spec, backend.grain, axis)
+        block = boxes.block_of(spec, backend.storage_chunk, axis)
         if block[axis] == 1 or boxes.row_cells(spec.shape, block, axis) == 1:
             return False
         return boxes.row_bytes(spec, block, axis) > self._room() // _ROWS_IN_MEMORY
 
     def _spare(self, backend: Backend, axis: int) -> int:
         """Enough blocks for each thread to be at the two ends of a chunk, if there is room."""
-        block = Spec(boxes.block_of(backend.spec, backend.grain, axis), backend.spec.dtype)
+        block = Spec(boxes.block_of(backend.spec, backend.storage_chunk, axis), backend.spec.dtype)
         room = min(self._room() // _ROWS_IN_MEMORY, self._threads * _SPARE_FOR_A_THREAD)
         return max(min(2 * self._threads, room // block.nbytes), 1)
 
     def _scratch_for(self, backend: Backend, axis: int) -> tuple[Backend, Shape]:
-        block = boxes.block_of(backend.spec, backend.grain, axis)
+        block = boxes.block_of(backend.spec, backend.storage_chunk, axis)
         return self._scratch.array(backend.name, backend.spec, axis, block), block
 
     def _copy_blocks(self, target: Backend, source: Backend, block: Shape) -> None:

@@ -13,16 +13,16 @@ from typing import Any
 
 from residency.core.namespaces import MissingLibraryError
 from residency.core.spec import HostArray, Spec
-from residency.formats.drafts import Draft, reserved
-from residency.formats.locations import FileError, Location, as_format, check_length, library
-from residency.formats.opening import Opening, check_dtype
-from residency.storage.boxes import Box
-from residency.storage.flat import FlatFile
-from residency.storage.foreign import backend_of
-from residency.storage.regions import Backend
+from residency.io.atomic import AtomicOutput, reserved
+from residency.io.boxes import Box
+from residency.io.flat import FlatFile
+from residency.io.foreign import backend_of
+from residency.io.locations import FileError, Location, as_format, check_length, library
+from residency.io.opening import OpenFiles, check_dtype
+from residency.io.regions import Backend
 
 
-def open_hdf5(location: Location, opening: Opening) -> Backend:
+def open_hdf5(location: Location, opening: OpenFiles) -> Backend:
     h5py = library("h5py", location.path)
     with contextlib.suppress(ImportError):  # It adds the filters that detectors use.
         importlib.import_module("hdf5plugin")
@@ -101,7 +101,7 @@ def _files_behind(location: Location, dataset: Any, h5py: Any) -> Iterator[Path]
                 yield from _files_behind(location, file[inner], h5py)
 
 
-class Hdf5Draft(Draft):
+class Hdf5Output(AtomicOutput):
     """h5py lays out each dataset, and its bytes are written directly.
 
     So writing does not wait for the lock that h5py holds while it reads.

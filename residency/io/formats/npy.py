@@ -13,22 +13,22 @@ from numpy.lib import format as header
 
 from residency.core.spec import Spec
 from residency.core.units import MIB
-from residency.formats.drafts import Draft, reserved
-from residency.formats.locations import Location, as_format, check_length
-from residency.formats.opening import Opening, check_dtype
-from residency.storage.flat import FlatFile
-from residency.storage.regions import Backend
+from residency.io.atomic import AtomicOutput, reserved
+from residency.io.flat import FlatFile
+from residency.io.locations import Location, as_format, check_length
+from residency.io.opening import OpenFiles, check_dtype
+from residency.io.regions import Backend
 
 _COPIED_AT_ONCE = 4 * MIB
 
 
-def open_npy(location: Location, opening: Opening) -> Backend:
+def open_npy(location: Location, opening: OpenFiles) -> Backend:
     file = opening.enter_context(location.path.open("rb", buffering=0))
     with as_format(location.path, "a .npy file"):
         return _array(location, file, file, os.fstat(file.fileno()).st_size)
 
 
-def open_npz(location: Location, opening: Opening) -> Backend:
+def open_npz(location: Location, opening: OpenFiles) -> Backend:
     """A member is unpacked to scratch. That checks its sum, and lets it be read in any order."""
     opening.holders.add(location.path)
     with as_format(location.path, "a .npz file"), zipfile.ZipFile(location.path) as archive:
@@ -66,12 +66,12 @@ def _created(name: str, path: Path, spec: Spec) -> FlatFile:
     )
 
 
-class NpyDraft(Draft):
+class NpyOutput(AtomicOutput):
     def create(self, inner: str, spec: Spec, axis: int) -> Backend:
         return _created(str(self.shown), self.path, spec)
 
 
-class NpzDraft(Draft):
+class NpzOutput(AtomicOutput):
     """An archive is written from start to end, so each array waits in a file of its own."""
 
     holds_many = needs_names = True

@@ -12,8 +12,8 @@ from typing import IO, Any
 import numpy as np
 
 from residency.core.spec import HostArray, Spec, resized
-from residency.storage.boxes import Box, Shape, cells, common, flat_grain, within
-from residency.storage.regions import Backend
+from residency.io.boxes import Box, Shape, cells, common, flat_chunk, within
+from residency.io.regions import Backend
 
 
 class FlatFile(Backend):
@@ -40,7 +40,7 @@ class FlatFile(Backend):
         self._stored, self._offset, self._starts = dtype, offset, starts
         self._order = tuple(range(len(shape)) if order is None else order)
         self._column = column
-        self.grain = flat_grain(Spec(column or shape, dtype), self._order)
+        self.storage_chunk = flat_chunk(Spec(column or shape, dtype), self._order)
 
     def __del__(self) -> None:
         self.file.close()
@@ -48,7 +48,7 @@ class FlatFile(Backend):
     def lengthen(self, length: int) -> None:
         """Grow along the outermost axis. In a file of one column, that moves nothing."""
         self.spec = resized(self.spec, self._order[0], length)
-        self.grain = flat_grain(self.spec, self._order)
+        self.storage_chunk = flat_chunk(self.spec, self._order)
 
     def _read(self, box: Box, target: HostArray) -> None:
         for part, starts in self._parts(box):

@@ -11,12 +11,12 @@ from decimal import Decimal
 from pathlib import Path
 
 from residency.core.spec import HostArray, Spec
-from residency.formats.locations import TIFF_SUFFIXES, FileError, Location
-from residency.formats.opening import Opening
-from residency.formats.tiff import TiffDraft, is_of_a_set, lay_out, open_tiff
-from residency.storage.boxes import Box, flat_grain
-from residency.storage.flat import FlatFile
-from residency.storage.regions import Backend
+from residency.io.boxes import Box, flat_chunk
+from residency.io.flat import FlatFile
+from residency.io.formats.tiff import TiffOutput, is_of_a_set, lay_out, open_tiff
+from residency.io.locations import TIFF_SUFFIXES, FileError, Location
+from residency.io.opening import OpenFiles
+from residency.io.regions import Backend
 
 #: A hyphen is a minus sign only where it separates nothing.
 _WHOLE = r"((?<![^\s_=])-\d+|\d+)"
@@ -41,13 +41,13 @@ class _Files(Backend):
             self._part(number).write(box[1:], image)
 
 
-def open_folder(location: Location, opening: Opening) -> Backend:
+def open_folder(location: Location, opening: OpenFiles) -> Backend:
     if not (paths := _in_natural_order(tiffs_in(location.path))):
         raise FileError(f"{location.path} is a folder with no TIFF files, and is no Zarr store.")
     alone = is_of_a_set(paths[0])
 
     def part(number: int) -> Backend:
-        own = Opening(None, reads=True)
+        own = OpenFiles(None, reads=True)
         try:
             backend = open_tiff(Location(paths[number], "", "TIFF"), own, alone=alone)
         except BaseException:
@@ -65,7 +65,10 @@ def open_folder(location: Location, opening: Opening) -> Backend:
             )
         coarsest = other if other.is_chunked else coarsest
     files = _Files(str(location), Spec((len(paths), *first.shape), first.spec.dtype), part)
-    files.grain, files.is_chunked = (1, *(coarsest.grain or first.shape)), coarsest.is_chunked
+    files.storage_chunk, files.is_chunked = (
+        (1, *(coarsest.storage_chunk or first.shape)),
+        coarsest.is_chunked,
+    )
     return files
 
 
@@ -92,7 +95,7 @@ def _in_natural_order(paths: list[Path]) -> list[Path]:
     return natural
 
 
-class FolderDraft(TiffDraft):
+class FolderOutput(TiffOutput):
     fewest_axes = 3
 
     def begin(self) -> None:
@@ -114,5 +117,5 @@ class FolderDraft(TiffDraft):
             return FlatFile(name, raw, image.shape, image.dtype, offset=offsets[number])
 
         files = _Files(str(self.shown), spec, part)
-        files.grain = (1, *flat_grain(image, range(image.ndim)))
+        files.storage_chunk = (1, *flat_chunk(image, range(image.ndim)))
         return files

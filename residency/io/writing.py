@@ -1,4 +1,4 @@
-"""Writing an array along an axis in parts of any length, while each grain is written once, whole.
+"""Writing an array along an axis in parts of any length, and each storage chunk once, whole.
 
 Whole blocks go straight out. The others are put together in memory, and a helper writes each as
 soon as it is complete. So no two threads ever write to one of the sink's chunks.
@@ -15,10 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from residency.core.spec import HostArray
-from residency.storage import boxes
-from residency.storage.boxes import Box
-from residency.storage.reading import Submit
-from residency.storage.regions import Backend
+from residency.io import boxes
+from residency.io.boxes import Box
+from residency.io.reading import Submit
+from residency.io.regions import Backend
 
 
 @dataclass(slots=True)
@@ -36,7 +36,7 @@ class Writer(Backend):
         """A row of blocks may wait to be written, or else so many `spare` ones."""
         super().__init__(sink.name, sink.spec)
         self._sink, self._axis, self._submit = sink, axis, submit
-        self._block = boxes.block_of(sink.spec, sink.grain, axis)
+        self._block = boxes.block_of(sink.spec, sink.storage_chunk, axis)
         self._most = max(boxes.row_cells(self.shape, self._block, axis), spare)
         self._lock = threading.Lock()
         self._unfinished: dict[Box, _Unfinished] = {}

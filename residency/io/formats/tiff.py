@@ -15,12 +15,12 @@ import numpy as np
 
 from residency.core.namespaces import MissingLibraryError
 from residency.core.spec import HostArray, Spec
-from residency.formats.drafts import Draft, reserved
-from residency.formats.locations import FileError, Location, as_format, check_length, library
-from residency.formats.opening import Opening, check_dtype
-from residency.storage.boxes import Box, slices, whole
-from residency.storage.flat import FlatFile
-from residency.storage.regions import Backend
+from residency.io.atomic import AtomicOutput, reserved
+from residency.io.boxes import Box, slices, whole
+from residency.io.flat import FlatFile
+from residency.io.locations import FileError, Location, as_format, check_length, library
+from residency.io.opening import OpenFiles, check_dtype
+from residency.io.regions import Backend
 
 #: What tifffile logs, and reads on, if a file is cut short. Private tags are often damaged.
 _DAMAGE = re.compile(r"TiffTag (270|273|279|324|325)\b|^(?!.*TiffTag).*(offset|corrupt|missing)")
@@ -36,7 +36,7 @@ class _Pages(Backend):
         self._file, self._pages, self._lock = file, pages, threading.Lock()
         size = spec.size // len(pages)
         self._leading = next((n for n in range(spec.ndim) if math.prod(spec.shape[n:]) == size), 0)
-        self.grain = (*[1] * self._leading, *spec.shape[self._leading :])
+        self.storage_chunk = (*[1] * self._leading, *spec.shape[self._leading :])
 
     def _read(self, box: Box, target: HostArray) -> None:
         inside, shape = box[self._leading :], self.shape[self._leading :]
@@ -59,7 +59,7 @@ class _Pages(Backend):
             page.asarray(out=image.view(), maxworkers=1)
 
 
-def open_tiff(location: Location, opening: Opening, *, alone: bool = False) -> Backend:
+def open_tiff(location: Location, opening: OpenFiles, *, alone: bool = False) -> Backend:
     """With `alone`, a file of a set gives only its own images."""
     tifffile, path = library("tifffile", location.path), location.path
     opening.holders.update([path] * bool(location.inner))
@@ -147,7 +147,7 @@ def lay_out(path: Path, spec: Spec) -> int:
     return int(offset)
 
 
-class TiffDraft(Draft):
+class TiffOutput(AtomicOutput):
     fewest_axes = 2
 
     def begin(self) -> None:

@@ -1,4 +1,4 @@
-"""Taking turns at other libraries' arrays, which two threads may not be able to use at once."""
+"""Locks for other libraries' arrays, which two threads may not be able to use at once."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ in_forked_children(_locks.clear)
 
 
 @contextlib.contextmanager
-def turn_at(array: object) -> Iterator[None]:
-    """There is one turn for a class and all its arrays, which may share a file's position."""
+def lock_for(array: object) -> Iterator[None]:
+    """There is one lock for a class and all its arrays, which may share a file's position."""
     kind = array if isinstance(array, type) else type(array)
     library = kind.__module__.partition(".")[0]
-    with contextlib.ExitStack() as turn:
+    with contextlib.ExitStack() as held:
         if library not in _THREAD_SAFE:
             key = _ON_HDF5 if library in _ON_HDF5 else kind
-            turn.enter_context(_locks.get(key) or _locks.setdefault(key, lasting_lock()))
+            held.enter_context(_locks.get(key) or _locks.setdefault(key, lasting_lock()))
         # The collector closes the netCDF files that were left open, on whichever thread it runs.
         if library in _ON_HDF5 and "netCDF4" in sys.modules:
             watch_collections()
-            turn.enter_context(collector_paused())
+            held.enter_context(collector_paused())
         yield

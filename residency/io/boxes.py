@@ -88,15 +88,15 @@ def grown(cell: Shape, spec: Spec, nbytes: int, axes: Sequence[int]) -> Shape:
     return tuple(block)
 
 
-def flat_grain(spec: Spec, order: Sequence[int]) -> Shape:
-    """The grain of an array whose axes are stored in this order, the outermost first."""
+def flat_chunk(spec: Spec, order: Sequence[int]) -> Shape:
+    """The storage chunk of an array whose axes are stored in this order, the outermost first."""
     return grown((1,) * spec.ndim, spec, _RUN_BYTES, order[::-1])
 
 
-def block_of(spec: Spec, grain: Shape | None, across: int | None = None) -> Shape:
-    """Enough grains to be worth a call. It is only one grain thick `across` an axis."""
+def block_of(spec: Spec, storage_chunk: Shape | None, across: int | None = None) -> Shape:
+    """Enough storage chunks to be worth a call. It is only one thick `across` an axis."""
     axes = [axis for axis in reversed(range(spec.ndim)) if axis != across]
-    return grown(grain or (1,) * spec.ndim, spec, _BLOCK_BYTES, axes)
+    return grown(storage_chunk or (1,) * spec.ndim, spec, _BLOCK_BYTES, axes)
 
 
 def show(box: Box) -> str:

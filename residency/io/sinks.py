@@ -6,8 +6,8 @@ import threading
 from collections import Counter
 
 from residency.core.spec import HostArray
-from residency.storage.boxes import Box, size_of
-from residency.storage.regions import Backend
+from residency.io.boxes import Box, size_of
+from residency.io.regions import Backend
 
 _MOST_RANGES = 6
 
@@ -18,7 +18,11 @@ class Sink(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.spec)
         self.backend, self._lock = backend, threading.Lock()
-        self.grain, self.is_chunked, self.origin = backend.grain, backend.is_chunked, backend.origin
+        self.storage_chunk, self.is_chunked, self.origin = (
+            backend.storage_chunk,
+            backend.is_chunked,
+            backend.origin,
+        )
         self.is_touched = False
         self.start(0)
 

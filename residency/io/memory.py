@@ -11,9 +11,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from residency.core.spec import HostArray, Spec
-from residency.storage.boxes import Box, flat_grain, whole, within
-from residency.storage.mappings import Mapped, mapped
-from residency.storage.regions import Backend
+from residency.io.boxes import Box, flat_chunk, whole, within
+from residency.io.mappings import Mapped, mapped
+from residency.io.regions import Backend
 
 
 class InMemory(Backend):
@@ -27,7 +27,7 @@ class InMemory(Backend):
             self.activity = "staging"
         else:
             order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-            self.grain = flat_grain(self.spec, order)
+            self.storage_chunk = flat_chunk(self.spec, order)
             if found.is_shared and hasattr(mmap, "MADV_DONTNEED"):  # Others would lose changes.
                 self._shared = found
 
@@ -54,7 +54,11 @@ class InMemory(Backend):
 
     def _let_go(self, part: HostArray) -> None:
         """The pages of a thinner part are soon needed for the next."""
-        if self._shared and self.grain and all(map(operator.ge, part.shape, self.grain)):
+        if (
+            self._shared
+            and self.storage_chunk
+            and all(map(operator.ge, part.shape, self.storage_chunk))
+        ):
             mapping, address, *_ = self._shared
             low, high = (end - address for end in byte_bounds(part))
             low -= low % mmap.PAGESIZE

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from residency.core.pieces import chunk_of, wrapped
 from residency.core.spec import HostArray, Spec, resized
 from residency.core.units import rounded_up
-from residency.storage.boxes import Box, along, slices, within
-from residency.storage.regions import Backend, Hosted, Region, copy_into
+from residency.io.boxes import Box, along, slices, within
+from residency.io.regions import Backend, Hosted, Region, copy_into
 
 
-class Patchwork(Backend):
+class Concatenation(Backend):
     activity = None
 
     def __init__(self, name: str, axis: int, parts: Sequence[Hosted]) -> None:
@@ -37,20 +37,20 @@ class Patchwork(Backend):
 
 
 def joined(name: str, axis: int, parts: Sequence[Hosted]) -> Hosted:
-    return parts[0] if len(parts) == 1 else Region.of(Patchwork(name, axis, parts))
+    return parts[0] if len(parts) == 1 else Region.of(Concatenation(name, axis, parts))
 
 
 def slab_of(array: Hosted, axis: int, window: range) -> Hosted:
-    """A window, which may wrap around. That of a file keeps its grains where they are."""
+    """A window, which may wrap around. That of a file keeps its storage chunks where they are."""
     name = array.backend.name if isinstance(array, Region) else "a slab"
     length, parts = array.shape[axis], wrapped(window, array.shape[axis])
     if len(parts) > 1 or not isinstance(array, Region):
         return joined(name, axis, [chunk_of(array, axis, part) for part in parts])
     backend, (part,) = array.backend, parts
-    step = backend.grain[axis] if backend.grain else 1
-    grains = range(part.start // step * step, min(rounded_up(part.stop, step), length))
-    slab = Patchwork(name, axis, [chunk_of(array, axis, grains)])
-    slab.grain, slab.is_chunked = backend.grain, backend.is_chunked
-    inside = range(part.start - grains.start, part.stop - grains.start)
+    step = backend.storage_chunk[axis] if backend.storage_chunk else 1
+    storage_chunks = range(part.start // step * step, min(rounded_up(part.stop, step), length))
+    slab = Concatenation(name, axis, [chunk_of(array, axis, storage_chunks)])
+    slab.storage_chunk, slab.is_chunked = backend.storage_chunk, backend.is_chunked
+    inside = range(part.start - storage_chunks.start, part.stop - storage_chunks.start)
     found: Region = chunk_of(Region.of(slab), axis, inside)
     return found

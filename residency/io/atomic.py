@@ -14,11 +14,11 @@ from typing import IO
 
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
-from residency.formats.locations import FileError
-from residency.storage.regions import Backend
+from residency.io.locations import FileError
+from residency.io.regions import Backend
 
 
-class Draft:
+class AtomicOutput:
     """One output file or folder. It is made inside a new folder beside its target."""
 
     holds_many = False
@@ -89,7 +89,7 @@ class Draft:
             raise
 
     def merge_again(self, ours: Path) -> None:
-        """Make the draft anew, from the file that is now in its place and the results in `ours`."""
+        """Make the output anew, from the file now in its place and the results in `ours`."""
         raise NotImplementedError
 
     def secure(self) -> None:
@@ -103,7 +103,7 @@ class Draft:
         self.replace(self.path, self.target)
 
     def replace(self, new: Path, old: Path) -> None:
-        """A folder takes two renames, between which the old one is whole, in the draft's."""
+        """A folder takes two renames, between which the old one is whole, in the output's."""
         if old.exists():
             shutil.copymode(old, new)
         if not old.is_dir():

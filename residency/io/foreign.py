@@ -14,23 +14,23 @@ from residency.core.errors import InputError
 from residency.core.namespaces import is_a
 from residency.core.spec import HostArray, Spec
 from residency.core.units import MIB
-from residency.storage.boxes import (
+from residency.io.boxes import (
     Box,
     Shape,
     cells,
     common,
-    flat_grain,
+    flat_chunk,
     shape_of,
     show,
     slices,
     whole,
     within,
 )
-from residency.storage.hdf5 import raw_bytes_of
-from residency.storage.memory import InMemory
-from residency.storage.regions import Backend, Region
-from residency.storage.suitability import objection_to_array
-from residency.storage.turns import turn_at
+from residency.io.library_locks import lock_for
+from residency.io.memory import InMemory
+from residency.io.raw_hdf5 import raw_bytes_of
+from residency.io.regions import Backend, Region
+from residency.io.suitability import objection_to_array
 
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
 _WORTH_A_CALL = 2 * MIB
@@ -51,22 +51,22 @@ class _Sliced(Backend):
     def __init__(self, name: str, array: Any, writing: bool) -> None:
         self.origin = array
         self._array = array.variable if is_a(array, "xarray", "DataArray") else array
-        with turn_at(self.origin):
+        with lock_for(self.origin):
             super().__init__(name, Spec(array.shape, _dtype_of(array)))
             chunks = _chunks_of(array, writing)
         if isinstance(chunks, tuple):
-            self.grain, self.is_chunked = chunks, True
+            self.storage_chunk, self.is_chunked = chunks, True
         elif chunks == "contiguous":
-            self.grain = flat_grain(self.spec, range(self.spec.ndim))
+            self.storage_chunk = flat_chunk(self.spec, range(self.spec.ndim))
 
     def _read(self, box: Box, target: HostArray) -> None:
-        with turn_at(self.origin):  # What it gives may be a buffer that its next read refills.
+        with lock_for(self.origin):  # What it gives may be a buffer that its next read refills.
             chunk = self._array[self._index(box)]
             np.copyto(target, self._checked(chunk, box))
 
     def _write(self, box: Box, source: HostArray) -> None:
         own = source.copy()  # It may keep what it is given.
-        with turn_at(self.origin):
+        with lock_for(self.origin):
             self._array[self._index(box)] = own
 
     def _index(self, box: Box) -> Any:
@@ -103,20 +103,20 @@ class _Hdf5(_Sliced):
         return raw_bytes_of(self.name, self._array) if hasattr(os, "preadv") else None
 
     def _read(self, box: Box, target: HostArray) -> None:
-        with turn_at(self.origin):
+        with lock_for(self.origin):
             raw = self._raw
         if raw is not None:
             raw.read(box, target)
             if not self._array:  # Its descriptor may by now be another file's.
                 raise InputError(f"The file of {self.name} was closed during the run.")
         elif box and target.flags.c_contiguous:
-            with turn_at(self.origin):
+            with lock_for(self.origin):
                 self._array.read_direct(target, slices(box))
         else:
             super()._read(box, target)
 
     def _write(self, box: Box, source: HostArray) -> None:
-        with turn_at(self.origin):
+        with lock_for(self.origin):
             self._array[slices(box)] = source
 
 
@@ -127,12 +127,12 @@ class _Zarr(_Sliced):
     """
 
     def _write(self, box: Box, source: HostArray) -> None:
-        grain, store = self.grain or self.shape, getattr(self._array, "store", None)
-        is_large = math.prod(grain) * source.itemsize >= _WORTH_A_CALL
+        storage_chunk, store = self.storage_chunk or self.shape, getattr(self._array, "store", None)
+        is_large = math.prod(storage_chunk) * source.itemsize >= _WORTH_A_CALL
         if not (box and is_large and is_a(store, "zarr.storage", "LocalStore")):
             super()._write(box, source)
             return
-        for part in (common(box, cell) for cell in cells(box, grain, self.shape)):
+        for part in (common(box, cell) for cell in cells(box, storage_chunk, self.shape)):
             self._array[slices(part)] = source[within(part, box)]
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from residency.core.spec import Spec
-from residency.formats.drafts import Draft
-from residency.formats.locations import (
+from residency.io.atomic import AtomicOutput
+from residency.io.boxes import block_of
+from residency.io.foreign import backend_of
+from residency.io.locations import (
     FileError,
     Location,
     as_format,
@@ -17,13 +19,11 @@ from residency.formats.locations import (
     is_zarr,
     library,
 )
-from residency.formats.opening import Opening, check_dtype
-from residency.storage.boxes import block_of
-from residency.storage.foreign import backend_of
-from residency.storage.regions import Backend
+from residency.io.opening import OpenFiles, check_dtype
+from residency.io.regions import Backend
 
 
-def open_zarr(location: Location, opening: Opening) -> Backend:
+def open_zarr(location: Location, opening: OpenFiles) -> Backend:
     zarr, path = library("zarr", location.path), location.path
     with as_format(path, "Zarr"):
         is_named = bool(location.inner) and is_zarr(path / location.inner)
@@ -69,7 +69,7 @@ def _is_of_a_store(path: Path) -> bool:
     return is_zarr(path) or re.fullmatch(r"zarr\.json|\.z\w+|c?[\d.]*", path.name) is not None
 
 
-class ZarrDraft(Draft):
+class ZarrOutput(AtomicOutput):
     holds_many = True
 
     def begin(self) -> None:

@@ -1,7 +1,7 @@
-"""Reading an array along an axis in parts of any length, while each grain is read once.
+"""Reading an array along an axis in parts of any length, while each storage chunk is read once.
 
-Whole grains go straight to the caller's memory. The others come from a small cache of blocks, which
-helpers load side by side, and one row ahead where a row outlasts several reads.
+Whole storage chunks go straight to the caller's memory. The others come from a small cache of
+blocks, which helpers load side by side, and one row ahead where a row outlasts several reads.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from residency.core.spec import HostArray
-from residency.storage import boxes
-from residency.storage.boxes import Box
-from residency.storage.regions import Backend
+from residency.io import boxes
+from residency.io.boxes import Box
+from residency.io.regions import Backend
 
 Submit = Callable[..., Future[Any]]
 
@@ -32,15 +32,15 @@ class Reader(Backend):
         """It may hold so many `spare` blocks besides its rows."""
         super().__init__(source.name, source.spec)
         self._source, self._axis, self._submit = source, axis, submit
-        self._block = boxes.block_of(source.spec, source.grain, axis)
+        self._block = boxes.block_of(source.spec, source.storage_chunk, axis)
         self._most = _ROWS * boxes.row_cells(self.shape, self._block, axis) + spare
         self._lock = threading.Lock()
         self._cache: OrderedDict[Box, Future[HostArray]] = OrderedDict()
 
     def _read(self, box: Box, target: HostArray) -> None:
-        grain, direct, cached = self._source.grain or self._block, [], []
-        for part in boxes.at_borders(box, self._axis, grain, self.shape):
-            if boxes.is_aligned(part, grain, self.shape):
+        storage_chunk, direct, cached = self._source.storage_chunk or self._block, [], []
+        for part in boxes.at_borders(box, self._axis, storage_chunk, self.shape):
+            if boxes.is_aligned(part, storage_chunk, self.shape):
                 direct.append(part)
             else:
                 cached += self._loading(part)

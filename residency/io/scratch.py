@@ -15,9 +15,9 @@ import psutil
 
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
-from residency.storage.boxes import Shape
-from residency.storage.flat import FlatFile
-from residency.storage.regions import noting
+from residency.io.boxes import Shape
+from residency.io.flat import FlatFile
+from residency.io.regions import noting
 
 _ON_DISK = "/var/tmp"
 

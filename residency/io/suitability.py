@@ -7,7 +7,7 @@ import numpy as np
 
 from residency.core.namespaces import is_a
 from residency.core.spec import ARRAY_KINDS
-from residency.storage.regions import Region
+from residency.io.regions import Region
 
 
 def objection(name: str, array: Any) -> str:

@@ -22,10 +22,10 @@ import numpy as np
 from residency.core.errors import InputError
 from residency.core.namespaces import is_a
 from residency.core.spec import HostArray, Spec
-from residency.storage.foreign import backend_of
-from residency.storage.mappings import file_at, place_in_file
-from residency.storage.regions import Backend, Hosted, Region
-from residency.storage.turns import turn_at
+from residency.io.foreign import backend_of
+from residency.io.library_locks import lock_for
+from residency.io.mappings import file_at, place_in_file
+from residency.io.regions import Backend, Hosted, Region
 
 _REMOTE = {"s3", "gs", "gcs", "abfs", "az", "http", "https"}
 #: The files that this process has found to be the right ones.
@@ -40,17 +40,17 @@ class Shared:
     spec: Spec
     opener: _Opener
     writing: bool
-    witness: str | None
+    marker: str | None
     """A path that shows whether a process sees the same files. None in a cloud's store."""
     stamp: object = None
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def witnessed_by(self, path: str) -> Shared:
-        return replace(self, witness=path, stamp=_stamp_of(path))
+    def marked_by(self, path: str) -> Shared:
+        return replace(self, marker=path, stamp=_stamp_of(path))
 
     def open(self, stack: ExitStack) -> Hosted:
         """It closes with the stack."""
-        if self.witness is None or self.token in _seen or _stamp_of(self.witness) == self.stamp:
+        if self.marker is None or self.token in _seen or _stamp_of(self.marker) == self.stamp:
             # The run itself may go on to write to another part of the file.
             _seen.extend([] if self.token in _seen else [self.token])
             array = self.opener(stack)
@@ -60,7 +60,7 @@ class Shared:
             if Spec.of(opened) == self.spec:
                 return opened
         raise InputError(
-            f"{self.name} is read from {self.witness}, which is missing or different here.\n"
+            f"{self.name} is read from {self.marker}, which is missing or different here.\n"
             "Keep the file as it is until the work is done, where all workers see that path."
         )
 
@@ -68,7 +68,7 @@ class Shared:
 def shared(name: str, array: Hosted, *, writing: bool = False) -> Shared | None:
     """None if only this process can get at it. Of sinks, only Zarr takes several writers."""
     origin = array.backend.origin if isinstance(array, Region) else array
-    with turn_at(origin):
+    with lock_for(origin):
         if isinstance(array, Region) and array.backend.reopening:
             found: tuple[str | None, _Opener] | None = array.backend.reopening
         elif is_a(origin, "zarr", "Array"):
@@ -78,7 +78,7 @@ def shared(name: str, array: Hosted, *, writing: bool = False) -> Shared | None:
     if found is None or not (found[0] is None or os.path.exists(found[0])):
         return None
     made = Shared(name, Spec.of(array), found[1], writing, None)
-    return made if found[0] is None else made.witnessed_by(os.path.abspath(found[0]))
+    return made if found[0] is None else made.marked_by(os.path.abspath(found[0]))
 
 
 def _stamp_of(path: str) -> object:
@@ -160,10 +160,10 @@ def _in_netcdf(path: str, name: str, mask: bool, scale: bool, stack: ExitStack) 
     kind = importlib.import_module("netCDF4").Dataset
 
     def close() -> None:
-        with turn_at(kind):
+        with lock_for(kind):
             dataset.close()
 
-    with turn_at(kind):
+    with lock_for(kind):
         dataset = kind(path)
         stack.callback(close)
         variable = dataset[name]

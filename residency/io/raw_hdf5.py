@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from residency.core.units import KIB
-from residency.storage.flat import FlatFile
+from residency.io.flat import FlatFile
 
 #: HDF5 goes through smaller chunks faster than Python does.
 _SMALLEST_CHUNK = 256 * KIB

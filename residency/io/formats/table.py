@@ -8,27 +8,27 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from residency.formats.drafts import Draft
-from residency.formats.folders import FolderDraft, open_folder
-from residency.formats.hdf5 import Hdf5Draft, open_hdf5
-from residency.formats.locations import FORMATS, FileError, Kind, Location
-from residency.formats.npy import NpyDraft, NpzDraft, open_npy, open_npz
-from residency.formats.opening import Opening
-from residency.formats.stores import ZarrDraft, open_zarr
-from residency.formats.tiff import TiffDraft, open_tiff
-from residency.storage.regions import Backend, Region
+from residency.io.atomic import AtomicOutput
+from residency.io.formats.hdf5 import Hdf5Output, open_hdf5
+from residency.io.formats.npy import NpyOutput, NpzOutput, open_npy, open_npz
+from residency.io.formats.stacks import FolderOutput, open_folder
+from residency.io.formats.tiff import TiffOutput, open_tiff
+from residency.io.formats.zarr import ZarrOutput, open_zarr
+from residency.io.locations import FORMATS, FileError, Kind, Location
+from residency.io.opening import OpenFiles
+from residency.io.regions import Backend, Region
 
-_FORMATS: dict[Kind, tuple[Callable[[Location, Opening], Backend], type[Draft]]] = {
-    "npy": (open_npy, NpyDraft),
-    "npz": (open_npz, NpzDraft),
-    "HDF5": (open_hdf5, Hdf5Draft),
-    "Zarr": (open_zarr, ZarrDraft),
-    "TIFF": (open_tiff, TiffDraft),
-    "TIFF folder": (open_folder, FolderDraft),
+_FORMATS: dict[Kind, tuple[Callable[[Location, OpenFiles], Backend], type[AtomicOutput]]] = {
+    "npy": (open_npy, NpyOutput),
+    "npz": (open_npz, NpzOutput),
+    "HDF5": (open_hdf5, Hdf5Output),
+    "Zarr": (open_zarr, ZarrOutput),
+    "TIFF": (open_tiff, TiffOutput),
+    "TIFF folder": (open_folder, FolderOutput),
 }
 
 
-def open_input(location: Location, opening: Opening) -> Region:
+def open_input(location: Location, opening: OpenFiles) -> Region:
     if not location.path.exists():
         raise FileError(f"{location.path} does not exist.\nCheck the name, and the current folder.")
     if location.inner and location.kind in ("npy", "TIFF folder"):
@@ -42,14 +42,14 @@ def open_input(location: Location, opening: Opening) -> Region:
 
 
 def _opened_again(location: Location, stack: ExitStack) -> Backend:
-    return open_input(location, stack.enter_context(Opening(None, reads=True))).backend
+    return open_input(location, stack.enter_context(OpenFiles(None, reads=True))).backend
 
 
-def draft_for(location: Location, *, merges: bool, force: bool) -> Draft:
+def output_for(location: Location, *, merges: bool, force: bool) -> AtomicOutput:
     """It has yet to begin."""
-    draft = _FORMATS[_kind(location)][1](location.path, merges=merges, force=force)
-    path, folder = location.path, draft.target.parent
-    if location.inner and not draft.holds_many:
+    output = _FORMATS[_kind(location)][1](location.path, merges=merges, force=force)
+    path, folder = location.path, output.target.parent
+    if location.inner and not output.holds_many:
         raise FileError(
             f"{path} can hold only one array, with no name.\nLeave out :{location.inner}"
         )
@@ -59,11 +59,11 @@ def draft_for(location: Location, *, merges: bool, force: bool) -> Draft:
             "Create it, or write elsewhere."
         )
     is_folder = location.kind in ("Zarr", "TIFF folder")
-    if draft.existed and not (path.is_dir() if is_folder else path.is_file()):
+    if output.existed and not (path.is_dir() if is_folder else path.is_file()):
         raise FileError(
             f"{path} exists, and is no {'folder' if is_folder else 'file'}.\nGive another name."
         )
-    return draft
+    return output
 
 
 def _kind(location: Location) -> Kind:

@@ -11,7 +11,7 @@ import numpy as np
 
 from residency.core.spans import Activity, timed
 from residency.core.spec import HostArray, Spec
-from residency.storage.boxes import Box, Shape, shape_of, show, size_of, whole
+from residency.io.boxes import Box, Shape, shape_of, show, size_of, whole
 
 
 class _Place(str):
@@ -39,10 +39,10 @@ class Backend:
     It keeps no hold on the memory that it is given, once a call has ended in any way.
     """
 
-    grain: Shape | None = None
+    storage_chunk: Shape | None = None
     """The smallest box that it moves at its full speed. None if any will do."""
     is_chunked = False
-    """Whether a grain is only ever stored whole, so that writing part of one rewrites all of it."""
+    """Whether writing part of a storage chunk rewrites all of it."""
     activity: Activity | None = "file I/O"
     """What its time counts as in a profile. None for one that passes the work on to others."""
     origin: Any = None

@@ -18,10 +18,10 @@ from numpy.lib.array_utils import byte_bounds
 from residency.core.namespaces import is_a
 from residency.core.spec import HostArray
 from residency.core.trees import attributes_of
-from residency.storage.mappings import file_at, mapped
-from residency.storage.regions import Region
-from residency.storage.suitability import is_dask
-from residency.storage.turns import turn_at
+from residency.io.library_locks import lock_for
+from residency.io.mappings import file_at, mapped
+from residency.io.regions import Region
+from residency.io.suitability import is_dask
 
 _MOST_WORK = 100_000
 _MOST_WRAPPERS = 8
@@ -40,7 +40,7 @@ Footprint = list[HostArray | _Place]
 
 def footprint(array: Any) -> Footprint:
     origin = array.backend.origin if isinstance(array, Region) else array
-    with turn_at(origin):
+    with lock_for(origin):
         return list(_places(origin, 0))
 
 

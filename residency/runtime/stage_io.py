@@ -13,17 +13,17 @@ from residency.core.pieces import chunk_of
 from residency.core.spec import HostArray, Spec, resized
 from residency.core.units import MIB
 from residency.graph.nodes import Value
+from residency.io.boxes import grown, whole, within
+from residency.io.flat import FlatFile
+from residency.io.mappings import is_mapped
+from residency.io.memory import InMemory
+from residency.io.pool import IOPool
+from residency.io.regions import Hosted, Region, copy_into
+from residency.io.writing import Fork
 from residency.planner.schedule import Access, Stage
 from residency.runtime.sides import normalized
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES
-from residency.storage.boxes import grown, whole, within
-from residency.storage.flat import FlatFile
-from residency.storage.mappings import is_mapped
-from residency.storage.memory import InMemory
-from residency.storage.regions import Hosted, Region, copy_into
-from residency.storage.traffic import Traffic
-from residency.storage.writing import Fork
 
 #: A smaller mapped file is treated like any array.
 _LARGE_MAPPING = 32 * MIB
@@ -34,14 +34,14 @@ _COLUMNS_IN_MEMORY = 32
 _FEWEST_THREADS, _MOST_THREADS = 4, 16
 
 
-def traffic_for(store: Store) -> Traffic:
+def io_pool_for(store: Store) -> IOPool:
     homes, threads = store.homes, min(max(CORES, _FEWEST_THREADS), _MOST_THREADS)
     homes.uses_files = True
     store.gate.shield()
-    return Traffic(threads, store.gate.unless_ended, lambda: homes.room, homes.scratch, homes.bar)
+    return IOPool(threads, store.gate.unless_ended, lambda: homes.room, homes.scratch, homes.bar)
 
 
-class Porter:
+class StageIO:
     """Leaving the `with` block ends its reading and writing. Only `finish` stores what was made."""
 
     def __init__(self, stage: Stage, store: Store) -> None:
@@ -54,17 +54,17 @@ class Porter:
 
     def __exit__(self, *failure: object) -> None:
         if self.uses_files:
-            self._traffic.close()
+            self._pool.close()
         self._homes.release(access.value for access in self._stage.outliving)
         self._made.clear()
 
     @property
     def uses_files(self) -> bool:
-        return "_traffic" in vars(self)
+        return "_pool" in vars(self)
 
     @functools.cached_property
-    def _traffic(self) -> Traffic:
-        return traffic_for(self._store)
+    def _pool(self) -> IOPool:
+        return io_pool_for(self._store)
 
     def source(self, access: Access) -> Hosted:
         """A value, to be gone through along its axis, or else in C order."""
@@ -73,12 +73,12 @@ class Porter:
             if held.nbytes < _LARGE_MAPPING or not is_mapped(held):
                 return held
             held = Region.of(InMemory(value.name, held))
-        return replace(held, backend=self._traffic.reader(held.backend, access.axis or 0))
+        return replace(held, backend=self._pool.reader(held.backend, access.axis or 0))
 
     def whole(self, value: Value) -> HostArray:
         held = self._store.host[value.id]
         if isinstance(held, Region):
-            held = self._traffic.load(held.backend)[within(held.box, whole(held.backend.shape))]
+            held = self._pool.load(held.backend)[within(held.box, whole(held.backend.shape))]
         return normalized(held)
 
     def target(self, access: Access, empty: Callable[[Spec], HostArray]) -> Hosted:
@@ -87,7 +87,7 @@ class Porter:
         if outlets is None or not (sinks := outlets.sinks_for(value, axis)):
             return self._stored(value, axis, empty)
         self._sunk.append(value)
-        targets = [self._traffic.writer(sink, axis) for sink in sinks]
+        targets = [self._pool.writer(sink, axis) for sink in sinks]
         if not outlets.takes_all_of(value) or self._homes.is_read_after(value, self._stage):
             kept = self._stored(value, axis, empty)
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
@@ -100,7 +100,7 @@ class Porter:
 
     def finish(self) -> None:
         if self.uses_files:
-            self._traffic.flush()
+            self._pool.flush()
         self._store.host.update({value.id: made() for value, made in self._made.items()})
         for value in self._sunk:
             assert self._homes.outlets is not None
@@ -118,7 +118,7 @@ class Porter:
             column[other] = grown(resized(spec, other, 1).shape, spec, nbytes, [other])[other]
         scratch = homes.scratch.array(value.name, spec, axis, tuple(column))
         self._made[value] = lambda: Region.of(scratch)
-        return Region.of(self._traffic.writer(scratch, axis, may_detour=False))
+        return Region.of(self._pool.writer(scratch, axis, may_detour=False))
 
 
 class Pile:

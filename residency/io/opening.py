@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from residency.formats.locations import FileError
-from residency.storage.scratch import ScratchFolder
-from residency.storage.suitability import objection_to_dtype
+from residency.io.locations import FileError
+from residency.io.scratch import ScratchFolder
+from residency.io.suitability import objection_to_dtype
 
 
-class Opening(ExitStack):
+class OpenFiles(ExitStack):
     """The input files of one command, which it closes at the end."""
 
     def __init__(self, scratch: str | None, *, reads: bool) -> None:

@@ -1,1 +1,0 @@
-"""The files that the command line reads and writes."""

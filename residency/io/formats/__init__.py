@@ -1,0 +1,1 @@
+"""A reader, and perhaps a writer, for each file format."""

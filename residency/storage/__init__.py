@@ -1,1 +1,0 @@
-"""Arrays that are read or written a part at a time: sources, sinks and scratch files."""
