@@ -32,6 +32,7 @@ WITHOUT_A_GPU = {
     "cpu": host.measure_cpu,
     "planning": host.measure_planning,
     "growth": files.measure_growth,
+    "stack": files.measure_stack,
     "slabs": cluster.measure_slabs,
 }
 OTHERS = {

@@ -1,6 +1,7 @@
 """From file to file: how time and host memory grow, and the pace against each part alone."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -89,6 +90,31 @@ def measure_growth(nbytes):
     print()
     targets = [("10× the data in 11× the time", slower, slower <= 11)]
     return judged(rows, [*targets, ("peak host memory within 1.15×", larger, larger <= 1.15)])
+
+
+def measure_stack(nbytes):
+    """Opening a folder of small TIFFs and summing it, at two lengths."""
+    import tifffile
+
+    count = max(min(nbytes // 8192, 20_000), 10)
+    rows, medians = [["a folder of 64 × 64 TIFFs", "median seconds", "µs a file"]], []
+    total = rs.pipeline(lambda x: x.sum(axis=0), strategy="cpu")
+    with tempfile.TemporaryDirectory() as folder:
+        for start, stop in itertools.pairwise([0, count // 10, count]):
+            for number in range(start, stop):
+                tifffile.imwrite(f"{folder}/t_{number}.tif", np.full((64, 64), number, np.uint16))
+
+            def work(stop=stop):
+                if (total(rs.open(folder)) != sum(range(stop))).any():
+                    raise WrongResultError("a stack")
+
+            medians.append(statistics.median(timed(work, 3)))
+            rows.append(
+                [f"{stop:,} files", f"{medians[-1]:.2f}", f"{1e6 * medians[-1] / stop:.0f}"]
+            )
+    print()
+    slower = medians[1] / medians[0]
+    return judged(rows, [("10× the files in 11× the time", slower, slower <= 11)])
 
 
 def in_a_new_process(source, target):

@@ -5,6 +5,7 @@ from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import (
     ClusterError,
     DeviceError,
+    FileError,
     HiddenCopyWarning,
     InputError,
     KernelError,
@@ -40,6 +41,7 @@ __all__ = [
     "Crossing",
     "Crossings",
     "DeviceError",
+    "FileError",
     "HiddenCopyWarning",
     "InputError",
     "Kernel",

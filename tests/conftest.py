@@ -9,7 +9,7 @@ from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.station import Station
 from tests.clusters import TRIO, client  # noqa: F401
-from tests.commands import command, folder  # noqa: F401
+from tests.commands import command, folder, way  # noqa: F401
 from tests.helpers import RELAYED, TINY
 from tests.stand_ins import cuda, rig  # noqa: F401
 

@@ -7,6 +7,7 @@ import shutil
 from contextlib import ExitStack
 from dataclasses import replace
 
+import dask.array
 import h5py
 import netCDF4
 import numpy as np
@@ -231,3 +232,28 @@ def test_the_client_too_writes_each_chunk_once(on):
         (20, 40),
         (40, 45),
     ]
+
+
+@pytest.mark.parametrize("place", ["a.nc", "a.zarr", "t*.tif", "a.npz"])
+def test_workers_open_what_was_opened_by_name(place, on, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    data = xarray.Dataset({"t": (("time", "x"), X)}, {"time": np.arange(45)})
+    packing = {"t": {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1}}
+    data.to_netcdf("a.nc", encoding=packing)
+    data.to_zarr("a.zarr", encoding=packing, consolidated=False)
+    np.savez("a.npz", X)
+    for number, row in enumerate(X):
+        tifffile.imwrite(f"t{number}.tif", row[None])
+    run = on(around).run(source := rs.open(place), out="y.zarr:/y")
+    found = xarray.load_dataset("y.zarr", consolidated=False).y
+    assert_same(found.values.reshape(X.shape), around(X).astype(source.dtype))
+    assert ("time" in found.coords) == (place in ("a.nc", "a.zarr"))
+    assert (run.network_bytes == 0) == (place != "a.npz")
+
+
+def test_a_sink_that_delayed_tasks_read_is_written_last(on, tmp_path):
+    z = in_zarr(X, tmp_path, chunks=(1, 8))
+    rows = [dask.delayed(lambda at: z[at : at + 1])(at) for at in reversed(range(45))]
+    source = dask.array.concatenate([dask.array.from_delayed(row, (1, 8), X.dtype) for row in rows])
+    on(around).run(source, out=z)
+    assert_same(z[...], around(X[::-1]))

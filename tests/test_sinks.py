@@ -105,7 +105,7 @@ def test_a_pinned_out_is_downloaded_in_place(hardware):
         ((X.copy(), X.copy()), rs.PlanError, "Nest out like the result"),
         ({}, rs.PlanError, "Nest out like the result"),
         (np.broadcast_to(X[0], X.shape), rs.InputError, "out is read-only"),
-        ("result.npy", rs.InputError, "out is a str"),
+        (3, rs.InputError, "out is a int"),
         (np.ma.zeros(X.shape, "f4"), rs.InputError, "out is a masked array"),
         (xarray.DataArray(X.copy()), rs.InputError, r"out\.data"),
     ],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 from argparse import Namespace
@@ -13,21 +14,22 @@ from residency.cli import records
 from residency.cli.connecting import connected
 from residency.cli.inputs import Arguments
 from residency.cli.loading import load
-from residency.cli.outputs import Outputs, Written, labels
+from residency.cli.outputs import Outputs
 from residency.core.errors import OptionError
 from residency.core.spec import Spec
 from residency.core.trees import keyed_leaves
 from residency.graph.options import signature_of
-from residency.io.opening import OpenFiles
+from residency.io.sources import FileSource
 from residency.pipelines.breakeven import breakeven
 from residency.pipelines.call import Call
 from residency.pipelines.compare import compare
 from residency.pipelines.options import Options
-from residency.pipelines.running import for_the_caller, plan_of
+from residency.pipelines.outputs import Written, keys_of, run_into
+from residency.pipelines.running import plan_of
 from residency.pipelines.verify import verify
 from residency.report.pictures.page import Shown
 from residency.report.text import sections, table
-from residency.runtime.outlets import Outlets, is_number
+from residency.runtime.outlets import is_number
 
 _OPTIONS = ("strategy", "device", "memory_limit", "chunk_bytes", "host_limit", "scratch", "fuse")
 #: The comma in 1,5GB is none of these, and is left to be refused.
@@ -54,19 +56,23 @@ def carry_out(arguments: Namespace) -> Outcome:
     inputs = Arguments(
         pipeline._name, signature_of(pipeline._fn), arguments.inputs, arguments.param
     )
-    outputs = Outputs(flags.get("output", ()), force=flags.get("force", False))
-    with OpenFiles(pipeline._options.scratch, reads=command != "plan") as opening:
+    options = pipeline._options
+    outputs = Outputs(flags.get("output", ()), overwrite=flags.get("force") or options.overwrite)
+    with contextlib.ExitStack() as stack:
         if arguments.scheduler is not None:
             client = connected(arguments.scheduler, quietly=not arguments.traceback)
-            pipeline = pipeline.options(client=opening.enter_context(client))
-        args, kwargs = inputs.opened(opening)
+            pipeline = pipeline.options(client=stack.enter_context(client))
+        args, kwargs = inputs.opened(
+            lambda location: stack.enter_context(
+                FileSource(location, arguments.raw, options.scratch)
+            )
+        )
         call = pipeline._call(command, tuple(args), kwargs)
         if not call.arrays():
             raise OptionError(f"None of the inputs of {call.name} is an array.\nName a file.")
         for name, array in call.arrays() if command not in ("plan", "breakeven") else ():
             if isinstance(array, Spec):
                 raise OptionError(f"{name} is {array}, with no data.\nName a file, or use plan.")
-        outputs.check_spares(opening)
         try:
             if command == "run":
                 return _run(call, outputs, is_saved=bool(arguments.output))
@@ -94,21 +100,15 @@ def _report(command: str, call: Call, sizes: str | None) -> Outcome:
 def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
     if not is_saved:
         print("residency: There is no -o, so the results are not saved.", file=sys.stderr)
-    call.outlets = Outlets(outputs)
-    with outputs:
-        try:
-            run = for_the_caller(call)
-        except BaseException as error:
-            if is_saved and call.outlets.has_written:
-                error.add_note("The unfinished output was removed, and no file was changed.")
-            raise
-        outputs.commit()
-    names = labels(run.result)
+    run = run_into(call, outputs, outputs.files)
+    names = keys_of(run.result)
     results = [
         _result("/".join(names[p]) or "result", leaf) for p, leaf in keyed_leaves(run.result)
     ]
     rows = [[each["name"], *_shown(each)] for each in results]
-    faults = [f"There was no array or number to write to {each}." for each in outputs.unused or ()]
+    faults = [
+        f"There was no array or number to write to {each}." for each in outputs.files.unused or ()
+    ]
     if is_saved and (unsaved := [each["name"] for each in results if "type" in each]):
         faults.append(f"Not saved, being no array: {', '.join(unsaved)}.")
     fault = " ".join(faults)
@@ -119,7 +119,9 @@ def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
 def _result(name: str, leaf: Any) -> records.Record:
     record: records.Record = {"name": name, "file": None}
     if isinstance(leaf, Written):
-        spec, record["file"] = leaf.spec, leaf.location and str(leaf.location)
+        spec, record["file"] = leaf.spec, str(leaf)
+    elif isinstance(leaf, Spec):
+        spec = leaf
     elif isinstance(leaf, np.ndarray) or is_number(leaf):
         spec, record["value"] = Spec.of(np.asarray(leaf)), records.plain(leaf)
     else:

@@ -7,15 +7,13 @@ import contextlib
 import inspect
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from residency.core.errors import OptionError, choices
 from residency.core.spec import Spec
-from residency.io.formats.stacks import tiffs_in
-from residency.io.formats.table import open_input
+from residency.io.formats.series import arrays_in
 from residency.io.locations import Location, is_zarr
-from residency.io.opening import OpenFiles
 
 _SPEC = re.compile(r"([a-z]+\d*)\[([\d, ]*)\]")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -63,12 +61,12 @@ class Arguments:
         except TypeError as error:
             raise OptionError(
                 f"The inputs do not fit {title}{signature}: {error}.\n"
-                "Give them in that order, or as NAME=FILE and NAME=VALUE."
+                "Give them in that order, or as NAME=FILE and NAME=VALUE. Put a glob in quotes."
             ) from None
 
-    def opened(self, opening: OpenFiles) -> tuple[list[Any], dict[str, Any]]:
+    def opened(self, open_source: Callable[[Location], Any]) -> tuple[list[Any], dict[str, Any]]:
         files = (each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Location))
-        arrays = {each: open_input(each, opening) for each in dict.fromkeys(files)}
+        arrays = {each: open_source(each) for each in dict.fromkeys(files)}
 
         def opened(value: Any) -> Any:
             return arrays[value] if isinstance(value, Location) else value
@@ -87,11 +85,13 @@ def _value(text: str, parameter: inspect.Parameter | None, *, is_named: bool) ->
     """A location, a spec, or a plain value."""
     if _kind_of(parameter) is str:
         return _plain(text, parameter)
+    if _is_literal(text) and _is_list_of_files(listed := _literal(text)):
+        return Location.of_list(listed)
     location = Location.of(text)
-    if text and location.kind is not None:
+    if text and not _SPEC.fullmatch(text) and location.kind is not None:
         if not _is_literal(text):
             return location
-        is_data = is_zarr(location.path) or (location.path.is_dir() and tiffs_in(location.path))
+        is_data = is_zarr(location.path) or (location.path.is_dir() and arrays_in(location.path))
         if is_data and _kind_of(parameter) is None:
             raise OptionError(
                 f"{text} could be a folder or a plain value.\n"
@@ -101,6 +101,11 @@ def _value(text: str, parameter: inspect.Parameter | None, *, is_named: bool) ->
         return Spec([int(n) for n in match[2].replace(",", " ").split()], match[1])
     looks_like_a_file = not is_named or os.sep in text or os.path.isfile(location.path)
     return location if looks_like_a_file and not _is_literal(text) else _plain(text, parameter)
+
+
+def _is_list_of_files(value: Any) -> bool:
+    items = value if isinstance(value, list) else []
+    return bool(items) and all(isinstance(x, str) and x and Location.of(x).kind for x in items)
 
 
 def _kind_of(parameter: inspect.Parameter | None) -> type | None:

@@ -10,7 +10,9 @@ from residency.core.version import VERSION
 
 _INPUTS = """\
 inputs:
-  x.npy  x.npz:name  x.h5:/path  x.zarr  x.tif  folder/    arrays, in order
+  x.npy  x.npz:name  x.h5:/path  x.nc:/name  x.zarr        arrays, in order
+  x.tif  x.fits  x.nii  x.mrc
+  folder/  'scan/t_*.tif'  '["a.npy", "b.npy"]'            a stack of files
   dark=dark.npy                                            an array, by name
   sigma=1.5  mode=reflect  size=3,3                        plain parameters
 
@@ -102,6 +104,9 @@ def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
     repeated: dict[str, Any] = {"action": "append", "default": []}
     about = "a plain parameter, even if it looks like a file"
     add("-p", "--param", metavar="NAME=VALUE", help=about, **repeated)
+    add(
+        "--raw", action="store_true", help="leave packed values packed, and fill values as they are"
+    )
     if name == "run":
         about = "where to write the results, or with NAME=, one of them; may be repeated"
         add("-o", "--output", "--out", metavar="[NAME=]FILE", help=about, **repeated)

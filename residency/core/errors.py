@@ -20,6 +20,10 @@ class InputError(ResidencyError, TypeError):
     """An argument is a kind of array that a pipeline cannot take."""
 
 
+class FileError(ResidencyError):
+    """A file is missing, damaged or ambiguous, or a result cannot be written there."""
+
+
 class TraceError(ResidencyError, TypeError):
     """A pipeline did something with a symbolic value that cannot be recorded."""
 

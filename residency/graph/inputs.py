@@ -21,7 +21,8 @@ def looks_like_array(leaf: Any) -> bool:
     if isinstance(leaf, np.generic | type):
         return False
     # Asking its class first runs none of its code, which may not be safe on this thread.
-    return (hasattr(type(leaf), "shape") or hasattr(leaf, "shape")) and hasattr(leaf, "dtype")
+    has_shape = hasattr(type(leaf), "shape") or hasattr(leaf, "shape")
+    return has_shape and (hasattr(leaf, "dtype") or hasattr(type(leaf), "is_proxy"))  # nibabel's
 
 
 def is_plain_array(leaf: Any) -> bool:

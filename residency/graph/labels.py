@@ -16,10 +16,13 @@ import numpy as np
 from residency.core.errors import KernelError, TraceError, refusals
 from residency.core.spec import ARRAY_KINDS
 from residency.core.trees import Path, keyed_leaves, leaves, replaced
+from residency.io.dimensions import Dimension, Dimensions
 from residency.io.sources import Source
 
 if TYPE_CHECKING:
     from residency.graph.declaration import Declaration
+
+_DATE_ENCODING = ("units", "calendar")
 
 
 def is_labelled(thing: Any) -> bool:
@@ -53,6 +56,15 @@ class Labels:
                 if name in getattr(part, "indexes", ()):
                     part = part.assign_coords({name: np.arange(length)})
         return _with_data(part, data)
+
+    def dimensions(self) -> dict[Path, Dimensions]:
+        """Those of its array, or of each array of a `Dataset`."""
+        found = _for_each_array(_dimensions_of, self._template)
+        return (
+            {(key,): each for key, each in found.items()}
+            if isinstance(found, dict)
+            else {(): found}
+        )
 
     def fit(self, result: Any) -> bool:
         """Whether a result has these labels, or those that a chunk of its shape gets."""
@@ -171,6 +183,18 @@ def _for_each_array(function: Callable[[Any], Any], labelled: Any) -> Any:
         return function(labelled)
     arrays = labelled.data_vars.items()
     return {name: function(each) for name, each in arrays if each.dtype.kind in ARRAY_KINDS}
+
+
+def _dimensions_of(array: Any) -> Dimensions:
+    def dimension(name: Any) -> Dimension:
+        if name not in getattr(array, "coords", ()):
+            return Dimension(str(name))
+        variable = array[name].variable.to_base_variable()
+        variable.encoding = {k: x for k, x in variable.encoding.items() if k in _DATE_ENCODING}
+        encoded = sys.modules["xarray"].conventions.encode_cf_variable(variable)
+        return Dimension.with_coordinates(str(name), encoded.values, encoded.attrs)
+
+    return list(map(dimension, array.dims))
 
 
 def _data_of(array: Any) -> Any:

@@ -281,7 +281,7 @@ class Recording:
         new = Recording(self.samples, is_revision=True)
         new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
         new.arguments, new._constants = self.arguments, self._constants
-        new.guesses = Guesses(self.guesses)
+        new.guesses, new.labels = Guesses(self.guesses), self.labels
         now: dict[ValueId, Any] = {}
         for number, call in enumerate(self._calls):
             result = new.add_again(call, now, facts.get(number))

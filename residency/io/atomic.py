@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
+from residency.core.errors import FileError
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
-from residency.io.locations import FileError
+from residency.io.dimensions import Dimensions, Group
 from residency.io.regions import Backend
 
 
@@ -25,12 +26,14 @@ class AtomicOutput:
     #: Whether even a lone result needs a name inside it.
     needs_names = False
 
-    def __init__(self, target: Path, *, merges: bool, force: bool) -> None:
+    def __init__(self, target: Path, *, merges: bool, overwrite: bool) -> None:
         """With `merges`, the other arrays in the old file stay."""
         self.shown, self.target = target, target.resolve()
-        self._force, self._may_merge, self._stamp = force, merges, _stamp_of(self.target)
+        self._overwrite, self._may_merge, self._stamp = overwrite, merges, stamp_of(self.target)
         self.existed = self._stamp is not None
         self.merges = merges and self.existed
+        self.inners: set[str] = set()
+        """The places of all results in it."""
         self._folder: Path | None = None
 
     @property
@@ -64,7 +67,13 @@ class AtomicOutput:
                     f"Give a new folder, or one with nothing but {what}."
                 )
 
-    def create(self, inner: str, spec: Spec, axis: int) -> Backend:
+    def names_beside(self, inner: str) -> Group:
+        """The names that results take in the group of this one."""
+        parent = inner.removesuffix(inner.rpartition("/")[2])
+        under = (each.removeprefix(parent) for each in self.inners if each.startswith(parent))
+        return {each.partition("/")[0]: None for each in under}
+
+    def create(self, inner: str, spec: Spec, axis: int, dimensions: Dimensions) -> Backend:
         """An array in it, which will be written along `axis`."""
         raise NotImplementedError
 
@@ -73,11 +82,11 @@ class AtomicOutput:
 
     def catch_up(self) -> None:
         """Take in what another run has put in its place since this one began."""
-        if (stamp := _stamp_of(self.target)) in (self._stamp, None):
+        if (stamp := stamp_of(self.target)) in (self._stamp, None):
             return
         folder, ours = self._folder, self.path
         try:
-            if not self._force:
+            if not self._overwrite:
                 raise FileError(f"{self.shown} appeared during the run.")
             self._stamp, self.existed = stamp, True
             if self._may_merge:
@@ -127,7 +136,7 @@ class AtomicOutput:
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _stamp_of(path: Path) -> object:
+def stamp_of(path: Path) -> object:
     status = path.stat() if path.exists() else None
     return status and (status.st_ino, status.st_size, status.st_mtime_ns)
 

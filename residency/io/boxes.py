@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -97,6 +98,14 @@ def block_of(spec: Spec, storage_chunk: Shape | None, across: int | None = None)
     """Enough storage chunks to be worth a call. It is only one thick `across` an axis."""
     axes = [axis for axis in reversed(range(spec.ndim)) if axis != across]
     return grown(storage_chunk or (1,) * spec.ndim, spec, _BLOCK_BYTES, axes)
+
+
+def kept_chunks(chunks: Sequence[int] | None, old: Shape, new: Spec) -> Shape | None:
+    """An array's storage chunk, for one that replaces it. A lone chunk says nothing of others."""
+    if not (chunks and new.size and len(chunks) == new.ndim):
+        return None
+    is_chosen = old == new.shape or any(map(operator.lt, chunks, old))
+    return tuple(map(min, chunks, new.shape)) if is_chosen else None
 
 
 def show(box: Box) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -30,7 +31,9 @@ class Concatenation(Backend):
 
     def _under(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Hosted]]:
         axis, side = self._axis, box[self._axis]
-        for part, (start, stop) in zip(self._parts, itertools.pairwise(self._starts), strict=True):
+        first = bisect.bisect_right(self._starts, side.start) - 1
+        for at in range(first, bisect.bisect_left(self._starts, side.stop)):
+            part, start, stop = self._parts[at], self._starts[at], self._starts[at + 1]
             if shared := range(max(side.start, start), min(side.stop, stop)):
                 own = along(box, axis, range(shared.start - start, shared.stop - start))
                 yield within(along(box, axis, shared), box), part[slices(own)]

@@ -28,6 +28,7 @@ from residency.io.boxes import (
 )
 from residency.io.library_locks import lock_for
 from residency.io.memory import InMemory
+from residency.io.missing_parts import check_open_files, check_zarr_chunks, hdf5_parts
 from residency.io.raw_hdf5 import raw_bytes_of
 from residency.io.regions import Backend, Region
 from residency.io.suitability import objection_to_array
@@ -98,6 +99,13 @@ class _Sliced(Backend):
 
 
 class _Hdf5(_Sliced):
+    def __init__(self, name: str, array: Any, writing: bool) -> None:
+        super().__init__(name, array, writing)
+        with lock_for(array):
+            self.places = hdf5_parts(name, array)
+            self._files = {each.container for each in self.places if array.is_virtual}
+        check_open_files(name, self._files)
+
     @functools.cached_property
     def _raw(self) -> Backend | None:
         return raw_bytes_of(self.name, self._array) if hasattr(os, "preadv") else None
@@ -114,6 +122,7 @@ class _Hdf5(_Sliced):
                 self._array.read_direct(target, slices(box))
         else:
             super()._read(box, target)
+        check_open_files(self.name, self._files)  # Others may have been opened meanwhile.
 
     def _write(self, box: Box, source: HostArray) -> None:
         with lock_for(self.origin):
@@ -126,10 +135,24 @@ class _Zarr(_Sliced):
     So it gets copies. Only a call for one chunk, which ends up in a file, is over when it returns.
     """
 
+    @property
+    def _is_in_a_folder(self) -> bool:
+        return is_a(getattr(self._array, "store", None), "zarr.storage", "LocalStore")
+
+    @functools.cached_property
+    def _edges(self) -> list[HostArray]:
+        sizes = zip(_zarr_chunks(self._array, whole_shards=True), self.shape, strict=True)
+        return [np.cumsum(n) if isinstance(n, tuple) else np.arange(n, end, n) for n, end in sizes]
+
+    def _read(self, box: Box, target: HostArray) -> None:
+        if self._is_in_a_folder:
+            check_zarr_chunks(self._array, self._edges, box)
+        super()._read(box, target)
+
     def _write(self, box: Box, source: HostArray) -> None:
-        storage_chunk, store = self.storage_chunk or self.shape, getattr(self._array, "store", None)
+        storage_chunk = self.storage_chunk or self.shape
         is_large = math.prod(storage_chunk) * source.itemsize >= _WORTH_A_CALL
-        if not (box and is_large and is_a(store, "zarr.storage", "LocalStore")):
+        if not (box and is_large and self._is_in_a_folder):
             super()._write(box, source)
             return
         for part in (common(box, cell) for cell in cells(box, storage_chunk, self.shape)):
@@ -140,7 +163,7 @@ def _dtype_of(array: Any) -> Any:
     """Some give the dtype that is stored, and unpack it as they read."""
     if is_packed(array):
         return np.asanyarray(array[(slice(0, 0),) * array.ndim]).dtype
-    if type(array).__module__.startswith("astropy.io.fits") and all(array.shape):
+    if type(array).__module__.startswith(("astropy.io.fits", "nibabel")) and all(array.shape):
         return array[(slice(0, 1),) * len(array.shape)].dtype
     return array.dtype
 
@@ -151,7 +174,12 @@ def is_packed(array: Any) -> bool:
 
 
 def _chunks_of(array: Any, writing: bool) -> Shape | str | None:
-    chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
+    if is_a(array, "zarr", "Array"):
+        # Two threads must not write to one chunk, so an axis of unlike ones is written whole.
+        sizes = zip(_zarr_chunks(array, whole_shards=writing), array.shape, strict=True)
+        chunks: Any = [end if writing and isinstance(n, tuple) else n for n, end in sizes]
+    else:
+        chunks = (writing and getattr(array, "shards", None)) or getattr(array, "chunks", None)
     if is_a(array, "netCDF4", "Variable"):
         chunks = array.chunking() or "contiguous"
     elif is_a(array, "h5py", "Dataset"):
@@ -164,6 +192,14 @@ def _chunks_of(array: Any, writing: bool) -> Shape | str | None:
     lengths: list[Any] = [max(n, default=1) if isinstance(n, tuple) else n for n in chunks]
     is_grid = bool(lengths) and all(isinstance(n, Integral) and int(n) > 0 for n in lengths)
     return tuple(map(int, lengths)) if is_grid else None
+
+
+def _zarr_chunks(array: Any, *, whole_shards: bool) -> Any:
+    """A length for each axis, or in a rectilinear grid, a tuple of them."""
+    try:
+        return (whole_shards and array.shards) or array.chunks
+    except NotImplementedError:
+        return array.write_chunk_sizes if whole_shards else array.read_chunk_sizes
 
 
 def _holds(declared: np.dtype[Any], found: np.dtype[Any]) -> bool:

@@ -34,7 +34,7 @@ def raw_bytes_of(name: str, dataset: Any) -> FlatFile | None:
     ):
         return None
     if file.mode != "r":
-        dataset.flush()
+        file.flush()  # The dataset's own flush leaves the file's page buffer as it is.
     if dataset.id.get_space_status() != h5py.h5d.SPACE_STATUS_ALLOCATED:  # It has fill values.
         return None
     starts = [dataset.id.get_offset()]

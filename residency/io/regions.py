@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from residency.core.spans import Activity, timed
 from residency.core.spec import HostArray, Spec
 from residency.io.boxes import Box, Shape, shape_of, show, size_of, whole
+from residency.io.dimensions import Dimensions
+from residency.io.mappings import file_at
 
 
-class _Place(str):
+class Place(NamedTuple):
+    """Where stored data lies."""
+
+    container: object
+    """The identity of a file, a folder or an object."""
+    part: object = None
+    """A path inside it, or a range of its bytes. None for all of it."""
+    holder: Path | None = None
+    """The nearest file or folder that holds more than this data."""
+
+    @classmethod
+    def in_file(cls, path: Any, part: str | None = None) -> Place:
+        real = Path(path).resolve()
+        return cls(file_at(str(real)), part, real.parent if part is None else real)
+
+
+class _Note(str):
     """The note that says which read or write an error came from."""
 
 
 def is_from_storage(error: BaseException) -> bool:
     """Whether reading or writing raised it, so that neither a kernel nor the device is at fault."""
-    return any(type(note) is _Place for note in getattr(error, "__notes__", ()))
+    return any(type(note) is _Note for note in getattr(error, "__notes__", ()))
 
 
 @contextlib.contextmanager
@@ -29,7 +48,7 @@ def noting(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         if not is_from_storage(error):
-            error.add_note(_Place(f"Raised while {what}."))
+            error.add_note(_Note(f"Raised while {what}."))
         raise
 
 
@@ -49,6 +68,10 @@ class Backend:
     """The user's object."""
     reopening: tuple[str, Callable[[contextlib.ExitStack], Backend]] | None = None
     """Its file, and how another process opens it, where `origin` does not tell."""
+    places: Sequence[Place] = ()
+    """Where its data lies, where `origin` does not tell."""
+    dimensions: Callable[[], Dimensions] | None = None
+    """Reads what its axes mean, where `origin` does not tell."""
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name, self.spec = name, spec

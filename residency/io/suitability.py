@@ -33,7 +33,7 @@ def objection(name: str, array: Any) -> str:
         return fault
     try:
         dtype = np.dtype(array.dtype)
-    except TypeError:
+    except (TypeError, AttributeError):
         dtype = None
     sliceable = hasattr(type(array), "__getitem__") and _has_lengths(array.shape)
     if dtype is None or not sliceable or hasattr(type(array), "__cuda_array_interface__"):

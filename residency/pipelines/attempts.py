@@ -80,7 +80,7 @@ class _Attempt:
 
     def run(self, recording: Recording) -> Run:
         if outlets := self._call.outlets:
-            outlets.begin(recording)
+            outlets.begin(recording, self._homes.scratch)
         with self.execution as execution:
             result, plan, modelled = self._carry_out(recording)
         seconds = execution.modelled_seconds if modelled else time.perf_counter() - self._started

@@ -30,6 +30,7 @@ class PipelineOptions(TypedDict, total=False):
     output: Literal["host", "device"]
     client: Any
     mutates: bool | str | Sequence[str] | None
+    overwrite: bool
     fuse: bool
     profile: bool | None
     audit: bool
@@ -50,6 +51,7 @@ class Options:
     output: Literal["host", "device"] = "host"
     client: Any = None
     mutates: bool | tuple[str, ...] = False
+    overwrite: bool = False
     fuse: bool = True
     profile: bool | None = None
     """None leaves it to the method: only some give a run to look at."""
@@ -157,13 +159,14 @@ def _tolerance(option: str, value: Any) -> Any:
 
 
 _SIZES = ("chunk_bytes", "memory_limit", "host_limit")
+_SWITCHES = ("overwrite", "fuse", "audit", "prefetch")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "strategy": _strategy,
     "device": _device,
     "output": _output,
     "client": _client,
     "mutates": _mutates,
-    **{option: functools.partial(_truth, option) for option in ("fuse", "audit", "prefetch")},
+    **{option: functools.partial(_truth, option) for option in _SWITCHES},
     "profile": lambda value: None if value is None else _truth("profile", value),
     "progress": _progress,
     "scratch": _scratch,

@@ -24,13 +24,13 @@ from residency.pipelines.compare import compare
 from residency.pipelines.items import Drawer
 from residency.pipelines.mapping import Results
 from residency.pipelines.options import Options, PipelineOptions
+from residency.pipelines.outputs import Out, run_into
 from residency.pipelines.running import for_the_caller, plan_of
 from residency.pipelines.verify import verify
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
 from residency.report.run import Run
-from residency.runtime.outlets import Given, Outlets
 
 
 @overload
@@ -55,6 +55,7 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
         client: A `distributed.Client`, to share the work out over its cluster.
         mutates: The names of the parameters whose in-place changes are written back to the
             caller's arrays, or True for all.
+        overwrite: True lets `run` write to a path that exists.
         fuse: False to launch each elementwise operation by itself.
         profile: False for `run` and `compare` to record no timeline.
         audit: True to hold each run against the copies that really happen, and warn of others.
@@ -107,12 +108,12 @@ class Pipeline:
     def run(self, /, *args: Any, **kwargs: Any) -> Run:
         """The result, with the run's observed crossings, its time, its profile and its plan.
 
-        The keyword `out` gives arrays to write the results to, nested like them. `progress` sets
-        that option, unless the function could take it.
+        The keyword `out` gives arrays or paths to write the results to, nested like them.
+        `progress` and `overwrite` set those options, unless the function could take them.
         """
         out = kwargs.pop("out", None)
         is_ours = kwargs and all(p.kind is not p.VAR_KEYWORD for p in self._parameters)
-        pipeline = self._with_keywords(kwargs, "progress") if is_ours else self
+        pipeline = self._with_keywords(kwargs, "progress", "overwrite") if is_ours else self
         call = pipeline._call("run", args, kwargs)
         call.options = call.options.profiled()
         if out is None:
@@ -122,12 +123,8 @@ class Pipeline:
                 'output="device" leaves the results on the device, and out is on the host.\n'
                 "Use one of the two."
             )
-        call.outlets = Outlets(Given(out))
-        try:
-            return for_the_caller(call)
-        except BaseException as error:
-            error.add_note(call.outlets.account())
-            raise
+        layout = Out(out, overwrite=call.options.overwrite)
+        return run_into(call, layout, layout.files)
 
     @releasing_locks
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:

@@ -74,6 +74,11 @@ def _targets(recording: Recording) -> dict[int, Any]:
         if (array := recording.on_host.get(key)) is None:
             targets[number] = recording.on_device[key]
         else:
+            if isinstance(array, Region) and array.backend.origin is None:
+                raise InputError(
+                    f"{name} comes from rs.open, which only reads.\n"
+                    "Return the new value, and give its path as out."
+                )
             origin = array.backend.origin if isinstance(array, Region) else array
             targets[number] = Region.of(writable(name, origin))
     return targets

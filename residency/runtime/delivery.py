@@ -31,7 +31,12 @@ def to_the_caller(recording: Recording, store: Store) -> Any:
     if any(isinstance(array, Region) for array in store.host.values()):
         _load(values_in(result), store)
     result = _on_the_host(result, store.host, recording.on_host.values())
-    return result if outlets is None else replaced(result, outlets.returned())
+    if outlets is None:
+        return result
+    with contextlib.closing(io_pool_for(store)) as pool:
+        for sink, held in outlets.waiting():
+            pool.copy(sink, held)
+    return replaced(result, outlets.returned())
 
 
 def _write_the_rest(outlets: Outlets, store: Store) -> None:

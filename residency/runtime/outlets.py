@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,15 +12,19 @@ from residency.core.errors import InputError, PlanError
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import Path, keyed_leaves, subscripts
+from residency.graph.dimensions import dimensions_of_results
 from residency.graph.inputs import looks_like_array
 from residency.graph.mutations import Mutated
 from residency.graph.nodes import Value, ValueId
 from residency.graph.recording import Recording
+from residency.io.dimensions import Dimensions
 from residency.io.foreign import backend_of, is_packed
 from residency.io.library_locks import lock_for
 from residency.io.mappings import mapped
-from residency.io.overlap import footprint, overlap
-from residency.io.regions import Backend
+from residency.io.memory import InMemory
+from residency.io.overlap import footprint, is_opaque, overlap
+from residency.io.regions import Backend, Region
+from residency.io.scratch import ScratchFolder
 from residency.io.sinks import Sink
 from residency.io.suitability import is_dask, objection
 
@@ -27,10 +32,14 @@ from residency.io.suitability import is_dask, objection
 class Outlet(Protocol):
     """The place of one result."""
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it is made for the run, so that no input can lie there."""
+
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         """Raise if the result with this name cannot go here."""
 
-    def open(self, spec: Spec, axis: int) -> Backend:
+    def open(self, spec: Spec, axis: int, dimensions: Callable[[], Dimensions]) -> Backend:
         """`axis` is the one along which it will be written."""
 
     def returned(self) -> Any:
@@ -57,16 +66,25 @@ class Outlets:
         self._paths: dict[ValueId, list[Path]] = {}
         self._sinks: dict[Path, Sink] = {}
         self._written: set[Path] = set()
+        self._waiting: dict[Path, Backend] = {}
+        """The results that wait for the run's end, since their sinks may yet be read."""
 
-    def begin(self, recording: Recording) -> None:
+    def begin(self, recording: Recording, scratch: ScratchFolder) -> None:
         """Before an attempt."""
         self._written.clear()
         hosted = (value for value in recording.inputs if value.id in recording.on_host)
-        self._layout.check_apart({value.name: recording.on_host[value.id] for value in hosted})
+        inputs = {value.name: recording.on_host[value.id] for value in hosted}
+        self._layout.check_apart(inputs)
+        self._scratch = scratch
+        self._must_wait: Callable[[], bool] = functools.cache(
+            lambda: any(map(is_opaque, inputs.values()))
+        )
+        self._waiting.clear()
 
     def bind(self, recording: Recording) -> None:
         """Match the outlets to the results, and check all that is known of those."""
         self._leaves = dict(keyed_leaves(recording.result))
+        self._dimensions = functools.cache(functools.partial(dimensions_of_results, recording))
         values = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Value)}
         self._paths = {}
         for path, value in values.items():
@@ -114,6 +132,12 @@ class Outlets:
     def unwritten(self) -> Iterator[tuple[Path, Any]]:
         return ((p, self._leaves[p]) for p in self._assigned if p not in self._written)
 
+    def waiting(self) -> Iterator[tuple[Sink, Backend]]:
+        """Once all inputs have been read: each sink, with the result that has waited for that."""
+        self._must_wait = lambda: False
+        for path in list(self._waiting):
+            yield self.open(path, 0), self._waiting.pop(path)
+
     def returned(self) -> dict[Path, Any]:
         return {path: outlet.returned() for path, outlet in self._assigned.items()}
 
@@ -123,23 +147,31 @@ class Outlets:
     def open(self, path: Path, axis: int) -> Sink:
         outlet, spec = self._assigned[path], self._spec(path)
         outlet.check(_name(path), spec, shape_is_known=True)
-        backend = outlet.open(spec, axis)
+        if not outlet.is_new and self._must_wait():
+            name = _name(path)
+            held = (
+                self._scratch.array(name, spec, axis)
+                if spec.ndim
+                else InMemory(name, np.empty((), spec.dtype))
+            )
+            self._waiting[path] = held
+            (sink := Sink(held)).start(axis)
+            return sink
+        unknown = [None] * spec.ndim
+        backend = outlet.open(spec, axis, lambda: self._dimensions().get(path, unknown))
         if path not in self._sinks or self._sinks[path].backend is not backend:
             self._sinks[path] = Sink(backend)
         self._sinks[path].start(axis)
         return self._sinks[path]
 
-    @property
-    def has_written(self) -> bool:
-        return any(sink.is_touched for sink in self._sinks.values())
-
     def account(self) -> str:
-        """What has been written so far."""
-        if not self.has_written:
+        """What has been written to the caller's arrays so far."""
+        given = [path for path, outlet in self._assigned.items() if not outlet.is_new]
+        if not any(path in self._sinks and self._sinks[path].is_touched for path in given):
             return "Nothing was written to out."
         said = (
             self._sinks[p].account() if p in self._sinks else f"Nothing was written to {_out(p)}."
-            for p in self._assigned
+            for p in given
         )
         return " ".join(said)
 
@@ -168,6 +200,10 @@ class Given:
             for path, array in keyed_leaves(out)
         }
 
+    @property
+    def arrays(self) -> list[Region]:
+        return [Region.of(outlet.backend) for outlet in self._outlets.values() if outlet]
+
     def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
         made, given = [path for path, _ in keyed_leaves(result)], self._outlets
 
@@ -191,7 +227,7 @@ class Given:
     def check_apart(self, inputs: Mapping[str, Any]) -> None:
         taken = [(name, footprint(array)) for name, array in inputs.items()]
         for backend in (outlet.backend for outlet in self._outlets.values() if outlet):
-            own = footprint(backend.origin)
+            own = footprint(Region.of(backend))
             for name, other in taken:
                 if overlap(own, other):
                     raise InputError(
@@ -202,6 +238,8 @@ class Given:
 
 
 class _GivenArray:
+    is_new = False
+
     def __init__(self, name: str, array: Any) -> None:
         self.backend = writable(name, array)
 
@@ -215,7 +253,7 @@ class _GivenArray:
                 f"Give it the result's shape and dtype{cast}."
             )
 
-    def open(self, spec: Spec, axis: int) -> Backend:
+    def open(self, spec: Spec, axis: int, dimensions: Callable[[], Dimensions]) -> Backend:
         return self.backend
 
     def returned(self) -> Any:
@@ -237,7 +275,7 @@ def _fault(name: str, array: Any) -> str:
     if not looks_like_array(array) or not hasattr(type(array), "__setitem__"):
         return (
             f"is a {type(array).__name__}, which cannot be written to.\n"
-            "Give a NumPy array, a memmap, an HDF5 dataset or a Zarr array."
+            "Give a path, a NumPy array, a memmap, an HDF5 dataset or a Zarr array."
         )
     if fault := objection(name, array):
         return f"{fault.splitlines()[0]}\nGive a plain array of the result's shape and dtype."

@@ -110,6 +110,17 @@ class Index(Builtin):
         body = _copying(arguments, self.evaluate, on_chunk)
         return described(Spec(shape, spec.dtype), cuts, body)
 
+    def selection(self, shape: tuple[int, ...]) -> dict[int, tuple[int, range]]:
+        """For each axis of the result that is not new: the operand's axis, and its indices."""
+        items = self._for_every_axis(len(shape))
+        kept = [at for at, item in enumerate(items) if not is_whole_number(item)]
+        selecting = [at for at, item in enumerate(items) if item is not None]
+        return {
+            kept.index(at): (axis, range(shape[axis])[items[at]])
+            for axis, at in enumerate(selecting)
+            if at in kept
+        }
+
     def _for_every_axis(self, rank: int) -> list[Any]:
         items = list(self._items) + [Ellipsis] * (Ellipsis not in self._items)
         at = items.index(Ellipsis)

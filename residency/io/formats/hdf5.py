@@ -1,44 +1,64 @@
-"""HDF5 files, through h5py."""
+"""Reading HDF5 files, through h5py."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
-import os
-import shutil
-import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from residency.core.errors import FileError
 from residency.core.namespaces import MissingLibraryError
-from residency.core.spec import HostArray, Spec
-from residency.io.atomic import AtomicOutput, reserved
-from residency.io.boxes import Box
-from residency.io.flat import FlatFile
+from residency.io.decoding import with_cf_decoding
+from residency.io.dimensions import Dimension, Dimensions, plain
 from residency.io.foreign import backend_of
-from residency.io.locations import FileError, Location, as_format, check_length, library
+from residency.io.library_locks import lock_for
+from residency.io.locations import Location, as_format, library
 from residency.io.opening import OpenFiles, check_dtype
-from residency.io.regions import Backend
+from residency.io.regions import Backend, Place
+
+#: How netCDF marks a dimension scale that has no coordinates.
+BARE_SCALE = "This is a netCDF dimension but not a netCDF variable."
 
 
-def open_hdf5(location: Location, opening: OpenFiles) -> Backend:
-    h5py = library("h5py", location.path)
+def import_h5py(location: object) -> Any:
+    h5py = library("h5py", location)
     with contextlib.suppress(ImportError):  # It adds the filters that detectors use.
         importlib.import_module("hdf5plugin")
-    with as_format(location.path, "HDF5"):
-        file = opening.enter_context(h5py.File(location.path, "r"))
+    return h5py
+
+
+def open_hdf5(location: Location, files: OpenFiles) -> Backend:
+    h5py, path = import_h5py(location.path), location.path
+    if path.suffix.lower() == ".mat" and not h5py.is_hdf5(path):
+        raise FileError(
+            f"{path} is not of MATLAB's version 7.3, which is HDF5.\n"
+            "Save it with -v7.3, or load it with scipy.io.loadmat and pass the array."
+        )
+    with as_format(path, "HDF5"), lock_for(h5py.File):
+        file = files.enter_context(h5py.File(path, "r"))
         dataset = file[_chosen(location, file, h5py)]
         check_dtype(location, dataset.dtype)
         if dataset.shape is None:
             raise FileError(f"{location} is a dataset without a shape.\nName another.")
-        _check_filters(location, dataset, h5py)
-        opening.holders.update([location.path, *_files_behind(location, dataset, h5py)])
-        return backend_of(str(location), dataset)
+        for number, *_ in filters_of(dataset):
+            if not h5py.h5z.filter_avail(number):
+                raise MissingLibraryError(
+                    f"{location} needs the HDF5 filter {number}, which is not installed.\n"
+                    "Run: pip install hdf5plugin"
+                )
+        stored = backend_of(str(location), dataset)
+        holders = {path, Path(dataset.file.filename)}
+        stored.places = [*stored.places, *(Place.in_file(each, dataset.name) for each in holders)]
+        stored.dimensions = functools.partial(hdf5_dimensions, dataset)
+        return stored if files.raw else with_cf_decoding(stored, dataset.attrs)
 
 
 def _chosen(location: Location, file: Any, h5py: Any) -> str:
-    """The dataset that is named, or the only one under that name."""
+    """The dataset that is named, or that NeXus marks under that name, or the only one there."""
     found, top = file, ""
     for part in filter(None, location.inner.split("/")):
         if not isinstance(found, h5py.Group) or found.get(part, getlink=True) is None:
@@ -48,13 +68,32 @@ def _chosen(location: Location, file: Any, h5py: Any) -> str:
     else:
         if isinstance(found, h5py.Dataset):
             return location.inner
+    is_meant = top.strip("/") == location.inner
+    if is_meant and (signal := _default_signal(location, found, h5py)):
+        return top + signal
     links: list[str] = []
     found.visit_links(links.append)
-    is_meant = top.strip("/") == location.inner
     things = {n: _followed(location, found, n) if is_meant else found.get(n) for n in links}
-    return location.choose(
-        [top + n for n, each in things.items() if isinstance(each, h5py.Dataset)]
-    )
+    datasets = {top + name: each for name, each in things.items() if isinstance(each, h5py.Dataset)}
+    minor = [name for name, each in datasets.items() if each.is_scale or name.startswith("#")]
+    return location.choose(list(datasets), minor)
+
+
+def _default_signal(location: Location, group: Any, h5py: Any, depth: int = 8) -> str:
+    """NeXus leads there by `default`, or where that is left out, by the only entry or data."""
+    name = plain(group.attrs.get("signal", group.attrs.get("default")))
+    if not isinstance(name, str):
+        members = {key: getattr(group.get(key), "attrs", {}) for key in group}
+        kinds = {key: str(plain(attrs.get("NX_class"))) for key, attrs in members.items()}
+        names = [key for key, kind in kinds.items() if kind in ("NXentry", "NXdata")]
+        names += [key for key, attrs in members.items() if str(plain(attrs.get("signal"))) == "1"]
+        name = names[0] if len(names) == 1 else ""
+    if not (name and depth) or group.get(name, getlink=True) is None:
+        return ""
+    if isinstance(member := _followed(location, group, name), h5py.Dataset):
+        return str(name)
+    rest = _default_signal(location, member, h5py, depth - 1)
+    return rest and f"{name}/{rest}"
 
 
 def _followed(location: Location, group: Any, name: str) -> Any:
@@ -69,112 +108,33 @@ def _followed(location: Location, group: Any, name: str) -> Any:
         ) from error
 
 
-def _check_filters(location: Location, dataset: Any, h5py: Any) -> None:
+def filters_of(dataset: Any) -> list[Any]:
     layout = dataset.id.get_create_plist()
-    for number, *_ in map(layout.get_filter, range(layout.get_nfilters())):
-        if not h5py.h5z.filter_avail(number):
-            raise MissingLibraryError(
-                f"{location} needs the HDF5 filter {number}, which is not installed.\n"
-                "Run: pip install hdf5plugin"
-            )
+    return list(map(layout.get_filter, range(layout.get_nfilters())))
 
 
-def _files_behind(location: Location, dataset: Any, h5py: Any) -> Iterator[Path]:
-    """HDF5 reads a missing part of a virtual or external dataset as the fill value."""
-    yield (own := Path(dataset.file.filename))
-    left = dataset.nbytes
-    for name, offset, size in dataset.external or ():
-        has = os.path.getsize(name) if os.path.exists(name) else 0
-        check_length(f"{name}, of {location},", has, offset + min(size, left) if left > 0 else 0)
-        left -= size
-        yield Path(name)
-    sources = dataset.virtual_sources() if dataset.is_virtual else ()
-    for name, inner in sorted({(part.file_name, part.dset_name) for part in sources}):
-        if "%" not in name + inner:  # A pattern stands for as many as there are.
-            places = (
-                [own]
-                if name == "."
-                else [own.parent / name, Path(name), own.parent / Path(name).name]
-            )
-            path = next(filter(Path.exists, places), places[0])
-            with as_format(path, f"a part of {location}"), h5py.File(path, "r") as file:
-                yield from _files_behind(location, file[inner], h5py)
+def hdf5_dimensions(dataset: Any) -> Dimensions:
+    """From its dimension scales and labels, or from the axes of its NeXus group."""
+    with lock_for(dataset):
+        group, axes = dataset.name and dataset.parent, []
+        if group and plain(group.attrs.get("signal")) == _name(dataset):
+            axes = list(map(plain, np.atleast_1d(group.attrs.get("axes", []))))
+        found: list[Dimension | None] = []
+        for at, (axis, length) in enumerate(zip(dataset.dims, dataset.shape, strict=True)):
+            scale = axis[0] if len(axis) else None
+            if scale is None and len(axes) == dataset.ndim and axes[at] != ".":
+                scale = group.get(axes[at])
+            name = axis.label or (scale and _name(scale))
+            found.append(dimension_of(name, scale, length) if name else None)
+        return found
 
 
-class Hdf5Output(AtomicOutput):
-    """h5py lays out each dataset, and its bytes are written directly.
-
-    So writing does not wait for the lock that h5py holds while it reads.
-    """
-
-    holds_many = needs_names = True
-
-    def begin(self) -> None:
-        self._datasets: list[str] = []
-        self._h5py, self._lock = library("h5py", self.shown), threading.Lock()
-        super().begin()
-        if self.merges:
-            with as_format(self.shown, "HDF5"):
-                self._h5py.File(self.target, "r").close()
-            self.check_space(self.target.stat().st_size)
-            shutil.copyfile(self.target, self.path)
-
-    def check(self, inner: str, spec: Spec) -> None:
-        super().check(inner, spec)
-        if spec.dtype.kind in "mM":
-            raise FileError(f"HDF5 has no {spec.dtype}.\nWrite to a .npy file, or return integers.")
-        with self._lock, self._h5py.File(self.path, "a") as file:
-            self._parent(file, inner)
-
-    def create(self, inner: str, spec: Spec, axis: int) -> Backend:
-        h5py, name = self._h5py, inner.rpartition("/")[2]
-        layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        with self._lock, h5py.File(self.path, "a") as file:
-            group = self._cleared(file, inner)
-            dataset = group.create_dataset(name, spec.shape, spec.dtype, dcpl=layout)
-            if not spec.ndim:  # h5py gives a scalar its place only once it is written.
-                dataset[()] = 0
-            offset = dataset.id.get_offset() if spec.size else 0
-        label, raw = f"{self.shown}:/{inner}", reserved(self.path, offset + spec.nbytes)
-        array = _Dataset(label, raw, spec.shape, spec.dtype, offset=offset)
-        array.lock = self._lock
-        self._datasets.append(inner)
-        return array
-
-    def merge_again(self, ours: Path) -> None:
-        shutil.copyfile(self.target, self.path)
-        with self._h5py.File(ours, "r") as results, self._h5py.File(self.path, "r+") as file:
-            for inner in self._datasets:
-                results.copy(inner, self._cleared(file, inner))
-
-    def _cleared(self, file: Any, inner: str) -> Any:
-        """The group for a dataset, without the old one."""
-        group, name = self._parent(file, inner), inner.rpartition("/")[2]
-        if group.get(name, getlink=True) is not None:
-            del group[name]
-        return group
-
-    def _parent(self, file: Any, inner: str) -> Any:
-        h5py, group = self._h5py, file
-        *parents, name = inner.split("/")
-        for parent in parents:
-            link = group.get(parent, getlink=True)
-            is_own = isinstance(link, h5py.HardLink) and isinstance(group[parent], h5py.Group)
-            if not (link is None or is_own):
-                raise FileError(f"In {self.shown}, {parent} is no plain group.\nGive another path.")
-            group = group.require_group(parent)
-        if isinstance(group.get(name), h5py.Group):
-            raise FileError(
-                f"{self.shown}:/{inner} is a group, which would be lost.\nGive another path."
-            )
-        return group
+def _name(dataset: Any) -> str:
+    return str(dataset.name).rpartition("/")[2]
 
 
-class _Dataset(FlatFile):
-    lock: threading.Lock
-    """HDF5 may rewrite the bytes between its own while it adds a dataset."""
-
-    def _write(self, box: Box, source: HostArray) -> None:
-        with self.lock:
-            super()._write(box, source)
+def dimension_of(name: str, scale: Any, length: int) -> Dimension:
+    if not scale or scale.shape != (length,) or BARE_SCALE in plain(scale.attrs.get("NAME", "")):
+        return Dimension(name)
+    attrs = {key: scale.attrs[key] for key in scale.attrs if key != "REFERENCE_LIST"}
+    return Dimension.with_coordinates(name, scale[()], attrs)

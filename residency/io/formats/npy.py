@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import zipfile
@@ -12,47 +13,36 @@ from typing import IO, Any
 from numpy.lib import format as header
 
 from residency.core.spec import Spec
-from residency.core.units import MIB
 from residency.io.atomic import AtomicOutput, reserved
+from residency.io.dimensions import Dimensions
 from residency.io.flat import FlatFile
-from residency.io.locations import Location, as_format, check_length
-from residency.io.opening import OpenFiles, check_dtype
-from residency.io.regions import Backend
-
-_COPIED_AT_ONCE = 4 * MIB
+from residency.io.locations import Location, as_format
+from residency.io.opening import COPIED_AT_ONCE, OpenFiles, flat_array
+from residency.io.regions import Backend, Place
 
 
-def open_npy(location: Location, opening: OpenFiles) -> Backend:
-    file = opening.enter_context(location.path.open("rb", buffering=0))
-    with as_format(location.path, "a .npy file"):
-        return _array(location, file, file, os.fstat(file.fileno()).st_size)
+def open_npy(location: Location, files: OpenFiles) -> Backend:
+    with as_format(location.path, "a .npy file"), location.path.open("rb") as file:
+        return _array(location, files, file)
 
 
-def open_npz(location: Location, opening: OpenFiles) -> Backend:
-    """A member is unpacked to scratch. That checks its sum, and lets it be read in any order."""
-    opening.holders.add(location.path)
-    with as_format(location.path, "a .npz file"), zipfile.ZipFile(location.path) as archive:
+def open_npz(location: Location, files: OpenFiles) -> Backend:
+    with as_format(location.path, "a .npz file"):
+        archive = files.enter_context(zipfile.ZipFile(location.path))
         names = [name[: -len(".npy")] for name in archive.namelist() if name.endswith(".npy")]
-        member = archive.getinfo(f"{location.choose(names)}.npy")
-        size = member.file_size
-        unpacked = opening.scratch.file(str(location), size * opening.reads)
-        with archive.open(member) as packed:
-            array = _array(location, packed, unpacked, size)
-            packed.seek(0)
-            if opening.reads:
-                with open(unpacked.fileno(), "wb", closefd=False) as buffered:
-                    shutil.copyfileobj(packed, buffered, _COPIED_AT_ONCE)
+        member = functools.partial(archive.open, f"{location.choose(names)}.npy")
+        with member() as start:
+            array = _array(location, files, start, member)
+    array.places = [Place.in_file(location.path, location.inner)]
     return array
 
 
-def _array(location: Location, start: IO[bytes], data: IO[bytes], size: int) -> FlatFile:
+def _array(location: Location, files: OpenFiles, start: IO[bytes], packed: Any = None) -> Backend:
     is_first = header.read_magic(start) == (1, 0)
     read: Any = header.read_array_header_1_0 if is_first else header.read_array_header_2_0
     shape, is_fortran, dtype = read(start)
-    check_dtype(location, dtype)
-    check_length(location, size, start.tell() + Spec(shape, dtype).nbytes)
-    order = range(len(shape))[:: -1 if is_fortran else 1]
-    return FlatFile(str(location), data, shape, dtype, offset=start.tell(), order=order)
+    offset = start.tell()
+    return flat_array(location, files, shape, dtype, offset, is_fortran=is_fortran, packed=packed)
 
 
 def _created(name: str, path: Path, spec: Spec) -> FlatFile:
@@ -67,7 +57,7 @@ def _created(name: str, path: Path, spec: Spec) -> FlatFile:
 
 
 class NpyOutput(AtomicOutput):
-    def create(self, inner: str, spec: Spec, axis: int) -> Backend:
+    def create(self, inner: str, spec: Spec, axis: int, dimensions: Dimensions) -> Backend:
         return _created(str(self.shown), self.path, spec)
 
 
@@ -86,17 +76,22 @@ class NpzOutput(AtomicOutput):
     def check(self, inner: str, spec: Spec) -> None:
         self.check_space(2 * spec.nbytes)
 
-    def create(self, inner: str, spec: Spec, axis: int) -> Backend:
+    def create(self, inner: str, spec: Spec, axis: int, dimensions: Dimensions) -> Backend:
         path = self._members[f"{inner}.npy"] = self.path.with_name(f"member-{os.urandom(8).hex()}")
         return _created(f"{self.shown}:{inner}", path, spec)
 
     def complete(self) -> None:
+        compressions = {}
+        if zipfile.is_zipfile(self.target):
+            with zipfile.ZipFile(self.target) as old:
+                compressions = {entry.filename: entry.compress_type for entry in old.infolist()}
         with zipfile.ZipFile(self.path, "x") as archive:
             if self.merges:
                 _carry_over(self.target, archive, lambda name: name not in self._members)
             for name, path in self._members.items():
+                archive.compression = compressions.get(name, zipfile.ZIP_STORED)
                 with path.open("rb") as file, archive.open(name, "w", force_zip64=True) as member:
-                    shutil.copyfileobj(file, member, _COPIED_AT_ONCE)
+                    shutil.copyfileobj(file, member, COPIED_AT_ONCE)
                 path.unlink()
 
     def merge_again(self, ours: Path) -> None:
@@ -109,4 +104,4 @@ def _carry_over(path: Path, archive: zipfile.ZipFile, is_wanted: Callable[[str],
     with zipfile.ZipFile(path) as old:
         for entry in (each for each in old.infolist() if is_wanted(each.filename)):
             with old.open(entry) as source, archive.open(entry, "w", force_zip64=True) as copy:
-                shutil.copyfileobj(source, copy, _COPIED_AT_ONCE)
+                shutil.copyfileobj(source, copy, COPIED_AT_ONCE)

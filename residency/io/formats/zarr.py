@@ -1,136 +1,131 @@
-"""Zarr stores in folders."""
+"""Reading Zarr stores, in folders or in zip files."""
 
 from __future__ import annotations
 
-import re
+import base64
+import contextlib
+import functools
+import struct
 import warnings
 from pathlib import Path
 from typing import Any
 
-from residency.core.spec import Spec
-from residency.io.atomic import AtomicOutput
-from residency.io.boxes import block_of
+import numpy as np
+
+from residency.core.errors import FileError
+from residency.io.decoding import DESCRIBING, with_cf_decoding
+from residency.io.dimensions import Dimension, Dimensions
 from residency.io.foreign import backend_of
-from residency.io.locations import (
-    FileError,
-    Location,
-    as_format,
-    check_length,
-    is_zarr,
-    library,
-)
+from residency.io.formats import ome_zarr
+from residency.io.locations import Location, as_format, library
 from residency.io.opening import OpenFiles, check_dtype
-from residency.io.regions import Backend
+from residency.io.regions import Backend, Place
 
 
-def open_zarr(location: Location, opening: OpenFiles) -> Backend:
+def node_at(zarr: Any, store: Any, path: str = "") -> Any:
+    """An array or a group, as it is now: consolidated metadata may be out of date."""
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        try:
+            return zarr.open_array(store, path=path, mode="r")
+        except (FileNotFoundError, ValueError, KeyError):
+            if isinstance(store, Path) and (store / path / ".zarray").exists():
+                raise
+            return zarr.open_group(store, path=path, mode="r", use_consolidated=False)
+
+
+def members_of(zarr: Any, group: Any, depth: int | None = 0) -> dict[str, Any]:
+    with zarr.config.set({"array.rectilinear_chunks": True}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Object at .* is not recognized")
+        return {each.path: each for _, each in group.members(max_depth=depth)}
+
+
+def open_zarr(location: Location, files: OpenFiles) -> Backend:
     zarr, path = library("zarr", location.path), location.path
     with as_format(path, "Zarr"):
-        is_named = bool(location.inner) and is_zarr(path / location.inner)
-        array = zarr.open(path / location.inner if is_named else path, mode="r")
-        if not isinstance(array, zarr.Array):
-            members = zarr.open_group(path, mode="r").members(max_depth=None)
-            arrays = {name: each for name, each in members if isinstance(each, zarr.Array)}
-            array = arrays[location.choose(sorted(arrays))]
-        elif location.inner and not is_named:
-            raise FileError(
-                f"{path} is one array, and has no {location.inner!r}.\nGive just {path}"
-            )
+        store = path.absolute()
+        if is_zipped := path.is_file():
+            store = zarr.open(zarr.storage.ZipStore(store, mode="r"), mode="r").store
+            files.callback(store.close)
+        array = _chosen(location, zarr, store)
         check_dtype(location, array.dtype)
-        described = array.metadata.to_dict()
-        codecs = [described.get(key) for key in ("codecs", "compressor", "filters")]
-        if "pickle" in repr(codecs).lower():
+        if "pickle" in repr([array.filters, array.compressors]).lower():
             raise FileError(
                 f"{location} is pickled, and reading it could run any code.\n"
                 "If you trust it, load it yourself, and save it as a plain array."
             )
-        folder = Path(array.store.root, array.path)
-        opening.holders.update([path] * (folder != path))
-        if opening.reads:
-            outermost = (
-                described["codecs"][-1] if "codecs" in described else described["compressor"]
-            )
-            kind = outermost and outermost.get("name", outermost.get("id"))
-            _check_chunks(folder, is_blosc=kind == "blosc")
-        return backend_of(str(location), array)
+        stored = backend_of(str(location), array)
+        inner = array.path or None
+        stored.places = [Place.in_file(*((path, inner) if is_zipped else [path / array.path]))]
+        stored.dimensions = functools.partial(zarr_dimensions, array)
+        if not is_zipped:
+            is_third = array.metadata.zarr_format == 3
+            files.marker = path / array.path / ("zarr.json" if is_third else ".zarray")
+        return stored if files.raw else with_cf_decoding(stored, _cf_attrs(array))
 
 
-def _check_chunks(folder: Path, *, is_blosc: bool) -> None:
-    """Zarr takes an empty shard for a missing one, and Blosc reads past a short chunk's end."""
-    for path in (p for p in folder.rglob("*") if p.name[-1].isdigit() and p.is_file()):
-        needed = 1
-        if is_blosc:
-            with path.open("rb") as file:
-                needed = max(int.from_bytes(file.read(16)[12:], "little"), 16)
-        check_length(path, path.stat().st_size, needed)
+def _chosen(location: Location, zarr: Any, store: Any) -> Any:
+    top = ""
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        found, top = node_at(zarr, store, location.inner), location.inner
+    if not top:
+        found = node_at(zarr, store)
+    is_meant = top == location.inner
+    if isinstance(found, zarr.Array):
+        if not is_meant:
+            path = location.path
+            raise FileError(f"{path} is one array, with no {location.inner!r}.\nGive just {path}")
+        return found
+    if is_meant and (levels := ome_zarr.levels_of(found.attrs)):
+        return node_at(zarr, store, f"{top}/{levels[0]}")
+    members, minor = members_of(zarr, found, None), list[str]()
+    for name, each in members.items():
+        described = " ".join(str(each.attrs.get(key, "")) for key in DESCRIBING).split()
+        described += names_of(each) if isinstance(each, zarr.Array) else []
+        minor += [f"{name.rpartition('/')[0]}/{other}".lstrip("/") for other in described]
+        minor += [f"{name}/{level}" for level in ome_zarr.levels_of(each.attrs)[1:]]
+    arrays = sorted(name for name, each in members.items() if isinstance(each, zarr.Array))
+    return members[location.choose(arrays, minor)]
 
 
-def _is_of_a_store(path: Path) -> bool:
-    return is_zarr(path) or re.fullmatch(r"zarr\.json|\.z\w+|c?[\d.]*", path.name) is not None
+def names_of(array: Any) -> list[Any]:
+    names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
+    return list(names) if names and len(names) == array.ndim else [None] * array.ndim
 
 
-class ZarrOutput(AtomicOutput):
-    holds_many = True
+def _cf_attrs(array: Any) -> dict[str, Any]:
+    """With the fill value taken from where xarray keeps it."""
+    attrs = dict(array.attrs)
+    if array.metadata.zarr_format == 2:
+        if "_ARRAY_DIMENSIONS" in attrs and array.fill_value is not None:
+            attrs["_FillValue"] = array.fill_value
+    elif isinstance(fill := attrs.get("_FillValue"), str | list):
+        parts = [struct.unpack("<d", base64.b64decode(x))[0] for x in np.atleast_1d(fill)]
+        attrs["_FillValue"] = complex(*parts) if len(parts) > 1 else parts[0]
+    return attrs
 
-    def begin(self) -> None:
-        self._zarr, self._version = library("zarr", self.shown), None
-        self._arrays: list[str] = []
-        self.merges = self.merges and is_zarr(self.target)
-        if self.existed and not self.merges:
-            is_store = is_zarr(self.target)
-            self.check_holds_only(lambda path: is_store and _is_of_a_store(path), "a Zarr store")
-        if self.merges:
-            with as_format(self.shown, "a Zarr group"):
-                self._version = self._zarr.open_group(self.target, mode="r").metadata.zarr_format
-        super().begin()
 
-    def check(self, inner: str, spec: Spec) -> None:
-        """It is compressed, so only writing shows whether the disk has room."""
-        if {".", ".."} & set(inner.split("/")) or spec.dtype.char in "gG":
-            raise FileError(f"Zarr cannot hold {spec} as {inner!r}.\nWrite it to a .npy file.")
-        if self.merges:
-            self._check_place(inner)
+def zarr_dimensions(array: Any) -> Dimensions:
+    zarr, (parent, _, name) = library("zarr", array), array.path.rpartition("/")
+    group = None
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+        group = node_at(zarr, array.store, parent) if name else None
+    if group is not None and name in ome_zarr.levels_of(group.attrs):
+        found = ome_zarr.dimensions_of_level(group.attrs, name)
+        return found if len(found) == array.ndim else [None] * array.ndim
+    named = zip(names_of(array), array.shape, strict=True)
+    return [dimension_of(each, length, group, array) if each else None for each, length in named]
 
-    def _check_place(self, inner: str) -> None:
-        parts = inner.split("/")
-        for depth in range(1, len(parts) + 1):
-            if (old := self.target.joinpath(*parts[:depth])).exists():
-                wanted = self._zarr.Array if depth == len(parts) else self._zarr.Group
-                if not (is_zarr(old) and isinstance(self._zarr.open(old, mode="r"), wanted)):
-                    raise FileError(f"{old} is in the way, and would be lost.\nGive another path.")
 
-    def create(self, inner: str, spec: Spec, axis: int) -> Backend:
-        chunks = block_of(spec, block_of(spec, None, axis))
-        array = self._zarr.create_array(
-            self.path,
-            name=inner or None,
-            shape=spec.shape,
-            dtype=spec.dtype,
-            chunks=chunks,
-            zarr_format=self._version or 3,
-            config={"write_empty_chunks": True},
-        )
-        self._arrays.append(inner)
-        return backend_of(f"{self.shown}{f':/{inner}' * bool(inner)}", array, writing=True)
-
-    def merge_again(self, ours: Path) -> None:
-        """Its arrays move into the store one by one anyway."""
-        self.merges = True
-        for inner in self._arrays:
-            self._check_place(inner)
-        ours.rename(self.path)
-
-    def commit(self) -> None:
-        if not self.merges:
-            super().commit()
-            return
-        zarr = self._zarr
-        is_consolidated = zarr.open_group(self.target, mode="r").metadata.consolidated_metadata
-        root: Any = zarr.open_group(self.target, mode="r+", use_consolidated=False)
-        for inner in self._arrays:
-            if parent := inner.rpartition("/")[0]:
-                root.require_group(parent)
-            self.replace(self.path / inner, self.target / inner)
-        if is_consolidated is not None:
-            with warnings.catch_warnings(action="ignore"):
-                zarr.consolidate_metadata(self.target)
+def dimension_of(name: str, length: int, group: Any, array: Any) -> Dimension:
+    """Its coordinates are an array of the group. An array without one has them as attributes."""
+    if group is None:
+        own = array.attrs.get("coords", {}).get(name, {})
+        if "step" in own:
+            return Dimension(name, None, own["attrs"], own["step"], own["start"])
+        values, attrs = own.get("data", ()), own.get("attrs", {})
+    elif hasattr(found := group.get(name), "shape") and found.shape == (length,):
+        values, attrs = found[...], found.attrs
+    else:
+        values, attrs = (), {}
+    has_all = len(values) == length > 0
+    return Dimension.with_coordinates(name, values, attrs) if has_all else Dimension(name)

@@ -54,7 +54,7 @@ def run_on_cluster(call: Call, cluster: Cluster, recording: Recording, started: 
     bar = Bar(call.name, options.progress) if options.progress else None
     store = Store(Homes(options.host_limit, options.scratch, call.outlets, bar))
     if call.outlets is not None:
-        call.outlets.begin(recording)
+        call.outlets.begin(recording, store.homes.scratch)
     with store.gate, contextlib.ExitStack() as stack:
         store.gate.on_exit(store.clear)
         driver = _Driver(call, cluster, recording, store, stack)

@@ -167,11 +167,12 @@ class _Place(NamedTuple):
     """An `Outlet` that the client has checked."""
 
     backend: Backend
+    is_new: bool = True
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         assert not shape_is_known or spec == self.backend.spec
 
-    def open(self, spec: Spec, axis: int) -> Backend:
+    def open(self, spec: Spec, axis: int, dimensions: object) -> Backend:
         return self.backend
 
     def returned(self) -> None:
