@@ -251,7 +251,7 @@ def test_an_event_outlives_a_stamp_that_is_collected_in_a_cycle():
 
 
 def test_a_run_is_profiled_after_one_that_failed_halfway(device):
-    calls = itertools.count()
+    calls = itertools.count(6)
 
     @rs.kernel(split=0, returns=lambda x: x)
     def failing_once(x):
@@ -260,6 +260,8 @@ def test_a_run_is_profiled_after_one_that_failed_halfway(device):
         return np.cumsum(x, axis=1)
 
     pipeline = rs.pipeline(failing_once, device=device, strategy="streamed", chunk_bytes="64KiB")
+    pipeline.run(X)  # The first call also checks the kernel, on pieces where it may fail.
+    calls = itertools.count()
     with pytest.raises(ValueError, match="halfway"):
         pipeline.run(X)
     gc.collect()

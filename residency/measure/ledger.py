@@ -54,7 +54,7 @@ _ledgers: dict[object, Ledger] = {}
 
 def ledger_of(recording: Recording, graph: Graph, request: Request) -> Ledger:
     if (ledger := recording.notes.get((graph, request))) is None:
-        # OpenFiles a GPU corrects its size a little, and it is still the same one.
+        # Opening a GPU corrects its size a little, and it is still the same one.
         machine, gpu = request.machine, request.machine.gpu
         if gpu is not None and not gpu.modelled:
             machine = replace(machine, gpu=replace(gpu, memory=None))

@@ -39,7 +39,7 @@ def prepare(
         return Prepared(request, schedule, ledger)
     gpu = request.machine.gpu
     station = try_station(call.options.device) if execution else call.station_for_samples()
-    # OpenFiles a GPU can correct what was known of it, or show that it does not work.
+    # Opening a GPU can correct what was known of it, or show that it does not work.
     if machine_for(call.options.device).gpu is not gpu:
         request, ledger = _advised(call, recording, graph, setbacks)
     if station is None:
