@@ -18,17 +18,17 @@ from bench.workloads import WORKLOADS
 from residency.cli import demo
 from residency.core.costs import Gpu
 from residency.core.units import GIB, MIB, format_bytes
+from residency.distributed.cluster import WorkerPool
+from residency.distributed.futures import Futures
+from residency.distributed.gpu_assignment import GpuAssignment
+from residency.distributed.partitioned_call import Job, SlabAssignment
+from residency.distributed.results import ResultCollector
+from residency.distributed.submission import Submission
 from residency.io.regions import Region
 from residency.io.sharing import shared
-from residency.pipelines.cluster.crew import Crew
-from residency.pipelines.cluster.gathering import Gathering
-from residency.pipelines.cluster.holdings import Holdings
-from residency.pipelines.cluster.jobs import Job, Roster
-from residency.pipelines.cluster.rounds import Round
-from residency.pipelines.cluster.seats import Seat
-from residency.runtime.homes import Homes
-from residency.runtime.outlets import Given, Outlets
-from residency.runtime.station import Tuning
+from residency.runtime.device_context import Tuning
+from residency.runtime.host_budget import HostBudget
+from residency.runtime.output_targets import Given, OutputTargets
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES
 
@@ -163,8 +163,11 @@ def _graphs():
     import zarr
 
     gpu = Gpu("NVIDIA H100", 80 * GIB)
-    seats = {f"tcp://127.0.0.1:{1000 + n}": Seat("cuda:0", gpu, None, 128 * GIB) for n in range(64)}
-    crew = Crew(Tuning().machine(gpu), seats)
+    assignments = {
+        f"tcp://127.0.0.1:{1000 + n}": GpuAssignment("cuda:0", gpu, None, 128 * GIB)
+        for n in range(64)
+    }
+    pool = WorkerPool(Tuning().machine(gpu), assignments)
     rows, slowest = [["1 TiB over 64 workers", "seconds", "tasks", "pickled"]], 0.0
     turn = rs.kernel(lambda x: np.cumsum(x, axis=0), split=1, returns=lambda x: x)
     rows_first = rs.kernel(lambda x: np.cumsum(x, axis=1), split=0, returns=lambda x: x)
@@ -180,7 +183,7 @@ def _graphs():
                 for end, dtype in zip(("x", "out"), dtypes, strict=True)
             )
             began = time.perf_counter()
-            graph = _built(pipeline, x, out, crew).graph.finished()
+            graph = _built(pipeline, x, out, pool).graph.finished()
             nbytes = len(pickle.dumps(graph))
             slowest = max(slowest, seconds := time.perf_counter() - began)
             rows.append([name, f"{seconds:.2f}", str(len(graph)), format_bytes(nbytes)])
@@ -188,16 +191,19 @@ def _graphs():
     return judged(rows, [("within 2 s", slowest / 2, slowest < 2)])
 
 
-def _built(pipeline, x, out, crew):
+def _built(pipeline, x, out, pool):
     call = pipeline._call("run", (x,), {})
-    recording, outlets = call.trace(fresh=True), Outlets(Given(out))
-    outlets.bind(recording)
-    sources = {key: shared("x", array) for key, array in recording.on_host.items()}
-    gathering = Gathering(
-        Store(Homes(outlets=outlets)), lambda sink: shared("out", Region.of(sink), writing=True)
+    trace, output_targets = call.trace(fresh=True), OutputTargets(Given(out))
+    output_targets.bind(trace)
+    sources = {key: shared("x", array) for key, array in trace.on_host.items()}
+    gathering = ResultCollector(
+        Store(HostBudget(output_targets=output_targets)),
+        lambda sink: shared("out", Region.of(sink), writing=True),
     )
-    job = Job(call, recording, crew, set(sources))
-    return Round(job, recording.graph(), Roster(crew), sources, Holdings(), gathering, "run")
+    job = Job(call, trace, pool, set(sources))
+    return Submission(
+        job, trace.graph(), SlabAssignment(pool), sources, Futures(), gathering, "run"
+    )
 
 
 def _network(nbytes):

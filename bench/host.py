@@ -24,8 +24,8 @@ def cpu_times():
         numexpr.set_num_threads(CORES)
         # As literals they would be doubles, and widen the whole expression.
         names = {"x": x, "a": np.float32(1.5), "b": np.float32(0.25), "c": np.float32(0.5)}
-        formula = "tanh(log1p(sqrt(abs(a * x + b)))) ** 2 - c"
-        contenders["numexpr"] = lambda: numexpr.evaluate(formula, names)
+        graph = "tanh(log1p(sqrt(abs(a * x + b)))) ** 2 - c"
+        contenders["numexpr"] = lambda: numexpr.evaluate(graph, names)
 
     def check(result):
         np.testing.assert_allclose(result[::257], expected, atol=1e-5, strict=True)

@@ -16,7 +16,7 @@ from bench.checking import WrongResultError, judged
 from bench.workloads import LINK_BOUND, WORKLOADS
 from residency.core.units import MIB
 from residency.report.text import table
-from residency.runtime.registry import open_station
+from residency.runtime.registry import open_context
 
 ROUNDS = 10
 #: Each case comes this often, in a new order. Caches and rings grow for a case that is new to them.
@@ -163,12 +163,12 @@ def in_use():
     """MiB. The free blocks that CuPy's pool and glibc's malloc keep are no leak, and go first."""
     import cupy as cp
 
-    pool, station, process = cp.get_default_memory_pool(), open_station("cuda:0"), psutil.Process()
+    pool, context, process = cp.get_default_memory_pool(), open_context("cuda:0"), psutil.Process()
     pool.free_all_blocks()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
     free, total = cp.cuda.runtime.memGetInfo()
-    pinned = station.staging_bytes + station.results.nbytes
+    pinned = context.staging_bytes + context.results.nbytes
     figures = {"device": total - free, "pinned": pinned, "host": process.memory_info().rss - pinned}
     return {name: nbytes / MIB for name, nbytes in figures.items()}, pool.used_bytes() / MIB
 

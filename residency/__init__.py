@@ -1,6 +1,7 @@
 """Run DAGs of NumPy/CuPy kernels so that data crosses the host-device link as seldom as it can."""
 
 from residency import ndimage, testing
+from residency.api.pipeline import Pipeline, pipeline
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import (
     ClusterError,
@@ -19,10 +20,8 @@ from residency.core.errors import (
 from residency.core.namespaces import scipy, xp
 from residency.core.spec import Spec
 from residency.core.version import VERSION
-from residency.graph.kernel import Kernel, kernel
+from residency.executor.audits import audit
 from residency.io.sources import open_source as open
-from residency.pipelines.audits import audit
-from residency.pipelines.pipeline import Pipeline, pipeline
 from residency.report.audit import Audit
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
@@ -30,6 +29,7 @@ from residency.report.plan import Plan
 from residency.report.profile import Profile
 from residency.report.run import Run
 from residency.runtime.registry import release_memory
+from residency.trace.kernel import Kernel, kernel
 
 __version__ = VERSION
 

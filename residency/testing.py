@@ -6,13 +6,13 @@ import warnings
 from numbers import Integral
 from typing import Any
 
+from residency.api.pipeline import Pipeline
 from residency.core.copies import TINY_BYTES
 from residency.core.crossings import Crossings
 from residency.core.errors import HiddenCopyWarning, OptionError
 from residency.core.spec import Spec
 from residency.core.trees import leaves
 from residency.core.units import counted
-from residency.pipelines.pipeline import Pipeline
 from residency.report.plan import crossing_list
 from residency.report.text import paragraph, sections
 

@@ -7,7 +7,7 @@ from residency.devices.cuda import CudaDevice
 from residency.devices.cuda_managed import CudaManaged
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.clusters import TRIO, client  # noqa: F401
 from tests.commands import command, folder, way  # noqa: F401
 from tests.helpers import RELAYED, TINY
@@ -76,7 +76,7 @@ def hardware(device):
 @pytest.fixture(params=[TINY, RELAYED], ids=["staged", "relayed"])
 def station(hardware, request):
     """A `device` option whose rings are so small that small arrays wrap them many times."""
-    return Station(hardware, request.param)
+    return DeviceContext(hardware, request.param)
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,13 +8,13 @@ import numpy as np
 
 import residency as rs
 from residency.core.trees import named_leaves
-from residency.runtime.station import Tuning
+from residency.runtime.device_context import Tuning
 
 ROOT = Path(__file__).parent.parent
 STRATEGIES = ["auto", "naive", "resident", "streamed", "cpu"]
 TINY = Tuning(
     piece_bytes=256,
-    errand_bytes=0,
+    direct_bytes=0,
     job_bytes=160,
     slots=2,
     helpers=2,

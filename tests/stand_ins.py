@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from residency.core import lines
-from residency.measure import tap
+from residency.measure import cupti as tap
 
 PINNED_RATE, PAGEABLE_RATE = 50e9, 5e9
 
@@ -196,7 +196,7 @@ def rig(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupti", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "cupti.cupti", rig)
     monkeypatch.setattr(tap, "driver", lambda: rig)
-    monkeypatch.setattr(tap, "_taps", [tap._Tap()])
+    monkeypatch.setattr(tap, "_taps", [tap._SlabAccess()])
     monkeypatch.setattr(lines, "_users_file", lambda path: path != __file__ and users_file(path))
     return rig
 

@@ -11,7 +11,7 @@ import pytest
 
 import residency as rs
 from residency.devices import driver
-from residency.measure import tap
+from residency.measure import cupti as tap
 from tests.helpers import ROOT, python
 from tests.stand_ins import PAGEABLE_RATE, PINNED_RATE, as_cupy
 

@@ -11,7 +11,7 @@ from residency.core.costs import Costs
 from residency.devices.discovery import Link
 from residency.devices.simulated import SimulatedDevice
 from residency.measure import cache
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import python
 
 #: As format 1 wrote it, but for the machine.
@@ -29,7 +29,7 @@ def kept(tmp_path, monkeypatch):
     """A station, and the file of its calibration."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cache, "_known", {})
-    station = Station(SimulatedDevice())
+    station = DeviceContext(SimulatedDevice())
     machine = cache.described(station)
     path = tmp_path / "residency" / cache._file_name(machine)
     path.parent.mkdir()
@@ -79,7 +79,7 @@ def test_other_hardware_has_another_file(kept, monkeypatch):
     station, _ = kept
     other = SimulatedDevice()
     other.gpu = replace(other.gpu, name="another card")
-    assert cache.cached(Station(other)) is None and cache.cached(station) is not None
+    assert cache.cached(DeviceContext(other)) is None and cache.cached(station) is not None
     monkeypatch.setattr(cache, "CORES", cache.CORES + 1)
     assert cache.cached(station) is None
 

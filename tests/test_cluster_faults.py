@@ -13,8 +13,8 @@ import pytest
 from distributed import Status
 
 import residency as rs
-from residency.graph import context
-from residency.pipelines.cluster import crew
+from residency.core import context
+from residency.distributed import cluster as crew
 from tests.clusters import addresses, device_bytes, started, until
 from tests.helpers import assert_same, double, notes, numbers
 from tests.stored import in_zarr
@@ -127,7 +127,7 @@ def test_losing_the_only_gpu_is_an_error_and_no_hang(mended, tmp_path, monkeypat
 
 
 def test_a_kernel_that_always_crashes_ends_the_run(mended, monkeypatch):
-    monkeypatch.setattr("residency.pipelines.cluster.driver.MOST_LOSSES", 1)
+    monkeypatch.setattr("residency.distributed.driver.MOST_LOSSES", 1)
     crash = rs.kernel(lambda x: os._exit(1), returns=lambda x: x)
     with pytest.raises(rs.ClusterError, match=r"(?s)The cluster lost.*a kernel may crash them"):
         rs.pipeline(crash, client=mended, **OPTIONS)(X)
@@ -178,8 +178,8 @@ def test_a_worker_that_stays_paused_is_an_error_and_no_hang(client, monkeypatch)
         dask_worker.memory_manager.memory_pause_fraction = False
         dask_worker.status = Status[name]
 
-    monkeypatch.setattr("residency.pipelines.cluster.watches._LONGEST_PAUSE", 0.0)
-    monkeypatch.setattr("residency.pipelines.cluster.watches._PAUSE_CHECKS", 2)
+    monkeypatch.setattr("residency.distributed.waiting._LONGEST_PAUSE", 0.0)
+    monkeypatch.setattr("residency.distributed.waiting._PAUSE_CHECKS", 2)
     get, last = client.get, addresses(client)[-1:]
 
     def pausing(*arguments, **options):

@@ -19,7 +19,7 @@ import pytest
 from dask.utils import key_split
 
 import residency as rs
-from residency.pipelines.cluster.crew import Cluster
+from residency.distributed.cluster import Cluster
 from tests.clusters import addresses, without_gpu
 from tests.commands import X
 from tests.helpers import (
@@ -200,8 +200,8 @@ def test_the_client_opens_no_device(on, monkeypatch):
     def refuse(*arguments):
         raise AssertionError("The client used a device.")
 
-    monkeypatch.setattr("residency.runtime.station.Station.issue", refuse)
-    monkeypatch.setattr("residency.runtime.station.Station.visit", refuse)
+    monkeypatch.setattr("residency.runtime.device_context.DeviceContext.issue", refuse)
+    monkeypatch.setattr("residency.runtime.device_context.DeviceContext.visit", refuse)
     monkeypatch.setattr("residency.runtime.registry.CudaDevice", refuse)
     halve = rs.kernel(lambda x: x[:, ::2] > 4, split=0, where="gpu")
     assert_same(on(halve)(ROWS), ROWS[:, ::2] > 4)

@@ -10,9 +10,9 @@ import pytest
 
 import residency as rs
 from residency.cli.demo import chain5
-from residency.graph.fusion import nvrtc
-from residency.graph.fusion.expressions import TEMPLATES, TYPES
-from residency.graph.fusion.terms import Tape
+from residency.codegen import nvrtc
+from residency.codegen.scalar_tracer import Tape
+from residency.codegen.templates import TEMPLATES, TYPES
 from tests.helpers import add_one, along_rows, assert_close, assert_same, check, double, numbers
 
 GAIN = 2.0

@@ -12,7 +12,7 @@ from residency.cli.demo import chain5
 from residency.core.copies import CopyLog
 from residency.core.crossings import Crossing
 from residency.devices.protocol import Meter, Tally
-from residency.measure.tap import listening
+from residency.measure.cupti import listening
 from tests.helpers import add_one, assert_same, double, negate_on_cpu, numbers
 from tests.stand_ins import as_cupy
 
@@ -93,9 +93,9 @@ def test_a_copy_that_the_device_did_not_count_is_noticed(guard, monkeypatch):
 
 def test_a_guard_hears_only_its_own_run(rig):
     from residency.core.copies import copy_log
-    from residency.runtime.threads import Gate
+    from residency.runtime.threads import CancelScope
 
-    cuda, log, gate = as_cupy(rig), CopyLog(), Gate()
+    cuda, log, gate = as_cupy(rig), CopyLog(), CancelScope()
     gate.set(copy_log, log)
     with listening(log, hears_all=False):
         cuda.asarray(X)

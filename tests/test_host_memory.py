@@ -9,8 +9,8 @@ import pytest
 
 import residency as rs
 from residency.core.units import GIB
-from residency.runtime.registry import open_station
-from residency.runtime.station import Station, Tuning
+from residency.runtime.device_context import DeviceContext, Tuning
+from residency.runtime.registry import open_context
 from tests.helpers import TINY, add_one, assert_same, check, numbers
 
 
@@ -44,7 +44,7 @@ def test_kept_results_stay_right_and_are_not_all_pinned(station):
 
 
 def test_past_the_cap_results_are_ordinary_memory(hardware):
-    station = Station(hardware, replace(TINY, pool_bytes=10_000))
+    station = DeviceContext(hardware, replace(TINY, pool_bytes=10_000))
     kept = [streamed(station)(numbers(2000, seed=seed)) for seed in range(3)]
     assert_same(kept, [numbers(2000, seed=seed) + 1 for seed in range(3)])
     assert [result.flags.owndata for result in kept] == [False, True, True]
@@ -88,7 +88,7 @@ def test_default_staging_is_under_a_gibibyte():
 
 def test_release_memory_spares_results_in_use(device):
     pipeline = rs.pipeline(add_one, strategy="streamed", device=device)
-    station = open_station(pipeline._options.device)
+    station = open_context(pipeline._options.device)
     rs.release_memory()
     before = station.results.nbytes
     kept = pipeline(numbers(2**21))

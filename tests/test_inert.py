@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import residency as rs
-from residency.graph.inert import guards_of
+from residency.introspection.purity import guards_of
 from tests.helpers import assert_same, numbers
 
 

@@ -14,7 +14,7 @@ import pytest
 import xarray
 
 import residency as rs
-from residency.runtime.registry import open_station
+from residency.runtime.registry import open_context
 from tests.helpers import STRATEGIES, along_rows, assert_close, assert_same, double, numbers
 from tests.random_chains import padded_sum, random_chain
 from tests.random_dags import column_maxima, random_dag, triple_on_gpu
@@ -91,7 +91,7 @@ def test_nothing_runs_until_it_is_asked_for_and_blocks_stay_as_they_are():
 
 
 def test_a_reduction_leaves_blocks_on_the_device_and_frees_them(caplog):
-    memory = open_station("simulated").device.memory
+    memory = open_context("simulated").device.memory
     held, pipeline = memory.used, rs.pipeline(lambda x: x - x.max(), device="simulated")
     lazy = pipeline.options(strategy="streamed")(da.from_array(X, (20, 10)))
     with caplog.at_level("INFO", "residency"):

@@ -14,8 +14,8 @@ import pytest
 import residency as rs
 from residency.cli import main
 from residency.cli.parser import _parsers, parse
-from residency.graph.options import KernelOptions
-from residency.pipelines.options import PipelineOptions
+from residency.executor.options import PipelineOptions
+from residency.trace.options import KernelOptions
 from tests.helpers import ROOT
 
 README, DOCS = ROOT / "README.md", ROOT / "docs"

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import residency as rs
+from residency.api import batches, mapping
 from residency.cli.demo import chain5
-from residency.pipelines import batches, mapping
 from tests.helpers import (
     add_one,
     along_columns,

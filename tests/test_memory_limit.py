@@ -9,7 +9,7 @@ import pytest
 import residency as rs
 from residency.core.units import GIB, KIB, MIB
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import add_one, along_columns, along_rows, assert_same, check, moved, numbers
 
 X = numbers(512, 512)
@@ -75,14 +75,14 @@ def test_a_retry_recomputes_what_was_not_kept(streamed):
 
 
 def test_a_card_that_fills_up_is_like_a_limit():
-    small = Station(SimulatedDevice(capacity=MIB))
+    small = DeviceContext(SimulatedDevice(capacity=MIB))
     unmeasured = rs.kernel(wasteful, split=0, returns=lambda x: x)
     assert_same(rs.pipeline(unmeasured, strategy="streamed", device=small)(X), wasteful(X))
     assert small.device.memory.used == 0
 
 
 def test_the_default_limit_is_what_is_free():
-    station = Station(SimulatedDevice(capacity=8 * MIB))
+    station = DeviceContext(SimulatedDevice(capacity=8 * MIB))
     taken = station.device.empty(rs.Spec(8 * MIB - 200 * KIB, "u1"))
     station.device.compute.synchronize()
     station.device.memory.settle()
@@ -197,7 +197,7 @@ def device_bytes(station):
 
 
 def test_memory_stays_flat_over_many_runs_and_shapes(hardware):
-    station = Station(hardware)
+    station = DeviceContext(hardware)
     blur = rs.kernel(lambda x: x + np.roll(x, 1, 0), split=0, halo=1, periodic=True)
     work = rs.pipeline(lambda x: blur(x) - x.max(), strategy="streamed", device=station)
     work = work.options(chunk_bytes="16KiB", memory_limit="256KiB")
@@ -296,7 +296,7 @@ def test_a_loop_runs_out_on_its_first_turn_only(streamed, caplog):
 
 
 def test_a_full_host_is_not_blamed_on_the_device(monkeypatch):
-    monkeypatch.setattr("residency.runtime.homes.free_memory", lambda **_: 2**62)
+    monkeypatch.setattr("residency.runtime.host_budget.free_memory", lambda **_: 2**62)
     huge = np.broadcast_to(np.float32(1), (2**28, 2**21))
     with pytest.raises(MemoryError, match="Unable to allocate") as caught:
         rs.pipeline(add_one, strategy="streamed", device="simulated")(huge)

@@ -10,7 +10,7 @@ from residency.cli.demo import chain5
 from residency.core.pieces import count_pieces, pieces
 from residency.core.units import GIB, MIB
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import (
     add_one,
     along_columns,
@@ -142,7 +142,7 @@ def test_planning_reads_no_data():
 
 
 def test_what_cannot_fit_is_refused_with_the_way_out():
-    small = Station(SimulatedDevice(capacity=GIB))
+    small = DeviceContext(SimulatedDevice(capacity=GIB))
     spectrum = rs.kernel(np.sort)
     with pytest.raises(rs.PlanError, match=r"(?s)sort needs 2.0 GiB .* has 1.0 GiB.*add split=0"):
         plan_of(spectrum, BIG, device=small)

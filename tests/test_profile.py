@@ -20,7 +20,7 @@ from residency.core.spans import COMPUTE, DOWNLOADS, STREAMS, UPLOADS, Span
 from residency.devices.cuda_streams import CudaStream
 from residency.devices.simulated import SimulatedDevice
 from residency.report.profile import Profile, Timeline
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import add_one, double, negate_on_cpu, numbers
 from tests.stored import in_zarr
 
@@ -216,9 +216,9 @@ def test_each_worker_has_a_timeline(client, tmp_path, options):
 
 @pytest.mark.gpu
 def test_nsight_gets_ranges_that_nest(monkeypatch):
-    from residency.runtime.registry import open_station
+    from residency.runtime.registry import open_context
 
-    device, pushed, depth = open_station("cuda:0").device, [], itertools.count()
+    device, pushed, depth = open_context("cuda:0").device, [], itertools.count()
     real = device._nvtx
 
     class Watching:
@@ -297,7 +297,7 @@ def test_no_time_is_read_before_the_first_stamp_has_passed(options, monkeypatch)
     monkeypatch.setattr(type(stamp()), "since", since)
     monkeypatch.setattr(stream, "stamp", late)
     monkeypatch.setattr(stream, "synchronize", lambda: waits.append(synchronize()))
-    run = rs.pipeline(double, **{"strategy": "streamed", **options}, device=Station(hardware)).run(
-        X
-    )
+    run = rs.pipeline(
+        double, **{"strategy": "streamed", **options}, device=DeviceContext(hardware)
+    ).run(X)
     assert sum(span.nbytes for span in of(run, "copy-in")) == X.nbytes

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import residency as rs
-from residency.graph.operations.reductions import NAMES
+from residency.ops.reductions import NAMES
 from tests.helpers import STRATEGIES, assert_close, assert_same, check, moved, numbers
 
 AXES = [None, 0, 1, -1, (0, 2), (1, 2), ()]

@@ -21,8 +21,8 @@ import pytest
 import residency as rs
 from residency.devices import relay
 from residency.devices.protocol import Tally
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.relaying import Relaying
-from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from tests.helpers import RELAYED, ROOT, add_one, assert_same, check, numbers, python
 
@@ -164,7 +164,7 @@ def streamed(station, **options):
 
 
 def test_plain_memory_is_relayed_and_the_rest_is_staged(hardware):
-    station, x = Station(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
+    station, x = DeviceContext(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
     run = check(add_one, x, **streamed(station))
     assert all(station._relays.get(way) for way in ("up", "down")) and not station._staging
     assert run.crossings == run.plan.crossings
@@ -186,12 +186,12 @@ def test_a_stopped_run_has_few_pieces_left_to_wait_for(hardware, monkeypatch):
         pending.append(len(self._pending))
 
     monkeypatch.setattr(Relaying, "start", counting)
-    check(add_one, numbers(100, 64), strategy="resident", device=Station(hardware, RELAYED))
+    check(add_one, numbers(100, 64), strategy="resident", device=DeviceContext(hardware, RELAYED))
     assert len(pending) == 100 and max(pending) == 32
 
 
 def test_uncut_inputs_have_arrived_before_pinned_chunks_fill_the_link(hardware, monkeypatch):
-    station, order = Station(hardware, replace(RELAYED, smallest_pooled=0)), []
+    station, order = DeviceContext(hardware, replace(RELAYED, smallest_pooled=0)), []
     x = station.results.empty(rs.Spec((40, 64), "f4"))
     x[...] = numbers(40, 64)
 
@@ -207,7 +207,7 @@ def test_uncut_inputs_have_arrived_before_pinned_chunks_fill_the_link(hardware, 
 
 @pytest.mark.parametrize("failing", [0, 20, 39])
 def test_after_a_failed_copy_no_row_of_out_is_said_to_be_complete(hardware, failing, monkeypatch):
-    station, x = Station(hardware, RELAYED), numbers(40, 64)
+    station, x = DeviceContext(hardware, RELAYED), numbers(40, 64)
     carrier, turns = station.relay("down"), itertools.count()
     start = carrier.start
 
@@ -234,7 +234,11 @@ def test_any_signal_that_raises_waits_for_the_pieces_under_way(hardware, monkeyp
         wait(self)
         waited.append(self._direction)
 
-    wait, waited, station = Relaying.wait, [], Station(hardware, replace(RELAYED, pool_bytes=0))
+    wait, waited, station = (
+        Relaying.wait,
+        [],
+        DeviceContext(hardware, replace(RELAYED, pool_bytes=0)),
+    )
     monkeypatch.setattr(Relaying, "wait", lambda self: (wait if waited else interrupted)(self))
     previous = signal.signal(signal.SIGUSR1, time_out)
     try:
@@ -248,7 +252,7 @@ def test_any_signal_that_raises_waits_for_the_pieces_under_way(hardware, monkeyp
 
 def test_helpers_do_it_all_on_a_machine_without_a_relay(hardware, monkeypatch):
     monkeypatch.setattr(hardware, "relay", lambda *setting: None)
-    station = Station(hardware, replace(RELAYED, pool_bytes=0))
+    station = DeviceContext(hardware, replace(RELAYED, pool_bytes=0))
     check(add_one, numbers(40, 64), **streamed(station))
     assert set(station._staging) == {"up", "down"}
 
@@ -256,13 +260,13 @@ def test_helpers_do_it_all_on_a_machine_without_a_relay(hardware, monkeypatch):
 def test_an_audited_run_is_not_relayed(hardware):
     if not hardware.gpu.modelled:
         pytest.importorskip("cupti")
-    station = Station(hardware, RELAYED)
+    station = DeviceContext(hardware, RELAYED)
     run = check(add_one, numbers(40, 64), **streamed(station, audit=True))
     assert len(run.audit.copies) == run.crossings.copies and not station._relays
 
 
 def test_relayed_pieces_are_in_the_profile(hardware):
-    station, x = Station(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
+    station, x = DeviceContext(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
     run = check(add_one, x, **streamed(station))
     for activity in ("copy-in", "copy-out"):
         spans = [span for span in run.profile.spans if span.activity == activity]

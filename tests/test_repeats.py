@@ -11,9 +11,9 @@ import pytest
 import threadpoolctl
 
 import residency as rs
-from residency.graph.declaration import Declaration
-from residency.pipelines import call
+from residency.executor import call
 from residency.runtime import blas, host
+from residency.trace.declaration import Declaration
 from tests.helpers import add_one, assert_same, double, numbers
 
 WIDTH = 1

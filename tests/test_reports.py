@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import residency as rs
+from residency.api.agreement import Tolerance, check_agreement
 from residency.cli.demo import chain5
 from residency.devices.simulated import SimulatedDevice
-from residency.pipelines.agreement import Tolerance, check_agreement
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import (
     STRATEGIES,
     TINY,
@@ -86,7 +86,7 @@ def test_a_run_prints_what_it_observed(device):
 
 
 def test_observed_counts_come_from_the_device(hardware, monkeypatch):
-    station = Station(hardware, TINY)
+    station = DeviceContext(hardware, TINY)
     upload = station.device.upload
     monkeypatch.setattr(station.device, "upload", lambda *copy: [upload(*copy), upload(*copy)])
     run = chain5.options(strategy="streamed", device=station).run(numbers(256))
@@ -125,7 +125,7 @@ def test_compare_sees_a_few_wrong_elements_at_chunk_borders(device):
 
 def test_compare_leaves_out_what_cannot_run():
     on_gpu = rs.kernel(lambda x: x + 1, split=True, where="gpu")
-    small = Station(SimulatedDevice(capacity=2**16))
+    small = DeviceContext(SimulatedDevice(capacity=2**16))
     table = rs.pipeline(on_gpu, device=small).compare(numbers(2**15))
     assert list(table) == ["streamed", "auto"]
     assert '"cpu" did not run' in str(table) and "speed-up over streamed" in str(table)

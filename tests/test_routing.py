@@ -11,12 +11,12 @@ import residency as rs
 from residency.core.costs import Costs, Gpu, Timing, Timings
 from residency.core.units import MIB
 from residency.devices.simulated import SimulatedDevice
-from residency.measure import ledger as ledgers
-from residency.measure.ledger import Ledger
+from residency.measure import autotuner as ledgers
+from residency.measure.autotuner import Autotuner
 from residency.planner.request import Request
 from residency.planner.strategies import plan
 from residency.report.breakeven import Breakeven, Point
-from residency.runtime.station import Station, Tuning
+from residency.runtime.device_context import DeviceContext, Tuning
 from tests.helpers import add_one, along_rows, assert_same, numbers, python
 
 
@@ -89,7 +89,7 @@ class Trial:
 
     def __init__(self, monkeypatch, cpu, gpu=1e-5, *, started=True, size=MIB // 4):
         self.spent = []
-        self.ledger, self._started = Ledger(), started
+        self.ledger, self._started = Autotuner(), started
         self._recording = rs.pipeline(along_rows)._call("", (numbers(256, size // 1024),), {})
         self._recording = self._recording.trace(fresh=True)
         self._request = Request(
@@ -254,7 +254,7 @@ def test_the_crossover(gains, crossover, text):
     ("nbytes", "is_cut"), [(2 * MIB, False), (4 * MIB, False), (8 * MIB, True)]
 )
 def test_cheap_staging_does_not_cut_what_could_skip_the_conveyor(nbytes, is_cut):
-    station = Station(SimulatedDevice())
+    station = DeviceContext(SimulatedDevice())
     costs = Costs(copy_rates=(4e9, 40e9), staging=((2**23, 5e-4),), gpu_chunk_overhead=2e-5)
     station.machine = replace(station.machine, costs=replace(costs, timings=Timings()))
     planned = rs.pipeline(add_one, device=station).plan(rs.Spec(nbytes // 4, "f4"))

@@ -11,7 +11,7 @@ import zarr
 
 import residency as rs
 from residency.io.boxes import is_aligned
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import (
     STRATEGIES,
     add_one,
@@ -88,7 +88,7 @@ def test_writing_starts_long_before_reading_ends(options):
 
 
 def test_a_pinned_out_is_downloaded_in_place(hardware):
-    station, x = Station(hardware), numbers(2**21)
+    station, x = DeviceContext(hardware), numbers(2**21)
     pipeline = rs.pipeline(add_one, strategy="streamed", device=station)
     pinned, out = pipeline(x), pipeline(x)
     station.release()

@@ -13,7 +13,7 @@ import scipy.sparse
 import xarray
 
 import residency as rs
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import (
     STRATEGIES,
     add_one,
@@ -169,7 +169,7 @@ def test_a_source_that_refills_one_buffer_and_slices_one_axis(streamed):
             return self.buffer[: rows.stop - rows.start]
 
     for strategy in ("cpu", "streamed"):
-        options = {"strategy": strategy, "device": Station(streamed["device"].device)}
+        options = {"strategy": strategy, "device": DeviceContext(streamed["device"].device)}
         assert_same(rs.pipeline(along_rows, **streamed | options)(Camera()), along_rows(X))
 
 

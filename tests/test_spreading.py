@@ -9,14 +9,14 @@ from residency.core.costs import Gpu
 from residency.core.units import GIB
 from residency.devices import discovery
 from residency.devices.discovery import Driver
-from residency.pipelines.cluster import seats
-from residency.pipelines.cluster.crew import Crew
-from residency.pipelines.cluster.forecasts import plan_on_cluster
-from residency.pipelines.cluster.seats import Seat, offer, seated
+from residency.distributed import gpu_assignment as seats
+from residency.distributed.cluster import WorkerPool
+from residency.distributed.forecasts import plan_on_cluster
+from residency.distributed.gpu_assignment import GpuAssignment, assigned, offer
+from residency.planner.partitioning import spread
 from residency.planner.request import Request
-from residency.planner.slabs import Fleet
-from residency.planner.spreading import spread
-from residency.runtime.station import Tuning
+from residency.planner.slabs import Resources
+from residency.runtime.device_context import Tuning
 from tests.helpers import along_columns, along_rows, double, moved, negate_on_cpu, python
 from tests.random_chains import padded_sum
 
@@ -25,8 +25,9 @@ smooth = rs.kernel(lambda x: padded_sum(x, 0, 2, 2, "edge"), split=0, halo=2, re
 
 
 def planned(fn, gibibytes, workers, memory=None, **options):
-    crew = Crew(
-        Tuning().machine(CARD), {str(n): Seat("cuda:0", CARD, None, memory) for n in range(workers)}
+    crew = WorkerPool(
+        Tuning().machine(CARD),
+        {str(n): GpuAssignment("cuda:0", CARD, None, memory) for n in range(workers)},
     )
     pipeline = rs.pipeline(fn, strategy="streamed", device="cuda", **options)
     call = pipeline._call("plan", (x := rs.Spec((gibibytes * 2**14, 2**14), "f4"),), {})
@@ -114,7 +115,7 @@ def offered(monkeypatch):
 
 
 def chosen(*offers):
-    found = seated({str(number): each for number, each in enumerate(offers)}).values()
+    found = assigned({str(number): each for number, each in enumerate(offers)}).values()
     return [seat.gpu and (seat.device, seat.gpu.name, seat.share) for seat in found]
 
 
@@ -161,7 +162,7 @@ def test_a_local_call_imports_neither_distributed_nor_dask_arrays():
 
 def test_what_waits_on_the_cpu_for_a_reduction_counts_toward_a_workers_memory():
     fleet, request = (
-        Fleet(2, largest_slab=GIB, filed={(-1, 0), (2, 0)}),
+        Resources(2, largest_slab=GIB, filed={(-1, 0), (2, 0)}),
         Request(Tuning().machine(None), "cpu"),
     )
     call = rs.pipeline(lambda x: (y := double(x)) - y.max())._call("", (rs.Spec(2**32, "f4"),), {})
@@ -173,5 +174,5 @@ def test_what_waits_on_the_cpu_for_a_reduction_counts_toward_a_workers_memory():
 @pytest.mark.parametrize(("gibibytes", "slots"), [(0.5, 2), (2, 4), (64, 14)])
 def test_pinned_memory_follows_the_workers_limit(gibibytes, slots, monkeypatch):
     monkeypatch.setattr(seats, "open_station", lambda device, tuning: tuning)
-    tuning = Seat("simulated", memory=int(gibibytes * GIB)).station()
+    tuning = GpuAssignment("simulated", memory=int(gibibytes * GIB)).station()
     assert tuning.slots == slots and tuning.pool_bytes <= gibibytes * GIB / 8

@@ -13,8 +13,8 @@ from residency.devices import cuda_managed
 from residency.devices.simulated import SimulatedDevice
 from residency.devices.simulated.pages import PAGE_BYTES, Pages
 from residency.report.findings import findings
-from residency.runtime.station import Station
-from residency.runtime.threads import Gate
+from residency.runtime.device_context import DeviceContext
+from residency.runtime.threads import CancelScope
 from tests.helpers import add_one, assert_same, check, double, negate_on_cpu, numbers
 from tests.stored import in_zarr
 
@@ -117,7 +117,12 @@ def test_the_plan_gives_each_hint_with_its_reason():
     ],
 )
 def test_the_model_when_the_sides_take_turns(advice, gpu_writes, moved, thrashes):
-    pages, array, log, gate = Pages(Costs()), np.zeros(3 * PAGE_BYTES, "u1"), CopyLog(), Gate()
+    pages, array, log, gate = (
+        Pages(Costs()),
+        np.zeros(3 * PAGE_BYTES, "u1"),
+        CopyLog(),
+        CancelScope(),
+    )
     pages.add(array)
     gate.set(copy_log, log)
     for each in advice:
@@ -133,7 +138,7 @@ def test_the_model_when_the_sides_take_turns(advice, gpu_writes, moved, thrashes
 
 def test_it_never_asks_for_more_than_is_free():
     device = SimulatedDevice(capacity=4 * MIB)
-    options = {"strategy": "unified", "device": Station(device)}
+    options = {"strategy": "unified", "device": DeviceContext(device)}
     assert_same(rs.pipeline(double, **options)(X), 2 * X)
     others = device.empty(rs.Spec(5 * MIB // 2, "u1"))
     with pytest.raises(rs.PlanError, match=r"needs 2.0 MiB.*1.5 MiB to spare"):
@@ -142,9 +147,9 @@ def test_it_never_asks_for_more_than_is_free():
 
 
 def test_a_kernel_cannot_ask_for_more_either(unified, monkeypatch):
-    from residency.runtime.registry import open_station
+    from residency.runtime.registry import open_context
 
-    device = open_station(unified["device"].replace("cuda", "cuda:0")).device
+    device = open_context(unified["device"].replace("cuda", "cuda:0")).device
     monkeypatch.setattr(device.managed, "free_bytes", lambda: 3 * MIB)
     greedy = rs.kernel(lambda x: np.tile(x, 8)[:, :512].copy())
     with pytest.raises(rs.OutOfMemoryError, match=r"of its 3\.0 MiB"):

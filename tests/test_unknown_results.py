@@ -9,8 +9,8 @@ import scipy.sparse
 
 import residency as rs
 from residency.devices.simulated import SimulatedDevice
-from residency.graph.recording import Recording
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
+from residency.trace.trace import Trace
 from tests.helpers import (
     STRATEGIES,
     add_one,
@@ -152,7 +152,7 @@ def test_working_in_place_cannot_grow_an_unknown_result():
 
 def test_a_guess_alone_never_refuses_a_run():
     first_ten, ordered = rs.kernel(lambda x: x[:10], where="cpu"), rs.kernel(np.sort)
-    small = Station(SimulatedDevice(capacity=2**12))
+    small = DeviceContext(SimulatedDevice(capacity=2**12))
     check(lambda x: ordered(first_ten(x)), numbers(2**12), strategy="streamed", device=small)
 
 
@@ -167,8 +167,8 @@ def test_an_array_is_unpacked_into_its_rows(options):
 
 
 def test_a_loop_learns_from_its_first_wrong_guess(monkeypatch):
-    revisions, revised = [], Recording.revised
-    monkeypatch.setattr(Recording, "revised", lambda *args: revisions.append(1) or revised(*args))
+    revisions, revised = [], Trace.revised
+    monkeypatch.setattr(Trace, "revised", lambda *args: revisions.append(1) or revised(*args))
     top = rs.kernel(lambda x: x.max())
 
     def loop(x):

@@ -6,7 +6,7 @@ import scipy.sparse
 
 import residency as rs
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from tests.helpers import add_one, along_rows, notes, numbers
 from tests.random_chains import random_chain
 
@@ -150,7 +150,7 @@ def test_a_library_for_the_host_is_told_about_where(library, device):
 
 
 def test_an_input_larger_than_the_device_is_checked_in_chunks_that_fit():
-    small = Station(SimulatedDevice(capacity=30_000))
+    small = DeviceContext(SimulatedDevice(capacity=30_000))
     assert rs.pipeline(add_one, device=small).verify(numbers(200, 200)) is None
     with pytest.raises(rs.VerificationError, match="on the GPU, in chunks"):
         rs.pipeline(rs.kernel(centre, split=1).gpu(np.flip), device=small).verify(numbers(200, 200))

@@ -15,7 +15,7 @@ import pytest
 import residency as rs
 from residency.devices.simulated import RaceError, SimulatedDevice
 from residency.runtime import conveyor, execution, relaying, staging
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.threads import Job
 from tests.helpers import RELAYED, TINY, add_one, along_columns, along_rows, check, double, numbers
 
@@ -72,7 +72,7 @@ def exercise():
     unpooled = [replace(each, pool_bytes=0) for each in (TINY, replace(TINY, slots=8), RELAYED)]
     for tuning in (TINY, *unpooled):
         for work in (lambda x: double(add_one(x)), lambda x: along_columns(along_rows(x))):
-            station = Station(SimulatedDevice(), tuning)
+            station = DeviceContext(SimulatedDevice(), tuning)
             check(work, x, strategy="streamed", device=station, chunk_bytes=1024)
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from residency.cli import records
 from residency.cli.commands import Outcome
 from residency.core.errors import OptionError
-from residency.pipelines.audits import audit
+from residency.executor.audits import audit
 
 
 def run_audit(script: str, words: Sequence[str]) -> Outcome:

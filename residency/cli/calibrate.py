@@ -5,12 +5,12 @@ import time
 from residency.core.errors import DeviceError, OptionError
 from residency.core.units import counted
 from residency.devices.discovery import find_link
+from residency.executor.options import Options
 from residency.measure.cache import measured
 from residency.measure.calibration import GpuFigures, HostFigures
-from residency.pipelines.options import Options
 from residency.report.text import paragraph, sections, table
-from residency.runtime.registry import machine_for, try_station
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
+from residency.runtime.registry import machine_for, try_context
 from residency.runtime.threads import CORES
 
 
@@ -23,14 +23,14 @@ def run_calibrate(device: str) -> None:
     machine = machine_for(option)
     if option != "auto" and machine.missing:
         raise DeviceError(f"device={option!r} is not available.\n{machine.missing}")
-    station = try_station(option) if machine.gpu else None
+    context = try_context(option) if machine.gpu else None
     started = time.perf_counter()
-    calibration, kept = measured(station)
+    calibration, kept = measured(context)
     took = f"Measured in {time.perf_counter() - started:.1f} s"
     outcome = f"It could not be kept: {kept}" if isinstance(kept, str) else f"Kept in {kept}"
     on_gpu = paragraph(machine_for(option).missing)
-    if station and calibration.gpu:
-        on_gpu = _gpu(calibration.gpu, station)
+    if context and calibration.gpu:
+        on_gpu = _gpu(calibration.gpu, context)
     print(sections(_host(calibration.host), on_gpu, f"{took}. {outcome}"))
 
 
@@ -47,7 +47,7 @@ def _host(host: HostFigures) -> str:
     return f"The host, with {counted(CORES, 'core')} allowed\n\n{table(rows, right=[1])}"
 
 
-def _gpu(gpu: GpuFigures, station: Station) -> str:
+def _gpu(gpu: GpuFigures, context: DeviceContext) -> str:
     rates = [
         ["link", "up", "down", "each way at once"],
         ["pinned", *map(_rate, gpu.pinned_rates)],
@@ -59,7 +59,7 @@ def _gpu(gpu: GpuFigures, station: Station) -> str:
             _rate(gpu.staged_bytes[-1] / gpu.staging_seconds[-1]),
         ],
     ]
-    if link := find_link(station.device.index):
+    if link := find_link(context.device.index):
         rates.append([f"rated (PCIe {link.generation} ×{link.lanes})", *[_rate(link.rate)] * 3])
     else:
         rates.append(["rated", *["not known"] * 3])
@@ -70,7 +70,7 @@ def _gpu(gpu: GpuFigures, station: Station) -> str:
         ["starting a stage", _time(gpu.stage_overhead)],
         ["each further chunk", _time(gpu.chunk_overhead)],
     ]
-    return sections(station.device.gpu.name, table(rates, right=(1, 2, 3)), table(rows, right=[1]))
+    return sections(context.device.gpu.name, table(rates, right=(1, 2, 3)), table(rows, right=[1]))
 
 
 def _rate(rate: float) -> str:

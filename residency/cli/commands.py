@@ -10,26 +10,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.api.breakeven import breakeven
+from residency.api.compare import compare
+from residency.api.outputs import Written, keys_of, run_into
+from residency.api.running import plan_of
+from residency.api.verify import verify
 from residency.cli import records
 from residency.cli.connecting import connected
-from residency.cli.inputs import Arguments
+from residency.cli.inputs import CommandArguments
 from residency.cli.loading import load
 from residency.cli.outputs import Outputs
 from residency.core.errors import OptionError
 from residency.core.spec import Spec
 from residency.core.trees import keyed_leaves
-from residency.graph.options import signature_of
+from residency.executor.call import Call
+from residency.executor.options import Options
 from residency.io.sources import FileSource
-from residency.pipelines.breakeven import breakeven
-from residency.pipelines.call import Call
-from residency.pipelines.compare import compare
-from residency.pipelines.options import Options
-from residency.pipelines.outputs import Written, keys_of, run_into
-from residency.pipelines.running import plan_of
-from residency.pipelines.verify import verify
 from residency.report.pictures.page import Shown
 from residency.report.text import sections, table
-from residency.runtime.outlets import is_number
+from residency.runtime.output_targets import is_number
+from residency.trace.options import signature_of
 
 _OPTIONS = ("strategy", "device", "memory_limit", "chunk_bytes", "host_limit", "scratch", "fuse")
 #: The comma in 1,5GB is none of these, and is left to be refused.
@@ -53,7 +53,7 @@ def carry_out(arguments: Namespace) -> Outcome:
     if command == "run" and (arguments.report or pipeline._options.profile is None):
         given["profile"] = True
     pipeline = pipeline.options(**given)
-    inputs = Arguments(
+    inputs = CommandArguments(
         pipeline._name, signature_of(pipeline._fn), arguments.inputs, arguments.param
     )
     options = pipeline._options

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from residency.api.pipeline import pipeline
 from residency.cli.commands import Outcome
 from residency.core.units import GIB, MIB, parse_bytes
-from residency.graph.kernel import kernel
-from residency.pipelines.options import Options
-from residency.pipelines.pipeline import pipeline
+from residency.executor.options import Options
 from residency.report.text import paragraph, sections
 from residency.runtime.memory import host_memory
 from residency.runtime.registry import machine_for
 from residency.runtime.threads import CORES
+from residency.trace.kernel import kernel
 
 _SIMULATED_BYTES = 64 * MIB
 #: The "cpu" strategy is the slowest, so the number of cores bounds the size.

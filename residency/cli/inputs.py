@@ -26,7 +26,7 @@ def split_name(word: str) -> tuple[str, str]:
     return (name, value) if is_named else ("", word)
 
 
-class Arguments:
+class CommandArguments:
     """They are matched to the parameters before any file is opened."""
 
     def __init__(

@@ -10,8 +10,8 @@ from types import ModuleType
 
 import cloudpickle
 
+from residency.api.pipeline import Pipeline, pipeline
 from residency.core.errors import OptionError, choices
-from residency.pipelines.pipeline import Pipeline, pipeline
 
 
 def load(text: str) -> Pipeline:

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from residency.api.outputs import OutputFiles, keys_of
 from residency.cli.inputs import split_name
 from residency.core.errors import OptionError, choices
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import Path, keyed_leaves
-from residency.graph.nodes import Value
 from residency.io.boxes import Box
 from residency.io.dimensions import Dimensions
 from residency.io.locations import Location
 from residency.io.regions import Backend
-from residency.pipelines.outputs import OutputFiles, keys_of
-from residency.runtime.outlets import Outlet
+from residency.ir.nodes import Value
+from residency.runtime.output_targets import OutputTarget
 
 #: A result with no more elements is printed, if it is not saved.
 MOST_SHOWN = 64
@@ -34,13 +34,13 @@ class Outputs:
     def check_apart(self, inputs: Mapping[str, Any]) -> None:
         self.files.check_spares(inputs.values())
 
-    def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, Outlet]:
+    def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, OutputTarget]:
         dropped = {
             path: self._dropped.setdefault(path, _Dropped())
             for path, leaf in keyed_leaves(result)
             if isinstance(leaf, Value) and leaf.spec.size > MOST_SHOWN and path not in unsure
         }
-        return {**dropped, **self.files.outlets(result, self._wanted(result, unsure))}
+        return {**dropped, **self.files.output_targets(result, self._wanted(result, unsure))}
 
     def _wanted(self, result: Any, unsure: Collection[Path]) -> list[tuple[Path, Location]]:
         """The part of the result that each output is for."""
@@ -65,7 +65,7 @@ class Outputs:
 
 
 class _Dropped:
-    """The outlet of a result that is only computed. Its spec stands for it."""
+    """The target of a result that is only computed. Its spec stands for it."""
 
     is_new = True
 

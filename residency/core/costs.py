@@ -22,7 +22,7 @@ class Timings:
     """What has been measured of one graph, by operation and side."""
 
     figures: Mapping[tuple[int, Side], Timing] = field(default_factory=dict)
-    paces: Mapping[tuple[int, Side], float] = field(default_factory=dict)
+    corrections: Mapping[tuple[int, Side], float] = field(default_factory=dict)
     """What the operation's stage really took, over what the figures alone predict."""
 
 
@@ -121,7 +121,7 @@ class Machine:
     """The largest single copy over the link."""
     depth: int
     """How many chunks of a stage are on the device at once."""
-    errand_bytes: int
+    direct_bytes: int
     """The most that a stage on whole arrays moves each way without the conveyor."""
     smallest_pooled: int
     """The smallest result that comes down in place."""

@@ -106,3 +106,9 @@ def storage_of(array: HostArray) -> HostArray:
         if isinstance(link, np.ndarray):
             storage = link
     return storage
+
+
+def same_bits(first: Any, second: Any) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return bool(np.array_equal(np.ravel(first).view(np.uint8), np.ravel(second).view(np.uint8)))

@@ -20,8 +20,8 @@ from residency.core.files import cache_folder, write_whole
 from residency.devices.discovery import find_driver, find_link
 from residency.measure.calibration import Calibration, GpuFigures, HostFigures
 from residency.measure.probes import calibrate
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.memory import host_memory
-from residency.runtime.station import Station
 from residency.runtime.threads import CORES
 
 FORMAT = 1
@@ -31,8 +31,8 @@ _log = logging.getLogger("residency")
 _known: dict[str, Calibration] = {}
 
 
-def cached(station: Station | None) -> Calibration | None:
-    machine = described(station)
+def cached(context: DeviceContext | None) -> Calibration | None:
+    machine = described(context)
     if (name := _file_name(machine)) not in _known:
         try:
             stored = json.loads((cache_folder() / name).read_text(encoding="utf-8"))
@@ -42,11 +42,11 @@ def cached(station: Station | None) -> Calibration | None:
     return _known[name]
 
 
-def measured(station: Station | None) -> tuple[Calibration, Path | str]:
+def measured(context: DeviceContext | None) -> tuple[Calibration, Path | str]:
     """A new calibration, with its file, or else the reason why it could not be kept."""
-    machine = described(station)
+    machine = described(context)
     name = _file_name(machine)
-    calibration = _known[name] = calibrate(station)
+    calibration = _known[name] = calibrate(context)
     stored = {"format": FORMAT, "machine": machine, **dataclasses.asdict(calibration)}
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
@@ -57,16 +57,16 @@ def measured(station: Station | None) -> tuple[Calibration, Path | str]:
     return calibration, cache_folder() / name
 
 
-def described(station: Station | None) -> dict[str, Any]:
+def described(context: DeviceContext | None) -> dict[str, Any]:
     """All that the figures depend on, as far as the system tells."""
     machine = {"cpu": _processor(), "cores": CORES, "memory": round(host_memory() / 2**30)}
-    if station is None:
+    if context is None:
         return machine
-    driver, link = find_driver(), find_link(station.device.index)
+    driver, link = find_driver(), find_link(context.device.index)
     return {
         **machine,
-        "gpu": station.device.gpu.name,
-        "index": station.device.index,
+        "gpu": context.device.gpu.name,
+        "index": context.device.index,
         "driver": driver.version if driver else "",
         "link": [link.generation, link.lanes] if link else None,
     }

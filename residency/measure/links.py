@@ -3,16 +3,16 @@
 from residency.core.costs import Costs, LinkRate
 from residency.devices.discovery import find_link
 from residency.measure.cache import cached
-from residency.runtime.registry import DeviceOption, open_station
+from residency.runtime.registry import DeviceOption, open_context
 
 
 def link_rate(device: DeviceOption) -> LinkRate | None:
-    station = open_station(device)
-    if station.device.gpu.modelled:
+    context = open_context(device)
+    if context.device.gpu.modelled:
         return LinkRate(Costs().link_rate, Costs().link_rate, "modelled")
-    if (calibration := cached(station)) and calibration.gpu:
+    if (calibration := cached(context)) and calibration.gpu:
         up, down, both = calibration.gpu.pinned_rates
         return LinkRate(max(up, down), both, "calibrated")
-    if (link := find_link(station.device.index)) is None:
+    if (link := find_link(context.device.index)) is None:
         return None
     return LinkRate(link.rate, link.rate, f"PCIe {link.generation} ×{link.lanes}, nominal")

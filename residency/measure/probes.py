@@ -12,20 +12,20 @@ import numpy as np
 from residency.core.spec import HostArray, Spec
 from residency.core.units import KIB, MIB
 from residency.devices.protocol import Meter, Tally
-from residency.graph.kernel import kernel
-from residency.graph.samples import Samples
-from residency.graph.tracing import trace
+from residency.ir.samples import Samples
 from residency.measure.calibration import Calibration, GpuFigures, HostFigures
 from residency.measure.laps import clocked, laps
 from residency.planner.request import Request
 from residency.planner.strategies import plan
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.execution import Execution
-from residency.runtime.homes import Homes
+from residency.runtime.host_budget import HostBudget
 from residency.runtime.memory import host_memory
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import on_device, sampler
-from residency.runtime.station import Station
 from residency.runtime.threads import CORES, chunk_pool
+from residency.trace.kernel import kernel
+from residency.trace.tracing import trace_function
 
 #: About the most device memory that calibrating takes.
 ROOM = 1024 * MIB
@@ -40,10 +40,10 @@ _FEW = 4
 _SHORTEST = 1e-7
 
 
-def calibrate(station: Station | None) -> Calibration:
+def calibrate(context: DeviceContext | None) -> Calibration:
     source = np.empty(_BYTES, np.uint8)
     _shared_out(lambda part: part.fill(1), CORES, source)
-    return Calibration(_host(source), _gpu(station, source) if station else None)
+    return Calibration(_host(source), _gpu(context, source) if context else None)
 
 
 def fastest(work: Callable[[], object]) -> float:
@@ -98,17 +98,17 @@ def _host(source: HostArray) -> HostFigures:
     )
 
 
-def _gpu(station: Station, source: HostArray) -> GpuFigures:
-    link = on_device(station, Meter(), _link, station, source[:_LINK_BYTES])
+def _gpu(context: DeviceContext, source: HostArray) -> GpuFigures:
+    link = on_device(context, Meter(), _link, context, source[:_LINK_BYTES])
     up, down, _ = link["pinned_rates"]
     sizes = [_BYTES // 64, _BYTES // 8, _BYTES]
     try:
-        seconds = [_stage_seconds(source[:size], station, _FEW) for size in reversed(sizes)][::-1]
-        many = _stage_seconds(source[: sizes[1]], station, 4 * _FEW)
-        idle = _stage_seconds(source[:KIB], station, 1)
+        seconds = [_stage_seconds(source[:size], context, _FEW) for size in reversed(sizes)][::-1]
+        many = _stage_seconds(source[: sizes[1]], context, 4 * _FEW)
+        idle = _stage_seconds(source[:KIB], context, 1)
     finally:
-        with station.lock:
-            station.results.release()
+        with context.lock:
+            context.results.release()
     # More chunks also shorten the ends, at which only one direction is busy.
     ends = [size * (1 / up + 1 / down) / _FEW for size in sizes]
     each = max(many - seconds[1] + 0.75 * ends[1], 3 * _FEW * idle / 4) / (3 * _FEW)
@@ -124,10 +124,10 @@ def _gpu(station: Station, source: HostArray) -> GpuFigures:
     )
 
 
-def _link(station: Station, ordinary: HostArray) -> dict[str, Any]:
-    device, tally, nbytes = station.device, Tally("", ""), ordinary.nbytes
+def _link(context: DeviceContext, ordinary: HostArray) -> dict[str, Any]:
+    device, tally, nbytes = context.device, Tally("", ""), ordinary.nbytes
     there, back = (device.empty(Spec.of(ordinary)) for _ in range(2))
-    pinned = station.staging("up", nbytes)[:nbytes], station.staging("down", nbytes)[:nbytes]
+    pinned = context.staging("up", nbytes)[:nbytes], context.staging("down", nbytes)[:nbytes]
     device.compute.synchronize()
 
     def move(up: HostArray | None, down: HostArray | None) -> None:
@@ -170,22 +170,23 @@ def _tripled(x: Any) -> Any:
 
 
 def _stage_seconds(
-    x: HostArray, station: Station | None, chunks: int, body: Callable[[Any], Any] = lambda x: x
+    x: HostArray,
+    context: DeviceContext | None,
+    chunks: int,
+    body: Callable[[Any], Any] = lambda x: x,
 ) -> float:
     """The typical time of a real stage, whose kernel does nothing by default."""
     step = kernel(body, split=0, returns=Spec.of(x))
-    recording = trace(step, ["x"], [x], {}, Samples(sampler(lambda: None), fresh=True))
-    graph, machine = recording.graph(), station.machine if station else machine_for("auto")
-    request = Request(machine, "streamed" if station else "cpu", x.nbytes // chunks, fuse=False)
+    trace = trace_function(step, ["x"], [x], {}, Samples(sampler(lambda: None), fresh=True))
+    graph, machine = trace.graph(), context.machine if context else machine_for("auto")
+    request = Request(machine, "streamed" if context else "cpu", x.nbytes // chunks, fuse=False)
     schedule = plan(graph, request)
 
     def run() -> None:
-        with Execution(Homes()) as execution:
-            if station is not None:
-                execution.use(station)
-            if execution.run(
-                recording, execution.remaining(recording, graph), schedule, None
-            ).exhausted:
+        with Execution(HostBudget()) as execution:
+            if context is not None:
+                execution.use(context)
+            if execution.run(trace, execution.remaining(trace, graph), schedule, None).exhausted:
                 raise MemoryError("The GPU has no room to be calibrated.")
 
     return statistics.median(_tries(run))

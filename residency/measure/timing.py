@@ -17,22 +17,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.codegen.lowering import traced
 from residency.core.costs import Side, Timing
 from residency.core.spec import Spec, resized
 from residency.core.units import KIB, MIB
 from residency.devices.protocol import Meter
-from residency.graph.fusion.runs import traced
-from residency.graph.nodes import Operation
-from residency.graph.recording import Recording
-from residency.graph.samples import Sampled, like_the_last_chunk
-from residency.graph.splits import ELEMENTWISE, placed_cuts
-from residency.measure.likeness import likeness
+from residency.ir.nodes import Operation
+from residency.ir.samples import Sampled, like_the_last_chunk
+from residency.ir.splits import ELEMENTWISE, placed_rules
+from residency.measure.fingerprints import fingerprint
 from residency.planner.schedule import Instruction
 from residency.runtime.compute import call_body
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.sampling import on_device, synthetic_inputs
 from residency.runtime.sides import HOST, Arrays, DeviceArrays
-from residency.runtime.station import Station
-from residency.runtime.threads import Gate
+from residency.runtime.threads import CancelScope
+from residency.trace.trace import Trace
 
 Figures = dict[tuple[int, Side], Timing]
 Work = Callable[[list[Any]], object]
@@ -55,81 +55,81 @@ _remembered: dict[object, float | None] = {}
 
 class _Subject(NamedTuple):
     operation: Operation
-    likeness: object
+    fingerprint: object
     work: Work
     sampled: Callable[[Sequence[Spec]], Sequence[Sampled]] = list
 
 
-def may_be_timed(op: Operation, recording: Recording) -> bool:
+def may_be_timed(op: Operation, trace: Trace) -> bool:
     """A kernel that is uncut, impure or declares its result never meets synthetic data."""
-    return not op.traits.is_kernel or op.id in recording.measured or op.traits.terms > 0
+    return not op.traits.is_kernel or op.id in trace.measured or op.traits.terms > 0
 
 
-def time_on_cpu(operations: Iterable[Operation], recording: Recording) -> Figures:
+def time_on_cpu(operations: Iterable[Operation], trace: Trace) -> Figures:
     figures: Figures = {}
     for op in operations:
-        may = op.traits.only != "gpu" and may_be_timed(op, recording)
-        if may and (timing := _timed(_alone(op, recording, "cpu"), None, None)):
+        may = op.traits.only != "gpu" and may_be_timed(op, trace)
+        if may and (timing := _timed(_alone(op, trace, "cpu"), None, None)):
             figures[op.id, "cpu"] = timing
     return figures
 
 
 def time_on_gpu(
-    instructions: Iterable[Instruction], recording: Recording, station: Station, limit: int | None
+    instructions: Iterable[Instruction], trace: Trace, context: DeviceContext, limit: int | None
 ) -> Figures:
     """A fused launch's time is shared equally among its members."""
     figures: Figures = {}
     for instruction in instructions:
         operations = [part.operation for part in instruction.parts]
-        if instruction.deferred or not all(may_be_timed(op, recording) for op in operations):
+        if instruction.deferred or not all(may_be_timed(op, trace) for op in operations):
             continue
-        subject = _alone(operations[0], recording, "gpu")
+        subject = _alone(operations[0], trace, "gpu")
         if instruction.members:
-            subject = _fused(instruction, recording)
-        if timing := _timed(subject, station, limit):
+            subject = _fused(instruction, trace)
+        if timing := _timed(subject, context, limit):
             share = Timing(timing.per_call / len(operations), timing.seconds / len(operations))
             figures.update({(op.id, "gpu"): share for op in operations})
     return figures
 
 
-def _alone(op: Operation, recording: Recording, side: Side) -> _Subject:
-    body = recording.bodies[op.id]
+def _alone(op: Operation, trace: Trace, side: Side) -> _Subject:
+    body = trace.bodies[op.id]
     work, sampled = (
         functools.partial(call_body, body, side),
-        functools.partial(recording.sampled, op),
+        functools.partial(trace.sampled, op),
     )
-    return _Subject(op, likeness(op, recording), work, sampled)
+    return _Subject(op, fingerprint(op, trace), work, sampled)
 
 
-def _fused(instruction: Instruction, recording: Recording) -> _Subject:
+def _fused(instruction: Instruction, trace: Trace) -> _Subject:
     op, members = instruction.operation, [member.operation for member in instruction.members]
-    calls = [(recording.bodies[each.id], each.inputs, each.outputs) for each in members]
-    found = Gate().call(traced, calls, op.inputs, op.outputs)
+    calls = [(trace.bodies[each.id], each.inputs, each.outputs) for each in members]
+    found = CancelScope().call(traced, calls, op.inputs, op.outputs)
     axes, specs = ELEMENTWISE.align(op.name, op.inputs), [op.outputs[0].spec]
-    cuts = placed_cuts(axes, [(axis.number,) for axis in axes], specs)
-    shrinkable = replace(op, traits=replace(op.traits, cuts=cuts))
-    formula = found and found.formula
-    return _Subject(shrinkable, formula, lambda inputs: found and found.on(inputs).outputs())
+    rules = placed_rules(axes, [(axis.number,) for axis in axes], specs)
+    shrinkable = replace(op, traits=replace(op.traits, rules=rules))
+    graph = found and found.graph
+    return _Subject(shrinkable, graph, lambda inputs: found and found.on(inputs).outputs())
 
 
-def _timed(subject: _Subject, station: Station | None, limit: int | None) -> Timing | None:
-    op, longest = subject.operation, _LONG["gpu" if station else "cpu"]
+def _timed(subject: _Subject, context: DeviceContext | None, limit: int | None) -> Timing | None:
+    op, longest = subject.operation, _LONG["gpu" if context else "cpu"]
     room = _LARGEST_SAMPLE if limit is None else min(_LARGEST_SAMPLE, limit // 8)
     specs, share = _shrunk(op, _SHORT)
     nbytes = sum(spec.nbytes for spec in specs)
     if (
-        not 0 < nbytes <= (room if op.traits.cuts else _SHORT)
-        or (short := _seconds(subject, specs, station, limit)) is None
+        not 0 < nbytes <= (room if op.traits.rules else _SHORT)
+        or (short := _seconds(subject, specs, context, limit)) is None
     ):
         return None
     if share == 1 or short / share < _NEGLIGIBLE:
-        return Timing(short, 0.0) if station else Timing(0.0, short / share)
+        return Timing(short, 0.0) if context else Timing(0.0, short / share)
     affordable = (
-        longest if station and short < _SLOWEST_SAMPLE / 10 else nbytes * _SLOWEST_SAMPLE / short
+        longest if context and short < _SLOWEST_SAMPLE / 10 else nbytes * _SLOWEST_SAMPLE / short
     )
     specs, more = _shrunk(op, min(longest, room // 2, round(affordable)))
-    if more < 2 * share or (long := _seconds(subject, specs, station, limit)) is None:
-        return Timing(short, 0.0) if station else Timing(0.0, short / share)
+    if more < 2 * share or (long := _seconds(subject, specs, context, limit)) is None:
+        return Timing(short, 0.0) if context else Timing(0.0, short / share)
     seconds = min(max(long - short, 0.0) / (more - share), long / more)
     return Timing(max(long - seconds * more, 0.0), seconds)
 
@@ -137,31 +137,31 @@ def _timed(subject: _Subject, station: Station | None, limit: int | None) -> Tim
 def _shrunk(op: Operation, nbytes: int) -> tuple[list[Spec], float]:
     """Inputs of which the largest that is cut has about this size, and their share of the work."""
     specs, share = [value.spec for value in op.inputs], 1.0
-    for cut in op.traits.cuts:
-        pairs = list(zip(specs, cut.inputs, strict=True))
+    for rule in op.traits.rules:
+        pairs = list(zip(specs, rule.inputs, strict=True))
         largest = max(spec.nbytes for spec, axis in pairs if axis is not None)
         if largest > (nbytes if share == 1 else 2 * nbytes):
-            strides = max(nbytes * cut.length // largest // cut.reach.take, 2)
-            length = like_the_last_chunk(cut.length, cut.reach, strides)
+            strides = max(nbytes * rule.length // largest // rule.index_map.take, 2)
+            length = like_the_last_chunk(rule.length, rule.index_map, strides)
             specs = [resized(spec, axis, length) for spec, axis in pairs]
-            share *= length / cut.length
+            share *= length / rule.length
     return specs, share
 
 
 def _seconds(
-    subject: _Subject, specs: Sequence[Spec], station: Station | None, limit: int | None
+    subject: _Subject, specs: Sequence[Spec], context: DeviceContext | None, limit: int | None
 ) -> float | None:
-    key = (subject.likeness, station and station.device.gpu, *specs)
+    key = (subject.fingerprint, context and context.device.gpu, *specs)
     if (seconds := _remembered.get(key, math.nan)) is not None and math.isnan(seconds):
         try:
-            if station is None:
-                seconds = Gate().call(
+            if context is None:
+                seconds = CancelScope().call(
                     _clocked, subject.work, subject.sampled(specs), HOST, lambda: None
                 )
             else:
-                arrays, wait = DeviceArrays(station.device), station.device.compute.synchronize
+                arrays, wait = DeviceArrays(context.device), context.device.compute.synchronize
                 work = (_clocked, subject.work, subject.sampled(specs), arrays, wait)
-                seconds = on_device(station, Meter(limit=limit), *work)
+                seconds = on_device(context, Meter(limit=limit), *work)
         except Exception as error:  # If the fault is real, the run reports it, on real data.
             clear_frames(error.__traceback__)
             seconds = None

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from residency.core.errors import OptionError, choices
-from residency.graph.inputs import looks_like_array
+from residency.trace.inputs import looks_like_array
 
 Given = Mapping[str, Any]
 """Every parameter of a call, by name."""

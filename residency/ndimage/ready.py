@@ -12,7 +12,6 @@ import numpy as np
 from residency.core.errors import OptionError
 from residency.core.namespaces import beside, is_cupy, xp
 from residency.core.spec import Spec
-from residency.graph.kernel import Kernel
 from residency.ndimage import separable, windowed
 from residency.ndimage.arguments import (
     WRAPPING,
@@ -27,6 +26,7 @@ from residency.ndimage.arguments import (
     why_only_scipy,
 )
 from residency.ndimage.host import on_host
+from residency.trace.kernel import Kernel
 
 _ARRAYS = ("input", "mask", "output", "weights", "footprint", "structure")
 

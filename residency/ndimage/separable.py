@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from residency.codegen.lowering import cast
+from residency.codegen.nvrtc import launch
+from residency.codegen.scalar_graph import Kind, kind_of
+from residency.codegen.templates import PRELUDE, converted
 from residency.core.errors import OptionError
 from residency.core.namespaces import scipy, xp
-from residency.graph.fusion.expressions import PRELUDE, converted
-from residency.graph.fusion.formulas import Kind, kind_of
-from residency.graph.fusion.nvrtc import launch
-from residency.graph.fusion.runs import cast
 from residency.ndimage.arguments import WRAPPING, Given, by_axis, delivered, modes_of, output_dtype
 
 _LEAST_SIGMA = 1e-15

@@ -13,11 +13,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from residency.codegen.lowering import cast, generated
+from residency.codegen.nvrtc import launch
+from residency.codegen.scalar_graph import Kind, kind_of
+from residency.codegen.templates import PRELUDE
 from residency.core.namespaces import scipy, xp
-from residency.graph.fusion.expressions import PRELUDE
-from residency.graph.fusion.formulas import Kind, kind_of
-from residency.graph.fusion.nvrtc import launch
-from residency.graph.fusion.runs import cast, generated
 from residency.ndimage.arguments import (
     MIRRORED,
     SHAPES,

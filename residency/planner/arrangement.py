@@ -12,18 +12,18 @@ import math
 from collections.abc import Iterator, Mapping
 
 from residency.core.costs import Side
-from residency.graph.nodes import Cut, Graph
+from residency.ir.nodes import Graph, SplitRule
 from residency.planner.capacity import too_large
-from residency.planner.cuts import choose_cuts
-from residency.planner.grouping import Group, cropped, group_operations, reach_of
+from residency.planner.grouping import Group, cropped, group_operations, halo_share
 from residency.planner.placement import Placement, sides_of
-from residency.planner.relief import route_within_limit
 from residency.planner.request import Request
 from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule
+from residency.planner.spilling import stages_within_limit
+from residency.planner.split_rules import choose_rules
 from residency.planner.windows import redundancy
 
 #: The shares of an axis that one stage's halos may add up to, tried in turn.
-_MOST_REACH = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
+_MOST_HALO = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
 #: Work done twice for halos that is not worth a barrier.
 _BEARABLE_REDUNDANCY = 1.5
 #: An index that crops more of an axis would stretch its neighbours' windows, so it stands alone.
@@ -33,15 +33,15 @@ _FAR = 1 / 4
 def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
     sides = sides_of(graph, placement)
     operations = list(graph.operations)
-    cuts: dict[int, Cut] = {}
+    rules: dict[int, SplitRule] = {}
     if request.forced:
-        cuts = {op.id: op.traits.cuts[request.forced[0]] for op in operations}
+        rules = {op.id: op.traits.rules[request.forced[0]] for op in operations}
     elif request.strategy not in ON_WHOLE_ARRAYS:
-        cuts = choose_cuts(operations, sides, request)
-    tried = list(_with_cuts(graph, placement, request, sides, cuts))
-    if all(each.remarks for each in tried) and any(c.gather == "merge" for c in cuts.values()):
-        others = choose_cuts(operations, sides, request, avoid_merges=True)
-        tried += _with_cuts(graph, placement, request, sides, others) if others != cuts else []
+        rules = choose_rules(operations, sides, request)
+    tried = list(_with_rules(graph, placement, request, sides, rules))
+    if all(each.remarks for each in tried) and any(c.combine == "merge" for c in rules.values()):
+        others = choose_rules(operations, sides, request, avoid_merges=True)
+        tried += _with_rules(graph, placement, request, sides, others) if others != rules else []
     return best(graph, tried, request)
 
 
@@ -62,12 +62,12 @@ def naive_groups(graph: Graph, sides: Mapping[int, Side]) -> list[Group]:
     ]
 
 
-def _with_cuts(
+def _with_rules(
     graph: Graph,
     placement: Placement,
     request: Request,
     sides: Mapping[int, Side],
-    cuts: Mapping[int, Cut],
+    rules: Mapping[int, SplitRule],
 ) -> Iterator[Schedule]:
     def is_good(schedule: Schedule) -> bool:
         repeats = (max(redundancy(stage), default=1) for stage in schedule.stages)
@@ -75,19 +75,19 @@ def _with_cuts(
         return bearable and not too_large(graph, schedule, request)
 
     previous = None
-    for most_reach in _MOST_REACH:
-        groups = _groups(graph, request, sides, cuts, most_reach)
+    for most_halo in _MOST_HALO:
+        groups = _groups(graph, request, sides, rules, most_halo)
         if groups == previous:
             continue
         previous = groups
         for may_recompute in (True, False):
-            stages, remarks = route_within_limit(graph, groups, request, may_recompute)
+            stages, remarks = stages_within_limit(graph, groups, request, may_recompute)
             yield (schedule := Schedule(placement, stages, tuple(remarks)))
             if request.forced or is_good(schedule):
                 return
             if not remarks:
                 break
-        if not any(group.reach for group in groups):
+        if not any(group.index_map for group in groups):
             return
 
 
@@ -95,16 +95,18 @@ def _groups(
     graph: Graph,
     request: Request,
     sides: Mapping[int, Side],
-    cuts: Mapping[int, Cut],
-    most_reach: float,
+    rules: Mapping[int, SplitRule],
+    most_halo: float,
 ) -> list[Group]:
     if request.strategy == "naive":
         return naive_groups(graph, sides)
     operations = list(graph.operations)
-    uncut = [op for op in operations if op.id not in cuts]
+    uncut = [op for op in operations if op.id not in rules]
     alone = {op.id for op in uncut if op.traits.unsure or not op.traits.pure}
     if request.strategy not in ON_WHOLE_ARRAYS:
         alone.update(op.id for op in uncut if op.traits.is_kernel)
-    far = min(most_reach, _FAR)
-    alone.update(number for number, cut in cuts.items() if cropped(cut) and reach_of(cut) > far)
-    return group_operations(operations, sides, cuts, alone, most_reach)
+    far = min(most_halo, _FAR)
+    alone.update(
+        number for number, rule in rules.items() if cropped(rule) and halo_share(rule) > far
+    )
+    return group_operations(operations, sides, rules, alone, most_halo)

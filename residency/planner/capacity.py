@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from residency.core.errors import PlanError
 from residency.core.units import format_bytes
-from residency.graph.nodes import Graph, Operation, Value
-from residency.planner.request import Request, Setbacks
-from residency.planner.routing import evictable
+from residency.ir.nodes import Graph, Operation, Value
+from residency.planner.request import MemoryConstraints, Request
 from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule, Stage
+from residency.planner.transfer_insertion import evictable
 
 _MOST_HALVINGS = 12
 #: After this many, the values stored beside the stage are the likelier cause.
@@ -27,7 +27,7 @@ def too_large(graph: Graph, schedule: Schedule, request: Request) -> list[Stage]
     unsure: set[int] = set()
     excused: set[int] = set()
     for op in graph.operations:
-        if op.traits.loose or any(value.id[0] in unsure for value in op.inputs):
+        if op.traits.dynamic or any(value.id[0] in unsure for value in op.inputs):
             excused.add(op.id)
         if op.traits.unsure or op.id in excused:
             unsure.add(op.id)
@@ -65,7 +65,7 @@ def way_out(stage: Stage, request: Request) -> str:
     if not stage.steps:
         return f'{more}, or use output="host".'
     for op in stage.operations:
-        if op.traits.is_kernel and not op.traits.cuts:
+        if op.traits.is_kernel and not op.traits.rules:
             why = "it has pure=False" if not op.traits.pure else "no axis of it may be cut"
             split = "If its rows are independent, add split=0. " * op.traits.pure
             less = " If it returns less than its input, declare returns=." * op.traits.guessed
@@ -83,51 +83,53 @@ def way_out(stage: Stage, request: Request) -> str:
 
 def after_exhaustion(
     graph: Graph, stage: Stage, stored: Iterable[Value], request: Request
-) -> Setbacks | None:
+) -> MemoryConstraints | None:
     """What to plan with after a stage ran out of memory. None if nothing is left to try."""
-    setbacks, operations = request.setbacks, stage.operations
+    constraints, operations = request.constraints, stage.operations
     if not all(op.traits.pure for op in operations):
         return None
     own = {op.id for op in operations}
-    halvings = len({fewest for number, fewest in setbacks.halved if number in own})
-    cut = [op.id for op in operations if op.traits.cuts]
+    halvings = len({fewest for number, fewest in constraints.halved if number in own})
+    rule = [op.id for op in operations if op.traits.rules]
     # A loop would otherwise run out in the same way on every turn.
-    kernels = {_likeness(op) for op in operations if op.traits.is_kernel}
-    cut += [op.id for op in graph.operations if op.id not in own and _likeness(op) in kernels]
+    kernels = {_fingerprint(op) for op in operations if op.traits.is_kernel}
+    rule += [op.id for op in graph.operations if op.id not in own and _fingerprint(op) in kernels]
     can_shrink = len(stage.chunks) == 1 or stage.chunks.chunk_length > 1 or stage.depth > 1
     fewest = 2 * len(stage.chunks)
     halves = (
-        bool(cut and can_shrink)
+        bool(rule and can_shrink)
         and request.strategy in ("auto", "streamed")
         and halvings < _MOST_HALVINGS
-        and (cut[0], fewest) not in setbacks.halved
+        and (rule[0], fewest) not in constraints.halved
     )
     if halves:
-        setbacks = replace(setbacks, halved=(*setbacks.halved, *((n, fewest) for n in cut)))
+        constraints = replace(
+            constraints, halved=(*constraints.halved, *((n, fewest) for n in rule))
+        )
     if not halves or halvings >= _HALVINGS_BEFORE_EVICTING:
         values = {value.id for value in evictable(stage, stored)}
-        setbacks = replace(setbacks, evicted=setbacks.evicted | values)
-    if setbacks == request.setbacks:
-        setbacks = _along_other_axes(stage, setbacks)
-    if setbacks == request.setbacks and request.strategy == "auto":
+        constraints = replace(constraints, evicted=constraints.evicted | values)
+    if constraints == request.constraints:
+        constraints = _along_other_axes(stage, constraints)
+    if constraints == request.constraints and request.strategy == "auto":
         movable = {op.id for op in operations if op.traits.only is None}
-        setbacks = replace(setbacks, on_cpu=setbacks.on_cpu | movable)
-    return None if setbacks == request.setbacks else setbacks
+        constraints = replace(constraints, on_cpu=constraints.on_cpu | movable)
+    return None if constraints == request.constraints else constraints
 
 
-def _likeness(op: Operation) -> object:
+def _fingerprint(op: Operation) -> object:
     return op.name.partition("#")[0], op.source, op.traits, tuple(v.spec for v in op.inputs)
 
 
-def _along_other_axes(stage: Stage, setbacks: Setbacks) -> Setbacks:
+def _along_other_axes(stage: Stage, constraints: MemoryConstraints) -> MemoryConstraints:
     """Rule out the stage's cuts, where an operation has another, and start halving afresh."""
     parts = (part for instruction in stage.instructions for part in instruction.parts)
-    tried = {(part.operation.id, part.cut) for part in parts if part.cut} | setbacks.too_coarse
+    tried = {(part.operation.id, part.rule) for part in parts if part.rule} | constraints.too_coarse
     movable = {
-        op.id for op in stage.operations if any((op.id, c) not in tried for c in op.traits.cuts)
+        op.id for op in stage.operations if any((op.id, c) not in tried for c in op.traits.rules)
     }
-    ruled_out = {pair for pair in tried if pair[0] in movable} - setbacks.too_coarse
+    ruled_out = {pair for pair in tried if pair[0] in movable} - constraints.too_coarse
     if not ruled_out:
-        return setbacks
-    halved = tuple(pair for pair in setbacks.halved if pair[0] not in movable)
-    return replace(setbacks, halved=halved, too_coarse=setbacks.too_coarse | ruled_out)
+        return constraints
+    halved = tuple(pair for pair in constraints.halved if pair[0] not in movable)
+    return replace(constraints, halved=halved, too_coarse=constraints.too_coarse | ruled_out)

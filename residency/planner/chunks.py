@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from residency.core.costs import NO_TIMINGS
 from residency.core.units import MIB
-from residency.graph.nodes import Value
+from residency.ir.nodes import Value
 from residency.planner.estimates import forecast
 from residency.planner.grouping import Group
 from residency.planner.peaks import Usage
@@ -57,25 +57,25 @@ class Fit:
 
 def preferred_chunks(group: Group, request: Request, draft: AtomicOutput) -> Chunking:
     """The chunks that a stage would have without a memory limit."""
-    if not group.cuts:
+    if not group.rules:
         return Chunking()
     length = group.length
     if request.forced:
         return Chunking(length, request.forced[1])
-    cut = [value for value, axis in _values(group) if axis is not None]
+    chunked = [value for value, axis in _values(group) if axis is not None]
     if request.chunk_bytes is not None:
         own = group.ids
-        largest = max(value.spec.nbytes for value in cut if value.id[0] not in own)
+        largest = max(value.spec.nbytes for value in chunked if value.id[0] not in own)
         slices = request.chunk_bytes * length // max(largest, 1)
     else:
-        largest = max(value.spec.nbytes for value in cut)
-        slices = _default_slices(group, request, cut, largest)
+        largest = max(value.spec.nbytes for value in chunked)
+        slices = _default_slices(group, request, chunked, largest)
         if slices < length and _gains_nothing(draft(Chunking(length, max(slices, 1)), 1)):
             slices = length
         elif largest and request.machine.costs.timings is not NO_TIMINGS:
             slices = _fastest_slices(group, request, draft, slices)
-    elements = max(1, *(value.spec.size for value in cut))
-    slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.reach * length))
+    elements = max(1, *(value.spec.size for value in chunked))
+    slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.index_map * length))
     if fewest := _fewest_chunks(group, request):
         slices = min(slices, -(-length // fewest))
     return _chunking(length, slices) if largest else Chunking()
@@ -90,7 +90,7 @@ def fitted(
     if fewest := _fewest_chunks(group, request):
         # Once chunks cannot be shorter, fewer are in flight.
         deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
-    shortest = max(round(group.reach * length / 4), 1)
+    shortest = max(round(group.index_map * length / 4), 1)
     chunks, least = preferred, math.inf
     while True:
         slices = chunks.chunk_length if len(chunks) > 1 else length
@@ -114,16 +114,16 @@ def fitted(
 def _fewest_chunks(group: Group, request: Request) -> int:
     """How many chunks running out of memory has shown that it needs, or 0."""
     own = group.ids
-    return max((fewest for op, fewest in request.setbacks.halved if op in own), default=0)
+    return max((fewest for op, fewest in request.constraints.halved if op in own), default=0)
 
 
 def _chunking(length: int, slices: int) -> Chunking:
     return Chunking(length, max(slices, 1)) if slices < length else Chunking()
 
 
-def _default_slices(group: Group, request: Request, cut: list[Value], largest: int) -> int:
+def _default_slices(group: Group, request: Request, chunked: list[Value], largest: int) -> int:
     length, threads = group.length, request.machine.costs.threads
-    for_halos = math.ceil(_HALOS_IN_A_CHUNK * group.reach * length)
+    for_halos = math.ceil(_HALOS_IN_A_CHUNK * group.index_map * length)
     if group.side == "cpu":
         # Every chunk reads the uncut inputs again, so chunks should not be much smaller than them.
         uncut = [value.spec.nbytes for value, axis in _values(group) if axis is None]
@@ -134,7 +134,7 @@ def _default_slices(group: Group, request: Request, cut: list[Value], largest: i
     else:
         read = {value.id for op in group.operations for value in op.inputs}
         own = group.ids
-        ends = [v.spec.nbytes for v in cut if v.id[0] not in own or v.id not in read]
+        ends = [v.spec.nbytes for v in chunked if v.id[0] not in own or v.id not in read]
         largest = max(*ends, largest // _WIDENING)
         balanced = 1 << math.isqrt(largest * _PRICE_OF_A_CHUNK).bit_length() >> 1
         least = _SMALLEST_WORTHWHILE if request.strategy == "auto" else _PRICE_OF_A_CHUNK
@@ -152,7 +152,7 @@ def _gains_nothing(stage: Stage) -> bool:
 
 def _fastest_slices(group: Group, request: Request, draft: AtomicOutput, default: int) -> int:
     """Chunks by measured costs. Merged results keep the default, so that their bits repeat."""
-    if any(cut.gather == "merge" or not cut.plain for cut in group.cuts):
+    if any(rule.combine == "merge" or not rule.plain for rule in group.rules):
         return default
     machine, length = request.machine, group.length
 
@@ -166,7 +166,7 @@ def _fastest_slices(group: Group, request: Request, draft: AtomicOutput, default
 
     default = min(max(default, 1), length)
     # Starting the conveyor takes longer than such copies, which calibration is too coarse to show.
-    if group.side == "gpu" and drafted(default).fits_whole(machine.errand_bytes):
+    if group.side == "gpu" and drafted(default).fits_whole(machine.direct_bytes):
         return default
     factors = _OTHER_SIZES if group.side == "gpu" else _OTHER_SIZES[:-2]
     others = {min(max(round(default * factor), 1), length) for factor in factors} - {default}
@@ -176,5 +176,5 @@ def _fastest_slices(group: Group, request: Request, draft: AtomicOutput, default
 
 
 def _values(group: Group) -> Iterator[tuple[Value, int | None]]:
-    for op, cut in zip(group.operations, group.cuts, strict=True):
-        yield from zip((*op.inputs, *op.outputs), (*cut.inputs, *cut.outputs), strict=True)
+    for op, rule in zip(group.operations, group.rules, strict=True):
+        yield from zip((*op.inputs, *op.outputs), (*rule.inputs, *rule.outputs), strict=True)

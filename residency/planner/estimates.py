@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 
 from residency.core.costs import Costs, Machine, Side, Timing
 from residency.core.units import MIB
-from residency.graph.nodes import Operation, Step
+from residency.ir.nodes import Operation, Step
 from residency.planner.schedule import Bound, Forecast, Instruction, Stage, Transfer
 from residency.planner.windows import redundancy
 
@@ -41,8 +41,8 @@ def step_seconds(step: Step, side: Side, costs: Costs) -> float:
         timing = timing_of(op, side, costs)
         seconds = timing.seconds
         if side == "cpu":
-            seconds *= costs.timings.paces.get((op.id, side), 1.0)
-            seconds /= costs.speed_up(costs.threads if op.traits.cuts else 1)
+            seconds *= costs.timings.corrections.get((op.id, side), 1.0)
+            seconds /= costs.speed_up(costs.threads if op.traits.rules else 1)
         total += timing.per_call + seconds
     return total
 
@@ -55,8 +55,10 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
     predict = _on_cpu if stage.side == "cpu" else _on_gpu
     seconds, lanes = predict(stage, machine, work, calls)
     least, _ = predict(stage, machine, 0.0, calls)
-    paces = [costs.timings.paces.get((op.id, stage.side), 1.0) for op in stage.operations]
-    pace = statistics.fmean(paces) if paces else 1.0
+    corrections = [
+        costs.timings.corrections.get((op.id, stage.side), 1.0) for op in stage.operations
+    ]
+    pace = statistics.fmean(corrections) if corrections else 1.0
     return Forecast(pace * seconds, max(lanes, key=lanes.__getitem__), pace * least)
 
 
@@ -94,8 +96,8 @@ def _on_gpu(
     chunks, up, down = len(stage.chunks), stage.moved["up"], stage.moved["down"]
     ups, downs = (sum(t.crossing.copies for t in each) for each in (stage.uploads, stage.downloads))
     small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < pooled)
-    is_errand = stage.fits_whole(machine.errand_bytes)
-    staging = costs.copy_seconds(up, 1) if is_errand else costs.staging_seconds(up)
+    is_direct = stage.fits_whole(machine.direct_bytes)
+    staging = costs.copy_seconds(up, 1) if is_direct else costs.staging_seconds(up)
     host = staging + costs.copy_seconds(small, 1)
     rising, falling = up / costs.up_rate, down / costs.down_rate
     # Handing chunks between threads also holds up the staging, so it is not hidden.

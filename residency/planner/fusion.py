@@ -12,8 +12,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from residency.graph.fusion.runs import MOST_ARRAYS, MOST_TERMS
-from residency.graph.nodes import Cut, Traits
+from residency.codegen.lowering import MOST_ARRAYS, MOST_TERMS
+from residency.ir.nodes import SplitRule, Traits
 from residency.planner.schedule import Access, Key, Wired
 
 #: Of the stage's own intermediates. They all stay alive until the bundle runs.
@@ -98,14 +98,14 @@ def _inputs_with(bundle: _Bundle, each: Wired) -> dict[Key, Access]:
 
 def _as_one(bundle: _Bundle) -> Wired:
     last, inputs, outputs = bundle.members[0], tuple(bundle.inputs.values()), tuple(bundle.outputs)
-    cut: Cut | None = None
-    if last.cut is not None:
+    rule: SplitRule | None = None
+    if last.rule is not None:
         axes = [tuple(access.axis for access in each) for each in (inputs, outputs)]
-        cut = replace(last.cut, inputs=axes[0], outputs=axes[1])
+        rule = replace(last.rule, inputs=axes[0], outputs=axes[1])
     operation = replace(
         last.operation,
         inputs=tuple(access.value for access in inputs),
         outputs=tuple(access.value for access in outputs),
-        traits=Traits(is_kernel=False, cuts=(cut,) if cut else (), terms=bundle.terms),
+        traits=Traits(is_kernel=False, rules=(rule,) if rule else (), terms=bundle.terms),
     )
-    return Wired(operation, cut, inputs, outputs)
+    return Wired(operation, rule, inputs, outputs)

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 import networkx as nx
 
 from residency.core.costs import Side
-from residency.graph.nodes import Cut, Operation, Value, distinct
+from residency.ir.nodes import Operation, SplitRule, Value, distinct
 
 _Stream = tuple[Value, int, Side]
 """A value as it is read in chunks: along one axis, on one side."""
@@ -29,7 +29,7 @@ _Stream = tuple[Value, int, Side]
 class Group:
     side: Side
     operations: tuple[Operation, ...]
-    cuts: tuple[Cut, ...] = ()
+    rules: tuple[SplitRule, ...] = ()
     """One for each operation, or none if the group runs on whole arrays."""
 
     @property
@@ -39,35 +39,39 @@ class Group:
     @property
     def length(self) -> int:
         """The length that its chunks share out."""
-        return max((cut.length for cut in self.cuts), default=1)
+        return max((rule.length for rule in self.rules), default=1)
 
     @property
-    def reach(self) -> float:
+    def index_map(self) -> float:
         """The most that halos add to a chunk, as a share of the axis."""
         behind: dict[int, float] = {}
-        for op, cut in zip(self.operations, self.cuts, strict=False):
+        for op, rule in zip(self.operations, self.rules, strict=False):
             inherited = max((behind.get(value.id[0], 0.0) for value in op.inputs), default=0.0)
-            behind[op.id] = inherited + reach_of(cut)
+            behind[op.id] = inherited + halo_share(rule)
         return max(behind.values(), default=0.0)
 
 
-def reach_of(cut: Cut) -> float:
+def halo_share(rule: SplitRule) -> float:
     """The share of the axis that an operation's halo, or its cropping, adds to a window."""
-    return (cut.reach.halo + cropped(cut)) / cut.length
+    return (rule.index_map.halo + cropped(rule)) / rule.length
 
 
-def cropped(cut: Cut) -> int:
+def cropped(rule: SplitRule) -> int:
     """How many of the input's slices lie outside all that an index selects."""
-    if cut.reach.halo:
+    if rule.index_map.halo:
         return 0
-    covered = cut.span if cut.gather != "place" else -(-cut.span // cut.reach.give) * cut.reach.take
-    return max(cut.length - covered, 0)
+    covered = (
+        rule.span
+        if rule.combine != "place"
+        else -(-rule.span // rule.index_map.give) * rule.index_map.take
+    )
+    return max(rule.length - covered, 0)
 
 
-def stops_at_edges(cut: Cut) -> bool:
+def stops_at_edges(rule: SplitRule) -> bool:
     """Whether an operation could not make a window that wraps around."""
-    reach = cut.reach
-    return not cut.plain and not (reach.periodic and reach.take == reach.give == 1)
+    index_map = rule.index_map
+    return not rule.plain and not (index_map.periodic and index_map.take == index_map.give == 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,12 +85,12 @@ class _Edge:
 def group_operations(
     operations: Sequence[Operation],
     sides: Mapping[int, Side],
-    cuts: Mapping[int, Cut],
+    rules: Mapping[int, SplitRule],
     alone: Collection[int],
-    most_reach: float = math.inf,
+    most_halo: float = math.inf,
 ) -> list[Group]:
     """Groups in an order that they can run in. Each operation in `alone` gets its own."""
-    incoming = _incoming(operations, sides, cuts, alone, most_reach)
+    incoming = _incoming(operations, sides, rules, alone, most_halo)
     levels: dict[int, int] = {}
     highest = 0
     for op in operations:
@@ -94,18 +98,18 @@ def group_operations(
         # Standing after all earlier work keeps the program's order, and so its use of memory.
         levels[op.id] = highest + 1 if op.id in alone else level
         highest = max(highest, levels[op.id])
-    _sink(levels, incoming, {op.id: _streams(op, sides, cuts) for op in operations})
+    _sink(levels, incoming, {op.id: _streams(op, sides, rules) for op in operations})
 
     lengths: dict[int, int] = {}
     for run in _runs(levels, incoming):
-        longest = max(cuts[number].length if number in cuts else 0 for number in run)
+        longest = max(rules[number].length if number in rules else 0 for number in run)
         lengths.update(dict.fromkeys(run, longest))
     members: dict[tuple[int, Side, int, int], list[Operation]] = {}
     for op in sorted(operations, key=lambda op: (levels[op.id], op.id)):
         key = (levels[op.id], sides[op.id], lengths[op.id], op.id if op.id in alone else -1)
         members.setdefault(key, []).append(op)
     return [
-        Group(side, tuple(ops), tuple(cuts[op.id] for op in ops) if length else ())
+        Group(side, tuple(ops), tuple(rules[op.id] for op in ops) if length else ())
         for (_, side, length, _), ops in members.items()
     ]
 
@@ -113,62 +117,62 @@ def group_operations(
 def barriers(
     operations: Sequence[Operation],
     sides: Mapping[int, Side],
-    cuts: Mapping[int, Cut],
-    most_reach: float = math.inf,
+    rules: Mapping[int, SplitRule],
+    most_halo: float = math.inf,
 ) -> dict[int, set[Value]]:
     """For each operation, the values that it cannot take chunk by chunk from their makers."""
-    incoming = _incoming(operations, sides, cuts, (), most_reach)
+    incoming = _incoming(operations, sides, rules, (), most_halo)
     return {number: {e.value for e in edges if e.barrier} for number, edges in incoming.items()}
 
 
 def _incoming(
     operations: Sequence[Operation],
     sides: Mapping[int, Side],
-    cuts: Mapping[int, Cut],
+    rules: Mapping[int, SplitRule],
     alone: Collection[int],
-    most_reach: float,
+    most_halo: float,
 ) -> dict[int, list[_Edge]]:
-    incoming = {op.id: _edges_into(op, sides, cuts, alone) for op in operations}
-    _bound_windows(incoming, cuts, most_reach)
+    incoming = {op.id: _edges_into(op, sides, rules, alone) for op in operations}
+    _bound_windows(incoming, rules, most_halo)
     return incoming
 
 
 def _edges_into(
-    op: Operation, sides: Mapping[int, Side], cuts: Mapping[int, Cut], alone: Collection[int]
+    op: Operation, sides: Mapping[int, Side], rules: Mapping[int, SplitRule], alone: Collection[int]
 ) -> list[_Edge]:
     edges = []
     for position, value in enumerate(op.inputs):
         maker, place = value.id
         if maker in sides:
-            if maker in cuts and op.id in cuts:
-                same = cuts[maker].outputs[place] == cuts[op.id].inputs[position]
-                aligned = same and cuts[maker].gather == "place"
+            if maker in rules and op.id in rules:
+                same = rules[maker].outputs[place] == rules[op.id].inputs[position]
+                aligned = same and rules[maker].combine == "place"
             else:
-                aligned = maker not in cuts and op.id not in cuts
+                aligned = maker not in rules and op.id not in rules
             apart = sides[maker] != sides[op.id] or maker in alone or op.id in alone
             edges.append(_Edge(maker, op.id, value, barrier=apart or not aligned))
     return edges
 
 
 def _bound_windows(
-    incoming: dict[int, list[_Edge]], cuts: Mapping[int, Cut], most_reach: float
+    incoming: dict[int, list[_Edge]], rules: Mapping[int, SplitRule], most_halo: float
 ) -> None:
     """Turn the edges that windows cannot, or should not, pass back through into barriers."""
-    reach: dict[int, float] = {}
+    index_map: dict[int, float] = {}
     clamped: set[int] = set()
     for number, edges in incoming.items():
-        if (cut := cuts.get(number)) is None:
+        if (rule := rules.get(number)) is None:
             continue
-        own = reach_of(cut)
+        own = halo_share(rule)
         for at, edge in enumerate(edges):
-            wraps_badly = cut.reach.periodic and edge.maker in clamped
+            wraps_badly = rule.index_map.periodic and edge.maker in clamped
             if wraps_badly or (
-                own and reach.get(edge.maker) and reach[edge.maker] + own > most_reach
+                own and index_map.get(edge.maker) and index_map[edge.maker] + own > most_halo
             ):
                 edges[at] = replace(edge, barrier=True)
         makers = [edge.maker for edge in edges if not edge.barrier]
-        reach[number] = own + max((reach[maker] for maker in makers), default=0.0)
-        if stops_at_edges(cut) or not clamped.isdisjoint(makers):
+        index_map[number] = own + max((index_map[maker] for maker in makers), default=0.0)
+        if stops_at_edges(rule) or not clamped.isdisjoint(makers):
             clamped.add(number)
 
 
@@ -181,8 +185,10 @@ def _runs(levels: Mapping[int, int], incoming: Mapping[int, Sequence[_Edge]]) ->
     return list(nx.connected_components(joined))
 
 
-def _streams(op: Operation, sides: Mapping[int, Side], cuts: Mapping[int, Cut]) -> list[_Stream]:
-    axes = cuts[op.id].inputs if op.id in cuts else [None] * len(op.inputs)
+def _streams(
+    op: Operation, sides: Mapping[int, Side], rules: Mapping[int, SplitRule]
+) -> list[_Stream]:
+    axes = rules[op.id].inputs if op.id in rules else [None] * len(op.inputs)
     pairs = zip(op.inputs, axes, strict=True)
     return [(value, axis, sides[op.id]) for value, axis in pairs if axis is not None]
 

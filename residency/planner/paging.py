@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from residency.core.copies import TINY_BYTES, Advice
-from residency.graph.nodes import Value
+from residency.ir.nodes import Value
 from residency.planner.schedule import Hint, Paging, Stage, Transfer
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from residency.core.units import rounded_up
-from residency.graph.nodes import Scratch, Value
+from residency.ir.nodes import Scratch, Value
 from residency.planner.schedule import Access, Instruction, Stage
-from residency.planner.windows import Layout, probes
+from residency.planner.windows import ChunkWindows, probes
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class _Peak:
             for i in stage.instructions
         ]
 
-    def ring(self, layouts: list[Layout]) -> int:
+    def ring(self, layouts: list[ChunkWindows]) -> int:
         """The first chunk has nothing carried over, so its whole window must fit a buffer."""
         total = 0
         for access in (up.access for up in self._stage.uploads if up.access.axis is not None):
@@ -65,11 +65,11 @@ class _Peak:
             total += self._nbytes(access, max(lengths))
         return total
 
-    def leaving(self, layout: Layout) -> int:
+    def leaving(self, layout: ChunkWindows) -> int:
         accesses = (down.access for down in self._stage.downloads if down.access.axis is not None)
         return sum(self._nbytes(access, len(layout.held(access))) for access in accesses)
 
-    def during(self, layout: Layout) -> int:
+    def during(self, layout: ChunkWindows) -> int:
         """The most that is held while this chunk is computed."""
         stage = self._stage
 
@@ -102,11 +102,11 @@ class _Peak:
             level -= sum(live.pop(access, 0) for access in instruction.frees)
         return steady + most
 
-    def lasting(self, layouts: list[Layout]) -> int:
+    def lasting(self, layouts: list[ChunkWindows]) -> int:
         """Each length of window that a kernel meets leaves a plan of its own."""
         stage, total = self._stage, 0.0
         if any(scratch.lasting for scratch in self._scratch):
-            layouts = [*layouts, Layout(stage, len(stage.chunks) - 1)]
+            layouts = [*layouts, ChunkWindows(stage, len(stage.chunks) - 1)]
         for position, scratch in enumerate(self._scratch):
             if scratch.lasting:
                 scaling = _scaling(stage.instructions[position])
@@ -114,7 +114,9 @@ class _Peak:
                 total += scratch.lasting * sum(self._total(scaling, n) for n in lengths if n)
         return round(total)
 
-    def _extra(self, position: int, instruction: Instruction, layout: Layout, made: int) -> int:
+    def _extra(
+        self, position: int, instruction: Instruction, layout: ChunkWindows, made: int
+    ) -> int:
         """Scratch, and the inputs that are copied for the call."""
         scratch, window = self._scratch[position], layout.window(position)
         copied = [

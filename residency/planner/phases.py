@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from residency.core.costs import Side
 from residency.core.spec import Spec, resized
-from residency.graph.nodes import Cut, Operation, Value
+from residency.ir.nodes import Operation, SplitRule, Value
 from residency.planner.windows import hull, made_from, window_for
 
 Edges = tuple[int, ...]
@@ -25,7 +25,7 @@ ALL = range(1)
 _NOTHING = range(0)
 
 
-class Tap(NamedTuple):
+class SlabAccess(NamedTuple):
     """A value as a phase handles it: in slabs along `axis`, or whole if that is None."""
 
     value: Value
@@ -41,10 +41,10 @@ class Part(NamedTuple):
     operation: Operation
     step: str
     side: Side
-    cut: Cut | None
+    rule: SplitRule | None
     """None if it runs on whole arrays."""
-    inputs: tuple[Tap, ...]
-    outputs: tuple[Tap, ...]
+    inputs: tuple[SlabAccess, ...]
+    outputs: tuple[SlabAccess, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,15 +54,15 @@ class Phase:
     parts: tuple[Part, ...]
     edges: Edges
     """A phase on whole arrays has one slab."""
-    reads: tuple[Tap, ...]
+    reads: tuple[SlabAccess, ...]
     """What it takes from the host: inputs, and the exports of earlier phases."""
-    exports: Mapping[Tap, Edges]
+    exports: Mapping[SlabAccess, Edges]
     """What it leaves on the host. Only a value whose slabs each have their place has edges."""
     needs_gpu_workers: bool
     """Also true of a phase on the CPU whose slabs go on to one on the GPU."""
-    keeps: Mapping[int, Mapping[Tap, range]] = field(default_factory=dict)
+    keeps: Mapping[int, Mapping[SlabAccess, range]] = field(default_factory=dict)
     """By slab, what later phases would like to find on the device."""
-    lasting: frozenset[Tap] = frozenset()
+    lasting: frozenset[SlabAccess] = frozenset()
     """What it may find there, and must leave for a later phase."""
     after: tuple[int, ...] = ()
     """The phases, by position, whose slab goes first although it hands over no export."""
@@ -73,7 +73,7 @@ class Phase:
 
     @functools.cached_property
     def is_whole(self) -> bool:
-        return all(part.cut is None for part in self.parts)
+        return all(part.rule is None for part in self.parts)
 
     @functools.cached_property
     def uses_gpu(self) -> bool:
@@ -85,15 +85,15 @@ class Phase:
 
     @functools.cached_property
     def merging(self) -> list[Part]:
-        return [part for part in self.parts if part.cut and part.cut.gather == "merge"]
+        return [part for part in self.parts if part.rule and part.rule.combine == "merge"]
 
     @functools.cached_property
     def nbytes(self) -> int:
         """The size of the largest array that it goes through."""
-        return max((tap.value.spec.nbytes for tap in (*self.reads, *self.exports)), default=0)
+        return max((access.value.spec.nbytes for access in (*self.reads, *self.exports)), default=0)
 
-    def owned(self, tap: Tap, index: int) -> range:
-        edges = self.exports[tap]
+    def owned(self, access: SlabAccess, index: int) -> range:
+        edges = self.exports[access]
         return range(edges[index], edges[index + 1]) if edges else ALL
 
     def on_cpu(self) -> Phase:
@@ -102,7 +102,7 @@ class Phase:
         return replace(self, parts=parts, keeps={})
 
 
-class Task(NamedTuple):
+class SlabStep(NamedTuple):
     """One part's work on one slab."""
 
     part: Part
@@ -115,76 +115,78 @@ class Slab:
         self,
         phase: Phase,
         index: int,
-        keeps: Mapping[Tap, range],
-        is_at_hand: Callable[[Tap, range], bool] = lambda tap, wanted: False,
+        keeps: Mapping[SlabAccess, range],
+        is_at_hand: Callable[[SlabAccess, range], bool] = lambda access, wanted: False,
     ) -> None:
-        self.wanted: dict[Tap, range] = {}
-        self.taken: list[Tap] = []
+        self.wanted: dict[SlabAccess, range] = {}
+        self.taken: list[SlabAccess] = []
         """What is at hand on the device, and is used from there."""
-        self.tasks: list[Task] = []
+        self.tasks: list[SlabStep] = []
         self._phase, self._index, self._is_at_hand = phase, index, is_at_hand
-        self._sides: dict[Tap, set[Side]] = {}
-        for tap in phase.exports:
-            self._want(tap, phase.owned(tap, index), "cpu")
-        for tap, kept in keeps.items():
-            self._want(tap, kept, "gpu")
+        self._sides: dict[SlabAccess, set[Side]] = {}
+        for access in phase.exports:
+            self._want(access, phase.owned(access, index), "cpu")
+        for access, kept in keeps.items():
+            self._want(access, kept, "gpu")
         for part in reversed(phase.parts):
             self._add(part)
         self.tasks.reverse()
-        self.reads = {tap: self.wanted[tap] for tap in phase.reads if self._is_lacking(tap)}
+        self.reads = {
+            access: self.wanted[access] for access in phase.reads if self._is_lacking(access)
+        }
 
     def _add(self, part: Part) -> None:
-        outputs = [tap for tap in part.outputs if tap not in self._phase.reads]
-        wanted = hull(*(self.wanted[tap] for tap in outputs if self._is_lacking(tap)))
-        if (cut := part.cut) is None:
+        outputs = [access for access in part.outputs if access not in self._phase.reads]
+        wanted = hull(*(self.wanted[access] for access in outputs if self._is_lacking(access)))
+        if (rule := part.rule) is None:
             window = made = wanted if part.operation.traits.pure else ALL
-        elif cut.gather == "place":
-            window, made = _placed(cut, wanted) if wanted else (_NOTHING, _NOTHING)
+        elif rule.combine == "place":
+            window, made = _placed(rule, wanted) if wanted else (_NOTHING, _NOTHING)
         else:
-            window = made = _share(cut, self._phase.edges, self._index)
+            window = made = _share(rule, self._phase.edges, self._index)
         if window:
-            self.tasks.append(Task(part, window, made))
-            for tap in part.inputs:
-                self._want(tap, ALL if tap.axis is None else window, part.side)
+            self.tasks.append(SlabStep(part, window, made))
+            for access in part.inputs:
+                self._want(access, ALL if access.axis is None else window, part.side)
 
-    def _want(self, tap: Tap, wanted: range, side: Side) -> None:
+    def _want(self, access: SlabAccess, wanted: range, side: Side) -> None:
         if wanted:
-            self.wanted[tap] = hull(self.wanted.get(tap, _NOTHING), wanted)
-            self._sides.setdefault(tap, set()).add(side)
+            self.wanted[access] = hull(self.wanted.get(access, _NOTHING), wanted)
+            self._sides.setdefault(access, set()).add(side)
 
-    def _is_lacking(self, tap: Tap) -> bool:
-        """Called once for each tap, when all that want it have said so."""
-        sides = self._sides.get(tap, set())
-        if "gpu" in sides and self._is_at_hand(tap, self.wanted[tap]):
-            self.taken.append(tap)
+    def _is_lacking(self, access: SlabAccess) -> bool:
+        """Called once for each access, when all that want it have said so."""
+        sides = self._sides.get(access, set())
+        if "gpu" in sides and self._is_at_hand(access, self.wanted[access]):
+            self.taken.append(access)
             return "cpu" in sides
         return bool(sides)
 
 
-def _placed(cut: Cut, wanted: range) -> tuple[range, range]:
+def _placed(rule: SplitRule, wanted: range) -> tuple[range, range]:
     """The window that makes `wanted`, and all that it makes."""
-    window, reach = window_for(cut, wanted), cut.reach
-    made = made_from(cut, window, wanted)
-    if reach.trim:
+    window, index_map = window_for(rule, wanted), rule.index_map
+    made = made_from(rule, window, wanted)
+    if index_map.trim:
         return window, made
     # The length of its result is known only for a window that ends as the whole axis does.
-    strides, rest = divmod(cut.length - window.stop, reach.take)
+    strides, rest = divmod(rule.length - window.stop, index_map.take)
     return range(window.start, window.stop + rest), range(
-        made.start, cut.span - strides * reach.give
+        made.start, rule.span - strides * index_map.give
     )
 
 
-def _share(cut: Cut, edges: Edges, index: int) -> range:
+def _share(rule: SplitRule, edges: Edges, index: int) -> range:
     """The window of an operation that must see each slice in just one slab, halo apart.
 
     Unlike a chunk's, it keeps as close to the slab's own edges as it can, since data lies there.
     """
-    reach = cut.reach
+    index_map = rule.index_map
 
     def boundary(edge: int) -> int:
-        if (position := edge * cut.length // edges[-1] - reach.offset) >= cut.span:
-            return cut.span
-        return max(min(position, cut.span - reach.take), 0) // reach.take * reach.take
+        if (position := edge * rule.length // edges[-1] - index_map.offset) >= rule.span:
+            return rule.span
+        return max(min(position, rule.span - index_map.take), 0) // index_map.take * index_map.take
 
-    start, stop = (reach.offset + boundary(edge) for edge in edges[index : index + 2])
-    return range(start, stop + reach.halo) if stop > start else _NOTHING
+    start, stop = (index_map.offset + boundary(edge) for edge in edges[index : index + 2])
+    return range(start, stop + index_map.halo) if stop > start else _NOTHING

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import networkx as nx
 
 from residency.core.costs import Costs, Side
-from residency.graph.nodes import Graph, Step, Value, ValueId
+from residency.ir.nodes import Graph, Step, Value, ValueId
 from residency.planner.estimates import step_seconds
 from residency.planner.schedule import Placed
 

@@ -5,24 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from residency.core.costs import Machine, Side
-from residency.graph.nodes import Cut, Scratch, ValueId
+from residency.ir.nodes import Scratch, SplitRule, ValueId
 from residency.planner.schedule import Strategy
 
 
 @dataclass(frozen=True, slots=True)
-class Setbacks:
+class MemoryConstraints:
     """What a run has learned from running out of memory."""
 
     halved: tuple[tuple[int, int], ...] = ()
     """For each halving, an operation and the fewest chunks that its stage may have."""
-    too_coarse: frozenset[tuple[int, Cut]] = frozenset()
+    too_coarse: frozenset[tuple[int, SplitRule]] = frozenset()
     """The cuts, by operation, along which even one slice was too much."""
     evicted: frozenset[ValueId] = frozenset()
     on_cpu: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class FixedPlacement:
     """A placement that `auto` has already chosen, and keeps to as far as memory allows."""
 
     sides: tuple[Side, ...]
@@ -41,8 +41,8 @@ class Request:
     """What the card can spare now, where that is less than the plan would otherwise use."""
     scratch: tuple[tuple[int, Scratch], ...] = ()
     """Measured, by operation."""
-    setbacks: Setbacks = Setbacks()
-    verdict: Verdict | None = None
+    constraints: MemoryConstraints = MemoryConstraints()
+    fixed: FixedPlacement | None = None
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
     prefetch: bool = True

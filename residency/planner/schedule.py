@@ -12,7 +12,7 @@ from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.spec import Spec, resized
 from residency.core.words import abridged
-from residency.graph.nodes import Cut, Operation, Value, ValueId
+from residency.ir.nodes import Operation, SplitRule, Value, ValueId
 
 Strategy = Literal["auto", "naive", "resident", "streamed", "cpu", "unified"]
 ON_WHOLE_ARRAYS: tuple[Strategy, ...] = ("naive", "resident", "unified")
@@ -51,7 +51,7 @@ class Wired(NamedTuple):
     """An operation with its cut, and its arrays as the stage handles them."""
 
     operation: Operation
-    cut: Cut | None
+    rule: SplitRule | None
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
 
@@ -61,7 +61,7 @@ class Instruction:
     """One operation within a stage, or several that are fused into one."""
 
     operation: Operation
-    cut: Cut | None
+    rule: SplitRule | None
     """None in a stage on whole arrays."""
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
@@ -82,15 +82,15 @@ class Instruction:
 
     @property
     def parts(self) -> tuple[Wired, ...]:
-        return self.members or (Wired(self.operation, self.cut, self.inputs, self.outputs),)
+        return self.members or (Wired(self.operation, self.rule, self.inputs, self.outputs),)
 
     @functools.cached_property
     def merges(self) -> bool:
-        return self.cut is not None and self.cut.gather == "merge"
+        return self.rule is not None and self.rule.combine == "merge"
 
     @functools.cached_property
     def joins(self) -> bool:
-        return self.cut is not None and self.cut.gather == "join"
+        return self.rule is not None and self.rule.combine == "join"
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from residency.core.units import MIB
-from residency.graph.nodes import ValueId
-from residency.planner.phases import Edges, Tap
+from residency.ir.nodes import ValueId
+from residency.planner.phases import Edges, SlabAccess
 
 _SMALLEST_SLAB = 16 * MIB
 #: A worker gets a second slab only if each is then so many times the smallest.
@@ -24,7 +24,7 @@ _MOST_FOR_A_WORKER = 8
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Resources:
     """The workers, and how the data is laid out."""
 
     workers: int = 1
@@ -49,29 +49,33 @@ def by_workers(nbytes: int, workers: int, chunk_bytes: int | None) -> int:
     return max(min(units, workers), workers * rounds, 1)
 
 
-def by_memory(nbytes: int, fleet: Fleet) -> int:
-    return -(-nbytes // fleet.largest_slab) if fleet.largest_slab else 1
+def by_memory(nbytes: int, resources: Resources) -> int:
+    return -(-nbytes // resources.largest_slab) if resources.largest_slab else 1
 
 
-def blocks_in(value: ValueId, fleet: Fleet) -> int:
-    return math.prod(map(len, fleet.blocks.get(value, ())))
+def blocks_in(value: ValueId, resources: Resources) -> int:
+    return math.prod(map(len, resources.blocks.get(value, ())))
 
 
-def edges_for(taps: Collection[Tap], length: int, count: int, fleet: Fleet) -> Edges:
-    """`taps` has what the slabs go through, and `length` is the longest of their axes."""
+def edges_for(
+    accesses: Collection[SlabAccess], length: int, count: int, resources: Resources
+) -> Edges:
+    """`accesses` has what the slabs go through, and `length` is the longest of their axes."""
     count, storage_chunk = min(count, length), 1
     # Results come first, since only whole chunks may be written.
-    for tap in sorted(taps, key=lambda tap: (tap.value.id[0] < 0, -tap.value.spec.nbytes)):
-        assert tap.axis is not None
-        key, own = tap.value.id, tap.value.spec.shape[tap.axis]
-        lengths = fleet.blocks[key][tap.axis] if key in fleet.blocks else ()
+    for access in sorted(
+        accesses, key=lambda access: (access.value.id[0] < 0, -access.value.spec.nbytes)
+    ):
+        assert access.axis is not None
+        key, own = access.value.id, access.value.spec.shape[access.axis]
+        lengths = resources.blocks[key][access.axis] if key in resources.blocks else ()
         if own == length and len(lengths) == count:
             return tuple(dict.fromkeys(itertools.accumulate(lengths, initial=0)))
         step = (
             max(lengths)
             if lengths
-            else fleet.storage_chunks[key][tap.axis]
-            if key in fleet.storage_chunks
+            else resources.storage_chunks[key][access.axis]
+            if key in resources.storage_chunks
             else 0
         )
         if own == length and storage_chunk == 1 and 0 < step * count <= length + step - 1:
@@ -79,11 +83,14 @@ def edges_for(taps: Collection[Tap], length: int, count: int, fleet: Fleet) -> E
     return tuple(dict.fromkeys(_rounded(range(count + 1), length, storage_chunk)))
 
 
-def edges_of(tap: Tap, edges: Edges, fleet: Fleet) -> Edges:
+def edges_of(access: SlabAccess, edges: Edges, resources: Resources) -> Edges:
     """A value's share in each slab. Some may be empty."""
-    assert tap.axis is not None
-    length, storage_chunks = tap.value.spec.shape[tap.axis], fleet.storage_chunks.get(tap.value.id)
-    storage_chunk = storage_chunks[tap.axis] if storage_chunks else 1
+    assert access.axis is not None
+    length, storage_chunks = (
+        access.value.spec.shape[access.axis],
+        resources.storage_chunks.get(access.value.id),
+    )
+    storage_chunk = storage_chunks[access.axis] if storage_chunks else 1
     return _rounded(
         edges,
         length,

@@ -15,14 +15,14 @@ from residency.core.costs import Machine, Side
 from residency.core.errors import DeviceError, PlanError
 from residency.core.spec import gpu_holds
 from residency.core.units import format_bytes, format_seconds
-from residency.graph.nodes import Graph
+from residency.ir.nodes import Graph
 from residency.planner.arrangement import arrange, best, naive_groups
 from residency.planner.capacity import bound, refusal, too_large
 from residency.planner.paging import paged
 from residency.planner.placement import Placement, all_on, as_given, minimum_cut
 from residency.planner.request import Request
-from residency.planner.routing import route
 from residency.planner.schedule import Placed, Schedule, Stage
+from residency.planner.transfer_insertion import insert_transfers
 from residency.planner.transfers import counted
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
@@ -69,7 +69,7 @@ def naive_plan(graph: Graph, machine: Machine) -> Schedule:
     """The naive schedule as a yardstick: it need not fit the device."""
     placement, request = all_on("gpu", graph, _CAN_RUN_ON_GPU), Request(machine, "naive")
     sides = {op.id: op.traits.only or "gpu" for op in graph.operations}
-    return Schedule(placement, route(graph, naive_groups(graph, sides), request, ())[0])
+    return Schedule(placement, insert_transfers(graph, naive_groups(graph, sides), request, ())[0])
 
 
 def joined(first: Schedule, ran: Sequence[Stage], rest: Schedule) -> Schedule:
@@ -93,17 +93,17 @@ def _by_rule(graph: Graph, request: Request) -> Placement | None:
 
 
 def _fastest(graph: Graph, request: Request) -> Schedule:
-    if (verdict := request.verdict) is not None:
-        return _fitted(graph, as_given(verdict.sides, graph, verdict.reason), request)
+    if (fixed := request.fixed) is not None:
+        return _fitted(graph, as_given(fixed.sides, graph, fixed.reason), request)
     costs, reason = request.machine.costs, "the whole plan is estimated to be fastest so"
     on_cpu = _fitted(graph, all_on("cpu", graph, reason), request)
     on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
     candidates = [on_cpu, on_gpu]
     # No plan that uses the GPU beats the cost of starting one stage there.
     if on_cpu.seconds > costs.stage_overhead and len(graph.steps) > 1:
-        cut = minimum_cut(graph, costs)
-        if _sides(cut) not in (_sides(known.placement) for known in candidates):
-            candidates.append(_fitted(graph, cut, request))
+        cheapest = minimum_cut(graph, costs)
+        if _sides(cheapest) not in (_sides(known.placement) for known in candidates):
+            candidates.append(_fitted(graph, cheapest, request))
     chosen = best(graph, candidates, request)
     # Data that is on the device, or wanted there, leaves it only for a clear gain.
     is_close = on_gpu.seconds < 2 * (chosen.seconds + costs.stage_overhead)
@@ -124,7 +124,7 @@ def _sides(placement: Placement) -> list[Side]:
 
 def _fitted(graph: Graph, placement: Placement, request: Request) -> Schedule:
     """The schedule of a placement, with the steps that the device cannot hold moved to the CPU."""
-    placement = _moved(graph, placement, request.setbacks.on_cpu, "it ran out of device memory")
+    placement = _moved(graph, placement, request.constraints.on_cpu, "it ran out of device memory")
     while True:
         schedule = arrange(graph, placement, request)
         moved = placement

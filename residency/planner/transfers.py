@@ -21,12 +21,12 @@ def counted(stage: Stage, piece_bytes: int, *, exactly: bool = False) -> Stage:
     chunks, ragged = stage.chunks, stage.ragged
     transfers = (*stage.uploads, *stage.downloads)
     moves: dict[Access, _Moves] = {transfer.access: Counter() for transfer in transfers}
-    cut = [access for access in moves if access.axis is not None]
+    chunked = [access for access in moves if access.axis is not None]
     if stage.plain:
-        for access in set(cut) - ragged:
+        for access in set(chunked) - ragged:
             moves[access][chunks.chunk_length,] += len(chunks) - 1
             moves[access][len(chunks[len(chunks) - 1]),] += 1
-    elif cut and exactly:
+    elif chunked and exactly:
         leaving = [down.access for down in stage.downloads if down.access not in ragged]
         for layout, arriving in arrivals(stage):
             for access, arrival in arriving.items():

@@ -15,13 +15,13 @@ from dataclasses import dataclass
 
 from residency.core.pieces import wrapped
 from residency.core.units import rounded_up
-from residency.graph.nodes import Cut
+from residency.ir.nodes import SplitRule
 from residency.planner.schedule import Access, Key, Stage
 
 _NOTHING = range(0)
 
 
-class Layout:
+class ChunkWindows:
     """The ranges of one chunk. An empty window means that the operation sits this chunk out."""
 
     def __init__(self, stage: Stage, index: int) -> None:
@@ -53,14 +53,14 @@ class Layout:
         held.update({a.key: self.owned(a) for a in stage.outliving if a.axis is not None})
         for position in reversed(range(len(stage.instructions))):
             instruction = stage.instructions[position]
-            cut = instruction.cut
-            assert cut is not None
-            if cut.gather == "place":
+            rule = instruction.rule
+            assert rule is not None
+            if rule.combine == "place":
                 wanted = hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
-                window = window_for(cut, wanted) if wanted else _NOTHING
-                made = made_from(cut, window, wanted) if wanted else _NOTHING
+                window = window_for(rule, wanted) if wanted else _NOTHING
+                made = made_from(rule, window, wanted) if wanted else _NOTHING
             else:
-                made = window = _share(cut, self.chunk, stage.chunks.length)
+                made = window = _share(rule, self.chunk, stage.chunks.length)
             self._windows[position] = window
             held.update({a.key: made for a in instruction.outputs})
             for access in instruction.inputs:
@@ -78,12 +78,12 @@ class Arrival:
     """The rest, as ranges of the host array."""
 
 
-def arrivals(stage: Stage) -> Iterator[tuple[Layout, dict[Access, Arrival]]]:
+def arrivals(stage: Stage) -> Iterator[tuple[ChunkWindows, dict[Access, Arrival]]]:
     """Each chunk, with its arrivals. Where windows overlap, a slice still goes up only once."""
     streamed = {up.access: up.access.axis for up in stage.uploads if up.access.axis is not None}
     previous = dict.fromkeys(streamed, _NOTHING)
     for index in range(len(stage.chunks)):
-        layout, arriving = Layout(stage, index), {}
+        layout, arriving = ChunkWindows(stage, index), {}
         for access, axis in streamed.items():
             if held := layout.held(access):
                 known = min(previous[access].stop, held.stop)
@@ -94,11 +94,11 @@ def arrivals(stage: Stage) -> Iterator[tuple[Layout, dict[Access, Arrival]]]:
         yield layout, arriving
 
 
-def probes(stage: Stage) -> list[Layout]:
+def probes(stage: Stage) -> list[ChunkWindows]:
     """A few chunks that stand for all: those at the ends, and one in the middle."""
     count = len(stage.chunks)
     indices = [0] if stage.plain else {0, 1, count // 2, count - 2, count - 1}
-    return [Layout(stage, index) for index in sorted(indices) if 0 <= index < count]
+    return [ChunkWindows(stage, index) for index in sorted(indices) if 0 <= index < count]
 
 
 def redundancy(stage: Stage) -> list[float]:
@@ -106,8 +106,8 @@ def redundancy(stage: Stage) -> list[float]:
     if stage.plain:
         return [1.0] * len(stage.instructions)
     count = len(stage.chunks)
-    middle = Layout(stage, (count - 1) // 2)
-    lengths = [i.cut.length if i.cut else 1 for i in stage.instructions]
+    middle = ChunkWindows(stage, (count - 1) // 2)
+    lengths = [i.rule.length if i.rule else 1 for i in stage.instructions]
     return [len(middle.window(at)) * count / length for at, length in enumerate(lengths)]
 
 
@@ -116,46 +116,49 @@ def hull(*ranges: range) -> range:
     return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else _NOTHING
 
 
-def window_for(cut: Cut, wanted: range) -> range:
+def window_for(rule: SplitRule, wanted: range) -> range:
     """The input range that makes the output range `wanted`."""
-    if cut.plain:
+    if rule.plain:
         return wanted
-    reach, take = cut.reach, cut.reach.take
-    before, after = (reach.before, reach.after) if reach.trim else (0, reach.halo)
-    start = reach.offset + wanted.start // reach.give * take - rounded_up(before, take)
-    stop = reach.offset + -(-wanted.stop // reach.give) * take + rounded_up(after, take)
-    if reach.periodic:
+    index_map, take = rule.index_map, rule.index_map.take
+    before, after = (index_map.before, index_map.after) if index_map.trim else (0, index_map.halo)
+    start = index_map.offset + wanted.start // index_map.give * take - rounded_up(before, take)
+    stop = index_map.offset + -(-wanted.stop // index_map.give) * take + rounded_up(after, take)
+    if index_map.periodic:
         return range(start, stop)
-    start, shortest = max(start, reach.offset), rounded_up(reach.halo + take, take)
-    stop = min(max(stop, start + shortest), cut.length)
-    lacking = max(reach.halo + take - (stop - start), 0)
-    return range(max(start - rounded_up(lacking, take), reach.offset), stop)
+    start, shortest = max(start, index_map.offset), rounded_up(index_map.halo + take, take)
+    stop = min(max(stop, start + shortest), rule.length)
+    lacking = max(index_map.halo + take - (stop - start), 0)
+    return range(max(start - rounded_up(lacking, take), index_map.offset), stop)
 
 
-def made_from(cut: Cut, window: range, wanted: range) -> range:
+def made_from(rule: SplitRule, window: range, wanted: range) -> range:
     """The output range that a window gives. A kernel that drops its halo may give more."""
-    if cut.plain:
+    if rule.plain:
         return window
-    reach = cut.reach
+    index_map = rule.index_map
     start, stop = (
-        (end - reach.offset) // reach.take * reach.give for end in (window.start, window.stop)
+        (end - index_map.offset) // index_map.take * index_map.give
+        for end in (window.start, window.stop)
     )
-    if window.stop == cut.length and not reach.periodic:
-        return range(start, cut.span)
-    return range(start, stop if reach.trim else wanted.stop)
+    if window.stop == rule.length and not index_map.periodic:
+        return range(start, rule.span)
+    return range(start, stop if index_map.trim else wanted.stop)
 
 
-def _share(cut: Cut, chunk: range, total: int) -> range:
+def _share(rule: SplitRule, chunk: range, total: int) -> range:
     """The window of an operation that must see each slice in just one chunk, halo apart."""
-    reach = cut.reach
+    index_map = rule.index_map
 
     def boundary(position: int) -> int:
         if position == total:
-            return cut.span
-        latest = max(cut.span - reach.take, 0)
-        return min(position * cut.span // total, latest) // reach.take * reach.take
+            return rule.span
+        latest = max(rule.span - index_map.take, 0)
+        return min(position * rule.span // total, latest) // index_map.take * index_map.take
 
     start, stop = boundary(chunk.start), boundary(chunk.stop)
     return (
-        range(reach.offset + start, reach.offset + stop + reach.halo) if stop > start else _NOTHING
+        range(index_map.offset + start, index_map.offset + stop + index_map.halo)
+        if stop > start
+        else _NOTHING
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
-from residency.graph.nodes import Cut, Graph, Operation, Value, ValueId
+from residency.ir.nodes import Graph, Operation, SplitRule, Value, ValueId
 from residency.planner.fusion import Launch, launches
 from residency.planner.grouping import Group
 from residency.planner.schedule import Access, Instruction, Key, Wired
@@ -13,22 +13,22 @@ T = TypeVar("T")
 
 
 def wire(group: Group, *, chunked: bool) -> list[Wired]:
-    cuts = group.cuts if chunked else [None] * len(group.operations)
-    pairs = zip(group.operations, cuts, strict=True)
-    return [Wired(op, cut, *with_axes(Access, op, cut)) for op, cut in pairs]
+    rules = group.rules if chunked else [None] * len(group.operations)
+    pairs = zip(group.operations, rules, strict=True)
+    return [Wired(op, rule, *with_axes(Access, op, rule)) for op, rule in pairs]
 
 
 def with_axes(
-    pair: Callable[[Value, int | None], T], op: Operation, cut: Cut | None
+    pair: Callable[[Value, int | None], T], op: Operation, rule: SplitRule | None
 ) -> tuple[tuple[T, ...], tuple[T, ...]]:
     """An operation's inputs and its outputs, each paired with the axis on which it is cut."""
-    inputs = map(pair, op.inputs, cut.inputs if cut else [None] * len(op.inputs))
-    outputs = map(pair, op.outputs, cut.outputs if cut else [None] * len(op.outputs))
+    inputs = map(pair, op.inputs, rule.inputs if rule else [None] * len(op.inputs))
+    outputs = map(pair, op.outputs, rule.outputs if rule else [None] * len(op.outputs))
     return tuple(inputs), tuple(outputs)
 
 
 def is_plain(wired: Sequence[Wired]) -> bool:
-    return all(cut is None or cut.plain for _, cut, _, _ in wired)
+    return all(rule is None or rule.plain for _, rule, _, _ in wired)
 
 
 def instructions(
@@ -46,18 +46,18 @@ def instructions(
     units = launches(wired, outliving, plain=not overlapping) if fuse else list(map(Launch, wired))
     behind = {unit.wired.outputs[0].key: unit.wired.inputs for unit in units if unit.deferred}
     for unit in reversed(units):
-        op, cut, inputs, outputs = unit.wired
+        op, rule, inputs, outputs = unit.wired
         used = (*inputs, *outputs, *(a for read in inputs for a in behind.get(read.key, ())))
         frees = {access.key: access for access in used if access.key not in seen}
         seen.update(frees)
         # Another chunk reads an uncut input too, and so it does a halo.
-        reused = [cut is not None and (overlapping or a.axis is None) for a in inputs]
+        reused = [rule is not None and (overlapping or a.axis is None) for a in inputs]
         at_risk = tuple(
             op.traits.opaque
             and (
                 a.value.id in callers
                 or (op.traits.may_write and (again or a.value.id in shared))
-                or (a.value.id in shared and (cut is None or a.axis is not None))
+                or (a.value.id in shared and (rule is None or a.axis is not None))
             )
             for a, again in zip(inputs, reused, strict=True)
         )

@@ -193,8 +193,8 @@ class Audit(Shown):
         """What is amiss comes first."""
         remarks, paging = self._faults(), self.paging
         if self._counted is not None and not remarks:
-            witness = "The simulated device" if self.modelled else "CUPTI"
-            remarks.append(f"{witness} saw no copy over the link that the run did not count.")
+            state_check = "The simulated device" if self.modelled else "CUPTI"
+            remarks.append(f"{state_check} saw no copy over the link that the run did not count.")
         if paging is not None and self._log.page_events:
             remarks.append(
                 f"Managed memory{' (modelled)' * self.modelled}: "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from residency.core.crossings import Crossings
 from residency.core.units import counted
 from residency.core.words import abridged
-from residency.graph.nodes import Graph
+from residency.ir.nodes import Graph
 from residency.planner.phases import Phase
 from residency.planner.request import Request
 from residency.planner.schedule import Schedule
@@ -65,8 +65,12 @@ class ClusterPlan(Plan):
         return rows
 
     def _kept(self) -> str:
-        taps = (tap for phase in self._phases for kept in phase.keeps.values() for tap in kept)
-        names = abridged([value.name for value in dict.fromkeys(tap.value for tap in taps)])
+        accesses = (
+            access for phase in self._phases for kept in phase.keeps.values() for access in kept
+        )
+        names = abridged(
+            [value.name for value in dict.fromkeys(access.value for access in accesses)]
+        )
         return names and f"Kept on the workers' devices for a later phase, as room allows: {names}."
 
     def _prediction(self) -> str:
@@ -74,9 +78,9 @@ class ClusterPlan(Plan):
 
 
 def _slabs(phase: Phase) -> str:
-    cut = [tap for part in phase.parts for tap in part.inputs if tap.axis is not None]
-    if not cut:
+    chunked = [access for part in phase.parts for access in part.inputs if access.axis is not None]
+    if not chunked:
         return "whole"
-    halos = any(part.cut and part.cut.reach.halo for part in phase.parts)
-    axis = max(cut, key=lambda tap: tap.value.spec.ndim).axis
+    halos = any(part.rule and part.rule.index_map.halo for part in phase.parts)
+    axis = max(chunked, key=lambda access: access.value.spec.ndim).axis
     return f"{phase.slabs} × axis {axis}{', halos' * halos}{', merged' * bool(phase.merging)}"

@@ -10,7 +10,7 @@ from residency.core.costs import Side
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes, format_seconds
 from residency.core.words import abridged, printable
-from residency.graph.nodes import Graph, Operation, Value
+from residency.ir.nodes import Graph, Operation, Value
 from residency.planner.request import Request
 from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
@@ -217,7 +217,7 @@ class Plan(Shown):
         basis = "estimated from sizes"
         if machine.modelled:
             basis = "modelled"
-        elif machine.costs.timings.paces:
+        elif machine.costs.timings.corrections:
             basis = "from earlier runs"
         elif machine.costs.timings.figures:
             basis = "from timed samples" + " and calibration" * machine.costs.calibrated
@@ -257,12 +257,12 @@ def crossing_list(crossings: Crossings) -> str:
 
 def _chunks(stage: Stage) -> str:
     accesses = (access for instruction in stage.instructions for access in instruction.inputs)
-    cut = [access for access in accesses if access.axis is not None]
+    chunked = [access for access in accesses if access.axis is not None]
     fused = ", fused" * any(len(i.members) > 1 or i.deferred for i in stage.instructions)
-    if not cut:
+    if not chunked:
         return f"whole{fused}"
-    text = f"{len(stage.chunks)} × axis {max(cut, key=lambda a: a.value.spec.ndim).axis}"
-    if any(i.cut and i.cut.reach.halo for i in stage.instructions):
+    text = f"{len(stage.chunks)} × axis {max(chunked, key=lambda a: a.value.spec.ndim).axis}"
+    if any(i.rule and i.rule.index_map.halo for i in stage.instructions):
         text += ", halos"
     return text + ", merged" * any(instruction.merges for instruction in stage.instructions) + fused
 
@@ -284,4 +284,4 @@ def _paging(schedule: Schedule) -> list[str]:
 
 def _is_ragged(operation: Operation) -> bool:
     traits = operation.traits
-    return traits.loose and all(cut.gather == "join" for cut in traits.cuts)
+    return traits.dynamic and all(rule.combine == "join" for rule in traits.rules)

@@ -6,24 +6,25 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from residency.checks.seams import SeamCheck, seam_check
+from residency.codegen.fused import Fused
+from residency.codegen.lowering import Traced, traced
 from residency.core.copies import running_kernel
 from residency.core.costs import Side
 from residency.core.errors import DeclarationError, KernelError
 from residency.core.pieces import part_of
+from residency.core.spec import same_bits
 from residency.core.trees import map_leaves
-from residency.graph.calls import Body
-from residency.graph.fusion.fused import Fused
-from residency.graph.fusion.runs import Traced, traced
-from residency.graph.inert import hold
-from residency.graph.inputs import looks_like_array, same_bits
-from residency.graph.nodes import Operation
-from residency.graph.recording import discarded
-from residency.graph.seams import SeamCheck, seam_check
+from residency.introspection.purity import hold
+from residency.ir.calls import Body
+from residency.ir.nodes import Operation
 from residency.planner.schedule import Instruction, Key, Stage
-from residency.planner.windows import Layout
-from residency.runtime.results import MismatchError, Results, place
+from residency.planner.windows import ChunkWindows
+from residency.runtime.results import MismatchError, ResultCheck, place
 from residency.runtime.sides import Arrays
 from residency.runtime.store import Store
+from residency.trace.inputs import looks_like_array
+from residency.trace.trace import discarded
 
 _ON_THE_HOST = (
     'If it uses a library that works on the host only, declare it with where="cpu". Pass the '
@@ -45,14 +46,12 @@ class Computation:
 
     def __init__(self, stage: Stage, arrays: Arrays, store: Store) -> None:
         self._stage, self._arrays, self._store = stage, arrays, store
-        self.results = Results(arrays, store)
+        self.results = ResultCheck(arrays, store)
         self._lock = threading.Lock()
         self._merged: dict[int, Any] = {}
         self._waiting: dict[int, dict[int, Any]] = {}
         self._next = 0
-        self._formulas = {
-            i.operation.id: _traced(i, store) for i in stage.instructions if i.members
-        }
+        self._graphs = {i.operation.id: _traced(i, store) for i in stage.instructions if i.members}
         self._checks = {
             i.operation.id: check
             for i in stage.instructions
@@ -61,11 +60,11 @@ class Computation:
         self._private: dict[tuple[int, Key], Any] = {}
         """On the host, each kernel's own copy of the inputs that all chunks read whole."""
 
-    def chunk(self, layout: Layout, live: dict[Key, Any]) -> None:
+    def chunk(self, layout: ChunkWindows, live: dict[Key, Any]) -> None:
         """Run the stage on the inputs in `live`, and leave there what outlives the chunk."""
         partials: dict[int, Any] = {}
         for position, instruction in enumerate(self._stage.instructions):
-            self._store.gate.check()
+            self._store.scope.check()
             if window := layout.window(position):
                 inputs = self._inputs(instruction, layout, window, live)
                 result = self._call(instruction, window, inputs)
@@ -85,7 +84,7 @@ class Computation:
             self.finish_checks()
         if self._stage.merges:
             self._merge(layout.index, partials)
-        if (bar := self._store.homes.bar) is not None:
+        if (bar := self._store.budget.bar) is not None:
             bar.advance(self._stage.bytes_per_chunk)
 
     def finish(self) -> dict[Key, Any]:
@@ -113,7 +112,7 @@ class Computation:
                 self._noting(op, lambda: _IN_CHECK, check.finish)
 
     def _inputs(
-        self, instruction: Instruction, layout: Layout, window: range, live: dict[Key, Any]
+        self, instruction: Instruction, layout: ChunkWindows, window: range, live: dict[Key, Any]
     ) -> list[Any]:
         inputs = [live[access.key] for access in instruction.inputs]
         for at, access in enumerate(() if self._stage.plain else instruction.inputs):
@@ -130,14 +129,14 @@ class Computation:
             return place(instruction, window, arrays.side, self._store.bodies[operation.id])
 
         if instruction.members:
-            fused = self._noting(operation, where, self._formulas[operation.id].on, inputs)
+            fused = self._noting(operation, where, self._graphs[operation.id].on, inputs)
             if instruction.deferred:
                 return fused
             outputs = self._noting(operation, where, fused.outputs)
             return outputs[0] if len(outputs) == 1 else outputs
         given = self._guarded(instruction, inputs) if operation.traits.is_kernel else inputs
-        if instruction.cut is not None and body.on_chunk is not None:
-            body = body.on_chunk(instruction.cut, window)
+        if instruction.rule is not None and body.on_chunk is not None:
+            body = body.on_chunk(instruction.rule, window)
         result = self._noting(operation, where, call_body, body, arrays.side, given)
         if operation.traits.unused and not all(map(same_bits, given, inputs)):
             raise KernelError(discarded(operation, "It wrote to an array, but a kernel works"))
@@ -157,7 +156,7 @@ class Computation:
             inputs, instruction.inputs, instruction.at_risk, copied, strict=True
         ):
             at_risk = (at_risk or copies_all) and not is_copied
-            if at_risk and on_host and instruction.cut and access.axis is None:
+            if at_risk and on_host and instruction.rule and access.axis is None:
                 with self._lock:
                     if (key := (op.id, access.key)) not in self._private:
                         self._private[key] = x.copy()
@@ -215,8 +214,8 @@ class Computation:
 def _check_of(instruction: Instruction, store: Store, side: Side) -> SeamCheck | None:
     """A slab is a chunk of the whole, even where it is not cut any further."""
     body = store.bodies[instruction.operation.id]
-    cut = (body.opaque and body.opaque.cut) or instruction.cut
-    return None if cut is None else seam_check(body, cut, side)
+    rule = (body.opaque and body.opaque.rule) or instruction.rule
+    return None if rule is None else seam_check(body, rule, side)
 
 
 def _traced(instruction: Instruction, store: Store) -> Traced:

@@ -21,30 +21,32 @@ import numpy as np
 from residency.core.pieces import chunk_of, part_of, window_of
 from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray
-from residency.graph.precedents import Fact
 from residency.io.regions import Hosted
 from residency.planner.schedule import Access, Key, Stage
-from residency.planner.windows import Arrival, Layout, arrivals
+from residency.planner.windows import Arrival, ChunkWindows, arrivals
 from residency.runtime.compute import Computation
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.stage_io import Pile, StageIO
 from residency.runtime.staging import Downloader, Lane, Milestone, Piece, Uploader
-from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
+from residency.trace.precedents import Observed
 
-Chunks = Iterator[tuple[Layout, dict[Access, Arrival]]]
+Chunks = Iterator[tuple[ChunkWindows, dict[Access, Arrival]]]
 
 #: The turn of the inputs that go up whole, which is before the first chunk's.
 _UNCUT = -1
 
 
 class Conveyor:
-    def __init__(self, stage: Stage, store: Store, station: Station, watch: Stopwatch) -> None:
-        self._stage, self._store, self._station, self._watch = stage, store, station, watch
-        self._device = station.device
-        self._computation = Computation(stage, DeviceArrays(station.device), store)
+    def __init__(
+        self, stage: Stage, store: Store, context: DeviceContext, watch: Stopwatch
+    ) -> None:
+        self._stage, self._store, self._context, self._watch = stage, store, context, watch
+        self._device = context.device
+        self._computation = Computation(stage, DeviceArrays(context.device), store)
         self._ragged = stage.ragged
         self._inbound: list[Lane] = []
         self._outbound: list[Lane] = []
@@ -61,19 +63,19 @@ class Conveyor:
         """The device arrays of each chunk that has not retired."""
         self._left: deque[Milestone] = deque()
 
-    def run(self) -> dict[int, Fact]:
+    def run(self) -> dict[int, Observed]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
         with self._io:
             self._convey()
             self._io.finish()
         for value in self._stage.drops:
             del self._store.device[value.id]
-        return self._computation.results.facts
+        return self._computation.results.observed
 
     def _convey(self) -> None:
         device, store = self._device, self._store
         to_upload, to_compute = itertools.tee(arrivals(self._stage))
-        setting = (self._station, self._stage, store.gate, self._watch)
+        setting = (self._context, self._stage, store.scope, self._watch)
         uploader, downloader = Uploader(*setting, self._pieces(to_upload)), Downloader(*setting)
         has_failed = True
         try:
@@ -97,10 +99,10 @@ class Conveyor:
                 downloader.settle(quietly=has_failed)
 
     def _allocate(self) -> None:
-        stage, store, station, device = self._stage, self._store, self._station, self._device
+        stage, store, context, device = self._stage, self._store, self._context, self._device
         for transfer in stage.uploads:
             access, spec = transfer.access, transfer.access.value.spec
-            self._inbound.append(Lane(transfer, station, store))
+            self._inbound.append(Lane(transfer, context, store))
             self._sources[access] = self._io.source(access)
             if access.axis is None:
                 store.device[access.value.id] = device.empty(spec)
@@ -110,9 +112,9 @@ class Conveyor:
         for access in filter(self._is_placed, stage.keeps):
             self._kept[access] = [device.empty(access.value.spec)]
         for transfer in stage.downloads:
-            self._outbound.append(Lane(transfer, station, store))
+            self._outbound.append(Lane(transfer, context, store))
             if self._is_placed(access := transfer.access):
-                self._targets[access] = self._io.target(access, station.results.empty)
+                self._targets[access] = self._io.target(access, context.results.empty)
             elif access in self._ragged:
                 self._piles[access] = self._io.pile(access)
         # The allocator may hand out a block that the compute stream is still using.
@@ -149,7 +151,7 @@ class Conveyor:
         downloader.relaying.join(relayed)
         self._in_flight.popleft()
 
-    def _compute(self, layout: Layout, arriving: dict[Access, Arrival]) -> None:
+    def _compute(self, layout: ChunkWindows, arriving: dict[Access, Arrival]) -> None:
         stored, device = self._store.device, self._device
         live: dict[Key, DeviceArray] = {}
         self._in_flight.append(live)
@@ -164,7 +166,7 @@ class Conveyor:
                 )
         self._computation.chunk(layout, live)
 
-    def _assembled(self, access: Access, layout: Layout, arrival: Arrival) -> DeviceArray:
+    def _assembled(self, access: Access, layout: ChunkWindows, arrival: Arrival) -> DeviceArray:
         """A chunk's window of an upload. With halos it is a copy, which the next chunk reads."""
         parts = self._buffers(access, layout.index, arrival)
         if self._stage.plain:
@@ -177,7 +179,7 @@ class Conveyor:
         self._carried[access] = window, layout.held(access)
         return window
 
-    def _keep(self, layout: Layout | None) -> None:
+    def _keep(self, layout: ChunkWindows | None) -> None:
         """Keep the newest chunk's share of each value, or else the merged results.
 
         Only what is to come down stays in flight.
@@ -199,7 +201,7 @@ class Conveyor:
         leaving = (lane.access for lane in self._outbound if lane.access in shares)
         self._in_flight[-1] = {access.key: device.contiguous(shares[access]) for access in leaving}
 
-    def _hand_on(self, layout: Layout | None, downloader: Downloader) -> None:
+    def _hand_on(self, layout: ChunkWindows | None, downloader: Downloader) -> None:
         leaving, computed = self._in_flight[-1], self._device.compute.record()
         pieces = (
             piece
@@ -209,13 +211,13 @@ class Conveyor:
         )
         self._left.append(downloader.receive(pieces, computed))
 
-    def _landing(self, access: Access, layout: Layout | None, source: DeviceArray) -> Hosted:
+    def _landing(self, access: Access, layout: ChunkWindows | None, source: DeviceArray) -> Hosted:
         if layout is not None and self._is_placed(access):
             target: Hosted = chunk_of(self._targets[access], access.axis, layout.owned(access))
             return target
         if access in self._ragged:
             return self._piles[access].place_for(source)
-        return self._io.target(access, self._station.results.empty)
+        return self._io.target(access, self._context.results.empty)
 
     def _is_placed(self, access: Access) -> bool:
         """Whether each chunk has its own place in the whole array."""

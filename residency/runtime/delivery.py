@@ -9,47 +9,47 @@ import numpy as np
 from residency.core.spec import storage_of
 from residency.core.trees import keyed_leaves, map_leaves, replaced
 from residency.devices.protocol import Device, DeviceArray
-from residency.graph.calls import values_in
-from residency.graph.nodes import Value, ValueId
-from residency.graph.recording import Recording
 from residency.io.foreign import backend_of
 from residency.io.regions import Hosted, Region
-from residency.runtime.outlets import Outlets
+from residency.ir.calls import values_in
+from residency.ir.nodes import Value, ValueId
+from residency.runtime.output_targets import OutputTargets
 from residency.runtime.stage_io import io_pool_for
 from residency.runtime.store import Store
+from residency.trace.trace import Trace
 
 
-def to_the_caller(recording: Recording, store: Store) -> Any:
-    """The result on the host. What has an outlet is written there, if no stage has done so."""
-    result, outlets = recording.result, store.homes.outlets
-    if outlets is not None:
-        outlets.settle(recording)
-        _write_the_rest(outlets, store)
+def to_the_caller(trace: Trace, store: Store) -> Any:
+    """The result on the host. What has a target is written there, if no stage has done so."""
+    result, output_targets = trace.result, store.budget.output_targets
+    if output_targets is not None:
+        output_targets.settle(trace)
+        _write_the_rest(output_targets, store)
         result = replaced(
-            result, {p: None for p, _ in keyed_leaves(result) if outlets.is_assigned(p)}
+            result, {p: None for p, _ in keyed_leaves(result) if output_targets.is_assigned(p)}
         )
     if any(isinstance(array, Region) for array in store.host.values()):
         _load(values_in(result), store)
-    result = _on_the_host(result, store.host, recording.on_host.values())
-    if outlets is None:
+    result = _on_the_host(result, store.host, trace.on_host.values())
+    if output_targets is None:
         return result
     with contextlib.closing(io_pool_for(store)) as pool:
-        for sink, held in outlets.waiting():
+        for sink, held in output_targets.waiting():
             pool.copy(sink, held)
-    return replaced(result, outlets.returned())
+    return replaced(result, output_targets.returned())
 
 
-def _write_the_rest(outlets: Outlets, store: Store) -> None:
+def _write_the_rest(output_targets: OutputTargets, store: Store) -> None:
     with contextlib.closing(io_pool_for(store)) as pool:
-        for path, leaf in outlets.unwritten():
-            sink = outlets.open(path, 0)
+        for path, leaf in output_targets.unwritten():
+            sink = output_targets.open(path, 0)
             array = store.host[leaf.id] if isinstance(leaf, Value) else np.asarray(leaf)
             pool.copy(sink, backend_of(sink.name, array))
 
 
 def _load(values: Iterable[Value], store: Store) -> None:
     stored = {v: held for v in values if isinstance(held := store.host[v.id], Region)}
-    store.homes.check_results(stored)
+    store.budget.check_results(stored)
     with contextlib.closing(io_pool_for(store)) as pool:
         store.host.update({value.id: pool.load(held.backend) for value, held in stored.items()})
 

@@ -26,21 +26,21 @@ from residency.core.costs import Side
 from residency.core.locks import lasting_lock
 from residency.core.spans import Recorder, Span
 from residency.devices.protocol import DeviceArray, Meter, Session
-from residency.graph.nodes import Graph, Value, ValueId, distinct
-from residency.graph.precedents import Fact
-from residency.graph.recording import Recording
 from residency.io.regions import is_from_storage
+from residency.ir.nodes import Graph, Value, ValueId, distinct
 from residency.planner.schedule import Schedule, Stage
 from residency.runtime.conveyor import Conveyor
 from residency.runtime.delivery import on_the_device, to_the_caller
-from residency.runtime.errand import Errand, is_errand
-from residency.runtime.homes import Homes
+from residency.runtime.device_context import DeviceContext
+from residency.runtime.direct import DirectPath, is_direct
 from residency.runtime.host import run_on_host
+from residency.runtime.host_budget import HostBudget
 from residency.runtime.paged import Paged
-from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
+from residency.trace.precedents import Observed
+from residency.trace.trace import Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02
@@ -56,7 +56,7 @@ class Progress:
     """Those that ran, by position. A stage that depends on a wrong guess does not."""
     seconds: dict[int, float] = field(default_factory=dict)
     """What each of those took, by the clock."""
-    facts: dict[int, Fact] = field(default_factory=dict)
+    observed: dict[int, Observed] = field(default_factory=dict)
     """The real results of the operations that were guessed wrongly."""
     exhausted: tuple[Stage, list[str]] | None = None
     """A stage that ran out of memory and left nothing behind, with the error's text and notes."""
@@ -68,15 +68,15 @@ class Execution:
     """One run. Leaving the `with` block stops its work, and only then frees its memory."""
 
     def __init__(
-        self, homes: Homes, recorder: Recorder | None = None, log: CopyLog | None = None
+        self, budget: HostBudget, recorder: Recorder | None = None, log: CopyLog | None = None
     ) -> None:
         """`recorder` gets the run's spans, and `log` its copies."""
-        self._store, self._recorder = Store(homes), recorder
+        self._store, self._recorder = Store(budget), recorder
         if recorder is not None and not recorder.modelled:
-            self._store.gate.set(spans.recorder, recorder)
+            self._store.scope.set(spans.recorder, recorder)
         if log is not None:
-            self._store.gate.set(copy_log, log)
-        self._on_device: tuple[Station, Session] | None = None
+            self._store.scope.set(copy_log, log)
+        self._on_device: tuple[DeviceContext, Session] | None = None
         self._borrowed: dict[ValueId, DeviceArray] = {}
         self._done: list[Stage] = []
         self._host_readers: dict[ValueId, int] = {}
@@ -90,12 +90,12 @@ class Execution:
         """The stage that raised, if one did, and no file was at fault."""
 
     def __enter__(self) -> Self:
-        self._store.gate.on_exit(self._store.clear)
+        self._store.scope.on_exit(self._store.clear)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         try:
-            self._store.gate.__exit__()
+            self._store.scope.__exit__()
         finally:
             self._borrowed = {}  # Even a cleared frame of a traceback keeps its closure.
             if traceback is not None:
@@ -110,14 +110,16 @@ class Execution:
         """The time on a simulated device, with the host's stages at their estimates."""
         return self.meter.modelled_seconds + self._host_seconds
 
-    def use(self, station: Station, limit: int | None = None, *, managed: bool = False) -> None:
+    def use(
+        self, context: DeviceContext, limit: int | None = None, *, managed: bool = False
+    ) -> None:
         """Hold this device for the rest of the run, and at most so much of its memory."""
         if self._on_device is None:
             if managed:
-                self._store.gate.hold(_ONE_MANAGED_RUN)
-            self._store.gate.hold(station.lock)
-            self.managed_room = station.device.managed.free_bytes() if managed else None
-            self._on_device = station, station.device.session(self.meter, managed=managed)
+                self._store.scope.hold(_ONE_MANAGED_RUN)
+            self._store.scope.hold(context.lock)
+            self.managed_room = context.device.managed.free_bytes() if managed else None
+            self._on_device = context, context.device.session(self.meter, managed=managed)
         self.meter.limit = min(
             (n for n in (limit, self.managed_room) if n is not None), default=None
         )
@@ -126,32 +128,30 @@ class Execution:
         values = (value for op in graph.operations for value in (*op.inputs, *op.outputs))
         return distinct(value for value in values if value.id in self._store.device)
 
-    def remaining(self, recording: Recording, graph: Graph) -> Graph:
-        """Take on a recording, or its revision, and give the part of its graph still to run."""
+    def remaining(self, trace: Trace, graph: Graph) -> Graph:
+        """Take on a trace, or its revision, and give the part of its graph still to run."""
         store = self._store
-        store.bodies, store.notes = recording.bodies, recording.notes
-        self._borrowed, outlets = recording.on_device, store.homes.outlets
-        store.host.update(recording.on_host)
+        store.bodies, store.notes = trace.bodies, trace.notes
+        self._borrowed, output_targets = trace.on_device, store.budget.output_targets
+        store.host.update(trace.on_host)
         store.device.update(self._borrowed)
-        if outlets is not None:
-            outlets.bind(recording)
+        if output_targets is not None:
+            output_targets.bind(trace)
         if done := {op.id for stage in self._done for op in stage.operations}:
-            finished = outlets.finished() if outlets else ()
+            finished = output_targets.finished() if output_targets else ()
             results = tuple(value for value in graph.results if value.id not in finished)
             graph = replace(graph, results=results).remainder(done, store.host, store.device)
             store.host = {value.id: store.host[value.id] for value in graph.on_host}
             store.device = {value.id: store.device[value.id] for value in graph.on_device}
-        store.homes.expect(recording, graph, store.host)
+        store.budget.expect(trace, graph, store.host)
         return graph
 
-    def run(
-        self, recording: Recording, graph: Graph, schedule: Schedule, limit: int | None
-    ) -> Progress:
+    def run(self, trace: Trace, graph: Graph, schedule: Schedule, limit: int | None) -> Progress:
         self._limit = limit
-        stages, progress, homes = schedule.stages, Progress(), self._store.homes
-        homes.follow(recording, schedule, self._store.host)
-        if homes.bar is not None:
-            homes.bar.expect(sum(stage.bytes_per_chunk * len(stage.chunks) for stage in stages))
+        stages, progress, budget = schedule.stages, Progress(), self._store.budget
+        budget.follow(trace, schedule, self._store.host)
+        if budget.bar is not None:
+            budget.bar.expect(sum(stage.bytes_per_chunk * len(stage.chunks) for stage in stages))
         self._host_readers = {}
         if len(stages) > 1:
             read = [access.value for stage in stages for access in stage.host_reads]
@@ -160,18 +160,18 @@ class Execution:
             self._run_as_tasks(stages, progress)
         else:
             for position, stage in enumerate(stages):
-                if not self._store.gate.call(self._run_stage, position, stage, progress):
+                if not self._store.scope.call(self._run_stage, position, stage, progress):
                     break
         self._done += progress.stages.values()
         return progress
 
-    def result(self, recording: Recording, side: Side) -> Any:
+    def result(self, trace: Trace, side: Side) -> Any:
         """The pipeline's result, in which no array shares storage with an input or another."""
         if side == "cpu":
-            return to_the_caller(recording, self._store)
+            return to_the_caller(trace, self._store)
         assert self._on_device is not None
-        station, session = self._on_device
-        store, device = self._store, station.device
+        context, session = self._on_device
+        store, device = self._store, context.device
 
         def copied(array: DeviceArray) -> DeviceArray:
             with session.visiting():
@@ -180,29 +180,27 @@ class Execution:
                 finally:
                     device.compute.synchronize()
 
-        return on_the_device(
-            recording.result, store.device, self._borrowed.values(), device, copied
-        )
+        return on_the_device(trace.result, store.device, self._borrowed.values(), device, copied)
 
     def _run_as_tasks(self, stages: tuple[Stage, ...], progress: Progress) -> None:
-        gate, token = self._store.gate, uuid.uuid4().hex
+        scope, token = self._store.scope, uuid.uuid4().hex
         names = [stage.steps[-1] if stage.steps else "copy" for stage in stages]
         keys = [f"{name}-{token}-{position}" for position, name in enumerate(names)]
         failures: dict[int, BaseException] = {}
 
         def task(at: int, *ready: bool) -> bool:
             try:
-                return all(ready) and gate.admit(self._run_stage, at, stages[at], progress)
+                return all(ready) and scope.admit(self._run_stage, at, stages[at], progress)
             except BaseException as error:  # Dask would raise it while other tasks still run.
                 failures[at] = error
-                gate.cancel()
+                scope.cancel()
                 return False
 
         tasks = {
             key: Task(key, task, position, *(TaskRef(keys[before]) for before in stage.after))
             for position, (key, stage) in enumerate(zip(keys, stages, strict=True))
         }
-        gate.shield()
+        scope.shield()
         interruptible(scheduler_pool().submit(dask.threaded.get, tasks, keys, pool=task_pool()))
         raise_first(failures)
 
@@ -210,29 +208,29 @@ class Execution:
         """Run a stage, and tell whether those that follow it can run as planned."""
         store = self._store
         over = self._limit is not None and stage.peak_bytes > self._limit
-        if over and not any(op.traits.loose for op in stage.operations):
+        if over and not any(op.traits.dynamic for op in stage.operations):
             progress.unfit = True
             return False
         started = time.perf_counter()
         try:
             on_host = stage.side == "cpu"
-            facts = run_on_host(stage, store) if on_host else self._convey(stage, progress)
+            observed = run_on_host(stage, store) if on_host else self._convey(stage, progress)
         except Exception as error:
             self.failed = self.failed or (None if is_from_storage(error) else stage)
             raise
-        if facts is None:
+        if observed is None:
             return False
         with self._lock:
             progress.seconds[position] = time.perf_counter() - started
-            progress.stages[position] = _as_it_ran(stage, facts) if facts else stage
-            progress.facts.update(facts)
+            progress.stages[position] = _as_it_ran(stage, observed) if observed else stage
+            progress.observed.update(observed)
             if stage.side == "cpu":
                 self._model_on_host(stage)
             for value in [a.value for a in stage.host_reads] if self._host_readers else ():
                 self._host_readers[value.id] -= 1
-                if not self._host_readers[value.id] and not facts:
+                if not self._host_readers[value.id] and not observed:
                     del store.host[value.id]
-        return not facts
+        return not observed
 
     def _model_on_host(self, stage: Stage) -> None:
         start = self.modelled_seconds
@@ -240,20 +238,20 @@ class Execution:
         if self._recorder is not None and self._recorder.modelled:
             self._recorder.add(Span("CPU kernel", "CPU", stage.title, start, self.modelled_seconds))
 
-    def _convey(self, stage: Stage, progress: Progress) -> dict[int, Fact] | None:
+    def _convey(self, stage: Stage, progress: Progress) -> dict[int, Observed] | None:
         """Run a stage on the device. None if it ran out of memory."""
         assert self._on_device is not None
-        station, session = self._on_device
+        context, session = self._on_device
         store = self._store
-        runner = Paged if stage.paging else Errand if is_errand(stage, station) else Conveyor
+        runner = Paged if stage.paging else DirectPath if is_direct(stage, context) else Conveyor
 
-        def attempt() -> dict[int, Fact] | None:
+        def attempt() -> dict[int, Observed] | None:
             before = set(store.device)
             store.meter.begin_stage()
-            watch = Stopwatch(station.device, self._recorder, self.modelled_seconds)
+            watch = Stopwatch(context.device, self._recorder, self.modelled_seconds)
             try:
-                with station.device.named(f"stage {stage.title}"):
-                    return runner(stage, store, station, watch).run()
+                with context.device.named(f"stage {stage.title}"):
+                    return runner(stage, store, context, watch).run()
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy") or is_from_storage(error):
                     raise  # It is the host that is full.
@@ -268,15 +266,17 @@ class Execution:
 
         # Only the issuing thread can drop the FFT plans that an earlier stage has left there.
         if not stage.is_opaque and (len(stage.chunks) == 1 or not self._has_issued):
-            return station.visit(store.gate, session, attempt, aside=runner is Conveyor)
+            return context.visit(store.scope, session, attempt, aside=runner is Conveyor)
         self._has_issued = True
-        return station.issue(store.gate, session, attempt, work=stage)
+        return context.issue(store.scope, session, attempt, work=stage)
 
 
-def _as_it_ran(stage: Stage, facts: dict[int, Fact]) -> Stage:
+def _as_it_ran(stage: Stage, observed: dict[int, Observed]) -> Stage:
     """A result that was guessed wrongly did not come down."""
     made = (
-        d for d in stage.downloads if d.access.value.id[0] not in facts or d.access in stage.ragged
+        d
+        for d in stage.downloads
+        if d.access.value.id[0] not in observed or d.access in stage.ragged
     )
     return replace(stage, downloads=tuple(made))
 

@@ -13,35 +13,35 @@ import numpy as np
 from residency.core.pieces import chunk_of, part_of, window_of
 from residency.core.spans import timed
 from residency.core.spec import HostArray, Spec
-from residency.graph.nodes import Operation
-from residency.graph.precedents import Fact
 from residency.io.regions import copy_into
+from residency.ir.nodes import Operation
 from residency.planner.schedule import Key, Stage
-from residency.planner.windows import Layout
+from residency.planner.windows import ChunkWindows
 from residency.runtime.blas import blas_threads, openmp_threads
 from residency.runtime.compute import Computation
 from residency.runtime.sides import HOST, normalized
 from residency.runtime.stage_io import Pile, StageIO
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES, chunk_pool, raise_first
+from residency.trace.precedents import Observed
 
 #: Chunks for each core.
 _MOST_AHEAD = 8
 
 
-def run_on_host(stage: Stage, store: Store) -> dict[int, Fact]:
+def run_on_host(stage: Stage, store: Store) -> dict[int, Observed]:
     computation = Computation(stage, HOST, store)
     with StageIO(stage, store) as stage_io:
         live = {a.key: stage_io.whole(a.value) for a in stage.reads if a.axis is None}
         if len(stage.chunks) == 1:
             with timed("CPU kernel", stage.title):
-                computation.chunk(Layout(stage, 0), live)
+                computation.chunk(ChunkWindows(stage, 0), live)
         else:
             _run_chunks(stage, store, computation, stage_io, live)
         live.update(computation.finish())
         stage_io.finish()
     store.host.update({a.value.id: live[a.key] for a in stage.keeps if a.key in live})
-    return computation.results.facts
+    return computation.results.observed
 
 
 class _InOrder:
@@ -74,19 +74,21 @@ def _run_chunks(
     stage: Stage, store: Store, computation: Computation, stage_io: StageIO, uncut: dict[Key, Any]
 ) -> None:
     sources = [(a, a.axis, stage_io.source(a)) for a in stage.reads if a.axis is not None]
-    cut = [(a, a.axis) for a in stage.keeps if a.axis is not None]
-    targets = [(a, axis, stage_io.target(a, _empty)) for a, axis in cut if a not in stage.ragged]
-    piles = {a.key: stage_io.pile(a) for a, _ in cut if a in stage.ragged}
+    chunked = [(a, a.axis) for a in stage.keeps if a.axis is not None]
+    targets = [
+        (a, axis, stage_io.target(a, _empty)) for a, axis in chunked if a not in stage.ragged
+    ]
+    piles = {a.key: stage_io.pile(a) for a, _ in chunked if a in stage.ragged}
     in_order = _InOrder(piles, _MOST_AHEAD * CORES) if piles or stage.merges else None
     tickets = itertools.count()
     failures: dict[int, BaseException] = {}
 
-    def run(layout: Layout) -> None:
+    def run(layout: ChunkWindows) -> None:
         while in_order and not in_order.is_due(layout.index):
             if failures:
                 return
         live = dict(uncut)
-        store.gate.check()
+        store.scope.check()
         for access, axis, array in sources:
             if held := layout.held(access):
                 live[access.key] = normalized(window_of(array, axis, held))
@@ -108,13 +110,13 @@ def _run_chunks(
         with openmp_threads(share) if share else nullcontext():
             while not failures and (index := next(tickets)) < len(stage.chunks):
                 try:
-                    run(Layout(stage, index))
+                    run(ChunkWindows(stage, index))
                 except BaseException as error:
                     failures[index] = error
 
-    store.gate.shield()
+    store.scope.shield()
     with blas_threads(share) if share else nullcontext():
-        helpers = [chunk_pool().submit(store.gate.call, work) for _ in range(workers - 1)]
+        helpers = [chunk_pool().submit(store.scope.call, work) for _ in range(workers - 1)]
         work()
         wait([helper for helper in helpers if not helper.cancel()])
         raise_first(failures)  # Chunks start in order, so it is the same whatever the timing.

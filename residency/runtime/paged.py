@@ -9,24 +9,26 @@ import numpy as np
 
 from residency.core.spans import Activity, timed
 from residency.devices.protocol import DeviceArray
-from residency.graph.precedents import Fact
 from residency.io.regions import Region
 from residency.planner.schedule import Hint, Key, Stage
-from residency.planner.windows import Layout
+from residency.planner.windows import ChunkWindows
 from residency.runtime.compute import Computation
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.sides import DeviceArrays
-from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
+from residency.trace.precedents import Observed
 
 
 class Paged:
-    def __init__(self, stage: Stage, store: Store, station: Station, watch: Stopwatch) -> None:
+    def __init__(
+        self, stage: Stage, store: Store, context: DeviceContext, watch: Stopwatch
+    ) -> None:
         assert stage.paging is not None
         self._stage, self._paging, self._store, self._watch = stage, stage.paging, store, watch
-        self._device, self._managed = station.device, station.device.managed
+        self._device, self._managed = context.device, context.device.managed
 
-    def run(self) -> dict[int, Fact]:
+    def run(self) -> dict[int, Observed]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
         stage, store, device = self._stage, self._store, self._device
         computation = Computation(stage, DeviceArrays(device), store)
@@ -37,7 +39,7 @@ class Paged:
             self._follow(self._paging.before, {(k, None): x for k, x in store.device.items()})
             new = self._managed.prefetching_new() if self._paging.prefetches_new else nullcontext()
             with self._watch.computing(stage.title), new:
-                computation.chunk(Layout(stage, 0), live)
+                computation.chunk(ChunkWindows(stage, 0), live)
                 # A kernel may hand back an array that it already had, which the host cannot read.
                 for key in (access.key for access in stage.outliving if access.key in live):
                     live[key] = self._managed.adopted(live[key])
@@ -50,13 +52,13 @@ class Paged:
             live.clear()
         for value in stage.drops:
             del store.device[value.id]
-        return computation.results.facts
+        return computation.results.observed
 
     def _write(self) -> None:
         store = self._store
         for transfer in self._stage.uploads:
             host = store.host[(value := transfer.access.value).id]
-            store.homes.uses_files |= (is_stored := isinstance(host, Region))
+            store.budget.uses_files |= (is_stored := isinstance(host, Region))
             tally = store.meter.tally_for(transfer.crossing)
             with timed(None if is_stored else "staging", value.name, host.nbytes):
                 store.device[value.id] = self._managed.filled(host, tally)

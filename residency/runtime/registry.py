@@ -1,6 +1,7 @@
-"""From the `device` option to a machine to plan for, and to a station to run on.
+"""From the `device` option to a machine to plan for, and to a device context to run on.
 
-Describing a machine never starts CUDA. A station opens when a run first needs it, and stays open.
+Describing a machine never starts CUDA. A device context opens when a run first needs it, and stays
+open.
 """
 
 from __future__ import annotations
@@ -18,10 +19,10 @@ from residency.core.namespaces import is_cupy
 from residency.devices.cuda import CudaDevice, gpu_of, is_started
 from residency.devices.discovery import find_gpu
 from residency.devices.simulated import SimulatedDevice
-from residency.runtime.station import Station, Tuning
+from residency.runtime.device_context import DeviceContext, Tuning
 
-DeviceOption = str | Station
-""""auto", "simulated" or "cuda:N". Tests and benchmarks may give a station of their own."""
+DeviceOption = str | DeviceContext
+""""auto", "simulated" or "cuda:N". Tests and benchmarks may give a device context of their own."""
 
 _SECOND = ", second lane"
 _log = logging.getLogger("residency")
@@ -30,7 +31,7 @@ _log = logging.getLogger("residency")
 class _Registry:
     def __init__(self) -> None:
         self.lock = lasting_lock()
-        self.stations: dict[str, Station] = {}
+        self.contexts: dict[str, DeviceContext] = {}
         self.failures: dict[str, str] = {}
 
 
@@ -41,33 +42,33 @@ in_forked_children(lambda: _registries.append(_Registry()))
 
 def machine_for(option: DeviceOption) -> Machine:
     """What to plan for. A GPU that was asked for by name is planned for even if it is missing."""
-    if isinstance(option, Station) or option == "simulated":
-        return open_station(option).machine
+    if isinstance(option, DeviceContext) or option == "simulated":
+        return open_context(option).machine
     name, registry = _name(option), _registries[-1]
-    if station := registry.stations.get(name):
-        return station.machine
+    if context := registry.contexts.get(name):
+        return context.machine
     found = registry.failures.get(name.removesuffix(_SECOND)) or find_gpu(_index(name))
     if isinstance(found, Gpu):
         return _unopened(found, "")
     return _unopened(None if _is_auto(option) else UNKNOWN_GPU, found)
 
 
-def open_station(option: DeviceOption, tuning: Tuning | None = None) -> Station:
+def open_context(option: DeviceOption, tuning: Tuning | None = None) -> DeviceContext:
     """`tuning` has no effect on one that is open already."""
-    if isinstance(option, Station):
+    if isinstance(option, DeviceContext):
         return option
     name, registry = _name(option), _registries[-1]
     with registry.lock:
-        if name not in registry.stations:
+        if name not in registry.contexts:
             device = SimulatedDevice() if name == "simulated" else CudaDevice(_index(name))
-            registry.stations[name] = Station(device, tuning)
-        return registry.stations[name]
+            registry.contexts[name] = DeviceContext(device, tuning)
+        return registry.contexts[name]
 
 
-def try_station(option: DeviceOption) -> Station | None:
-    """The station, or None if "auto" found a GPU that will not start. It then plans without it."""
+def try_context(option: DeviceOption) -> DeviceContext | None:
+    """None if "auto" found a GPU that will not start. It then plans without it."""
     try:
-        return open_station(option)
+        return open_context(option)
     except DeviceError as error:
         if not _is_auto(option):
             raise
@@ -78,9 +79,9 @@ def try_station(option: DeviceOption) -> Station | None:
 
 def is_ready(option: DeviceOption) -> bool:
     """Whether using the device would not have to start CUDA."""
-    if isinstance(option, Station) or option == "simulated":
+    if isinstance(option, DeviceContext) or option == "simulated":
         return True
-    return _name(option) in _registries[-1].stations or is_started()
+    return _name(option) in _registries[-1].contexts or is_started()
 
 
 def holder_of(option: DeviceOption, arrays: Sequence[Any]) -> DeviceOption:
@@ -89,8 +90,8 @@ def holder_of(option: DeviceOption, arrays: Sequence[Any]) -> DeviceOption:
         name = f"cuda:{gpu_of(array)}" if is_cupy(array) else "simulated"
         if _is_auto(option):
             option = name if option == "auto" else second_lane(name)
-        fits = isinstance(option, Station) or option.removesuffix(_SECOND) == name
-        if not (fits and open_station(option).device.owns(array)):
+        fits = isinstance(option, DeviceContext) or option.removesuffix(_SECOND) == name
+        if not (fits and open_context(option).device.owns(array)):
             raise InputError(
                 f"An array is on the device {name!r}, and the pipeline runs on {option!r}.\n"
                 f"Keep all arrays on one device, and use device={name!r}, or pass array.get()."
@@ -100,20 +101,20 @@ def holder_of(option: DeviceOption, arrays: Sequence[Any]) -> DeviceOption:
 
 def second_lane(option: DeviceOption) -> DeviceOption:
     """The same GPU with other streams and threads, so that two runs on it can overlap."""
-    if isinstance(option, Station) or option == "simulated":
+    if isinstance(option, DeviceContext) or option == "simulated":
         return option
     return f"{option}{_SECOND}"
 
 
 def idle_bytes() -> int:
     """The host memory that is kept for later results."""
-    return sum(station.results.idle_bytes for station in list(_registries[-1].stations.values()))
+    return sum(context.results.idle_bytes for context in list(_registries[-1].contexts.values()))
 
 
 def release_memory() -> None:
     """Give back the pinned memory and FFT plans kept for later runs. Results stay valid."""
-    for station in list(_registries[-1].stations.values()):
-        station.release()
+    for context in list(_registries[-1].contexts.values()):
+        context.release()
 
 
 @functools.lru_cache(maxsize=16)

@@ -15,7 +15,7 @@ from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
 from residency.devices.protocol import DeviceArray, Event, Passage, Relay, Tally
 from residency.planner.schedule import Stage
-from residency.runtime.station import Station
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.stopwatch import Stopwatch
 
 #: A run that is stopped still waits for these.
@@ -24,9 +24,9 @@ _MOST_PENDING = 32
 
 class Relaying:
     def __init__(
-        self, station: Station, direction: Direction, stage: Stage, watch: Stopwatch
+        self, context: DeviceContext, direction: Direction, stage: Stage, watch: Stopwatch
     ) -> None:
-        self._station, self._direction, self._watch = station, direction, watch
+        self._context, self._direction, self._watch = context, direction, watch
         self._largest = max((each.largest for each in stage.transfers(direction)), default=0)
         self._pending: deque[tuple[Passage, str, int]] = deque()
         self.started = 0
@@ -35,9 +35,9 @@ class Relaying:
     @functools.cached_property
     def relay(self) -> Relay | None:
         """An audit would see each burst as a copy, and on a thread that runs no Python."""
-        if self._largest < self._station.tuning.smallest_relayed or is_audited():
+        if self._largest < self._context.tuning.smallest_relayed or is_audited():
             return None
-        return self._station.relay(self._direction)
+        return self._context.relay(self._direction)
 
     def start(self, device: DeviceArray, host: HostArray, tally: Tally, after: Event) -> None:
         assert self.relay is not None

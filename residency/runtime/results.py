@@ -1,4 +1,4 @@
-"""Holding each result to the plan. Where the plan only guessed, the real result becomes a fact."""
+"""Holding each result to the plan. Where the plan only guessed, the real result's spec is noted."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from residency.core.errors import KernelError
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, conforms, resized
 from residency.core.trees import attributes_of, map_leaves
-from residency.graph.calls import Body
-from residency.graph.inputs import looks_like_array
-from residency.graph.nodes import Operation
-from residency.graph.precedents import Fact
-from residency.graph.samples import as_tuple, shaped_like
+from residency.ir.calls import Body
+from residency.ir.nodes import Operation
+from residency.ir.samples import as_tuple, shaped_like
 from residency.planner.schedule import Access, Instruction, Key
-from residency.planner.windows import Layout
+from residency.planner.windows import ChunkWindows
 from residency.runtime.sides import HOST, Arrays
 from residency.runtime.store import Store
+from residency.trace.inputs import looks_like_array
+from residency.trace.precedents import Observed
 
 _WHOLE = range(0)
 
@@ -30,9 +30,9 @@ class MismatchError(KernelError):
     """A result is not what the plan expected of its operation."""
 
 
-class Results:
+class ResultCheck:
     def __init__(self, arrays: Arrays, store: Store) -> None:
-        self.facts: dict[int, Fact] = {}
+        self.observed: dict[int, Observed] = {}
         """What was guessed wrongly. Unless they were joined, its arrays are in the store."""
         self._arrays, self._store = arrays, store
         self._lock = threading.Lock()
@@ -42,10 +42,10 @@ class Results:
         self,
         instruction: Instruction,
         result: Any,
-        layout: Layout | None = None,
+        layout: ChunkWindows | None = None,
         window: range = _WHOLE,
     ) -> dict[Key, Any]:
-        """The outputs of one call, or of all chunks merged; none if they became a fact."""
+        """The outputs of one call, or of all chunks merged; none if they differ from a guess."""
         operation, planned = instruction.operation, instruction.outputs
         if len(planned) == 1 and not instruction.joins:  # The usual case, without the rest's cost.
             access, array = planned[0], self._arrays.own(result)
@@ -73,7 +73,7 @@ class Results:
                 as_planned = all(map(_has_spec, outputs, planned, lengths))
             if as_planned:
                 return {access.key: x for access, x in zip(planned, outputs, strict=True)}
-            if traits.loose and not instruction.joins and self._conforming(operation, outputs):
+            if traits.dynamic and not instruction.joins and self._conforming(operation, outputs):
                 return self._record(operation, shaped_like(result, outputs))
         if traits.guessed:
             return self._record(operation, result)
@@ -92,7 +92,7 @@ class Results:
                     "Write None for the length along the cut axis."
                 )
             if specs != tuple(value.spec for value in operation.outputs):
-                self.facts[operation.id] = Fact(joined)
+                self.observed[operation.id] = Observed(joined)
 
     def _own(self, item: Any, access: Access, guessed: bool) -> Any:
         """An item as an array of this side, or None. A number may stand for a declared one."""
@@ -144,7 +144,7 @@ class Results:
                 )
             return leaf
 
-        self.facts[operation.id] = Fact(map_leaves(spec_of, result))
+        self.observed[operation.id] = Observed(map_leaves(spec_of, result))
         for at, (side, array) in enumerate(found):
             (store.host if side == "cpu" else store.device)[operation.id, at] = array
         return {}
@@ -187,15 +187,15 @@ def describe(result: Any) -> str:
 
 
 def place(instruction: Instruction, window: range, side: Side, body: Body) -> str:
-    cut = [access for access in instruction.inputs if access.axis is not None]
+    chunked = [access for access in instruction.inputs if access.axis is not None]
     axis, slab = body.slab or (None, _WHOLE)
-    if cut and window:
-        access = max(cut, key=lambda access: access.value.spec.ndim)
+    if chunked and window:
+        access = max(chunked, key=lambda access: access.value.spec.ndim)
         chunk = f"chunk {slab.start + window.start}:{slab.start + window.stop}"
         return f"on the {side.upper()}, on {chunk} along axis {access.axis} of {access.value.name}"
     if slab:
         return f"on the {side.upper()}, on chunk {slab.start}:{slab.stop} along axis {axis}"
-    return f"on the {side.upper()}, {'from its chunks merged' if cut else 'on whole arrays'}"
+    return f"on the {side.upper()}, {'from its chunks merged' if chunked else 'on whole arrays'}"
 
 
 def _has_spec(array: Any, access: Access, length: int) -> bool:
@@ -206,8 +206,8 @@ def _without_surplus(
     instruction: Instruction, outputs: list[Any], lengths: list[int], window: range
 ) -> list[Any]:
     """A kernel that drops its own halo may give more than was asked of it, but for the end."""
-    cut = instruction.cut
-    if cut is None or cut.reach.trim or cut.gather != "place" or window.stop == cut.length:
+    rule = instruction.rule
+    if rule is None or rule.index_map.trim or rule.combine != "place" or window.stop == rule.length:
         return outputs
     return [
         chunk_of(x, access.axis, range(length)) if x.ndim == access.value.spec.ndim else x

@@ -11,16 +11,15 @@ import numpy as np
 from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.namespaces import xp
-from residency.core.spec import HostArray, Spec
+from residency.core.spec import HostArray, Spec, same_bits
 from residency.devices.protocol import Meter
-from residency.graph.calls import Body, Returns
-from residency.graph.inputs import same_bits
-from residency.graph.samples import Sampled, Sampler, WrittenError, shaped_like
+from residency.ir.calls import Body, Returns
+from residency.ir.samples import Sampled, Sampler, WrittenError, shaped_like
 from residency.runtime.compute import add_advice, call_body
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.results import describe
 from residency.runtime.sides import HOST, Arrays, DeviceArrays, normalized
-from residency.runtime.station import Station
-from residency.runtime.threads import Gate
+from residency.runtime.threads import CancelScope
 
 T = TypeVar("T")
 
@@ -32,31 +31,31 @@ _FILLS: tuple[Fill, ...] = ((1, None), (0, None), (1, 1.0))
 _PATTERN_LENGTH = 1021
 
 
-def sampler(station: Callable[[], Station | None]) -> Sampler:
-    """A sampler that asks for a station only for a kernel that cannot run on the host."""
+def sampler(context: Callable[[], DeviceContext | None]) -> Sampler:
+    """A sampler that asks for a device context only for a kernel that cannot run on the host."""
 
     def sample(kernel: str, body: Body, side: Side, specs: Sequence[Sampled]) -> Returns | None:
         if side == "cpu":
-            return Gate().call(_sample, kernel, body, specs, HOST)
-        if (opened := station()) is None:
+            return CancelScope().call(_sample, kernel, body, specs, HOST)
+        if (opened := context()) is None:
             return None
         return on_device(opened, Meter(), _sample, kernel, body, specs, DeviceArrays(opened.device))
 
     return sample
 
 
-def on_device(station: Station, meter: Meter, function: Callable[..., T], *args: Any) -> T:
+def on_device(context: DeviceContext, meter: Meter, function: Callable[..., T], *args: Any) -> T:
     """Call `function` as a run of its own on the device, and wait for its work."""
 
     def then_wait() -> T:
         try:
             return function(*args)
         finally:
-            station.device.compute.synchronize()
+            context.device.compute.synchronize()
 
-    with Gate() as gate:
-        gate.hold(station.lock)
-        return station.issue(gate, station.device.session(meter), then_wait)
+    with CancelScope() as scope:
+        scope.hold(context.lock)
+        return context.issue(scope, context.device.session(meter), then_wait)
 
 
 def synthetic_inputs(specs: Sequence[Sampled], arrays: Arrays, fill: Fill = _FILLS[0]) -> list[Any]:

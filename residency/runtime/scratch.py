@@ -15,14 +15,14 @@ from residency.core.spec import Spec, resized
 from residency.core.trees import leaves
 from residency.core.units import KIB, MIB, rounded_up
 from residency.devices.protocol import Meter
-from residency.graph.calls import Body
-from residency.graph.nodes import Operation, Scratch
-from residency.graph.recording import Recording
-from residency.graph.samples import Sampled, key_of, like_the_last_chunk, remember
+from residency.ir.calls import Body
+from residency.ir.nodes import Operation, Scratch
+from residency.ir.samples import Sampled, key_of, like_the_last_chunk, remember
 from residency.runtime.compute import call_body
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.sampling import on_device, synthetic_inputs
 from residency.runtime.sides import DeviceArrays
-from residency.runtime.station import Station
+from residency.trace.trace import Trace
 
 _SAMPLE_BYTES = 256 * KIB
 _LARGEST_SAMPLE = 128 * MIB
@@ -32,23 +32,23 @@ _ROOM_FOR_SAMPLES = 4 * MIB
 
 
 def measure_scratch(
-    operations: Iterable[Operation], recording: Recording, station: Station, limit: int | None
+    operations: Iterable[Operation], trace: Trace, context: DeviceContext, limit: int | None
 ) -> tuple[tuple[int, Scratch], ...]:
     """The scratch of those operations that may be sampled, and that need any."""
     measured = []
     for op in operations:
-        if op.id in recording.measured and op.traits.cuts:
-            memory, body = recording.measured[op.id], recording.bodies[op.id]
-            key = key_of(body.arguments, station.device.gpu, limit, floats=False)
+        if op.id in trace.measured and op.traits.rules:
+            memory, body = trace.measured[op.id], trace.bodies[op.id]
+            key = key_of(body.arguments, context.device.gpu, limit, floats=False)
             if (scratch := memory.get(key)) is None:
-                scratch = _measure(op, recording, station, limit)
+                scratch = _measure(op, trace, context, limit)
                 if key is not None:
                     remember(memory, key, scratch)
             measured.append((op.id, scratch))
     return tuple((number, scratch) for number, scratch in measured if scratch != Scratch())
 
 
-def _measure(op: Operation, recording: Recording, station: Station, limit: int | None) -> Scratch:
+def _measure(op: Operation, trace: Trace, context: DeviceContext, limit: int | None) -> Scratch:
     target = _SAMPLE_BYTES if limit is None else min(_SAMPLE_BYTES, limit // _SHARE_OF_LIMIT)
     points = []
     for specs in _samples(op, target):
@@ -57,12 +57,12 @@ def _measure(op: Operation, recording: Recording, station: Station, limit: int |
             try:
                 work = (
                     _peaks,
-                    recording.bodies[op.id],
-                    recording.sampled(op, specs),
-                    station,
+                    trace.bodies[op.id],
+                    trace.sampled(op, specs),
+                    context,
                     meter,
                 )
-                passing, lasting = on_device(station, meter, *work)
+                passing, lasting = on_device(context, meter, *work)
             except Exception as error:  # If the fault is real, the run reports it, on real data.
                 clear_frames(error.__traceback__)
                 break
@@ -78,16 +78,18 @@ def _measure(op: Operation, recording: Recording, station: Station, limit: int |
 def _samples(op: Operation, target: int) -> list[list[Spec]]:
     """The specs of a sample of about `target` bytes, and of one twice as long on one axis."""
     small = large = [value.spec for value in op.inputs]
-    for number, cut in enumerate(op.traits.cuts):
+    for number, rule in enumerate(op.traits.rules):
         nbytes = _scaling_bytes(op, small)
         if number and nbytes <= 2 * target:
             break
-        slices = min(target * cut.length // max(nbytes, 1), cut.length // 2)
-        strides = max(slices // cut.reach.take, 1)
-        short, long = (like_the_last_chunk(cut.length, cut.reach, strides * n) for n in (1, 2))
-        small = [resized(spec, at, short) for spec, at in zip(small, cut.inputs, strict=True)]
+        slices = min(target * rule.length // max(nbytes, 1), rule.length // 2)
+        strides = max(slices // rule.index_map.take, 1)
+        short, long = (
+            like_the_last_chunk(rule.length, rule.index_map, strides * n) for n in (1, 2)
+        )
+        small = [resized(spec, at, short) for spec, at in zip(small, rule.inputs, strict=True)]
         long = short if number else long
-        large = [resized(spec, at, long) for spec, at in zip(large, cut.inputs, strict=True)]
+        large = [resized(spec, at, long) for spec, at in zip(large, rule.inputs, strict=True)]
     return [small] if small == large else [small, large]
 
 
@@ -95,13 +97,15 @@ def _scaling_bytes(op: Operation, specs: Sequence[Spec]) -> int:
     return sum(spec.nbytes for spec in compress(specs, op.scaling))
 
 
-def _peaks(body: Body, specs: Sequence[Sampled], station: Station, meter: Meter) -> tuple[int, int]:
+def _peaks(
+    body: Body, specs: Sequence[Sampled], context: DeviceContext, meter: Meter
+) -> tuple[int, int]:
     """The bytes that one call holds for a while, and those that it leaves behind."""
-    arrays = DeviceArrays(station.device)
+    arrays = DeviceArrays(context.device)
     inputs = [arrays.guarded(x, at_risk=False) for x in synthetic_inputs(specs, arrays)]
     meter.peak_bytes = before = meter.held_bytes
     outputs = [arrays.own(leaf) for leaf in leaves(call_body(body, "gpu", inputs))]
-    made = sum(rounded_up(x.nbytes, station.device.gpu.granule) for x in outputs if x is not None)
+    made = sum(rounded_up(x.nbytes, context.device.gpu.granule) for x in outputs if x is not None)
     del outputs
     lasting = meter.held_bytes - before
     return max(meter.peak_bytes - before - made - lasting, 0), lasting

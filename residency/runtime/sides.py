@@ -10,7 +10,7 @@ import numpy as np
 from residency.core.costs import Side
 from residency.core.spec import HostArray, Spec
 from residency.devices.protocol import Device, DeviceArray
-from residency.graph.inputs import is_plain_array
+from residency.trace.inputs import is_plain_array
 
 _UNNAMED = nullcontext()
 

@@ -12,7 +12,6 @@ import numpy as np
 from residency.core.pieces import chunk_of
 from residency.core.spec import HostArray, Spec, resized
 from residency.core.units import MIB
-from residency.graph.nodes import Value
 from residency.io.boxes import grown, whole, within
 from residency.io.flat import FlatFile
 from residency.io.mappings import is_mapped
@@ -20,6 +19,7 @@ from residency.io.memory import InMemory
 from residency.io.pool import IOPool
 from residency.io.regions import Hosted, Region, copy_into
 from residency.io.writing import Fork
+from residency.ir.nodes import Value
 from residency.planner.schedule import Access, Stage
 from residency.runtime.sides import normalized
 from residency.runtime.store import Store
@@ -35,17 +35,19 @@ _FEWEST_THREADS, _MOST_THREADS = 4, 16
 
 
 def io_pool_for(store: Store) -> IOPool:
-    homes, threads = store.homes, min(max(CORES, _FEWEST_THREADS), _MOST_THREADS)
-    homes.uses_files = True
-    store.gate.shield()
-    return IOPool(threads, store.gate.unless_ended, lambda: homes.room, homes.scratch, homes.bar)
+    budget, threads = store.budget, min(max(CORES, _FEWEST_THREADS), _MOST_THREADS)
+    budget.uses_files = True
+    store.scope.shield()
+    return IOPool(
+        threads, store.scope.unless_ended, lambda: budget.room, budget.scratch, budget.bar
+    )
 
 
 class StageIO:
     """Leaving the `with` block ends its reading and writing. Only `finish` stores what was made."""
 
     def __init__(self, stage: Stage, store: Store) -> None:
-        self._stage, self._store, self._homes = stage, store, store.homes
+        self._stage, self._store, self._budget = stage, store, store.budget
         self._made: dict[Value, Callable[[], Hosted]] = {}
         self._sunk: list[Value] = []
 
@@ -55,7 +57,7 @@ class StageIO:
     def __exit__(self, *failure: object) -> None:
         if self.uses_files:
             self._pool.close()
-        self._homes.release(access.value for access in self._stage.outliving)
+        self._budget.release(access.value for access in self._stage.outliving)
         self._made.clear()
 
     @property
@@ -83,12 +85,12 @@ class StageIO:
 
     def target(self, access: Access, empty: Callable[[Spec], HostArray]) -> Hosted:
         """Where to write each element of a value once. `empty` makes an array for it."""
-        value, axis, outlets = access.value, access.axis or 0, self._homes.outlets
-        if outlets is None or not (sinks := outlets.sinks_for(value, axis)):
+        value, axis, output_targets = access.value, access.axis or 0, self._budget.output_targets
+        if output_targets is None or not (sinks := output_targets.sinks_for(value, axis)):
             return self._stored(value, axis, empty)
         self._sunk.append(value)
         targets = [self._pool.writer(sink, axis) for sink in sinks]
-        if not outlets.takes_all_of(value) or self._homes.is_read_after(value, self._stage):
+        if not output_targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             kept = self._stored(value, axis, empty)
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
         return Region.of(targets[0] if len(targets) == 1 else Fork(targets))
@@ -103,20 +105,20 @@ class StageIO:
             self._pool.flush()
         self._store.host.update({value.id: made() for value, made in self._made.items()})
         for value in self._sunk:
-            assert self._homes.outlets is not None
-            self._homes.outlets.note_written(value)
+            assert self._budget.output_targets is not None
+            self._budget.output_targets.note_written(value)
 
     def _stored(self, value: Value, axis: int, empty: Callable[[Spec], HostArray]) -> Hosted:
-        homes, spec = self._homes, value.spec
-        if not (spec.ndim and spec.size) or homes.admits(value, self._store.host):
+        budget, spec = self._budget, value.spec
+        if not (spec.ndim and spec.size) or budget.admits(value, self._store.host):
             array = empty(spec)
             self._made[value] = lambda: array
             return array
-        column, nbytes = list(spec.shape), min(_COLUMN_BYTES, homes.room // _COLUMNS_IN_MEMORY)
-        for other in homes.axes_read(value) - {None, axis}:
+        column, nbytes = list(spec.shape), min(_COLUMN_BYTES, budget.room // _COLUMNS_IN_MEMORY)
+        for other in budget.axes_read(value) - {None, axis}:
             assert other is not None
             column[other] = grown(resized(spec, other, 1).shape, spec, nbytes, [other])[other]
-        scratch = homes.scratch.array(value.name, spec, axis, tuple(column))
+        scratch = budget.scratch.array(value.name, spec, axis, tuple(column))
         self._made[value] = lambda: Region.of(scratch)
         return Region.of(self._pool.writer(scratch, axis, may_detour=False))
 
@@ -133,16 +135,16 @@ class Pile:
 
     def place_for(self, piece: Any) -> Hosted:
         """Where to copy the next piece."""
-        start, axis, homes = self._length, self._axis, self._store.homes
+        start, axis, budget = self._length, self._axis, self._store.budget
         self._length += piece.shape[axis]
         self._nbytes += piece.nbytes
         # Joining the pieces takes as much again.
-        if self._scratch is None and homes.admits(self._value, self._store.host, 2 * self._nbytes):
+        if self._scratch is None and budget.admits(self._value, self._store.host, 2 * self._nbytes):
             self._pieces.append(np.empty(piece.shape, piece.dtype))
             return self._pieces[-1]
         if self._scratch is None:
-            homes.uses_files = True
-            self._scratch = homes.scratch.array(self._value.name, Spec.of(piece), axis)
+            budget.uses_files = True
+            self._scratch = budget.scratch.array(self._value.name, Spec.of(piece), axis)
         self._scratch.lengthen(self._length)
         place: Region = chunk_of(Region.of(self._scratch), axis, range(start, self._length))
         return place

@@ -26,11 +26,11 @@ from residency.core.units import rounded_up
 from residency.devices.protocol import DeviceArray, Event, Tally
 from residency.io.regions import Hosted, Region
 from residency.planner.schedule import Stage, Transfer
+from residency.runtime.device_context import DeviceContext
 from residency.runtime.relaying import Relaying
-from residency.runtime.station import Station
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
-from residency.runtime.threads import Gate, Job
+from residency.runtime.threads import CancelScope, Job
 
 CACHE_LINE = 64
 
@@ -63,10 +63,10 @@ class Milestone(NamedTuple):
 class Lane:
     """The host end of one crossing."""
 
-    def __init__(self, transfer: Transfer, station: Station, store: Store) -> None:
+    def __init__(self, transfer: Transfer, context: DeviceContext, store: Store) -> None:
         self.access = transfer.access
-        self._device = station.device
-        self._piece_bytes = _piece_bytes(transfer, station)
+        self._device = context.device
+        self._piece_bytes = _piece_bytes(transfer, context)
         self._tally = store.meter.tally_for(transfer.crossing)
 
     def pieces(self, host: Hosted, device: DeviceArray) -> Iterator[Piece]:
@@ -83,25 +83,25 @@ class Lane:
             start += part.size
 
 
-def _piece_bytes(transfer: Transfer, station: Station) -> int:
+def _piece_bytes(transfer: Transfer, context: DeviceContext) -> int:
     """A ragged chunk that is larger than its guess moves in more pieces."""
-    return min(max(transfer.largest, CACHE_LINE), station.tuning.piece_bytes)
+    return min(max(transfer.largest, CACHE_LINE), context.tuning.piece_bytes)
 
 
 class Ring:
     """The staging slots of one direction in one stage, each the size of its largest piece."""
 
-    def __init__(self, station: Station, direction: Direction, stage: Stage) -> None:
+    def __init__(self, context: DeviceContext, direction: Direction, stage: Stage) -> None:
         transfers = stage.transfers(direction)
-        largest = max((_piece_bytes(transfer, station) for transfer in transfers), default=0)
+        largest = max((_piece_bytes(transfer, context) for transfer in transfers), default=0)
         self._slot_bytes = rounded_up(largest, CACHE_LINE) + CACHE_LINE
-        self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), station.tuning.slots)
+        self.slots = min(max(sum(t.crossing.copies for t in transfers), 1), context.tuning.slots)
         self.turns = itertools.cycle(range(self.slots))
-        self._station, self._direction = station, direction
+        self._context, self._direction = context, direction
 
     def view(self, slot: int, like: Hosted) -> HostArray:
         """A slot as an array of this shape and dtype, in native byte order."""
-        memory = self._station.staging(self._direction, self.slots * self._slot_bytes)
+        memory = self._context.staging(self._direction, self.slots * self._slot_bytes)
         # Copies run faster between addresses that lie alike within a cache line.
         start = slot * self._slot_bytes
         start += 0 if isinstance(like, Region) else like.ctypes.data % CACHE_LINE
@@ -122,23 +122,23 @@ class Uploader:
 
     def __init__(
         self,
-        station: Station,
+        context: DeviceContext,
         stage: Stage,
-        gate: Gate,
+        scope: CancelScope,
         watch: Stopwatch,
         source: Iterator[tuple[int, Piece]],
     ) -> None:
         """`source` gives each piece with the index of the first chunk that needs it."""
-        self._station, self._gate, self._watch, self._source = station, gate, watch, source
-        self._ring = Ring(station, "up", stage)
-        tuning = station.tuning
+        self._context, self._scope, self._watch, self._source = context, scope, watch, source
+        self._ring = Ring(context, "up", stage)
+        tuning = context.tuning
         share = max(stage.moved["up"] // tuning.helpers, tuning.smallest_job)
         self._job_bytes = min(share, tuning.job_bytes)
         self._queue: deque[_Queued] = deque()
         self._sent: dict[int, Event] = {}
         self._begun: Event | None = None
         self._depth = stage.depth
-        self.relaying = Relaying(station, "up", stage, watch)
+        self.relaying = Relaying(context, "up", stage, watch)
         self.has_stopped = False
         """Once it is set, no more reads begin."""
 
@@ -149,16 +149,16 @@ class Uploader:
     @property
     def lead(self) -> int:
         """How many chunks to send ahead. Helpers' pieces hold the issuing thread until they go."""
-        tuning = self._station.tuning
+        tuning = self._context.tuning
         if self.relaying.started and not self._sent:
             return min(tuning.relay_lead, self._depth // 2)
         return min(tuning.lead, self._depth - 1)
 
     def send_through(self, chunk: int) -> Milestone:
         """Start the copies that chunks up to this one need."""
-        uploads = self._station.device.uploads
+        uploads = self._context.device.uploads
         while self._top_up() and self._queue[0].chunk <= chunk:
-            self._gate.check()
+            self._scope.check()
             queued = self._queue[0]
             for fill in queued.fills:
                 fill.join()
@@ -188,27 +188,29 @@ class Uploader:
         return bool(self._queue)
 
     def _start_filling(self, queued: _Queued) -> None:
-        station, sent, slot = self._station, self._sent.get(queued.slot), queued.source
+        context, sent, slot = self._context, self._sent.get(queued.slot), queued.source
         for part in pieces(Spec.of(slot), self._job_bytes):
             work = (sent, slot[part], queued.piece.host[part], queued.piece.tally.value)
-            queued.fills.append(Job(station.fillers, station.device, self._fill, *work))
+            queued.fills.append(Job(context.fillers, context.device, self._fill, *work))
 
     def _fill(self, sent: Event | None, slot: HostArray, host: Hosted, name: str) -> None:
         if sent is not None:
             sent.synchronize()
         if not self.has_stopped:
-            self._gate.unless_ended(self._watch.stage_on_host, slot, host, name)
+            self._scope.unless_ended(self._watch.stage_on_host, slot, host, name)
 
 
 class Downloader:
     """Receives pieces in order, with helpers draining slots behind the link."""
 
-    def __init__(self, station: Station, stage: Stage, gate: Gate, watch: Stopwatch) -> None:
-        self._station, self._gate, self._watch = station, gate, watch
-        self._ring = Ring(station, "down", stage)
+    def __init__(
+        self, context: DeviceContext, stage: Stage, scope: CancelScope, watch: Stopwatch
+    ) -> None:
+        self._context, self._scope, self._watch = context, scope, watch
+        self._ring = Ring(context, "down", stage)
         self._drains: dict[int, Job] = {}
         self._in_place: list[Region] = []
-        self.relaying = Relaying(station, "down", stage, watch)
+        self.relaying = Relaying(context, "down", stage, watch)
 
     @property
     def jobs(self) -> list[Job]:
@@ -216,10 +218,10 @@ class Downloader:
 
     def receive(self, pieces: Iterable[Piece], computed: Event) -> Milestone:
         """Start the copies of a chunk's results, which the event follows."""
-        downloads = self._station.device.downloads
+        downloads = self._context.device.downloads
         downloads.wait(computed)
         for piece in pieces:
-            self._gate.check()
+            self._scope.check()
             if (way := piece.way(self.relaying)) == "staged":
                 self._stage(piece)
                 continue
@@ -241,15 +243,15 @@ class Downloader:
             region.backend.wrote(region.box)
 
     def _stage(self, piece: Piece) -> None:
-        station, device = self._station, self._station.device
+        context, device = self._context, self._context.device
         slot = next(self._ring.turns)
         if slot in self._drains:
             self._drains[slot].join()
         target = self._ring.view(slot, like=piece.host)
         self._watch.download(target, piece.device, piece.tally, device.downloads)
         work = (device.downloads.record(), piece.host, target, piece.tally.value)
-        self._drains[slot] = Job(station.drainers, device, self._drain, *work)
+        self._drains[slot] = Job(context.drainers, device, self._drain, *work)
 
     def _drain(self, landed: Event, host: Hosted, slot: HostArray, name: str) -> None:
         landed.synchronize()
-        self._gate.unless_ended(self._watch.stage_on_host, host, slot, name)
+        self._scope.unless_ended(self._watch.stage_on_host, host, slot, name)

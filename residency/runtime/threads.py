@@ -1,4 +1,4 @@
-"""The threads that runs share, and the gate that lets a run stop them safely."""
+"""The threads that runs share, and the cancel scope that lets a run stop them safely."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any, Self, TypeVar
 
 from dask.system import CPU_COUNT
 
+from residency.core.context import IN_KERNEL, context_with, stopping
 from residency.core.forks import in_forked_children
 from residency.devices.protocol import Device, Event
-from residency.graph.context import IN_KERNEL, context_with, stopping
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class CancelledError(Exception):
     """Unwinds work whose run has ended. Nobody is waiting for it, so users never see it."""
 
 
-class Gate:
+class CancelScope:
     """All of a run's work on other threads passes through here, so that it can be stopped.
 
     Leaving the `with` block stops that work at its next check, and waits for it.
@@ -141,10 +141,10 @@ def raise_first(failures: dict[int, BaseException]) -> None:
 
 def interruptible(future: Future[T]) -> T:
     """A future's result. Ctrl-C may land on any thread, and then only a timeout wakes this one."""
-    with Gate(stoppable=False) as gate:
-        gate.shield()
+    with CancelScope(stoppable=False) as scope:
+        scope.shield()
         while not wait([future], timeout=_SIGNAL_POLL_SECONDS).done:
-            gate.check()
+            scope.check()
         return future.result()
 
 

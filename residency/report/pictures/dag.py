@@ -13,8 +13,8 @@ from typing import NamedTuple
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings
 from residency.core.units import format_bytes
-from residency.graph.nodes import Graph, Value
-from residency.planner.routing import upload_reason
+from residency.ir.nodes import Graph, Value
+from residency.planner.transfer_insertion import upload_reason
 from residency.report.pictures.markup import Markup, cut_short, svg, tag, text
 from residency.report.pictures.parts import Part, legend
 

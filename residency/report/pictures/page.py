@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from residency.core.errors import OptionError
 from residency.core.files import write_whole
@@ -13,9 +13,6 @@ from residency.core.version import VERSION
 from residency.report.pictures.markup import Markup, tag
 from residency.report.pictures.parts import Part
 from residency.report.pictures.style import STYLE
-
-if TYPE_CHECKING:
-    from residency.report.breakeven import Breakeven
 
 PAGES = (".html", ".htm")
 _HEAD = Markup(
@@ -26,10 +23,16 @@ _HEAD = Markup(
 )
 
 
+class _Sweep(Protocol):
+    """A `Breakeven`."""
+
+    def _curve(self) -> Markup: ...
+
+
 class Shown:
     _SUFFIXES: tuple[str, ...] = PAGES
 
-    def save(self, path: str | os.PathLike[str], *, breakeven: Breakeven | None = None) -> Path:
+    def save(self, path: str | os.PathLike[str], *, breakeven: _Sweep | None = None) -> Path:
         """Write one self-contained page, or for a run and a name in .json, a trace for Perfetto.
 
         `breakeven` adds the curve of one to the page. A file that is there is replaced.

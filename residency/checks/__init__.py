@@ -1,0 +1,1 @@
+"""Holding a kernel's chunks to its declaration."""

@@ -1,0 +1,371 @@
+"""Calling a kernel on pieces of a window, and comparing what they give with the window's result."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.checks.differences import (
+    Bounds,
+    Merging,
+    Pair,
+    Scale,
+    beyond,
+    exact_fault,
+    is_noise,
+    merged_fault,
+    placed_fault,
+)
+from residency.core.costs import Side
+from residency.core.namespaces import is_on_device
+from residency.core.pieces import chunk_of, window_of
+from residency.core.spec import HostArray
+from residency.core.trees import leaves, map_leaves
+from residency.core.units import MIB, rounded_up
+from residency.ir.calls import Body
+from residency.ir.nodes import SplitRule
+
+#: In shortest windows: the length of one whose middle no halo that is nearly right can reach.
+_FAR_FROM_ENDS = 16
+#: The search for a halo that matches repeats the window up to these sizes.
+_LONGEST_SEARCH, _LARGEST_SEARCH = 4096, 16 * MIB
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    inputs: Sequence[Any]
+    result: Any = None
+    """None if the kernel has yet to be called on it."""
+
+
+def on_host(tree: Any) -> Any:
+    """A copy, which the kernel and its `reduce` cannot change."""
+    return map_leaves(lambda x: x.get() if is_on_device(x) else copy.deepcopy(x), tree)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One way to cut one kernel call, on one side."""
+
+    body: Body
+    rule: SplitRule
+    side: Side
+    library: Any = np
+    """NumPy, or the device's counterpart."""
+
+    @property
+    def halos(self) -> tuple[int, int]:
+        """What a window has before and after its own slices, in whole strides."""
+        index_map = self.rule.index_map
+        before, after = (
+            (index_map.before, index_map.after) if index_map.trim else (0, index_map.halo)
+        )
+        return rounded_up(before, index_map.take), rounded_up(after, index_map.take)
+
+    @property
+    def shortest(self) -> int:
+        return sum(self.halos) + self.rule.index_map.take
+
+    def pieces(self, length: int, starts: Sequence[int], stops: Sequence[int]) -> list[range]:
+        """Short pieces that start or stop at these places, and at the window's own ends."""
+        take, shortest = self.rule.index_map.take, self.shortest
+        each = max(length // (4 * max(len(starts), len(stops))) // take * take, shortest)
+        spans = [range(max(stop - each, 0), stop) for stop in stops]
+        spans += [range(start, min(start + each, length)) for start in starts]
+        if length < 4 * shortest:
+            return [
+                range(
+                    0 if at < len(stops) else span.start, span.stop if at < len(stops) else length
+                )
+                for at, span in enumerate(spans)
+            ]
+        # The shortest piece's mean and the like differ most from the whole's.
+        return [*spans, range(shortest), range((length - shortest) // take * take, length)]
+
+    def tiles(self, length: int, places: Sequence[int]) -> list[range]:
+        """Pieces that share out a window, for a result that is merged or joined."""
+        take, halo = self.rule.index_map.take, self.rule.index_map.halo
+        last = (length - halo - take) // take * take
+        edges = sorted({0, *(min(place // take * take, last) for place in places), length - halo})
+        return [range(start, stop + halo) for start, stop in itertools.pairwise(edges)]
+
+    def halves(self, length: int) -> list[range]:
+        if self.rule.combine != "place":
+            return self.tiles(length, [length // 2 + 1])
+        middle = length // 2 // self.rule.index_map.take * self.rule.index_map.take
+        start = min(
+            middle, (length - self.shortest) // self.rule.index_map.take * self.rule.index_map.take
+        )
+        return [range(max(middle, self.shortest)), range(start, length)]
+
+    def part(self, inputs: Sequence[Any], span: range) -> list[Any]:
+        pairs = zip(inputs, self.rule.inputs, strict=True)
+        return [x if axis is None else window_of(x, axis, span) for x, axis in pairs]
+
+    def length_of(self, inputs: Sequence[Any]) -> int:
+        pairs = zip(inputs, self.rule.inputs, strict=True)
+        return int(next(x.shape[axis] for x, axis in pairs if axis is not None))
+
+    def fault(self, window: Window, spans: Sequence[range], known: Mapping[range, Any]) -> str:
+        """How these pieces contradict the window's result, or "". Some results may be `known`."""
+        rule, inputs = self.rule, window.inputs
+        whole = on_host(self.call(inputs) if window.result is None else window.result)
+
+        @functools.cache
+        def scales() -> list[Scale]:
+            axes = zip(inputs, rule.inputs, strict=True)
+            return [Scale.of(_read(x)) for x, axis in axes if axis is not None]
+
+        def result_on(span: range) -> Any:
+            return self.call(self.part(inputs, span)) if known.get(span) is None else known[span]
+
+        if rule.combine == "merge":
+            return self._merged_fault(window, whole, list(map(result_on, spans)), scales())
+        length, (before, after) = self.length_of(inputs), self.halos
+        if rule.index_map.periodic and length % rule.index_map.take == 0:
+            spans = [*spans, range(-before - rule.index_map.take, after + rule.index_map.take)]
+        pieces = [list(map(_read, leaves(result_on(span)))) for span in spans]
+        for at, (output, axis) in enumerate(zip(leaves(whole), rule.outputs, strict=True)):
+            ours = np.moveaxis(output, axis or 0, 0)
+            theirs = [np.moveaxis(piece[at], axis or 0, 0) for piece in pieces]
+            if rule.combine == "join":
+                pairs = {range(length): (ours, np.concatenate(theirs))}
+            else:
+                pairs = {
+                    s: self._paired(ours, x, s, length) for x, s in zip(theirs, spans, strict=True)
+                }
+            if all(np.array_equal(*pair) for pair in pairs.values()):
+                continue
+            bounds = Bounds.of(ours, scales(), self._tolerance, has_halo=bool(rule.index_map.halo))
+            if fault := (
+                _joined_fault(*pairs[range(length)], bounds)
+                if rule.combine == "join"
+                else self._placed_fault(inputs, pairs, at, bounds)
+            ):
+                return fault
+        is_independent = (
+            rule.combine == "place" and not rule.index_map.halo and window.result is not None
+        )
+        return self._interleaved_fault(inputs, whole, spans[0], scales) if is_independent else ""
+
+    def explained(self, fault: str, window: Window) -> str:
+        rule, kernel = self.rule, self.body.opaque
+        assert kernel is not None
+        axis = max(axis for axis in rule.inputs if axis is not None)
+        uncut = f"leave axis {axis} out of split"
+        fix = (
+            f"Its slices along axis {axis} are not independent, and no halo was found that makes "
+            f"them so. It may use the whole axis or the slices' positions, so {uncut}. If it is "
+            "random or keeps state, declare pure=False. If it only rounds badly, give tolerance=."
+        )
+        if rule.combine == "merge":
+            fix = f"Its reduce does not give the result for the whole. Mend reduce, or {uncut}."
+        elif rule.combine == "place" and rule.index_map.trim:
+            with contextlib.suppress(Exception):  # It may refuse the longer data.
+                fix = self._halo_advice(window, axis) or fix
+        return (
+            f"{kernel.name} ({kernel.source}) gives another result in chunks along axis {axis} "
+            f"than on the whole, on the {self.side.upper()}: {fault}.\n{fix}"
+        )
+
+    @property
+    def _tolerance(self) -> float:
+        return self.body.opaque.tolerance if self.body.opaque else 0.0
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        pairs = zip(inputs, self.rule.inputs, strict=True)
+        own = [self._on_side(x) if axis is None else self._own(x) for x, axis in pairs]
+        return self.body.call(self.side, own)
+
+    def _own(self, x: Any) -> Any:
+        return self.library.array(x if self.side == "gpu" else _read(x), order="C")
+
+    def _on_side(self, x: Any) -> Any:
+        if isinstance(x, np.ndarray) or (self.side == "cpu" and is_on_device(x)):
+            return self._own(x)
+        return x
+
+    def _merged_fault(
+        self, window: Window, whole: Any, partials: list[Any], scales: list[Scale]
+    ) -> str:
+        assert self.body.merge is not None
+        before = on_host(partials)
+        if len(partials) > 2 and _has_nan(before[0]) and not _has_nan(whole):
+            raise ValueError("The kernel has no answer for so few slices.")
+        merged = on_host(functools.reduce(self.body.merge, map_leaves(self._on_side, partials)))
+        length, has_halo = self.length_of(window.inputs), bool(self.rule.index_map.halo)
+        return merged_fault(
+            whole, merged, before, Merging(scales, length, self._tolerance, has_halo)
+        )
+
+    def _paired(self, whole: HostArray, piece: HostArray, span: range, length: int) -> Pair:
+        """The slices of a piece's result that its declaration vouches for, after the whole's."""
+        index_map, (before, after) = self.rule.index_map, self.halos
+        first, last = (
+            end // index_map.take * index_map.give for end in (before, len(span) - after)
+        )
+        if not index_map.periodic:
+            first, last = first if span.start else 0, last if span.stop < length else len(piece)
+        places = np.arange(first, last) + span.start // index_map.take * index_map.give
+        if (ours := whole[places]).shape != (theirs := piece[first:last]).shape:
+            raise ValueError("The kernel's result on a piece has another shape.")
+        return ours, theirs
+
+    def _interleaved_fault(
+        self, inputs: Sequence[Any], whole: Any, near: range, scales: Callable[[], list[Scale]]
+    ) -> str:
+        """Without a halo, replacing every other stride may not change the rest at all."""
+        index_map, length = self.rule.index_map, self.length_of(inputs)
+        if (size := length // (4 * index_map.take) * index_map.take) >= 4 * index_map.take:
+            start = (
+                min(max(near.stop - size // 2, 0), length - size) // index_map.take * index_map.take
+            )
+            inputs = self.part(inputs, range(start, start + size))
+            whole, length = on_host(self.call(inputs)), size
+        again = self.call(self._replaced(inputs, np.arange(length) // index_map.take % 2 == 0))
+        for ours, theirs, axis in zip(leaves(whole), leaves(again), self.rule.outputs, strict=True):
+            kept = np.flatnonzero(np.arange(ours.shape[axis or 0]) // index_map.give % 2 == 0)
+            pair = ours.take(kept, axis), _read(theirs).take(kept, axis)
+            if not np.array_equal(*pair):
+                bounds = Bounds.of(ours, scales(), self._tolerance, has_halo=False)
+                if fault := exact_fault(*pair, bounds):
+                    return fault
+        return ""
+
+    def _replaced(self, inputs: Sequence[Any], kept: HostArray) -> list[Any]:
+        """With the slice that holds the greatest value in the place of all that are not kept."""
+        pairs = [
+            (x if a is None else _read(x), a) for x, a in zip(inputs, self.rule.inputs, strict=True)
+        ]
+        first, axis = next((x, a) for x, a in pairs if a is not None)
+        greatest = np.unravel_index(np.argmax(first), first.shape)[axis]
+        chosen = np.where(kept, np.arange(len(kept)), greatest)
+        return [x if a is None else x.take(chosen, a) for x, a in pairs]
+
+    def _placed_fault(
+        self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bounds: Bounds
+    ) -> str:
+        filled = [pair for pair in pairs.values() if pair[0].size]
+        control = functools.cache(lambda: self._control(inputs, pairs, output, bounds.tight))
+        fault = placed_fault(filled, bounds, control)
+        # With a halo, an FFT or a running sum may mix all of the window into the rounding.
+        if fault and bounds.has_halo and is_noise(filled, self._shifted(inputs, output), bounds):
+            whole, _, again = control()  # Otherwise it is the positions that matter.
+            return "" if beyond(whole, again, 0).any() else fault
+        return fault
+
+    def _shifted(self, inputs: Sequence[Any], output: int) -> Pair:
+        """The same slices from two calls, on repeats of the window that start a stride apart.
+
+        They lie so far from the ends that only rounding can tell them apart.
+        """
+        index_map, length = self.rule.index_map, self.length_of(inputs)
+        length *= -(-_FAR_FROM_ENDS * self.shortest // length)
+        results = (self.call(self.part(inputs, range(n, n + length))) for n in (0, index_map.take))
+        axis = self.rule.outputs[output] or 0
+        one, other = (np.moveaxis(_read(leaves(each)[output]), axis, 0) for each in results)
+        start, stop = len(one) * 3 // 8, len(one) * 5 // 8
+        return one[start + index_map.give : stop + index_map.give], other[start:stop]
+
+    def _control(
+        self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bound: float
+    ) -> tuple[HostArray, HostArray, HostArray]:
+        """The worst pair, and the same slices if all around the piece is one slice, repeated.
+
+        The length stays the same, and so does the order of a library's sums.
+        """
+        span = max(pairs, key=lambda span: np.count_nonzero(beyond(*pairs[span], bound)))
+        length, index_map = self.length_of(inputs), self.rule.index_map
+        kept = np.isin(np.arange(length), np.arange(span.start, span.stop) % length)
+        result = _read(leaves(self.call(self._replaced(inputs, kept)))[output])
+        result = np.moveaxis(result, self.rule.outputs[output] or 0, 0)
+        start = span.start // index_map.take * index_map.give
+        piece = np.roll(result, -start, axis=0)[: len(result) - max(start, 0)]
+        return *pairs[span], self._paired(result, piece, span, length)[1]
+
+    def _halo_advice(self, window: Window, axis: int) -> str:
+        for inputs in self._repeated(window.inputs):
+            if (found := self._reach_in(inputs)) is not None:
+                before, after, wraps = found
+                if self.rule.index_map.periodic and not wraps:
+                    return "It does not wrap around at the ends. Remove periodic."
+                halo = before if before == after else (before, after)
+                fix = f"Declare halo={{{axis}: {halo}}}" + " and periodic=True" * wraps
+                is_wider = before > self.halos[0] or after > self.halos[1]
+                if is_wider or wraps != self.rule.index_map.periodic:
+                    return (
+                        f"A halo of {halo} would match on this data. {fix}, or give tolerance= if "
+                        "the halo is approximate on purpose."
+                    )
+        return ""
+
+    def _repeated(self, inputs: Sequence[Any]) -> Iterator[list[Any]]:
+        """The window, then ever more repeats of it."""
+        take = self.rule.index_map.take
+        length = self.length_of(inputs)
+        slice_bytes = max(x.nbytes for x in inputs) // length
+        longest = max(2 * length, min(_LONGEST_SEARCH, _LARGEST_SEARCH // max(slice_bytes, 1)))
+        length = max(rounded_up(length, take), 16 * take)
+        while True:
+            yield self.part(inputs, range(length))
+            if (length := 2 * length) > longest:
+                return
+
+    def _reach_in(self, inputs: Sequence[Any]) -> tuple[int, int, bool] | None:
+        """How far a cut's effect goes each way, and whether it shows at the far ends too."""
+        index_map, length = self.rule.index_map, self.length_of(inputs)
+        strides, whole = length // index_map.take, on_host(leaves(self.call(inputs)))
+        width = max(x.size for x in whole) // strides
+        found = np.zeros(3, int)
+        for stride in np.unique(np.linspace(0.4, 0.6, 3 + 256 // max(width, 8)) * strides // 1):
+            place = int(stride) * index_map.take
+            for way, span in enumerate([range(place, length), range(place)]):
+                differs = self._differing(whole, leaves(self.call(self.part(inputs, span))), span)
+                distances = np.flatnonzero(differs[::-1] if way else differs) + 1
+                near, far = np.split(distances, [np.searchsorted(distances, differs.size / 2)])
+                if (near > differs.size // 3).any() or (far <= differs.size * 2 // 3).any():
+                    return None
+                found[way] = max(
+                    found[way], -(-near.max(initial=0) * index_map.take // index_map.give)
+                )
+                found[2] |= far.size > 0
+        return int(found[0]), int(found[1]), bool(found[2])
+
+    def _differing(self, whole: list[HostArray], piece: list[Any], span: range) -> HostArray:
+        """For each slice of a piece's results, whether it differs from the whole's."""
+        index_map, found = self.rule.index_map, []
+        start = span.start // index_map.take * index_map.give
+        for ours, theirs, axis in zip(whole, map(_read, piece), self.rule.outputs, strict=True):
+            ours = chunk_of(ours, axis, range(start, start + theirs.shape[axis or 0]))
+            others = tuple(at for at in range(ours.ndim) if at != axis)
+            differs = beyond(ours, theirs, 0).any(axis=others)
+            if np.mean(differs) > 0.5:  # Its rounding depends on the length.
+                bound = Bounds.of(ours, (), 0, has_halo=False).tight
+                differs = beyond(ours, theirs, bound).any(axis=others)
+            found.append(differs)
+        return np.asarray(functools.reduce(np.logical_or, found))
+
+
+def _joined_fault(whole: HostArray, joined: HostArray, bounds: Bounds) -> str:
+    """Rounding at a threshold may add or drop a few elements, and so move all the rest."""
+    if whole.shape == joined.shape:
+        return placed_fault([(whole, joined)] if whole.size else [], bounds, lambda: (whole,) * 3)
+    if abs(len(whole) - len(joined)) <= (len(whole) + 9_000) // 10_000:
+        return ""
+    return f"its pieces come to {len(joined):,} slices against {len(whole):,}"
+
+
+def _has_nan(tree: Any) -> bool:
+    numbers = (x for x in leaves(tree) if isinstance(x, np.ndarray | np.generic | float))
+    return any(np.any(x != x) for x in numbers)
+
+
+def _read(x: Any) -> HostArray:
+    return np.asarray(x.get() if is_on_device(x) else x)

@@ -1,0 +1,262 @@
+"""Seeing a run through on a cluster.
+
+Each slab is tied to a worker, so that what it keeps on the device is there for its next phase, and
+the counts are those of the plan. The run goes in rounds. One ends when its graph is done, when a
+worker is lost, or when enough have joined. What is left is then planned again, with all that is
+still held as its inputs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from residency.core.errors import ClusterError
+from residency.core.locks import lasting_lock
+from residency.core.progress import Bar
+from residency.distributed.blocks import Distribution
+from residency.distributed.cancellation import stop
+from residency.distributed.cluster import MOST_LOSSES, Cluster, LostError
+from residency.distributed.counts import Counts
+from residency.distributed.files import sink_for, source_for
+from residency.distributed.forecasts import PlannedPhase, check_host, cluster_plan, first_slabs
+from residency.distributed.futures import Futures
+from residency.distributed.observed import learned
+from residency.distributed.partitioned_call import PartitionedCall, SlabAssignment
+from residency.distributed.results import ResultCollector
+from residency.distributed.submission import Submission
+from residency.distributed.waiting import Waiter
+from residency.executor.call import Call
+from residency.io.sharing import Shared
+from residency.ir.nodes import Graph, Value, ValueId
+from residency.planner.schedule import Schedule
+from residency.report.audit import Audit
+from residency.report.plan import Title
+from residency.report.run import Run, log_run
+from residency.runtime.delivery import to_the_caller
+from residency.runtime.host_budget import HostBudget
+from residency.runtime.store import Store
+from residency.trace.trace import Trace
+
+_log = logging.getLogger("residency")
+_turns: set[int] = set()
+_turns_lock = lasting_lock()
+
+
+def run_on_cluster(call: Call, cluster: Cluster, trace: Trace, started: float) -> Run:
+    options = call.options
+    bar = Bar(call.name, options.progress) if options.progress else None
+    store = Store(HostBudget(options.host_limit, options.scratch, call.output_targets, bar))
+    if call.output_targets is not None:
+        call.output_targets.begin(trace, store.budget.scratch)
+    with store.scope, contextlib.ExitStack() as stack:
+        store.scope.on_exit(store.clear)
+        driver = _Driver(call, cluster, trace, store, stack)
+        result = driver.run()
+    job, counts = driver.job, driver.counts
+    title = Title(call.name, trace.inputs[: trace.arguments])
+    modelled = job.pool.machine.modelled
+    seconds = counts.seconds if modelled else time.perf_counter() - started
+    plan = cluster_plan(job, driver.planned_phases, driver.firsts, title)
+    workers = counts.workers(plan, seconds)
+    profiles = (worker.profile for worker in workers.values() if worker.profile)
+    run = Run(
+        result=result,
+        crossings=counts.crossings,
+        seconds=seconds,
+        modelled=modelled,
+        peak_device_bytes=counts.peak_device_bytes,
+        plan=plan,
+        workers=workers,
+        profile=max(profiles, key=lambda profile: profile._busy, default=None),
+        audit=Audit()._end(counts.log, seconds, modelled, counts.crossings)
+        if options.audit
+        else None,
+    )
+    log_run(call.name, run)
+    return run
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[int]:
+    with _turns_lock:
+        _turns.add(turn := next(n for n in itertools.count() if n not in _turns))
+    try:
+        yield turn
+    finally:
+        _turns.discard(turn)
+
+
+class _Driver:
+    def __init__(
+        self,
+        call: Call,
+        cluster: Cluster,
+        trace: Trace,
+        store: Store,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.job = PartitionedCall(call, trace, cluster.pool)
+        self.counts = Counts()
+        self.planned_phases: list[PlannedPhase] = []
+        self.firsts: list[Schedule] = []
+        self._cluster, self._store, self._stack, self._traced = cluster, store, stack, trace
+        self._name, self._scope_id = uuid.uuid4().hex, ""
+        self._slab_assignment = SlabAssignment(cluster.pool, stack.enter_context(_turn()))
+        self._collector = ResultCollector(store, self._sink_for)
+        self._sources: dict[ValueId, Shared] | None = None
+        self._held = Futures()
+        self._done: set[int] = set()
+        self._begun: set[int] = set()
+        self._losses = 0
+        stack.callback(self._end)
+
+    def run(self) -> Any:
+        loss: LostError | None = None
+        while True:
+            try:
+                if loss is not None:
+                    self._recover()
+                left = self._left(loss)
+                if not (left.steps or left.results):
+                    break
+                loss = None
+                self._carry_out(left)
+            except LostError as error:
+                loss, self._losses = error, self._losses + 1
+                if self._losses > MOST_LOSSES:
+                    raise
+                _log.warning(
+                    "%s The rest of the run is planned again.", str(error).partition("\n")[0]
+                )
+        self._store.host.update(self.job.trace.on_host)
+        return to_the_caller(self.job.trace, self._store)
+
+    @property
+    def _workers(self) -> list[str]:
+        return list(self._slab_assignment.now.assignments)
+
+    def _sink_for(self, sink: Any) -> Shared | None:
+        return sink_for(sink, self._cluster, self._workers, self._stack)
+
+    def _left(self, loss: LostError | None) -> Graph:
+        trace, budget = self.job.trace, self._store.budget
+        graph, finished = trace.graph(), self._collector.finished
+        if budget.output_targets is not None:
+            budget.output_targets.bind(trace)
+        budget.expect(trace, graph, self._store.host)
+        results = tuple(v for v in graph.results if v.id[0] >= 0 and v.id not in finished)
+        left = replace(graph, results=results).remainder(
+            self._done, {*trace.on_host, *self._held.distributions}, ()
+        )
+        for op in (op for op in left.operations if not op.traits.pure and op.id in self._begun):
+            raise ClusterError(
+                f"A worker was lost after {op.name} ({op.source}) had been sent out. It has "
+                "pure=False, so it is not run again.\nCall the pipeline again."
+            ) from loss
+        self._held.keep_only({value.id for value in left.on_host})
+        return left
+
+    def _carry_out(self, left: Graph) -> None:
+        cluster, held, collector = self._cluster, self._held, self._collector
+        if self._sources is None:
+            inputs = ((v, self.job.trace.on_host[v.id]) for v in left.on_host)
+            found = {v.id: source_for(v.name, x, cluster, self._workers) for v, x in inputs}
+            self._sources = {key: source for key, source in found.items() if source}
+            self.job = replace(self.job, filed=set(self._sources))
+        with cluster.client.as_current():  # Only then may Dask rechunk peer to peer.
+            submission = Submission(
+                self.job, left, self._slab_assignment, self._sources, held, collector, self._name
+            )
+        planned_phases = [PlannedPhase(submission.program, phase) for phase in submission.phases]
+        firsts = first_slabs(self.job.pool, planned_phases)
+        for planned, first in zip(planned_phases, firsts, strict=True):
+            if planned.phase.is_whole:
+                check_host(
+                    planned,
+                    first,
+                    self._slab_assignment.now.assignments[
+                        self._slab_assignment.worker(planned.phase, 0)
+                    ].memory,
+                )
+        submission.task_context.program.seal()
+        assert submission.reporters or submission.results
+        bar, self._scope_id = self._store.budget.bar, submission.scope_id
+        watch = Waiter(
+            submission, cluster, self._slab_assignment.now, held, collector, self.counts, bar
+        )
+        try:
+            watch.send()
+            self._begun.update(
+                part.operation.id for planned in planned_phases for part in planned.phase.parts
+            )
+            is_done = watch.follow()
+        except LostError:
+            self._learn(watch, planned_phases, firsts)
+            raise
+        if not is_done:
+            self._slab_assignment.is_reshuffled = True
+            self._recover()
+            return
+        for value in submission.results:
+            collector.finish(value)
+        self._learn(watch, planned_phases, firsts)
+
+    def _learn(
+        self, watch: Waiter, planned_phases: list[PlannedPhase], firsts: list[Schedule]
+    ) -> None:
+        """Take in the phases that have finished."""
+        found: dict[Value, Distribution] = {}
+        for planned, first in zip(planned_phases, firsts, strict=True):
+            if watch.has_finished(planned.phase):
+                self.planned_phases.append(planned)
+                self.firsts.append(first)
+                self._done |= {part.operation.id for part in planned.phase.parts}
+                held = (
+                    access.value
+                    for access in planned.phase.exports
+                    if access.value in watch.submission.held
+                )
+                found |= {
+                    value: watch.submission.exchange.distributions[value.id] for value in held
+                }
+        if watch.has_delivered:
+            self._losses = 0
+        observed, distributions = learned(self.job.trace, found, watch.reports)
+        self._held.distributions |= distributions
+        if observed:
+            self.job = replace(self.job, trace=self.job.trace.revised(observed, ()))
+
+    def _recover(self) -> None:
+        """Stop the round's tasks, and find out who and what is still there."""
+        cluster, held = self._cluster, self._held
+        held.release_tasks()
+        cluster.ask(cluster.addresses(), stop, self._scope_id, None)
+        needs_gpu = any(placed.side == "gpu" for placed in self.job.placement)
+        self._slab_assignment.now = cluster.survey(needs_gpu=needs_gpu)
+        asking = cluster.client.scheduler.who_has(keys=list(held.futures))
+        is_whole = held.locate(cluster.wait(asking, self._workers))
+        if not is_whole and self.job.trace is not self._traced:
+            # What a guess turned out to be holds only for a result that is still there.
+            self.job = replace(self.job, trace=self._traced)
+            self._collector = ResultCollector(self._store, self._sink_for)
+            for each in (
+                held.distributions,
+                self._done,
+                self._store.host,
+                self.planned_phases,
+                self.firsts,
+            ):
+                each.clear()
+
+    def _end(self) -> None:
+        self._held.release_all()
+        if self._scope_id:
+            with contextlib.suppress(ClusterError):
+                self._cluster.ask(self._cluster.addresses(), stop, self._scope_id, self._name)

@@ -1,0 +1,209 @@
+"""One call of a pipeline: its arguments and options, and its trace."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from residency.core.costs import Machine, Side
+from residency.core.errors import DeviceError, InputError
+from residency.core.namespaces import is_on_device
+from residency.core.spec import Spec
+from residency.core.trees import leaves, map_named_leaves, named_leaves
+from residency.devices.cuda import as_cupy
+from residency.executor.options import Options, PipelineOptions
+from residency.io.regions import Region
+from residency.io.suitability import is_dask
+from residency.ir.nodes import Graph, Value
+from residency.ir.samples import Sampler, Samples, remember
+from residency.planner.request import Request
+from residency.report.plan import Title
+from residency.runtime.device_context import DeviceContext
+from residency.runtime.output_targets import OutputTargets
+from residency.runtime.registry import holder_of, machine_for, try_context
+from residency.runtime.sampling import sampler
+from residency.trace.inputs import accepted, is_source, looks_like_array
+from residency.trace.labels import call_labelled, has_labels, stripped
+from residency.trace.precedents import Precedent
+from residency.trace.replays import Replays
+from residency.trace.symbolic import Symbol
+from residency.trace.trace import Trace
+from residency.trace.tracing import trace_function
+
+Precedents = dict[object, Precedent]
+"""A pipeline's latest traces, by the shapes of their arguments."""
+
+
+class Remote(Protocol):
+    """What a call needs of its cluster before it runs there."""
+
+    @property
+    def machine(self) -> Machine: ...
+
+    @property
+    def sample(self) -> Sampler: ...
+
+    def simulated(self) -> Remote: ...
+
+
+@dataclass(slots=True)
+class Call:
+    name: str
+    fn: Callable[..., Any]
+    arg_names: Sequence[str]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    options: Options
+    precedents: Precedents = field(default_factory=dict)
+    replays: Replays = field(default_factory=Replays)
+    forced: tuple[int, int] | None = None
+    """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
+    advice: Callable[[Graph, Request], Request] | None = None
+    """Takes the place of what `auto` would measure and choose."""
+    output_targets: OutputTargets | None = None
+    cluster: Remote | None = None
+    is_lazy: bool = False
+    """Whether an argument is a Dask array."""
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        fn: Callable[..., Any],
+        names: Sequence[str],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        options: Options,
+        precedents: Precedents,
+        replays: Replays,
+        cluster: Remote | None,
+    ) -> Call:
+        """The call, with sources as regions, and CUDA tensors as CuPy arrays on their device."""
+        is_lazy = False
+        if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
+            if has_labels((args, kwargs)):
+                (args, kwargs), labels = stripped((tuple(args), kwargs))
+                fn, replays = functools.partial(call_labelled, fn, labels), Replays()
+            args = list(map(_imported, names, args))
+            kwargs = {key: _imported(key, argument) for key, argument in kwargs.items()}
+            given = leaves((args, kwargs))
+            is_lazy = any(isinstance(x, Region) and is_dask(x.backend.origin) for x in given)
+            if cluster is None and (held := list(filter(is_on_device, given))):
+                options = replace(options, device=holder_of(options.device, held))
+        known = (precedents, replays)
+        return cls(name, fn, names, args, kwargs, options, *known, cluster=cluster, is_lazy=is_lazy)
+
+    @property
+    def machine(self) -> Machine:
+        return self.cluster.machine if self.cluster else machine_for(self.options.device)
+
+    @property
+    def title(self) -> str:
+        arrays = [Value((-1, 0), name, Spec.of(leaf)) for name, leaf in self.arrays()]
+        return str(Title(self.name, arrays))
+
+    @property
+    def delivery(self) -> Side:
+        """Without a GPU, the device that "auto" stands for is the CPU."""
+        stays = self.options.output == "device" and self.machine.gpu
+        return "gpu" if stays else "cpu"
+
+    def check_runnable(self) -> None:
+        plain = not self.kwargs and all(type(each) is np.ndarray for each in self.args)
+        for name, leaf in () if plain else self.arrays():
+            if isinstance(leaf, Spec):
+                raise InputError(
+                    f"{name} is a Spec, which has no data to run on.\n"
+                    f"Pass an array, or call {self.name}.plan(...) to see the plan."
+                )
+        machine = self.machine
+        if machine.gpu and machine.missing and self.options.strategy != "cpu":
+            raise DeviceError(
+                f"device={self.options.device!r} is not available.\n{machine.missing}"
+            )
+
+    def on_some_device(self) -> Call:
+        """This call, on the simulated device if "auto" finds no GPU."""
+        device, cluster = self.options.device, self.cluster
+        if device != "auto" or (self.machine.gpu and (cluster or try_context(device))):
+            return self
+        cluster = cluster and cluster.simulated()
+        return replace(self, options=replace(self.options, device="simulated"), cluster=cluster)
+
+    def trace(self, *, fresh: bool, reads_data: bool = True) -> Trace:
+        """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
+        sample = self.cluster.sample if self.cluster else sampler(self.context_for_samples)
+        samples = Samples(sample, fresh=fresh, reads_data=reads_data)
+        if fresh:
+            self.replays.forget()
+            return self._traced(samples, fresh=True)
+        anew = functools.partial(self._traced, samples, fresh=False)
+        return self.replays.trace(self.fn, self.args, self.kwargs, samples, anew)
+
+    def _traced(self, samples: Samples, *, fresh: bool) -> Trace:
+        key = tuple([getattr(each, "shape", None) for each in self.args if looks_like_array(each)])
+        precedent = None if fresh else self.precedents.get(key)
+        try:
+            given = (self.arg_names, self.args, self.kwargs)
+            trace = trace_function(self.fn, *given, samples, precedent, self.options.mutates)
+        except Exception as error:
+            if not samples.used_memory:
+                self._advise_on(error)
+                raise
+        else:
+            graph = trace.graph(self.delivery)
+            if latest := trace.as_precedent(graph):
+                if latest is not precedent:
+                    remember(self.precedents, key, latest)
+                return trace
+            # A run that proves a sample stale starts again, which an impure kernel must not.
+            checked = {op.id for op in graph.operations} if trace.is_pure else set()
+            if trace.remembered <= checked:
+                return trace
+        return self.trace(fresh=True, reads_data=samples.reads_data)
+
+    def _advise_on(self, error: Exception) -> None:
+        """Options are easily given to the call itself, which passes them to the function."""
+        for name in self.kwargs if isinstance(error, TypeError) else ():
+            if f"unexpected keyword argument {name!r}" not in str(error):
+                continue
+            if name in PipelineOptions.__annotations__:
+                error.add_note(f"To set the option, use {self.name}.options({name}=...)(...).")
+            elif name == "out":
+                error.add_note(f"To write into an array, use {self.name}.run(..., out=...).")
+
+    def request(self) -> Request:
+        options = self.options
+        sizes = (options.chunk_bytes, options.memory_limit, options.fuse)
+        return Request(
+            self.machine, options.strategy, *sizes, forced=self.forced, prefetch=options.prefetch
+        )
+
+    def context_for_samples(self) -> DeviceContext | None:
+        """Planning from specs never starts CUDA, so that it works where the GPU is elsewhere."""
+        machine = machine_for(self.options.device)
+        if machine.gpu is None or machine.missing or self.options.strategy == "cpu":
+            return None
+        from_specs = any(isinstance(leaf, Spec) for leaf in leaves((self.args, self.kwargs)))
+        return None if from_specs and not machine.gpu.modelled else try_context(self.options.device)
+
+    def arrays(self) -> list[tuple[str, Any]]:
+        arguments = [*zip(self.arg_names, self.args, strict=True), *self.kwargs.items()]
+        named = (item for name, argument in arguments for item in named_leaves(name, argument))
+        return [(name, leaf) for name, leaf in named if looks_like_array(leaf)]
+
+
+def _imported(name: str, argument: Any) -> Any:
+    """An argument without a tensor or a source stays the very same object."""
+
+    def imported(name: str, leaf: Any) -> Any:
+        leaf = as_cupy(name, leaf)
+        return accepted(name, leaf) if is_source(leaf) and not isinstance(leaf, Symbol) else leaf
+
+    rebuilt = map_named_leaves(imported, name, argument)
+    return argument if all(map(operator.is_, leaves(rebuilt), leaves(argument))) else rebuilt

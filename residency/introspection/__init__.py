@@ -1,0 +1,1 @@
+"""What users' Python functions can read and change."""

@@ -1,0 +1,111 @@
+"""Holding a function to the values that its closure has now.
+
+Kernels run after the pipeline's function has returned. By then a loop variable that a kernel
+closes over has moved on, and every call would see its last value. What cannot be held in this way
+is watched by a `StateCheck`.
+"""
+
+import contextlib
+import dis
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class Immutable:
+    """The base of our own types whose value is all that there is to them."""
+
+    __slots__ = ()
+
+
+_BY_VALUE = (type(None), int, float, complex, str, np.generic, np.dtype, Immutable)
+
+
+def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, unaffected by later assignments to the enclosing variables that it only reads."""
+    if not isinstance(fn, types.FunctionType) or not fn.__closure__:
+        return fn
+    code, cells = fn.__code__, list(fn.__closure__)
+    for index, name in enumerate(code.co_freevars):
+        if name not in assigned_in(code):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                cells[index] = types.CellType(cells[index].cell_contents)
+    frozen = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, tuple(cells))
+    frozen.__kwdefaults__ = fn.__kwdefaults__
+    return frozen
+
+
+def is_plain_value(thing: Any) -> bool:
+    """Whether its value is all that there is to it."""
+    is_view = isinstance(thing, np.void)
+    return isinstance(thing, _BY_VALUE) and not (is_view or hasattr(thing, "__dict__"))
+
+
+def are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """Item by item. 1, 1.0 and True differ, as do 0.0 and -0.0, and any two mutable objects."""
+    if len(ours) != len(theirs):
+        return False
+    for a, b in zip(ours, theirs, strict=True):
+        if a is not b:
+            if type(a) is not type(b) or not (type(a) is tuple or is_plain_value(a)):
+                return False
+            if not (are_equal(a, b) if isinstance(a, tuple) else a == b and repr(a) == repr(b)):
+                return False
+    return True
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Whether two functions are one, or differ only in when their closures were held."""
+    if one is other or not type(one) is type(other) is types.FunctionType:
+        return one is other
+    parts = ("__code__", "__globals__", "__defaults__", "__kwdefaults__")
+    if any(getattr(one, part) is not getattr(other, part) for part in parts):
+        return False
+    cells = zip(one.__closure__ or (), other.__closure__ or (), strict=True)
+    try:
+        return all(a is b or are_equal([a.cell_contents], [b.cell_contents]) for a, b in cells)
+    except ValueError:  # The variable has no value yet.
+        return False
+
+
+def closed_over(function: types.FunctionType) -> list[Any]:
+    """The values in its closure."""
+    found = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            found.append(cell.cell_contents)
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def assigned_in(code: types.CodeType) -> frozenset[str]:
+    """The variables that code, or a function inside it, may assign through `nonlocal`."""
+    return _stored(code, "STORE_DEREF")
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in(code: types.CodeType) -> frozenset[str]:
+    """The globals and attributes that code, or a function inside it, names."""
+    return frozenset(name for each in _with_inner(code) for name in each.co_names)
+
+
+@functools.lru_cache(maxsize=1024)
+def only_read(code: types.CodeType) -> frozenset[str]:
+    """Those of its names that code never assigns, as it would a counter of calls."""
+    return names_in(code) - _stored(code, "STORE_GLOBAL", "STORE_ATTR")
+
+
+def _stored(code: types.CodeType, *ways: str) -> frozenset[str]:
+    steps = (step for each in _with_inner(code) for step in dis.get_instructions(each))
+    return frozenset(step.argval for step in steps if step.opname in ways)
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Code, and that of every function, generator and comprehension inside it."""
+    yield code
+    for const in code.co_consts:
+        if isinstance(const, types.CodeType):
+            yield from _with_inner(const)

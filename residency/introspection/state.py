@@ -1,0 +1,426 @@
+"""Captured state: all that a kernel can read besides its array arguments.
+
+The walk starts at functions and plain arguments. It follows globals, closures, defaults, the items
+of containers, and the attributes that any of the code names, into the user's helpers and methods.
+It stops at a library's functions. Containers that the code only adds to are left out: those are
+its logs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import array
+import dis
+import functools
+import itertools
+import os
+import pickle
+import random
+import re
+import sys
+import threading
+import types
+import zlib
+from collections import ChainMap, Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from residency.core.lines import is_installed
+from residency.core.namespaces import is_a, is_on_device
+from residency.core.spec import ARRAY_KINDS, Spec, same_bits, storage_of
+from residency.core.units import KIB
+
+_BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
+_SCALARS = {type(None), bool, int, float, complex, str, bytes}
+_OWN_CODE = (types.FunctionType, types.MethodType, type)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
+#: Packages whose modules and objects hold no settings that a kernel's result depends on.
+_STATELESS = frozenset([*sys.stdlib_module_names, "numpy", "cupy", "cupyx", "residency", "tqdm"])
+#: Code that names one of these can read attributes that it does not name.
+_REFLECTIVE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
+_ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
+#: Libraries that honour an array's read-only flag, and the ways in which they do not.
+_HEEDING_FLAGS = _STATELESS - {"ctypes", "_ctypes", "importlib", "sys"}
+_PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_interface__"}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
+_ALWAYS_HASHED = 4 * KIB
+#: A larger dict of plain values is one entry.
+_FEW = 64
+_ABSENT = "absent"
+
+
+class Entry(NamedTuple):
+    value: Any
+    token: object
+    """Equal for equal contents, in any process. None if only the object's identity can tell."""
+
+    def differs_from(self, other: Entry) -> bool:
+        return self.token != other.token or (self.token is None and self.value is not other.value)
+
+
+class State(dict[tuple[str, str], Entry]):
+    """Each entry's key is the function that leads to it, and an expression for it there."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        """The attributes and globals that the code names."""
+        self.packages: set[str] = set()
+        """The libraries whose code it can call."""
+        self.assigned: set[str] = set()
+        """The variables, attributes and keys that it assigns, and "" if it assigns to an item."""
+        self.attributes: set[tuple[str, str]] = set()
+        """The keys of the attributes that the user's objects have of their own."""
+        self.per_thread: list[str] = []
+        """The expressions for values that it only reads, and that other threads do not see."""
+
+    def changes(self, later: State) -> list[str]:
+        """The expressions whose values differ. A new attribute counts, if the code names it."""
+        changed = [key[1] for key in self if key in later and self[key].differs_from(later[key])]
+        return changed + [key[1] for key in later.attributes - self.keys() if not changed]
+
+    @property
+    def arrays(self) -> dict[tuple[str, str], Entry]:
+        """Those that can be written to."""
+        return {key: entry for key, entry in self.items() if _is_writable(entry.value)}
+
+    @property
+    def may_ignore_flags(self) -> bool:
+        """Whether it can call code that writes to an array even if that is read-only."""
+        return not (self.packages <= _HEEDING_FLAGS and self.names.isdisjoint(_PAST_FLAGS))
+
+    @property
+    def has_thread_local(self) -> bool:
+        return any(isinstance(entry.value, threading.local) for entry in self.values())
+
+    @property
+    def is_mutable(self) -> bool:
+        """Whether it can change with no assignment to a variable."""
+        fixed = (*_BY_REPR, tuple, frozenset, type, types.ModuleType, np.ndarray)
+        values = (entry.value for entry in self.values())
+        is_keyed = any(path.endswith("]") for _, path in self)
+        return (
+            bool(self.arrays)
+            or is_keyed
+            or not all(isinstance(x, fixed) or callable(x) for x in values)
+        )
+
+
+def captured_state(roots: Mapping[str, Any], package: str, *, contents: bool) -> State:
+    """What these named things lead to. Code in `package` is the user's, even if it is installed.
+
+    Without `contents`, a large array is known by its shape and dtype alone.
+    """
+    return _Walk(package, contents).run(roots)
+
+
+_Use = tuple[str, ...]
+"""How code uses a variable or an attribute: in any way, only to add to it, or by one key."""
+_ANY: _Use = ()
+_ADDS: _Use = ("adds",)
+
+
+class _Code(NamedTuple):
+    variables: frozenset[tuple[str, _Use]]
+    attributes: frozenset[tuple[str, _Use]]
+    """With the names in its strings, which `format` and `attrgetter` may look up."""
+    assigned: frozenset[str]
+    """Has "" if it assigns to an item."""
+    imports: frozenset[str]
+
+
+class _Walk:
+    def __init__(self, package: str, contents: bool) -> None:
+        self._package, self._contents = package, contents
+        self._state = State()
+        self._waiting: deque[tuple[str, str, Any]] = deque()
+        self._count = Counter[str]()
+        self._attributes: set[tuple[str, _Use]] = set()
+        self._seen: dict[int, Entry] = {}
+        self._holders: list[tuple[str, str, Any, set[tuple[str, _Use]]]] = []
+        """Each object with attributes, and the names that have been looked up in it."""
+
+    def run(self, roots: Mapping[str, Any]) -> State:
+        state, waiting = self._state, self._waiting
+        waiting += (("", name, thing) for name, thing in roots.items())
+        while waiting:
+            scope, path, thing = waiting.popleft()
+            if id(thing) not in self._seen:
+                self._seen[id(thing)] = Entry(thing, self._visit(scope, path, thing))
+            state[scope, path] = self._seen[id(thing)]
+            if not waiting:
+                self._follow_attributes()
+        state.per_thread = [x for x in state.per_thread if x.split(".")[-1] not in state.assigned]
+        if not state.names.isdisjoint(("environ", "getenv")):
+            state["", "os.environ"] = Entry(os.environ, dict(os.environ))
+        return state
+
+    def _visit(self, scope: str, path: str, thing: Any) -> object:
+        """Queue what a thing leads to, and give its token."""
+
+        def follow(parts: Iterable[tuple[str, Any]]) -> None:
+            self._waiting += ((scope, path + suffix, part) for suffix, part in parts)
+
+        kind = type(thing)
+        if issubclass(kind, _BY_REPR) or kind is Spec:
+            return repr(thing)
+        self._note_origin(thing)
+        if kind is types.FunctionType:
+            return self._visit_function(thing)
+        if issubclass(kind, np.ndarray) or is_on_device(thing):
+            return self._array_token(thing)
+        if issubclass(kind, bytearray | array.array):
+            return zlib.crc32(thing)
+        if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+            return zlib.crc32(pickle.dumps(thing))
+        if issubclass(kind, types.MethodType | types.BuiltinMethodType):
+            owner = () if thing.__name__ in _ADDING else [("", thing.__self__)]
+            parts = [(".__func__", getattr(thing, "__func__", None)), *owner]
+            self._waiting += ((f"{scope} {path}", path + suffix, x) for suffix, x in parts)
+            return thing.__name__
+        if self._has_settings(thing) and not is_a(thing, "pandas.core.generic", "NDFrame"):
+            self._holders.append((scope, path, thing, set()))
+        if issubclass(kind, types.ModuleType | type):
+            return thing.__name__
+        if issubclass(kind, dict | types.MappingProxyType):
+            if set(map(type, (items := dict(thing)).values())) <= _SCALARS and len(items) > _FEW:
+                return items
+            follow((f"[{key!r}]", item) for key, item in items.items())
+            return [key if type(key) in _SCALARS else type(key).__name__ for key in items]
+        if issubclass(kind, list | tuple | deque | set | frozenset):
+            if set(map(type, listed := list(thing))) <= _SCALARS:
+                return set(listed) if issubclass(kind, set | frozenset) else listed
+            follow((f"[{at}]", item) for at, item in enumerate(listed))
+            return len(listed)
+        parts = list(_parts_of(thing))
+        follow(parts)
+        return kind.__name__ if parts or self._is_users(kind.__module__) else None
+
+    def _note_origin(self, thing: Any) -> None:
+        module = type(thing).__module__
+        if isinstance(thing, types.ModuleType):
+            module = thing.__name__
+        elif callable(thing):  # Compiled code may name no module.
+            is_numpys = isinstance(thing, np.ufunc | types.BuiltinMethodType)
+            module = getattr(thing, "__module__", None) or ("numpy" if is_numpys else "unknown")
+            self._state.names.update(_PAST_FLAGS & {str(getattr(thing, "__name__", ""))})
+        code = thing if isinstance(thing, _OWN_CODE) else type(thing).__call__
+        if not (self._is_users(module) and (not callable(thing) or isinstance(code, _OWN_CODE))):
+            self._state.packages.add(_package_of(module))
+
+    def _visit_function(self, function: types.FunctionType) -> object:
+        scope = f"{function.__module__}.{function.__code__.co_qualname}"
+        self._count[scope] += 1
+        scope += f" {self._count[scope]}"
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        closure = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        if not self._is_users(function.__globals__.get("__name__")):
+            # It may be a decorator's wrapper around the user's code.
+            self._waiting += ((scope, name, x) for name, x in closure.items() if callable(x))
+            return function.__code__
+        code, state = _read(function.__code__), self._state
+        self._attributes |= code.attributes
+        state.names |= {name for name, _ in code.attributes | code.variables}
+        state.assigned |= code.assigned
+        state.packages |= code.imports
+        known = ChainMap(closure, function.__globals__)
+        for name, use in sorted(each for each in code.variables if each[0] in known):
+            self._queue(scope, name, known[name], use)
+        others: dict[str, Any] = {
+            name: sys.modules[name] for name in sorted(code.imports) if name in sys.modules
+        }
+        others |= {"a default": function.__defaults__, **(function.__kwdefaults__ or {})}
+        self._waiting += ((scope, name, thing) for name, thing in others.items())
+        if vars(function):
+            self._holders.append((scope, function.__name__, function, set()))
+        return function.__code__
+
+    def _queue(self, scope: str, path: str, thing: Any, use: _Use) -> None:
+        if use[:1] == ("key",) and type(thing) is dict:
+            self._waiting.append((scope, f"{path}[{use[1]!r}]", thing.get(use[1], _ABSENT)))
+        elif use != _ADDS or self._has_settings(thing):
+            self._waiting.append((scope, path, thing))
+
+    def _array_token(self, x: Any) -> object:
+        if is_on_device(x):
+            return x.shape, x.dtype, _DeviceCopy(x.copy()) if self._contents else None
+        if x.nbytes > _ALWAYS_HASHED and not (self._contents and _is_writable(x)):
+            return x.shape, x.dtype, id(x) if self._contents else None
+        checksum = 0
+        for part in np.nditer(x, ["external_loop", "buffered", "refs_ok", "zerosize_ok"]):
+            checksum = zlib.crc32(np.asarray(part).tobytes(), checksum)
+        return x.shape, x.dtype, checksum
+
+    def _follow_attributes(self) -> None:
+        names = self._state.names
+        for scope, path, holder, done in self._holders:
+            own, inherited = _attributes_of(holder, self._is_users)
+            is_code = isinstance(holder, types.ModuleType | types.FunctionType | type)
+            # A library's methods are not followed, so they may read any of its object's attributes.
+            is_librarys = not (self._is_users(type(holder).__module__) or _is_namespace(holder))
+            reads_all = not is_code and (is_librarys or not names.isdisjoint(_REFLECTIVE))
+            wanted = {
+                (name, use) for name, use in self._attributes if name in own or name in inherited
+            }
+            wanted |= {(name, _ANY) for name in own if reads_all}
+            wanted |= {(name, _ANY) for name, x in inherited.items() if _is_special(name, x)}
+            for name, use in sorted(wanted - done):
+                done.add((name, use))
+                self._queue(scope, f"{path}.{name}", own.get(name, inherited.get(name)), use)
+                if isinstance(holder, threading.local) and name in own:
+                    self._state.per_thread.append(f"{path}.{name}")
+                if name in own and not (is_code or is_librarys):
+                    self._state.attributes.add((scope, f"{path}.{name}"))
+
+    def _has_settings(self, thing: Any) -> bool:
+        if isinstance(thing, types.ModuleType):
+            return _package_of(thing.__name__) not in _STATELESS
+        if isinstance(thing, type):
+            return self._is_users(thing.__module__)
+        module = type(thing).__module__
+        is_settings = (
+            module.startswith(("configparser", "numpy.polynomial")) or type(thing) is np.poly1d
+        )
+        return is_settings or _is_namespace(thing) or _package_of(module) not in _STATELESS
+
+    def _is_users(self, module: object) -> bool:
+        if (package := _package_of(module)) in _STATELESS:
+            return False
+        file = getattr(sys.modules.get(package), "__file__", None)
+        return package == self._package or not (isinstance(file, str) and is_installed(file))
+
+
+class _DeviceCopy:
+    def __init__(self, copy: Any) -> None:
+        self._copy = copy
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _DeviceCopy) and same_bits(self._copy, other._copy)
+
+
+def _parts_of(thing: Any) -> Iterator[tuple[str, Any]]:
+    """What a wrapper holds, with the way to select each part."""
+    if isinstance(thing, functools.partial):
+        yield from ((f".{name}", getattr(thing, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(thing, property):
+        yield ".fget", thing.fget
+    elif isinstance(thing, functools.cached_property | functools.partialmethod):
+        yield ".func", thing.func
+    elif isinstance(thing, staticmethod | classmethod):
+        yield ".__func__", thing.__func__
+    elif isinstance(thing, np.vectorize):
+        yield ".pyfunc", thing.pyfunc
+    elif isinstance(thing, ContextVar):
+        yield ".get()", thing.get(None)
+    elif is_a(thing, "pandas", "Series") or is_a(thing, "pandas", "DataFrame"):
+        columns = [thing] if thing.ndim == 1 else [column for _, column in thing.items()]
+        numeric = (np.asarray(each) for each in columns if each.dtype.kind in ARRAY_KINDS)
+        yield ".values", tuple(zlib.crc32(x.tobytes()) for x in numeric if not x.dtype.hasobject)
+    elif is_a(thing, "collections", "ChainMap") or is_a(thing, "collections", "UserDict"):
+        yield ".items()", dict(thing)
+    elif callable(thing) and "__wrapped__" in (own := getattr(thing, "__dict__", {})):
+        yield ".__wrapped__", own["__wrapped__"]
+
+
+def _attributes_of(
+    holder: Any, is_users: Callable[[str], bool]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own attributes, and those of the user's classes behind it. No property is called."""
+    own = {} if isinstance(holder, type) else dict(getattr(holder, "__dict__", {}))
+    inherited: dict[str, Any] = {}
+    for kind in reversed((holder if isinstance(holder, type) else type(holder)).__mro__[:-1]):
+        for name, member in vars(kind).items():
+            if type(member) is types.MemberDescriptorType and not isinstance(holder, type):
+                if "__slots__" in vars(kind) and hasattr(holder, name):
+                    own[name] = getattr(holder, name)
+            elif is_users(kind.__module__):
+                inherited[name] = member
+                if isinstance(member, functools.cached_property):  # Reading it fills it in.
+                    own.pop(name, None)
+    return own, inherited
+
+
+def _is_special(name: str, member: Any) -> bool:
+    """Whether it is a method that an operator or a built-in function may call."""
+    is_method = name.startswith("__") and isinstance(member, types.FunctionType)
+    return is_method and not re.fullmatch(r"__(new|(post_)?init|set.*|del.*|repr|eq|hash)__", name)
+
+
+def _is_namespace(thing: Any) -> bool:
+    return type(thing) in _NAMESPACES
+
+
+def _is_writable(x: Any) -> bool:
+    if isinstance(x, np.ndarray):
+        return bool(x.flags.writeable or storage_of(x).flags.writeable)
+    return is_on_device(x)
+
+
+def _package_of(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(code: types.CodeType) -> _Code:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+    def uses(*opnames: str) -> set[tuple[str, _Use]]:
+        loads = (at for at, step in enumerate(steps) if step.opname in opnames)
+        return {(steps[at].argval, _use_in(steps[at + 1 : at + 4])) for at in loads}
+
+    strings = [each for each in code.co_consts if isinstance(each, str)]
+    spelled = (
+        each if " " not in each else " ".join(re.findall(r"\{.*?\}", each)) for each in strings
+    )
+    stores = [step for step in steps if step.opname in _STORES]
+    pairs = itertools.pairwise(steps)
+    keys = (
+        a.argval for a, b in pairs if type(a.argval) is str and b.opname in ("STORE_SUBSCR", "COPY")
+    )
+    own = _Code(
+        frozenset(uses("LOAD_GLOBAL", "LOAD_DEREF")),
+        frozenset(
+            uses(*_ATTRIBUTES, "IMPORT_FROM")
+            | {(n, _ANY) for n in re.findall(r"\w+", " ".join(spelled))}
+        ),
+        frozenset(keys)
+        | frozenset(
+            step.argval or ""
+            for step in stores
+            if step.opname != "STORE_DEREF" or step.argval in code.co_freevars
+        ),
+        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+    )
+    inner = (_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return _Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
+
+
+def _use_in(following: list[dis.Instruction]) -> _Use:
+    """What the next instructions do with a value that has just been loaded."""
+    if len(following) < 3:
+        return _ANY
+    first, second, third = following
+    if first.opname in _ATTRIBUTES and first.argval in _ADDING:
+        return _ADDS
+    is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
+    is_augmented = second.opname == third.opname == "COPY"
+    if (
+        first.opname == "LOAD_CONST"
+        and type(first.argval) is str
+        and (is_subscript or is_augmented)
+    ):
+        return "key", first.argval
+    is_get = first.opname in _ATTRIBUTES and first.argval == "get" and second.opname == "LOAD_CONST"
+    is_whole_argument = third.opname in ("LOAD_CONST", "PRECALL", "CALL", "LOAD_SMALL_INT")
+    return (
+        ("key", second.argval)
+        if is_get and type(second.argval) is str and is_whole_argument
+        else _ANY
+    )

@@ -1,0 +1,212 @@
+"""The immutable graph that the planner reads. It holds structure and specs, never data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from residency.core.costs import Side
+from residency.core.spec import Spec
+from residency.introspection.closures import Immutable
+
+ValueId = tuple[int, int]
+"""The call that makes a value (-1 for an input), and its place among that call's results."""
+
+
+@dataclass(frozen=True, slots=True)
+class Value(Immutable):
+    id: ValueId
+    name: str
+    spec: Spec
+
+
+@dataclass(frozen=True, slots=True)
+class IndexMap:
+    """Which input slices an operation reads for each output slice, along a cut axis."""
+
+    before: int = 0
+    after: int = 0
+    take: int = 1
+    give: int = 1
+    """`take` input slices make `give` output slices."""
+    offset: int = 0
+    """The input slice behind the first output slice."""
+    periodic: bool = False
+    trim: bool = True
+    """False if the operation drops its halo itself."""
+
+    @property
+    def halo(self) -> int:
+        return self.before + self.after
+
+
+ONE_TO_ONE = IndexMap()
+
+Combine = Literal["place", "merge", "join"]
+"""How the chunks' results become whole: each has its place, they reduce, or they are ragged."""
+
+
+@dataclass(frozen=True, slots=True)
+class SplitRule:
+    """One way to cut an operation: the axis of each input and output that runs along `length`."""
+
+    length: int
+    inputs: tuple[int | None, ...]
+    """None for an input that arrives uncut."""
+    outputs: tuple[int | None, ...]
+    """None for a result that is merged."""
+    span: int
+    """The outputs' length. To merge or join: how many input slices the chunks share out."""
+    index_map: IndexMap = ONE_TO_ONE
+    combine: Combine = "place"
+
+    @property
+    def plain(self) -> bool:
+        """Whether each slice stands for itself alone."""
+        return self.span == self.length and self.index_map == ONE_TO_ONE
+
+
+@dataclass(frozen=True, slots=True)
+class Scratch:
+    """The device bytes that a call needs besides its inputs and outputs."""
+
+    fixed: int = 0
+    per_input: float = 0.0
+    """For each byte of the inputs that may be cut."""
+    per_output: float = 0.0
+    lasting: float = 0.0
+    """Like `per_input`, for what outlives the call, such as an FFT plan's work area."""
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What planning must know of an operation, be it a kernel or one of NumPy's."""
+
+    is_kernel: bool
+    rules: tuple[SplitRule, ...] = ()
+    only: Side | None = None
+    only_reason: str = ""
+    guessed: bool = False
+    """Whether the outputs' specs are a guess, which the real result may correct."""
+    may_write: bool = False
+    """Whether its GPU body has yet to show that it leaves its inputs alone."""
+    opaque: bool = False
+    """Whether it is a kernel of the user's whose body cannot be seen into."""
+    dynamic: bool = False
+    """Whether the outputs are arrays whose lengths the real result may correct."""
+    pure: bool = True
+    scratch: Scratch = Scratch()
+    terms: int = 0
+    """The size of its scalar graph, if it is elementwise and can be fused."""
+    unused: bool = False
+    """Whether it is a kernel that runs only for its effects."""
+    folds: bool = False
+    """Whether it is a reduction that can compute a fused input as it goes."""
+
+    @property
+    def unsure(self) -> bool:
+        """Whether what follows may have to be planned again."""
+        return self.guessed or self.dynamic
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    id: int
+    name: str
+    source: str
+    """The file and line of the user's call."""
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    traits: Traits
+
+    @property
+    def scaling(self) -> list[bool]:
+        """For each input, whether scratch grows with it."""
+        axes = zip(*(rule.inputs for rule in self.traits.rules), strict=True)
+        return [set(each) != {None} for each in axes] or [True] * len(self.inputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One kernel call, or one run of bare NumPy expressions. A step runs on one side."""
+
+    name: str
+    operations: tuple[Operation, ...]
+
+    @property
+    def traits(self) -> Traits:
+        return self.operations[0].traits
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [value for operation in self.operations for value in operation.outputs]
+
+    @property
+    def inputs(self) -> list[Value]:
+        """What it reads and does not make itself, each value once."""
+        made = {value.id for value in self.outputs}
+        read = (value for operation in self.operations for value in operation.inputs)
+        return distinct(value for value in read if value.id not in made)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Steps in an order that respects their dependencies, and where their inputs start out."""
+
+    steps: tuple[Step, ...]
+    results: tuple[Value, ...]
+    on_host: tuple[Value, ...]
+    on_device: tuple[Value, ...] = ()
+    borrowed: frozenset[ValueId] = frozenset()
+    """Those on the device that the caller holds. They cost the run no memory."""
+    delivery: Side = "cpu"
+    """Where the results must end up."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.results, self.on_host, self.on_device, self.delivery))
+
+    @functools.cached_property
+    def touches_device(self) -> bool:
+        """Whether it needs the device wherever its steps run."""
+        return self.delivery == "gpu" or not set(self.on_device) <= set(self.on_host)
+
+    @functools.cached_property
+    def result_bytes(self) -> int:
+        return sum(value.spec.nbytes for value in self.results)
+
+    @property
+    def operations(self) -> Iterator[Operation]:
+        return (operation for step in self.steps for operation in step.operations)
+
+    def remainder(
+        self, done: Collection[int], on_host: Collection[ValueId], on_device: Collection[ValueId]
+    ) -> Graph:
+        """The work that is left after `done`, and any of it whose results were not stored."""
+        stored = {*on_host, *on_device}
+        left = {value.id[0] for value in self.results if value.id not in stored}
+        for op in reversed(list(self.operations)):
+            if op.id in left or not (op.traits.pure or op.id in done):
+                left.update([op.id], (v.id[0] for v in op.inputs if v.id not in stored))
+        steps = [
+            replace(step, operations=operations)
+            for step in self.steps
+            if (operations := tuple(op for op in step.operations if op.id in left))
+        ]
+        read = distinct([*(value for step in steps for value in step.inputs), *self.results])
+        needed = [value for value in read if value.id[0] not in left]
+        return replace(
+            self,
+            steps=tuple(steps),
+            on_host=tuple(value for value in needed if value.id in on_host),
+            on_device=tuple(value for value in needed if value.id in on_device),
+        )
+
+
+def distinct(values: Iterable[Value]) -> list[Value]:
+    return list({value.id: value for value in values}.values())

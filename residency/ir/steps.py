@@ -1,0 +1,66 @@
+"""From recorded operations to a graph: drop what no result needs, and group the rest in steps."""
+
+from collections.abc import Sequence
+
+from residency.ir.nodes import Graph, Operation, Step, Value, ValueId, distinct
+
+
+def build_graph(operations: Sequence[Operation], results: Sequence[Value]) -> Graph:
+    live = _needed_for(results, operations)
+    read = distinct([*(value for operation in live for value in operation.inputs), *results])
+    inputs = tuple(value for value in read if value.id[0] < 0)
+    return Graph(_named(_runs(live)), tuple(distinct(results)), on_host=inputs)
+
+
+def numbered(name: str, seen: dict[str, int]) -> str:
+    """`name` the first time, then `name#2`, `name#3` and so on."""
+    count = seen[name] = seen.get(name, 0) + 1
+    return name if count == 1 else f"{name}#{count}"
+
+
+def _needed_for(results: Sequence[Value], operations: Sequence[Operation]) -> list[Operation]:
+    needed = {value.id[0] for value in results}
+    needed.update(operation.id for operation in operations if not operation.traits.pure)
+    for operation in reversed(operations):
+        if operation.id in needed:
+            needed.update(value.id[0] for value in operation.inputs)
+    return [operation for operation in operations if operation.id in needed]
+
+
+def _runs(operations: Sequence[Operation]) -> list[list[Operation]]:
+    """Each kernel alone; consecutive expressions together, where they share values."""
+    stretches: list[list[Operation]] = []
+    for operation in operations:
+        if stretches and _may_join(stretches[-1][-1], operation):
+            stretches[-1].append(operation)
+        else:
+            stretches.append([operation])
+    return [run for stretch in stretches for run in _connected(stretch)]
+
+
+def _may_join(first: Operation, second: Operation) -> bool:
+    one, other = first.traits, second.traits
+    return not (one.is_kernel or other.is_kernel) and one.only == other.only
+
+
+def _connected(operations: list[Operation]) -> list[list[Operation]]:
+    leader: dict[ValueId, ValueId] = {}
+
+    def find(key: ValueId) -> ValueId:
+        while (above := leader.get(key, key)) != key:
+            leader[key] = leader.get(above, above)
+            key = leader[key]
+        return key
+
+    for operation in operations:
+        for value in (*operation.inputs, *operation.outputs):
+            leader[find(value.id)] = find((operation.id, 0))
+    groups: dict[ValueId, list[Operation]] = {}
+    for operation in operations:
+        groups.setdefault(find((operation.id, 0)), []).append(operation)
+    return list(groups.values())
+
+
+def _named(runs: Sequence[list[Operation]]) -> tuple[Step, ...]:
+    seen: dict[str, int] = {}
+    return tuple(Step(numbered(run[-1].name, seen), tuple(run)) for run in runs)

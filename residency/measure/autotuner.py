@@ -1,0 +1,256 @@
+"""What `auto` knows of one kind of call, and the placement that it has chosen for it.
+
+Measuring goes by steps, and each is taken only if it could pay:
+
+    1. The kernels are timed on the CPU. It ends here if even a hopeful GPU would be no faster.
+    2. CUDA is started, if what the GPU might save in a run of such calls would repay that. Until
+       then the calls stay on the CPU, and what they lose counts towards it.
+    3. The machine is calibrated on the same terms, and the kernels are timed on the GPU.
+    4. A few warm runs correct the figures. The placement changes only for one that is then
+       predicted to be clearly faster, and once it survives such a review it is settled.
+
+On the simulated device the model stands for both sides, so that plans repeat. There, only a kernel
+that is far slower on the CPU than the model has it counts as measured.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from residency.core.costs import Costs, Side, Timing, Timings
+from residency.core.errors import DeviceError
+from residency.core.units import format_seconds
+from residency.ir.nodes import Graph, Operation
+from residency.measure.cache import cached, measured
+from residency.measure.fingerprints import fingerprint_of_all
+from residency.measure.probes import ROOM
+from residency.measure.timing import Figures, time_on_cpu, time_on_gpu
+from residency.planner.estimates import timing_of
+from residency.planner.request import FixedPlacement, Request
+from residency.planner.schedule import Schedule, Stage
+from residency.planner.strategies import plan
+from residency.runtime.device_context import DeviceContext
+from residency.runtime.registry import DeviceOption, is_ready, try_context
+from residency.trace.trace import Trace
+
+#: About what starting CUDA, or calibrating, takes.
+_START_SECONDS = 1.0
+#: A call is taken to be one of so many.
+_EXPECTED_CALLS = 50
+#: A review takes two runs, not counting the GPU's first, or one there too long to be noise.
+_LONG_RUN = 0.25
+_CLEARLY_FASTER = 0.9
+_MOST_REVIEWS = 3
+#: How many times the model's figure, and how long, a time must be to count beside that model.
+_FAR_SLOWER, _BEYOND_NOISE = 4, 5e-3
+_NEVER = Timing(0.0, 1e6)
+_MOST_AUTOTUNERS = 1024
+
+_log = logging.getLogger("residency")
+_autotuners: dict[object, Autotuner] = {}
+
+
+def autotuner_of(trace: Trace, graph: Graph, request: Request) -> Autotuner:
+    if (autotuner := trace.notes.get((graph, request))) is None:
+        # Opening a GPU corrects its size a little, and it is still the same one.
+        machine, gpu = request.machine, request.machine.gpu
+        if gpu is not None and not gpu.modelled:
+            machine = replace(machine, gpu=replace(gpu, memory=None))
+        key = (fingerprint_of_all(graph, trace), replace(request, machine=machine))
+        autotuner = _autotuners.pop(key, None) or Autotuner()
+        _autotuners[key] = autotuner
+        for stale in (
+            list(_autotuners)[:-_MOST_AUTOTUNERS] if len(_autotuners) > _MOST_AUTOTUNERS else ()
+        ):
+            _autotuners.pop(stale, None)
+        trace.notes[graph, request] = autotuner
+    return autotuner
+
+
+class Autotuner:
+    """Calls on several threads may each decide. The last to finish then stands."""
+
+    def __init__(self) -> None:
+        self._advice: Request | None = None
+        self._figures: Figures = {}
+        self._corrections: dict[tuple[int, Side], float] = {}
+        self._estimated: dict[int, Side] = {}
+        """Where estimates alone would put each kernel that is not fused."""
+        self._hoped: float | None = None
+        """While CUDA is not worth starting: the time that the GPU might take."""
+        self._lost = 0.0
+        self._reviews = self._runs = 0
+        self._observed: dict[int, tuple[Stage, list[float]]] = {}
+        self._is_due = False
+
+    def advise(self, trace: Trace, graph: Graph, request: Request, device: DeviceOption) -> Request:
+        """The request, with measured costs and the chosen placement."""
+        advice = self._advice
+        if advice is None:
+            self._figures |= self._first_figures(trace, graph, request)
+        elif self._is_due:
+            self._correct(advice.machine.costs, request.machine.modelled)
+        elif self._hoped is None or not (self._lost >= _START_SECONDS or is_ready(device)):
+            if advice.machine.gpu is not request.machine.gpu:
+                machine = replace(advice.machine, gpu=request.machine.gpu)
+                advice = self._advice = replace(advice, machine=machine)
+            return advice
+        was_waiting = self._hoped is not None
+        self._advice = self._decide(trace, graph, request, device)
+        if advice is None or _sides(advice) != _sides(self._advice):
+            self._runs, self._reviews = 0, 0 if was_waiting else self._reviews
+        else:
+            self._reviews = _MOST_REVIEWS
+        if graph.touches_device:  # Its runs also wait for the caller's own work on the GPU.
+            self._reviews = _MOST_REVIEWS
+        self._observed, self._is_due = {}, False
+        return self._advice
+
+    def observe(self, schedule: Schedule, seconds: Mapping[int, float]) -> None:
+        """Note what the stages of a real run took."""
+        if self._hoped is not None:
+            self._lost += max(sum(seconds.values()) - self._hoped, 0.0)
+        self._runs += 1
+        is_cold = self._runs == 1 and schedule.uses_gpu
+        if self._reviews < _MOST_REVIEWS and not is_cold:
+            for position, taken in seconds.items():
+                stage = schedule.stages[position]
+                self._observed.setdefault(position, (stage, []))[1].append(taken)
+            is_clear = not schedule.uses_gpu or sum(seconds.values()) > _LONG_RUN
+            self._is_due = self._runs >= 3 - is_clear
+
+    def moved(self, stage: Stage) -> list[int]:
+        """The kernels of a stage that are on the GPU only because of what was measured."""
+        ids = (op.id for op in stage.operations if stage.side == "gpu")
+        return [number for number in ids if self._estimated.get(number) == "cpu"]
+
+    def keep_on_cpu(self, operations: Collection[int]) -> None:
+        self._figures |= {(number, "gpu"): _NEVER for number in operations}
+        self._advice, self._reviews = None, 0
+
+    def _first_figures(self, trace: Trace, graph: Graph, request: Request) -> Figures:
+        estimated, costs = plan(graph, request), request.machine.costs
+        opaque = [op for op in graph.operations if op.traits.is_kernel and not op.traits.terms]
+        sides = {op.id: stage.side for stage in estimated.stages for op in stage.operations}
+        self._estimated = {op.id: sides[op.id] for op in opaque if op.traits.only is None}
+        is_tiny = estimated.seconds < costs.stage_overhead
+        timed = opaque if is_tiny or request.machine.modelled else list(graph.operations)
+        figures = time_on_cpu(timed, trace)
+        if request.machine.modelled:
+            pairs = ((op, figures.get((op.id, "cpu"))) for op in timed)
+            figures = {
+                (op.id, "cpu"): timing
+                for op, timing in pairs
+                if timing and _is_far_slower(timing.seconds, timing_of(op, "cpu", costs).seconds)
+            }
+        # A run with an impure kernel cannot start again, so its kernels go nowhere new.
+        for op in () if trace.is_pure else opaque:
+            if self._estimated.get(op.id) == "cpu" or (not op.traits.pure and not op.traits.only):
+                figures[op.id, "gpu" if sides[op.id] == "cpu" else "cpu"] = _NEVER
+        return figures
+
+    def _decide(
+        self, trace: Trace, graph: Graph, request: Request, device: DeviceOption
+    ) -> Request:
+        incumbent = None if self._hoped is not None else self._advice
+        costs = (self._advice or request).machine.costs
+        informed, self._hoped = self._informed(request, costs), None
+        chosen = plan(graph, informed)
+        is_open = chosen.seconds > costs.stage_overhead and not request.machine.modelled
+        if is_open and not costs.calibrated and is_ready(device) and (ready := try_context(device)):
+            costs = calibrated(costs, ready, may_measure=False)
+            chosen = plan(graph, informed := self._informed(request, costs))
+        if chosen.uses_gpu and not request.machine.modelled:
+            on_cpu = plan(graph, on_one_side("cpu", graph, informed))
+            saving = on_cpu.seconds - chosen.seconds
+            if not (on_cpu.uses_gpu or is_ready(device) or self._repays(saving)):
+                self._hoped = chosen.seconds
+                reason = f"the GPU might save {format_seconds(saving)} a call, which has yet to "
+                return on_one_side("cpu", graph, informed, f"{reason}repay starting CUDA")
+            if (context := try_context(device)) is None:
+                return informed
+            has_room = (request.memory_limit or ROOM) >= ROOM
+            costs = calibrated(
+                costs, context, may_measure=has_room and self._repays(on_cpu.seconds)
+            )
+            if saving > 0:
+                self._figures = gpu_figures(trace, graph, request, context) | self._figures
+            informed = self._informed(request, costs)
+            chosen = plan(graph, informed)
+        if incumbent and incumbent.fixed:
+            staying = replace(informed, fixed=incumbent.fixed)
+            if chosen.seconds > _CLEARLY_FASTER * plan(graph, staying).seconds:
+                return staying
+        sides = tuple(placed.side for placed in chosen.placement)
+        pairs = zip(chosen.placement, graph.steps, strict=True)
+        reasons = (placed.reason for placed, step in pairs if step.traits.only is None)
+        return replace(informed, fixed=FixedPlacement(sides, next(reasons, "")))
+
+    def _informed(self, request: Request, costs: Costs) -> Request:
+        if not (self._figures or self._corrections):
+            return with_costs(request, costs)
+        timings = Timings(dict(self._figures), dict(self._corrections))
+        return with_costs(request, replace(costs, timings=timings))
+
+    def _repays(self, stake: float) -> bool:
+        return max(stake * _EXPECTED_CALLS, self._lost) >= _START_SECONDS
+
+    def _correct(self, costs: Costs, is_modelled: bool) -> None:
+        """Bring the figures into line with the runs."""
+        self._reviews += 1
+        for stage, times in list(self._observed.values()):
+            side, taken, predicted = stage.side, min(times), stage.forecast.seconds
+            if is_modelled and not (side == "cpu" and _is_far_slower(taken, predicted)):
+                continue
+            untimed = [op for op in stage.operations if self._is_untimed(op, side)]
+            if side == "gpu" and untimed and taken > 2 * predicted:
+                excess = Timing(0.0, (taken - stage.forecast.least) / len(untimed))
+                self._figures |= {(op.id, side): excess for op in untimed}
+                continue
+            for key in ((op.id, side) for op in stage.operations):
+                self._corrections[key] = costs.timings.corrections.get(key, 1.0) * taken / predicted
+
+    def _is_untimed(self, op: Operation, side: Side) -> bool:
+        return op.traits.is_kernel and (op.id, side) not in self._figures
+
+
+def with_costs(request: Request, costs: Costs) -> Request:
+    return replace(request, machine=replace(request.machine, costs=costs))
+
+
+def on_one_side(side: Side, graph: Graph, request: Request, reason: str = "") -> Request:
+    return replace(request, fixed=FixedPlacement((side,) * len(graph.steps), reason))
+
+
+def fully_measured(trace: Trace, graph: Graph, request: Request, context: DeviceContext) -> Costs:
+    """The costs that `auto` would have, before any run, if all measuring paid."""
+    costs, figures = request.machine.costs, time_on_cpu(graph.operations, trace)
+    if not request.machine.modelled:
+        costs = calibrated(costs, context, may_measure=True)
+        figures |= gpu_figures(trace, graph, request, context)
+    return replace(costs, timings=Timings(figures))
+
+
+def calibrated(costs: Costs, context: DeviceContext, *, may_measure: bool) -> Costs:
+    try:
+        calibration = cached(context) or (measured(context)[0] if may_measure else None)
+    except (MemoryError, DeviceError) as error:
+        _log.info("The machine could not be calibrated: %s", error)
+        return costs
+    return calibration.applied_to(costs) if calibration else costs
+
+
+def gpu_figures(trace: Trace, graph: Graph, request: Request, context: DeviceContext) -> Figures:
+    stages = plan(graph, on_one_side("gpu", graph, request)).stages
+    issued = (i for stage in stages if stage.side == "gpu" for i in stage.instructions)
+    return time_on_gpu(issued, trace, context, request.memory_limit)
+
+
+def _sides(request: Request) -> object:
+    return request.fixed and request.fixed.sides
+
+
+def _is_far_slower(seconds: float, modelled: float) -> bool:
+    return seconds > max(_FAR_SLOWER * modelled, _BEYOND_NOISE)

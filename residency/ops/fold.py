@@ -1,0 +1,163 @@
+"""The one primitive behind every reduction: fold the middle axis of an (outer, n, inner) array.
+
+Sums and products accumulate in 64 bits. CuPy gives each output to one block of threads, which
+leaves the card idle when outputs are few. Here many threads share an output: each folds every
+`lanes`-th element, so that neighbours read neighbouring memory, and the lanes are folded in turn.
+The order depends on the shape alone, so results repeat bit for bit.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import numpy as np
+
+from residency.codegen.fused import Fused
+from residency.codegen.lowering import cast
+from residency.codegen.scalar_graph import Kind, ScalarGraph, kind_of
+from residency.codegen.source import Broadcast, parameters_of, statements
+from residency.codegen.templates import PRELUDE, computed_as
+from residency.core.namespaces import beside, is_cupy, xp
+
+How = Literal["add", "multiply", "minimum", "maximum", "fmin", "fmax"]
+ScalarExpr = Literal["value", "nonzero", "known", "square", "position"]
+"""What is folded for an element: itself; whether it is not 0; whether it is not NaN; its squared
+distance from the centre; or its position if it equals the centre."""
+
+NOWHERE = np.iinfo(np.int64).max
+
+_THREADS = 2**18
+_WARP = 32
+_LEAST_PER_THREAD = 32
+
+_TERMS = {
+    "value": "A(v)",
+    "nonzero": "A(bool(v))",
+    "known": "A(v == v)",
+    "square": "A(norm2(C(v) - c))",
+    "position": "(v == c || (v != v && c != c)) ? A(j) : A(9223372036854775807LL)",
+}
+_STEPS = {
+    "add": "a + t",
+    "multiply": "a * t",
+    "minimum": "(t < a || t != t) ? t : a",
+    "maximum": "(t > a || t != t) ? t : a",
+    "fmin": "(t < a || a != a) ? t : a",
+    "fmax": "(t > a || a != a) ? t : a",
+}
+_CODE = """
+typedef {A} A;
+typedef {C} C;
+extern "C" __global__ void {name}(
+    {parameters}, const C* centres, A* y, i8 count, i8 lanes, i8 inner, i8 threads
+) {{
+    const i8 thread = i8(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (thread >= threads) return;
+    const i8 outer = thread / (lanes * inner), column = thread % inner;
+    {centre}
+    const auto term = [&](i8 j) {{
+        const i8 i = (outer * count + j) * inner + column;
+        {statements}
+        const auto v = v{output};
+        return {term};
+    }};
+    i8 j = thread / inner % lanes;
+    A a = term(j);
+    #pragma unroll 4
+    for (j += lanes; j < count; j += lanes) {{
+        const A t = term(j);
+        a = {step};
+    }}
+    y[thread] = a;
+}}
+"""
+
+
+def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that sums of this one accumulate in."""
+    return np.promote_types(dtype, np.float64) if dtype.kind in "fc" else dtype
+
+
+def fold(
+    x: Any,
+    how: How,
+    dtype: np.dtype[Any],
+    term: ScalarExpr = "value",
+    centre: Any = None,
+    nan: int | None = None,
+) -> Any:
+    """An (outer, inner) array of `dtype`. With `nan`, that stands for the term of each NaN.
+
+    `x` is an array, or fused work that is computed on the way.
+    """
+    if x.dtype.kind not in "fc":
+        nan = None
+    if not isinstance(x, Fused):
+        function = _with_cupy if is_cupy(x) else beside(x, _with_numpy)
+        return function(x, how, dtype, term, centre, nan)
+    if is_cupy(x.arrays[0]):
+        return _with_cupy(x, how, dtype, term, centre, nan)
+    return x.simulated(lambda xs, centre: _with_numpy(xs[0], how, dtype, term, centre, nan), centre)
+
+
+def lanes_for(outer: int, n: int, inner: int) -> int:
+    """How many threads share each output."""
+    wanted = max(-(-_THREADS // (outer * inner)), _WARP // inner)
+    return max(min(wanted, n // _LEAST_PER_THREAD), 1)
+
+
+def _with_numpy(
+    x: Any, how: How, dtype: np.dtype[Any], term: ScalarExpr, centre: Any, nan: int | None
+) -> Any:
+    if term == "position":
+        found = (x == centre[:, None]) | ((x != x) & (centre != centre)[:, None])
+        return np.where(found.any(axis=1), found.argmax(axis=1), NOWHERE)
+    if term == "square":
+        distance = x - centre[:, None]
+        terms = (distance * distance.conj()).real
+    else:
+        terms = x if term == "value" else x != 0 if term == "nonzero" else x == x
+    if nan is not None:
+        terms = np.where(x != x, terms.dtype.type(nan), terms)
+    return getattr(np, how).reduce(terms, axis=1, dtype=dtype)
+
+
+def _with_cupy(
+    x: Any, how: How, dtype: np.dtype[Any], term: ScalarExpr, centre: Any, nan: int | None
+) -> Any:
+    fused, (outer, n, inner) = x if isinstance(x, Fused) else Fused.reading(x), x.shape
+    cupy, working = xp(fused.arrays[0]), computed_as(kind_of(dtype))
+    centres = working if centre is None else computed_as(kind_of(centre.dtype))
+    centre = None if centre is None else cast(centre, np.dtype(centres)).ravel()
+    while True:
+        lanes = lanes_for(outer, n, inner)
+        folded = cupy.empty(outer * lanes * inner, working)
+        arguments = (folded if centre is None else centre, folded, n, lanes, inner, folded.size)
+        fused.launch(_folding_source, (how, term, nan, working, centres), folded.size, *arguments)
+        if lanes == 1:
+            return cast(folded.reshape(outer, inner), dtype)
+        fused, n, term, centre, centres = Fused.reading(folded), lanes, "value", None, working
+        nan = None
+
+
+def _folding_source(
+    name: str,
+    graph: ScalarGraph,
+    broadcast: Broadcast,
+    how: How,
+    term: ScalarExpr,
+    nan: int | None,
+    working: Kind,
+    centres: Kind,
+) -> str:
+    return PRELUDE + _CODE.format(
+        name=name,
+        A=working,
+        C=centres,
+        parameters=", ".join(parameters_of(graph, broadcast)),
+        centre="const C c = centres[outer * inner + column];" * (term in ("square", "position")),
+        statements=statements(graph, broadcast),
+        output=graph.outputs[0],
+        term=_TERMS[term] if nan is None else f"v != v ? A({nan}) : {_TERMS[term]}",
+        step=_STEPS[how],
+    )

@@ -1,0 +1,89 @@
+"""Which of its permitted axes each operation is cut along.
+
+Neighbours that agree on an axis share a stage, so agreement comes first. A forward pass narrows
+each operation's cuts to those that its producers can match, and a backward pass picks the one that
+its readers chose. Among equals the outermost axis wins, since its chunks are contiguous. A cut
+that would hold too much at once is left out first, if there is a lighter one.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from residency.core.costs import Side
+from residency.core.units import MIB
+from residency.ir.nodes import Operation, Scratch, SplitRule
+from residency.planner.request import Request
+
+_HANDY_SLICE = 32 * MIB
+_LARGEST_SLICE = 256 * MIB
+_ENOUGH_SLICES = 16
+#: Input, output and temporaries, for a few chunks in flight.
+_SLICES_AT_ONCE = 8
+
+
+def choose_rules(
+    operations: Sequence[Operation],
+    sides: Mapping[int, Side],
+    request: Request,
+    *,
+    avoid_merges: bool = False,
+) -> dict[int, SplitRule]:
+    """A cut for each operation that permits one, by id."""
+    options: dict[int, list[SplitRule]] = {}
+    scratch = dict(request.scratch)
+    for operation in operations:
+        rules = [
+            c
+            for c in operation.traits.rules
+            if (operation.id, c) not in request.constraints.too_coarse
+        ]
+        limit = request.limit if sides[operation.id] == "gpu" else None
+        rules = _by_preference(operation, rules, limit, scratch.get(operation.id, Scratch()))
+        if avoid_merges:
+            rules = [rule for rule in rules if rule.combine != "merge"] or rules
+        largest_first = sorted(enumerate(operation.inputs), key=lambda item: -item[1].spec.nbytes)
+        for position, value in largest_first:
+            maker, place = value.id
+            if not rules or (rules[0].inputs[position] is None and not avoid_merges):
+                continue  # A broadcast input has no say: it would drag the rest to an inner axis.
+            if sides.get(maker) == sides[operation.id]:
+                offered = {
+                    rule.outputs[place] for rule in options[maker] if rule.combine == "place"
+                }
+                rules = [rule for rule in rules if rule.inputs[position] in offered] or rules
+        options[operation.id] = rules
+
+    chosen: dict[int, SplitRule] = {}
+    for operation in reversed(operations):
+        if not options[operation.id]:
+            continue
+        chosen[operation.id] = options[operation.id][0]
+        for value, axis in zip(operation.inputs, chosen[operation.id].inputs, strict=True):
+            maker, place = value.id
+            if sides.get(maker) == sides[operation.id] and axis is not None:
+                matching = [rule for rule in options[maker] if rule.outputs[place] == axis]
+                options[maker] = matching or options[maker]
+    return chosen
+
+
+def _by_preference(
+    operation: Operation, rules: list[SplitRule], limit: int | None, scratch: Scratch
+) -> list[SplitRule]:
+    """Outermost first, but axes whose slices are too large or too few to overlap come last."""
+    if len(rules) < 2:
+        return rules
+    sizes = [value.spec.nbytes for value in (*operation.inputs, *operation.outputs)]
+    held: dict[SplitRule, int] = {}
+    coarseness: dict[SplitRule, int] = {}
+    for rule in rules:
+        pairs = list(zip(sizes, (*rule.inputs, *rule.outputs), strict=True))
+        slice_bytes = max(size for size, axis in pairs if axis is not None) // rule.length
+        held[rule] = sum(size for size, axis in pairs if axis is None)
+        if limit is not None:
+            copies = _SLICES_AT_ONCE + round(scratch.per_input + scratch.lasting)
+            held[rule] += slice_bytes * min(1 + rule.index_map.halo, rule.length) * copies
+        handy = _LARGEST_SLICE if rule.length >= _ENOUGH_SLICES else _HANDY_SLICE
+        coarseness[rule] = 0 if slice_bytes <= handy else slice_bytes
+    bearable = max(_HANDY_SLICE, max(sizes) // 2) if limit is None else limit // 2
+    lightest = min(held.values())
+    light = [rule for rule in rules if held[rule] <= max(bearable, lightest * 2)]
+    return sorted(light, key=coarseness.__getitem__)
