@@ -78,8 +78,8 @@ def addresses(client):
 
 def device_bytes():
     total = 0
-    for station in registry._registries[-1].stations.values():
-        device = station.device
+    for context in registry._registries[-1].contexts.values():
+        device = context.device
         simulated = device.gpu.modelled
         total += (
             device.memory.used if simulated else device._cupy.get_default_memory_pool().used_bytes()

@@ -74,7 +74,7 @@ def hardware(device):
 
 
 @pytest.fixture(params=[TINY, RELAYED], ids=["staged", "relayed"])
-def station(hardware, request):
+def context(hardware, request):
     """A `device` option whose rings are so small that small arrays wrap them many times."""
     return DeviceContext(hardware, request.param)
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from residency.core import lines
-from residency.measure import cupti as tap
+from residency.measure import cupti
 
 PINNED_RATE, PAGEABLE_RATE = 50e9, 5e9
 
@@ -195,8 +195,8 @@ def rig(monkeypatch):
     rig, users_file = Rig(), lines._users_file
     monkeypatch.setitem(sys.modules, "cupti", SimpleNamespace())
     monkeypatch.setitem(sys.modules, "cupti.cupti", rig)
-    monkeypatch.setattr(tap, "driver", lambda: rig)
-    monkeypatch.setattr(tap, "_taps", [tap._SlabAccess()])
+    monkeypatch.setattr(cupti, "driver", lambda: rig)
+    monkeypatch.setattr(cupti, "_subscriptions", [cupti._Subscription()])
     monkeypatch.setattr(lines, "_users_file", lambda path: path != __file__ and users_file(path))
     return rig
 

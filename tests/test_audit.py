@@ -11,7 +11,7 @@ import pytest
 
 import residency as rs
 from residency.devices import driver
-from residency.measure import cupti as tap
+from residency.measure import cupti
 from tests.helpers import ROOT, python
 from tests.stand_ins import PAGEABLE_RATE, PINNED_RATE, as_cupy
 
@@ -217,7 +217,7 @@ def test_without_a_driver_the_error_points_to_the_simulated_device(monkeypatch):
         raise OSError(name)
 
     monkeypatch.setattr(driver.ctypes, "CDLL", missing)
-    monkeypatch.setattr(tap, "driver", driver.driver.__wrapped__)
+    monkeypatch.setattr(cupti, "driver", driver.driver.__wrapped__)
     with pytest.raises(rs.DeviceError, match='device="simulated"'), rs.audit():
         pytest.fail("The block ran.")
 

@@ -26,27 +26,27 @@ FORMAT_1 = """{"format": 1,
 
 @pytest.fixture
 def kept(tmp_path, monkeypatch):
-    """A station, and the file of its calibration."""
+    """A device context, and the file of its calibration."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(cache, "_known", {})
-    station = DeviceContext(SimulatedDevice())
-    machine = cache.described(station)
+    context = DeviceContext(SimulatedDevice())
+    machine = cache.described(context)
     path = tmp_path / "residency" / cache._file_name(machine)
     path.parent.mkdir()
     path.write_text(json.dumps({**json.loads(FORMAT_1), "machine": machine}))
-    return station, path
+    return context, path
 
 
 def test_format_1_opens_whole_and_is_written_back_the_same(kept, monkeypatch):
-    station, path = kept
-    before, calibration = json.loads(path.read_text()), cache.cached(station)
+    context, path = kept
+    before, calibration = json.loads(path.read_text()), cache.cached(context)
     costs = calibration.applied_to(Costs())
     assert (costs.up_rate, costs.down_rate, costs.link_rate) == (5e10, 4e10, 3e10)
     assert costs.copy_rates == (7e9, 2e10) and costs.calibrated
     assert [costs.staging_seconds(n) for n in (5, 80, 1200)] == [0.5, 2.0, 16.0]
     path.unlink()
-    monkeypatch.setattr(cache, "calibrate", lambda station: calibration)
-    assert cache.measured(station) == (calibration, path)
+    monkeypatch.setattr(cache, "calibrate", lambda context: calibration)
+    assert cache.measured(context) == (calibration, path)
     assert json.loads(path.read_text()) == before and os.listdir(path.parent) == [path.name]
 
 
@@ -70,30 +70,30 @@ def test_format_1_opens_whole_and_is_written_back_the_same(kept, monkeypatch):
     ],
 )
 def test_a_damaged_file_is_no_calibration(damage, kept):
-    station, path = kept
+    context, path = kept
     path.write_text(damage(path.read_text()), errors="surrogateescape")
-    assert cache.cached(station) is None
+    assert cache.cached(context) is None
 
 
 def test_other_hardware_has_another_file(kept, monkeypatch):
-    station, _ = kept
+    context, _ = kept
     other = SimulatedDevice()
     other.gpu = replace(other.gpu, name="another card")
-    assert cache.cached(DeviceContext(other)) is None and cache.cached(station) is not None
+    assert cache.cached(DeviceContext(other)) is None and cache.cached(context) is not None
     monkeypatch.setattr(cache, "CORES", cache.CORES + 1)
-    assert cache.cached(station) is None
+    assert cache.cached(context) is None
 
 
 def test_a_failed_write_keeps_the_old_file_and_the_new_figures(kept, monkeypatch):
-    station, path = kept
-    before, new = path.read_text(), replace(cache.cached(station), gpu=None)
-    monkeypatch.setattr(cache, "calibrate", lambda station: new)
+    context, path = kept
+    before, new = path.read_text(), replace(cache.cached(context), gpu=None)
+    monkeypatch.setattr(cache, "calibrate", lambda context: new)
 
     def full(*paths):
         raise OSError("No space left")
 
     monkeypatch.setattr(os, "replace", full)
-    assert cache.measured(station) == (new, "No space left") and cache.cached(station) is new
+    assert cache.measured(context) == (new, "No space left") and cache.cached(context) is new
     assert path.read_text() == before and os.listdir(path.parent) == [path.name]
 
 

@@ -14,7 +14,7 @@ from distributed import Status
 
 import residency as rs
 from residency.core import context
-from residency.distributed import cluster as crew
+from residency.distributed import cluster as clusters
 from tests.clusters import addresses, device_bytes, started, until
 from tests.helpers import assert_same, double, notes, numbers
 from tests.stored import in_zarr
@@ -101,7 +101,7 @@ def test_an_idle_worker_may_leave(mended, tmp_path):
     @rs.kernel(pure=False, where="cpu")
     def outlasting(x):
         os.kill(idle, signal.SIGKILL)
-        time.sleep(3 * crew.WATCH_SECONDS)
+        time.sleep(3 * clusters.WATCH_SECONDS)
         return x + 1
 
     assert_same(rs.pipeline(outlasting, client=mended)(X), X + 1)
@@ -114,13 +114,13 @@ def test_an_impure_kernel_is_not_run_again(mended, tmp_path):
 
 
 def test_losing_the_only_gpu_is_an_error_and_no_hang(mended, tmp_path, monkeypatch):
-    offers, only = crew.Cluster._offers, addresses(mended)[0]
+    offers, only = clusters.Cluster._offers, addresses(mended)[0]
 
     def without_other_cards(cluster):
         return {at: x if at == only else replace(x, cards=()) for at, x in offers(cluster).items()}
 
-    monkeypatch.setattr(crew.Cluster, "_offers", without_other_cards)
-    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(clusters.Cluster, "_offers", without_other_cards)
+    monkeypatch.setattr(clusters, "PATIENCE_SECONDS", 0.0)
     pipeline = rs.pipeline(killing_kernel(tmp_path, 0, where="gpu"), client=mended, **OPTIONS)
     with pytest.raises(rs.ClusterError, match="no worker with a GPU"):
         pipeline(X)
@@ -145,14 +145,14 @@ def test_workers_that_join_late_get_their_share(tmp_path, monkeypatch):
         until((tmp_path / "begun").exists)
         client.cluster.scale(3)
         until(lambda: len(addresses(client)) == 3)
-        time.sleep(2 * crew.WATCH_SECONDS)
+        time.sleep(2 * clusters.WATCH_SECONDS)
         (tmp_path / "joined").touch()
 
     x = numbers(2 * 8 * 64, 4)
     with started(0, threads_per_worker=1, memory_limit=0) as client:
         pipeline = rs.pipeline(waiting, client=client, **OPTIONS | {"chunk_bytes": 16})
         with monkeypatch.context() as patch, pytest.raises(rs.ClusterError, match="no worker for"):
-            patch.setattr(crew, "PATIENCE_SECONDS", 0.0)
+            patch.setattr(clusters, "PATIENCE_SECONDS", 0.0)
             pipeline(x)
         (growing := threading.Thread(target=grow, args=[client])).start()
         until(lambda: len(addresses(client)) == 2)
@@ -166,7 +166,7 @@ def test_workers_that_join_late_get_their_share(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("by_address", [False, True])
 def test_an_empty_adaptive_cluster_is_asked_for_a_worker(by_address, monkeypatch):
-    monkeypatch.setattr(crew, "PATIENCE_SECONDS", 1.0)
+    monkeypatch.setattr(clusters, "PATIENCE_SECONDS", 1.0)
     with started(0, memory_limit=0) as own, type(own)(own.scheduler.address) as other:
         own.cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
         client = other if by_address else own

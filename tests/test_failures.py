@@ -20,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
 
 @pytest.fixture(params=["cpu", "streamed"])
-def options(request, station):
-    return {"strategy": request.param, "device": station, "chunk_bytes": 400}
+def options(request, context):
+    return {"strategy": request.param, "device": context, "chunk_bytes": 400}
 
 
 def tripwire(at, action):
@@ -83,7 +83,7 @@ def test_a_second_ctrl_c_still_waits(options):
     check(add_one, X, **options)
 
 
-def test_a_failure_on_one_side_waits_for_the_other(station):
+def test_a_failure_on_one_side_waits_for_the_other(context):
     started, finished = threading.Event(), []
 
     @rs.kernel(where="cpu", returns=lambda x: x)
@@ -96,16 +96,16 @@ def test_a_failure_on_one_side_waits_for_the_other(station):
     wire, _ = tripwire(700, lambda: started.wait(10) and fail(KeyError("mine")))
     with pytest.raises(KeyError):
         rs.pipeline(
-            lambda x: (slow(x), wire(x)), strategy="streamed", device=station, chunk_bytes=400
+            lambda x: (slow(x), wire(x)), strategy="streamed", device=context, chunk_bytes=400
         )(X)
     assert finished
 
 
-def test_a_failed_run_holds_no_device_memory(station, device, request):
+def test_a_failed_run_holds_no_device_memory(context, device, request):
     def held():
         if device == "cuda":
             return pytest.importorskip("cupy").get_default_memory_pool().used_bytes()
-        return station.device.memory.used
+        return context.device.memory.used
 
     gc.collect()
     gc.disable()
@@ -113,13 +113,13 @@ def test_a_failed_run_holds_no_device_memory(station, device, request):
     before = held()
     wire, _ = tripwire(701, lambda: {}["mine"])
     uncut = rs.kernel(lambda x: x + 1)
-    options = {"strategy": "streamed", "device": station, "chunk_bytes": 400}
+    options = {"strategy": "streamed", "device": context, "chunk_bytes": 400}
     for _ in range(3):
         with pytest.raises(KeyError):
             rs.pipeline(lambda x: wire(uncut(x)), **options)(X)
     assert held() == before
-    station.release()
-    assert station.results.nbytes == 0
+    context.release()
+    assert context.results.nbytes == 0
 
 
 @pytest.mark.parametrize("strategy", ["cpu", "streamed"])
@@ -161,20 +161,20 @@ def test_the_callers_errstate_reaches_every_thread():
         pipeline(X)
 
 
-def test_runs_from_many_threads_keep_their_own_results_and_counts(station):
+def test_runs_from_many_threads_keep_their_own_results_and_counts(context):
     def work(x):
         return double(negate_on_cpu(add_one(x)))
 
     def one(seed):
         x = numbers(1000 + seed, seed=seed)
-        run = check(work, x, strategy="streamed", device=station, chunk_bytes=400)
+        run = check(work, x, strategy="streamed", device=context, chunk_bytes=400)
         return run.crossings.bytes_up == 2 * x.nbytes
 
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(one, range(24)))
 
 
-def test_a_slow_kernel_does_not_lose_its_chunk_in_a_ring_of_two(station):
+def test_a_slow_kernel_does_not_lose_its_chunk_in_a_ring_of_two(context):
     @rs.kernel(split=0)
     def slow(x):
         for _ in range(30):
@@ -182,12 +182,12 @@ def test_a_slow_kernel_does_not_lose_its_chunk_in_a_ring_of_two(station):
         return x
 
     x = np.repeat(np.arange(24, dtype=np.float32), 512).reshape(24, 512)
-    assert_same(rs.pipeline(slow, strategy="streamed", device=station, chunk_bytes=1)(x), x)
+    assert_same(rs.pipeline(slow, strategy="streamed", device=context, chunk_bytes=1)(x), x)
 
 
-def test_a_kernel_that_returns_a_view_of_its_chunk(station):
+def test_a_kernel_that_returns_a_view_of_its_chunk(context):
     view = rs.kernel(lambda x: x, split=True)
-    check(view, X, strategy="streamed", device=station, chunk_bytes=400)
+    check(view, X, strategy="streamed", device=context, chunk_bytes=400)
 
 
 def test_a_forked_child_has_its_own_results_and_threads(device):

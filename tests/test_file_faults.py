@@ -22,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("ctrl_c_raises")
 
 
 @pytest.fixture(params=["cpu", "streamed"])
-def options(request, station):
-    return {"strategy": request.param, "device": station, "chunk_bytes": 480}
+def options(request, context):
+    return {"strategy": request.param, "device": context, "chunk_bytes": 480}
 
 
 class Fuse:

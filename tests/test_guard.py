@@ -95,11 +95,11 @@ def test_a_guard_hears_only_its_own_run(rig):
     from residency.core.copies import copy_log
     from residency.runtime.threads import CancelScope
 
-    cuda, log, gate = as_cupy(rig), CopyLog(), CancelScope()
-    gate.set(copy_log, log)
+    cuda, log, scope = as_cupy(rig), CopyLog(), CancelScope()
+    scope.set(copy_log, log)
     with listening(log, hears_all=False):
         cuda.asarray(X)
-        gate.call(cuda.asarray, X[:1])
+        scope.call(cuda.asarray, X[:1])
     assert [(copy.nbytes, copy.digest) for copy in log.copies] == [(2048, None)]
 
 

@@ -14,72 +14,72 @@ from residency.runtime.registry import open_context
 from tests.helpers import TINY, add_one, assert_same, check, numbers
 
 
-def streamed(station):
-    return rs.pipeline(add_one, strategy="streamed", device=station, chunk_bytes=2048)
+def streamed(context):
+    return rs.pipeline(add_one, strategy="streamed", device=context, chunk_bytes=2048)
 
 
-def test_a_dropped_result_is_recycled(station):
-    first = streamed(station)(numbers(2000))
+def test_a_dropped_result_is_recycled(context):
+    first = streamed(context)(numbers(2000))
     address = first.ctypes.data
-    assert station.device.is_pinned(first)
+    assert context.device.is_pinned(first)
     del first
-    assert streamed(station)(numbers(2000)).ctypes.data == address
+    assert streamed(context)(numbers(2000)).ctypes.data == address
 
 
 @pytest.mark.parametrize("hold", [lambda y: y[5:9], lambda y: y.view("u4")[::2], memoryview])
-def test_a_view_keeps_its_block(hold, station):
-    view = hold(streamed(station)(numbers(2000)))
+def test_a_view_keeps_its_block(hold, context):
+    view = hold(streamed(context)(numbers(2000)))
     expected = np.array(view)
     for seed in range(1, 4):
-        streamed(station)(numbers(2000, seed=seed))
+        streamed(context)(numbers(2000, seed=seed))
     assert_same(np.array(view), expected)
 
 
-def test_kept_results_stay_right_and_are_not_all_pinned(station):
-    kept = [streamed(station)(numbers(2000, seed=seed)) for seed in range(6)]
+def test_kept_results_stay_right_and_are_not_all_pinned(context):
+    kept = [streamed(context)(numbers(2000, seed=seed)) for seed in range(6)]
     assert_same(kept, [numbers(2000, seed=seed) + 1 for seed in range(6)])
-    assert [station.device.is_pinned(result) for result in kept] == [True] * 2 + [False] * 4
+    assert [context.device.is_pinned(result) for result in kept] == [True] * 2 + [False] * 4
     del kept
-    assert all(map(station.device.is_pinned, [streamed(station)(numbers(2000)) for _ in range(6)]))
+    assert all(map(context.device.is_pinned, [streamed(context)(numbers(2000)) for _ in range(6)]))
 
 
 def test_past_the_cap_results_are_ordinary_memory(hardware):
-    station = DeviceContext(hardware, replace(TINY, pool_bytes=10_000))
-    kept = [streamed(station)(numbers(2000, seed=seed)) for seed in range(3)]
+    context = DeviceContext(hardware, replace(TINY, pool_bytes=10_000))
+    kept = [streamed(context)(numbers(2000, seed=seed)) for seed in range(3)]
     assert_same(kept, [numbers(2000, seed=seed) + 1 for seed in range(3)])
     assert [result.flags.owndata for result in kept] == [False, True, True]
 
 
-def test_a_result_that_cannot_be_pinned_is_staged(station, monkeypatch):
-    station.staging("up", 1024)
-    station.staging("down", 1024)
-    monkeypatch.setattr(station.device, "pin", lambda memory: False)
-    assert_same(streamed(station)(numbers(2000)), numbers(2000) + 1)
+def test_a_result_that_cannot_be_pinned_is_staged(context, monkeypatch):
+    context.staging("up", 1024)
+    context.staging("down", 1024)
+    monkeypatch.setattr(context.device, "pin", lambda memory: False)
+    assert_same(streamed(context)(numbers(2000)), numbers(2000) + 1)
 
 
-def test_a_pinned_input_skips_staging(station):
-    pinned = streamed(station)(numbers(2000))
-    station.release()
-    assert_same(streamed(station)(pinned), numbers(2000) + 2)
-    assert station.staging_bytes == 0
+def test_a_pinned_input_skips_staging(context):
+    pinned = streamed(context)(numbers(2000))
+    context.release()
+    assert_same(streamed(context)(pinned), numbers(2000) + 2)
+    assert context.staging_bytes == 0
     for view in (pinned[::-1], pinned.view(">i4")):
-        check(add_one, view, strategy="streamed", device=station, chunk_bytes=2048)
+        check(add_one, view, strategy="streamed", device=context, chunk_bytes=2048)
 
 
-def test_memory_stays_flat_over_many_runs_and_shapes(station):
+def test_memory_stays_flat_over_many_runs_and_shapes(context):
     sizes = np.random.default_rng(0).integers(300, 20_000, 50).tolist()
-    pipeline = streamed(station).options(chunk_bytes=None)
+    pipeline = streamed(context).options(chunk_bytes=None)
     for size in sizes * 2:
         assert_same(pipeline(numbers(size)), numbers(size) + 1)
-        assert station.results.nbytes <= 2 * 4 * max(sizes) + 8192
-    assert station.staging_bytes <= 2 * 4096
+        assert context.results.nbytes <= 2 * 4 * max(sizes) + 8192
+    assert context.staging_bytes <= 2 * 4096
 
 
 @pytest.mark.parametrize("strategy", ["resident", "streamed"])
-def test_staging_does_not_grow_with_a_slice(strategy, station):
+def test_staging_does_not_grow_with_a_slice(strategy, context):
     rows = rs.kernel(lambda x: x + 1, split=0)
-    run = check(rows, numbers(2, 20_000), strategy=strategy, device=station)
-    assert run.crossings.copies > 1000 and station.staging_bytes <= 2 * 4096
+    run = check(rows, numbers(2, 20_000), strategy=strategy, device=context)
+    assert run.crossings.copies > 1000 and context.staging_bytes <= 2 * 4096
 
 
 def test_default_staging_is_under_a_gibibyte():
@@ -88,13 +88,13 @@ def test_default_staging_is_under_a_gibibyte():
 
 def test_release_memory_spares_results_in_use(device):
     pipeline = rs.pipeline(add_one, strategy="streamed", device=device)
-    station = open_context(pipeline._options.device)
+    context = open_context(pipeline._options.device)
     rs.release_memory()
-    before = station.results.nbytes
+    before = context.results.nbytes
     kept = pipeline(numbers(2**21))
     pipeline(numbers(2**21))
     rs.release_memory()
-    assert (station.staging_bytes, station.results.nbytes) == (0, before + kept.nbytes)
+    assert (context.staging_bytes, context.results.nbytes) == (0, before + kept.nbytes)
     assert_same(kept, numbers(2**21) + 1)
 
 

@@ -204,11 +204,9 @@ def test_run_computes_a_dask_array_at_once(tmp_path):
 
 
 def test_edges_that_a_gpu_could_not_check_are_checked_where_the_counts_are_merged():
-    recording = (
-        rs.pipeline(lambda x: np.histogram(x, 2, (0, 1)))._call("", (X,), {}).trace(fresh=True)
-    )
+    trace = rs.pipeline(lambda x: np.histogram(x, 2, (0, 1)))._call("", (X,), {}).trace(fresh=True)
     with pytest.raises(ValueError, match="edges do not rise"):
-        recording.bodies[0].finish((np.zeros(2, int), np.full(3, np.nan)))
+        trace.bodies[0].finish((np.zeros(2, int), np.full(3, np.nan)))
 
 
 @pytest.mark.parametrize("use", [np.sum, np.mean, lambda x: x[-1], lambda x: (2 * x).max(axis=0)])

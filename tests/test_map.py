@@ -326,7 +326,7 @@ def test_an_impure_kernel_runs_once_when_memory_runs_out(tag):
     assert len(calls) == 1
 
 
-def test_results_on_the_device_have_their_own_storage(station):
-    pipeline = rs.pipeline(add_one, strategy="streamed", device=station, output="device")
+def test_results_on_the_device_have_their_own_storage(context):
+    pipeline = rs.pipeline(add_one, strategy="streamed", device=context, output="device")
     found = list(pipeline.map(some(6, 4)))
-    assert len(set(map(station.device.storage, found))) == 6
+    assert len(set(map(context.device.storage, found))) == 6

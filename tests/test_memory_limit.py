@@ -82,11 +82,11 @@ def test_a_card_that_fills_up_is_like_a_limit():
 
 
 def test_the_default_limit_is_what_is_free():
-    station = DeviceContext(SimulatedDevice(capacity=8 * MIB))
-    taken = station.device.empty(rs.Spec(8 * MIB - 200 * KIB, "u1"))
-    station.device.compute.synchronize()
-    station.device.memory.settle()
-    run = check(add_one, X, strategy="streamed", device=station)
+    context = DeviceContext(SimulatedDevice(capacity=8 * MIB))
+    taken = context.device.empty(rs.Spec(8 * MIB - 200 * KIB, "u1"))
+    context.device.compute.synchronize()
+    context.device.memory.settle()
+    run = check(add_one, X, strategy="streamed", device=context)
     assert run.peak_device_bytes <= 200 * KIB and taken.size
 
 
@@ -171,12 +171,12 @@ def test_another_axis_is_cut_when_one_slice_is_too_large(streamed):
     assert "axis 1" in text(run.plan)
 
 
-def test_a_kernel_that_synchronizes_is_only_slower(station):
+def test_a_kernel_that_synchronizes_is_only_slower(context):
     @rs.kernel(split=0)
     def waits(x):
         return x + (float(x.max()) > 0) + 0 * len(np.nonzero(x)[0])
 
-    check(waits, numbers(40, 16), strategy="streamed", device=station, chunk_bytes=128)
+    check(waits, numbers(40, 16), strategy="streamed", device=context, chunk_bytes=128)
 
 
 def test_ffts_on_many_equal_chunks_under_a_limit(streamed):
@@ -190,24 +190,24 @@ def test_ffts_on_many_equal_chunks_under_a_limit(streamed):
         assert run.peak_device_bytes <= 2 * MIB
 
 
-def device_bytes(station):
-    if station.device.gpu.modelled:
-        return station.device.memory.used
+def device_bytes(context):
+    if context.device.gpu.modelled:
+        return context.device.memory.used
     return pytest.importorskip("cupy").get_default_memory_pool().used_bytes()
 
 
 def test_memory_stays_flat_over_many_runs_and_shapes(hardware):
-    station = DeviceContext(hardware)
+    context = DeviceContext(hardware)
     blur = rs.kernel(lambda x: x + np.roll(x, 1, 0), split=0, halo=1, periodic=True)
-    work = rs.pipeline(lambda x: blur(x) - x.max(), strategy="streamed", device=station)
+    work = rs.pipeline(lambda x: blur(x) - x.max(), strategy="streamed", device=context)
     work = work.options(chunk_bytes="16KiB", memory_limit="256KiB")
     work(numbers(2000, 64))
     gc.collect()
-    before = device_bytes(station), station.staging_bytes, station.results.nbytes
+    before = device_bytes(context), context.staging_bytes, context.results.nbytes
     for run in range(100):
         work(numbers(200 + run % 50 * 7, 64))
-    assert device_bytes(station) <= before[0] and station.staging_bytes <= 2 * before[1]
-    assert station.results.nbytes == before[2]
+    assert device_bytes(context) <= before[0] and context.staging_bytes <= 2 * before[1]
+    assert context.results.nbytes == before[2]
 
 
 @pytest.mark.gpu

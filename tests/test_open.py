@@ -287,6 +287,9 @@ def series(*names):
         ["20200130", "20200131", "20200201", "20200202"],
         ["m_2020-11", "m_2020-12", "m_2021-01", "m_2021-02"],
         ["2020-12-31T23", "2021-01-01T00", "2021-01-01T01"],
+        ["A2020353", "A2020361", "A2021001", "A2021009"],
+        ["t_120058", "t_120059", "t_120100", "t_120101"],
+        ["01-12-2020", "02-12-2020"],
         ["blue", "green", "red"],
     ],
 )
@@ -469,7 +472,7 @@ def test_a_source_follows_its_file_and_closes_it(folder):
     try:
         in_netcdf("a.nc")
         total(rs.open("a.nc"))
-        total(rs.open("a.h5"))
+        total.run(rs.open("a.h5"), out="x.npy", overwrite=True)
         h5py.File("a.h5", "r+").close()
         netCDF4.Dataset("a.nc", "r+").close()
     finally:
@@ -477,3 +480,24 @@ def test_a_source_follows_its_file_and_closes_it(folder):
     with pytest.raises(rs.InputError, match="only reads"):
         rs.pipeline(lambda x: x.__iadd__(1), mutates=True)(rs.open("x.npy"))
     assert left() == {"p.py", "x.npy", "a.h5", "a.nc"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["30-12-2020", "31-12-2020", "01-01-2021"],
+        ["t_01Jan2020", "t_01Feb2020", "t_01Mar2020"],
+        ["z-2", "z-1", "z0", "z1"],
+    ],
+)
+def test_names_that_do_not_sort(names, way):
+    series(*names)
+    assert "the order is open" in way.refusal("scan") and "a list" in way.refusal("scan/*.tif")
+
+
+def test_packing_that_is_no_number(way):
+    in_hdf5("a.h5")
+    with h5py.File("a.h5", "r+") as file:
+        file["v"].attrs["scale_factor"] = [0.5, 0.25]
+    assert "raw=True" in way.refusal("a.h5")
+    assert_same(way.read("a.h5", raw=True), X)

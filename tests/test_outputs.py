@@ -1,6 +1,7 @@
 """Results in files keep their meaning, and leave the rest of a store as it was."""
 
 import os
+import uuid
 
 import dask
 import dask.array as da
@@ -135,7 +136,8 @@ def test_xarray_still_opens_a_store_that_was_written_into(name, way):
 def storage_of(name):
     if name.endswith(".h5"):
         with h5py.File(name) as file:
-            return file["t"].chunks, list(file["t"]._filters)
+            filters = {key: x and x[3:] for key, x in file["t"]._filters.items() if key != "gzip"}
+            return file["t"].chunks, file["t"].maxshape, file["t"].compression, filters
     if name.endswith(".nc"):
         with netCDF4.Dataset(name) as file:
             return file["t"].chunking(), file["t"].filters()
@@ -154,7 +156,7 @@ def hdf5_with(**options):
 @pytest.mark.parametrize(
     ("name", "make"),
     [
-        ("a.h5", hdf5_with(compression="gzip", shuffle=True)),
+        ("a.h5", hdf5_with(compression="gzip", shuffle=True, maxshape=(None, 10, 6))),
         ("a.h5", hdf5_with(**hdf5plugin.Bitshuffle())),
         ("a.h5", hdf5_with(**hdf5plugin.LZ4())),
         ("a.nc", lambda n: stored(n, encoding={"t": {"zlib": True, "chunksizes": (5, 4, 6)}})),
@@ -194,7 +196,7 @@ def test_a_lossy_filter_is_not_kept(way):
     np.save("x.npy", X / 7)
     way.write("same", "x.npy", "a.h5:/t", force=True)
     assert_same(way.read("a.h5"), X / 7)
-    assert storage_of("a.h5") == ((5, 4, 6), ["gzip"])
+    assert storage_of("a.h5") == ((5, 4, 6), X.shape, "gzip", {})
 
 
 def ome_tiff(name="a.ome.tif"):
@@ -334,7 +336,13 @@ def test_a_path_never_takes_an_input_with_it(folder):
         stored(name)
     with h5py.File("a.h5") as file, xarray.open_dataset("a.nc") as data:
         group = zarr.open("a.zarr")
-        for source, out in ((file["t"], "a.h5"), (data.t, "a.nc"), (group["t"], "a.zarr")):
+        lazy = xarray.open_mfdataset(["a.nc"]).t
+        for source, out in (
+            (file["t"], "a.h5"),
+            (data.t, "a.nc"),
+            (lazy, "a.nc"),
+            (group["t"], "a.zarr"),
+        ):
             with pytest.raises(rs.FileError, match="would delete an input"):
                 same.run(source, out=out)
     with h5py.File("a.h5", "r+"), pytest.raises(rs.FileError, match="open for writing"):
@@ -373,3 +381,79 @@ def test_a_sink_inside_a_delayed_is_refused(folder):
     z = zarr.create_array("z.zarr", data=X)
     with pytest.raises(rs.InputError, match="overlaps"):
         rs.pipeline(np.copy).run(da.from_delayed(dask.delayed(z)[:], X.shape, "f4"), out=z)
+
+
+def test_a_file_of_an_ome_set_is_not_replaced(way):
+    uuids = [f"urn:uuid:{uuid.uuid4()}" for _ in range(2)]
+    planes = "".join(
+        f'<TiffData FirstT="{t}" IFD="0" PlaneCount="1"><UUID FileName="{t}.ome.tif">{each}</UUID>'
+        "</TiffData>"
+        for t, each in enumerate(uuids)
+    )
+    sizes = 'DimensionOrder="XYZCT" Type="float" SizeX="6" SizeY="10" SizeZ="1" SizeC="1" SizeT="2"'
+    for t, each in enumerate(uuids):
+        text = f'<?xml version="1.0"?><OME UUID="{each}"><Image><Pixels {sizes}>{planes}</Pixels>'
+        tifffile.imwrite(f"{t}.ome.tif", X[t], description=f"{text}</Image></OME>", metadata=None)
+    assert "an input" in way.write("mask", "0.ome.tif", "1.ome.tif", force=True, refused=True)
+    assert_same([way.read("0.ome.tif"), way.read("?.ome.tif")], [X[:2], X[:2]])
+
+
+def test_an_array_of_a_store_may_be_named_by_its_folder(way):
+    packing = {"t": {"dtype": "int16", "scale_factor": 0.5, "_FillValue": -1}}
+    GRID.to_zarr("store", encoding=packing)
+    way.write("project", "store/t", "store/t", force=True)
+    xarray.testing.assert_equal(xarray.load_dataarray("store", engine="zarr"), GRID.max("time").T)
+
+
+@pytest.mark.parametrize("name", ["b.nc", "b.h5", "b.zarr"])
+def test_groups_keep_the_dimensions_that_they_inherit(name, way):
+    stored("a.nc")
+    own = xarray.Dataset({"u": ("time", X[:, 0, 0]), "v": ("lon", np.ones(4))})
+    tree = xarray.DataTree.from_dict({"/": GRID.time.to_dataset(name="when"), "/g": own})
+    engine = "zarr" if "zarr" in name else "netcdf4"
+    tree.to_zarr(name) if "zarr" in name else tree.to_netcdf(name, engine=engine)
+    way.write("crop", "a.nc", f"{name}:/g/part", force=True)
+    way.write("same", "a.nc", f"{name}:/all", force=True)
+    with xarray.open_datatree(name, engine=engine) as found:
+        xarray.testing.assert_equal(found["g"].u, tree["g"].u)
+        assert found["g"].part.dims == ("time_2", "lat", "lon_2")
+        assert found["all"].dims == ("time", "lat_2", "lon_2")
+
+
+@pytest.mark.parametrize("inner", ["t", "new"])
+def test_a_netcdf_file_can_still_be_appended_to(inner, way):
+    data = GRID.drop_vars("time").to_dataset().assign(u=GRID.variable)
+    stored("a.nc", data.assign_attrs(by=b"M\xe9t\xe9o"), unlimited_dims=["time"])
+    way.write("mask", "a.nc:/t", f"a.nc:/{inner}", force=True)
+    with netCDF4.Dataset("a.nc", "a") as file:
+        assert file[inner].dimensions == GRID.dims
+        assert file.getncattr("by", encoding="latin-1") == "Météo"
+        file[inner][12] = 1
+    assert np.isnan(loaded("a.nc:/u")[12]).all()
+
+
+def test_a_nested_level_keeps_its_scale_and_no_origin_is_made_up(folder):
+    moves = [{"type": "scale", "scale": [2, 2]}, {"type": "translation", "translation": [9, 9]}]
+    axes = [{"name": name, "type": "space", "unit": "micrometer"} for name in "yx"]
+    level = {"path": "scale0/image", "coordinateTransformations": moves}
+    said = {"ome": {"multiscales": [{"axes": axes, "datasets": [level]}]}}
+    zarr.create_group("a.zarr", attributes=said).create_array("scale0/image", data=X[0])
+    rs.pipeline(lambda x: x[1:] - x[:-1]).run(rs.open("a.zarr"), out="y.nc")
+    assert loaded("y.nc").x[1] == 11 and "y" not in loaded("y.nc").coords
+    with pytest.raises(rs.FileError, match="level"):
+        rs.pipeline(np.copy, overwrite=True).run(X, out="a.zarr:/scale0/image")
+
+
+@pytest.mark.parametrize("index", [np.s_[:1], np.s_[..., :1]])
+def test_a_labelled_tiff_keeps_axes_of_length_one(index, folder):
+    ome_tiff()
+    os.mkdir("run [1]")
+    place = rs.pipeline(lambda x: x[index]).run(rs.open("a.ome.tif"), out="run [1]/y.tif").result
+    assert_same([tifffile.imread([place]), rs.open(place)[:]], [X[index], X[index]])
+
+
+def test_coordinates_that_no_file_holds_leave_their_names(folder):
+    data = GRID.assign_coords(time=pd.date_range("2020", periods=12, tz="UTC"))
+    data.lat.attrs["periodic"] = False
+    rs.pipeline(abs).run(data.groupby_bins("lon", 2).mean(), out="y.nc")
+    assert set(loaded("y.nc").dims) == {"time", "lat", "lon_bins"}

@@ -13,8 +13,8 @@ Pair = collections.namedtuple("Pair", "low high")
 
 
 @pytest.fixture(params=["cpu", "resident", "streamed"])
-def options(request, station):
-    return {"strategy": request.param, "device": station, "chunk_bytes": 500}
+def options(request, context):
+    return {"strategy": request.param, "device": context, "chunk_bytes": 500}
 
 
 def test_arguments_and_results_nest(options):

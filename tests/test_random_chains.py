@@ -33,10 +33,10 @@ def run_checked(seed, caplog, scale=1, **options):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_on_a_device(seed, station, caplog):
+def test_on_a_device(seed, context, caplog):
     # A real card rounds each of these small arrays up to 512 bytes.
-    scale = 1 if station.device.gpu.modelled else 4
-    run_checked(seed, caplog, scale, strategy="streamed", device=station)
+    scale = 1 if context.device.gpu.modelled else 4
+    run_checked(seed, caplog, scale, strategy="streamed", device=context)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

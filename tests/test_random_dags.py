@@ -10,11 +10,11 @@ from tests.helpers import STRATEGIES, assert_same, moved, python
 from tests.random_dags import random_dag
 
 
-def run_checked(seed, strategy, station, **kinds):
+def run_checked(seed, strategy, context, **kinds):
     dag, plain, arguments = random_dag(seed, gpu_only=strategy != "cpu", **kinds)
     before = [argument.copy() for argument in arguments]
     chunk_bytes = random.Random(seed).choice([1, 200, 700, 1500, None])
-    pipeline = rs.pipeline(dag, strategy=strategy, device=station, chunk_bytes=chunk_bytes)
+    pipeline = rs.pipeline(dag, strategy=strategy, device=context, chunk_bytes=chunk_bytes)
     run = pipeline.run(*arguments)
     assert_same(run.result, plain(*arguments))
     assert_same(list(arguments), before)
@@ -23,30 +23,30 @@ def run_checked(seed, strategy, station, **kinds):
 
 
 @pytest.fixture
-def eager_station(station):
+def eager_context(context):
     """With these costs "auto" uses both sides, even on arrays this small."""
     costs = Costs(
         cpu_rate=1e8, cpu_overhead=0, launch_overhead=2e-6, copy_overhead=3e-5, stage_overhead=0
     )
-    gpu = replace(station.device.gpu, modelled=True)  # So it measures nothing.
-    station.machine = replace(station.tuning.machine(gpu), costs=costs, depth=2)
-    return station
+    gpu = replace(context.device.gpu, modelled=True)  # So it measures nothing.
+    context.machine = replace(context.tuning.machine(gpu), costs=costs, depth=2)
+    return context
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("batch", range(2))
-def test_results_equal_numpy_and_crossings_are_as_predicted(batch, strategy, eager_station):
+def test_results_equal_numpy_and_crossings_are_as_predicted(batch, strategy, eager_context):
     for seed in range(30 * batch, 30 * batch + 30):
-        run, plan = run_checked(seed, strategy, eager_station)
+        run, plan = run_checked(seed, strategy, eager_context)
         assert Counter(run.crossings) == Counter(plan.crossings), seed
         assert run.plan.placement == plan.placement, seed
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_wrong_guesses_are_planned_again(strategy, eager_station):
+def test_wrong_guesses_are_planned_again(strategy, eager_context):
     replanned = 0
     for seed in range(1000, 1040):
-        run, plan = run_checked(seed, strategy, eager_station, surprises=True)
+        run, plan = run_checked(seed, strategy, eager_context, surprises=True)
         replanned += str(run.plan) != str(plan)
     assert replanned > 8
 

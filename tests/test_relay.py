@@ -159,23 +159,23 @@ def test_without_the_extension_there_is_a_note_and_no_relay(monkeypatch, caplog)
     assert "Install a C compiler" in caplog.text
 
 
-def streamed(station, **options):
-    return {"strategy": "streamed", "device": station, "chunk_bytes": 2048, **options}
+def streamed(context, **options):
+    return {"strategy": "streamed", "device": context, "chunk_bytes": 2048, **options}
 
 
 def test_plain_memory_is_relayed_and_the_rest_is_staged(hardware):
-    station, x = DeviceContext(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
-    run = check(add_one, x, **streamed(station))
-    assert all(station._relays.get(way) for way in ("up", "down")) and not station._staging
+    context, x = DeviceContext(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
+    run = check(add_one, x, **streamed(context))
+    assert all(context._relays.get(way) for way in ("up", "down")) and not context._staging
     assert run.crossings == run.plan.crossings
     out = np.empty_like(x)
-    rs.pipeline(add_one, **streamed(station)).run(x, out=out)
+    rs.pipeline(add_one, **streamed(context)).run(x, out=out)
     assert_same(out, x + 1)
-    assert not station._staging
+    assert not context._staging
     for view in (x[:, ::2], x.astype(">f4")):
-        station.release()
-        check(add_one, view, **streamed(station))
-        assert set(station._staging) == {"up"} and "up" not in station._relays
+        context.release()
+        check(add_one, view, **streamed(context))
+        assert set(context._staging) == {"up"} and "up" not in context._relays
 
 
 def test_a_stopped_run_has_few_pieces_left_to_wait_for(hardware, monkeypatch):
@@ -191,8 +191,8 @@ def test_a_stopped_run_has_few_pieces_left_to_wait_for(hardware, monkeypatch):
 
 
 def test_uncut_inputs_have_arrived_before_pinned_chunks_fill_the_link(hardware, monkeypatch):
-    station, order = DeviceContext(hardware, replace(RELAYED, smallest_pooled=0)), []
-    x = station.results.empty(rs.Spec((40, 64), "f4"))
+    context, order = DeviceContext(hardware, replace(RELAYED, smallest_pooled=0)), []
+    x = context.results.empty(rs.Spec((40, 64), "f4"))
     x[...] = numbers(40, 64)
 
     def noting(kind, method, word):
@@ -201,14 +201,14 @@ def test_uncut_inputs_have_arrived_before_pinned_chunks_fill_the_link(hardware, 
 
     noting(Stopwatch, "upload", "chunk")
     noting(Relaying, "_account", "weights")
-    check(lambda x, weights: x * weights, x, numbers(64), **streamed(station))
+    check(lambda x, weights: x * weights, x, numbers(64), **streamed(context))
     assert order == ["weights", *["chunk"] * 40]
 
 
 @pytest.mark.parametrize("failing", [0, 20, 39])
 def test_after_a_failed_copy_no_row_of_out_is_said_to_be_complete(hardware, failing, monkeypatch):
-    station, x = DeviceContext(hardware, RELAYED), numbers(40, 64)
-    carrier, turns = station.relay("down"), itertools.count()
+    context, x = DeviceContext(hardware, RELAYED), numbers(40, 64)
+    carrier, turns = context.relay("down"), itertools.count()
     start = carrier.start
 
     def fail():
@@ -220,7 +220,7 @@ def test_after_a_failed_copy_no_row_of_out_is_said_to_be_complete(hardware, fail
 
     monkeypatch.setattr(carrier, "start", faulty)
     with pytest.raises(rs.DeviceError, match="A copy failed") as raised:
-        rs.pipeline(add_one, **streamed(station)).run(x, out=np.empty_like(x))
+        rs.pipeline(add_one, **streamed(context)).run(x, out=np.empty_like(x))
     assert "had begun, and no part of it is known to be complete" in raised.value.__notes__[-1]
 
 
@@ -234,7 +234,7 @@ def test_any_signal_that_raises_waits_for_the_pieces_under_way(hardware, monkeyp
         wait(self)
         waited.append(self._direction)
 
-    wait, waited, station = (
+    wait, waited, context = (
         Relaying.wait,
         [],
         DeviceContext(hardware, replace(RELAYED, pool_bytes=0)),
@@ -243,31 +243,31 @@ def test_any_signal_that_raises_waits_for_the_pieces_under_way(hardware, monkeyp
     previous = signal.signal(signal.SIGUSR1, time_out)
     try:
         with pytest.raises(TimeoutError):
-            rs.pipeline(lambda x: x + 1, **streamed(station))(numbers(40, 64))
+            rs.pipeline(lambda x: x + 1, **streamed(context))(numbers(40, 64))
     finally:
         signal.signal(signal.SIGUSR1, previous)
     assert waited == ["up"]
-    check(add_one, numbers(40, 64), **streamed(station))
+    check(add_one, numbers(40, 64), **streamed(context))
 
 
 def test_helpers_do_it_all_on_a_machine_without_a_relay(hardware, monkeypatch):
     monkeypatch.setattr(hardware, "relay", lambda *setting: None)
-    station = DeviceContext(hardware, replace(RELAYED, pool_bytes=0))
-    check(add_one, numbers(40, 64), **streamed(station))
-    assert set(station._staging) == {"up", "down"}
+    context = DeviceContext(hardware, replace(RELAYED, pool_bytes=0))
+    check(add_one, numbers(40, 64), **streamed(context))
+    assert set(context._staging) == {"up", "down"}
 
 
 def test_an_audited_run_is_not_relayed(hardware):
     if not hardware.gpu.modelled:
         pytest.importorskip("cupti")
-    station = DeviceContext(hardware, RELAYED)
-    run = check(add_one, numbers(40, 64), **streamed(station, audit=True))
-    assert len(run.audit.copies) == run.crossings.copies and not station._relays
+    context = DeviceContext(hardware, RELAYED)
+    run = check(add_one, numbers(40, 64), **streamed(context, audit=True))
+    assert len(run.audit.copies) == run.crossings.copies and not context._relays
 
 
 def test_relayed_pieces_are_in_the_profile(hardware):
-    station, x = DeviceContext(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
-    run = check(add_one, x, **streamed(station))
+    context, x = DeviceContext(hardware, replace(RELAYED, pool_bytes=0)), numbers(40, 64)
+    run = check(add_one, x, **streamed(context))
     for activity in ("copy-in", "copy-out"):
         spans = [span for span in run.profile.spans if span.activity == activity]
         assert sum(span.nbytes for span in spans) == x.nbytes

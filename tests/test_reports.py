@@ -86,10 +86,10 @@ def test_a_run_prints_what_it_observed(device):
 
 
 def test_observed_counts_come_from_the_device(hardware, monkeypatch):
-    station = DeviceContext(hardware, TINY)
-    upload = station.device.upload
-    monkeypatch.setattr(station.device, "upload", lambda *copy: [upload(*copy), upload(*copy)])
-    run = chain5.options(strategy="streamed", device=station).run(numbers(256))
+    context = DeviceContext(hardware, TINY)
+    upload = context.device.upload
+    monkeypatch.setattr(context.device, "upload", lambda *copy: [upload(*copy), upload(*copy)])
+    run = chain5.options(strategy="streamed", device=context).run(numbers(256))
     assert run.crossings.bytes_up == 2 * run.plan.crossings.bytes_up
 
 

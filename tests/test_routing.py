@@ -11,7 +11,7 @@ import residency as rs
 from residency.core.costs import Costs, Gpu, Timing, Timings
 from residency.core.units import MIB
 from residency.devices.simulated import SimulatedDevice
-from residency.measure import autotuner as ledgers
+from residency.measure import autotuner as autotuners
 from residency.measure.autotuner import Autotuner
 from residency.planner.request import Request
 from residency.planner.strategies import plan
@@ -85,13 +85,13 @@ print(set(p.plan(np.ones(256)).placement.values()), "cupy" in sys.modules)
 
 
 class Trial:
-    """A ledger on a machine whose every measurement is given."""
+    """An autotuner on a machine whose every measurement is given."""
 
     def __init__(self, monkeypatch, cpu, gpu=1e-5, *, started=True, size=MIB // 4):
         self.spent = []
-        self.ledger, self._started = Autotuner(), started
-        self._recording = rs.pipeline(along_rows)._call("", (numbers(256, size // 1024),), {})
-        self._recording = self._recording.trace(fresh=True)
+        self.autotuner, self._started = Autotuner(), started
+        self._trace = rs.pipeline(along_rows)._call("", (numbers(256, size // 1024),), {})
+        self._trace = self._trace.trace(fresh=True)
         self._request = Request(
             replace(Tuning().machine(Gpu("a card", None)), costs=Costs(threads=8)), "auto"
         )
@@ -101,9 +101,9 @@ class Trial:
             "cached": lambda _: None,
             "measured": lambda _: self._spend("calibration", (None, "")),
             "is_ready": lambda _: self._started,
-            "try_station": lambda _: self._spend("start", "a station"),
+            "try_context": lambda _: self._spend("start", "a context"),
         }.items():
-            monkeypatch.setattr(ledgers, name, stand_in)
+            monkeypatch.setattr(autotuners, name, stand_in)
 
     def _spend(self, what, result):
         self.spent += [what] * (what not in self.spent)
@@ -112,12 +112,12 @@ class Trial:
 
     def calls(self, count, **seconds):
         """The side of each call, as a letter, where a run on each side takes so long."""
-        graph, sides = self._recording.graph(), ""
+        graph, sides = self._trace.graph(), ""
         for _ in range(count):
-            advice = self.ledger.advise(self._recording, graph, self._request, "auto")
+            advice = self.autotuner.advise(self._trace, graph, self._request, "auto")
             self.schedule = plan(graph, advice)
             (stage,) = self.schedule.stages
-            self.ledger.observe(self.schedule, {0: seconds[stage.side]})
+            self.autotuner.observe(self.schedule, {0: seconds[stage.side]})
             sides += stage.side[0]
         return sides
 
@@ -195,9 +195,9 @@ def test_measured_costs_choose_the_chunks(monkeypatch):
         ({}, 16, "launches", 1),
     ],
 )
-def test_a_plan_says_what_bounds_it(costs, size, bound, least_gain, station):
-    station.machine = replace(station.machine, costs=Costs(**costs), piece_bytes=32 * MIB, depth=8)
-    planned = rs.pipeline(add_one, strategy="streamed", device=station).plan(rs.Spec(size, "f4"))
+def test_a_plan_says_what_bounds_it(costs, size, bound, least_gain, context):
+    context.machine = replace(context.machine, costs=Costs(**costs), piece_bytes=32 * MIB, depth=8)
+    planned = rs.pipeline(add_one, strategy="streamed", device=context).plan(rs.Spec(size, "f4"))
     assert planned.bound == bound and planned.seconds > 0
     assert least_gain <= planned.most_gain < (1.1 if least_gain == 1 else 1e3)
     assert f"{bound}. Faster kernels could gain at most" in " ".join(str(planned).split())
@@ -254,9 +254,9 @@ def test_the_crossover(gains, crossover, text):
     ("nbytes", "is_cut"), [(2 * MIB, False), (4 * MIB, False), (8 * MIB, True)]
 )
 def test_cheap_staging_does_not_cut_what_could_skip_the_conveyor(nbytes, is_cut):
-    station = DeviceContext(SimulatedDevice())
+    context = DeviceContext(SimulatedDevice())
     costs = Costs(copy_rates=(4e9, 40e9), staging=((2**23, 5e-4),), gpu_chunk_overhead=2e-5)
-    station.machine = replace(station.machine, costs=replace(costs, timings=Timings()))
-    planned = rs.pipeline(add_one, device=station).plan(rs.Spec(nbytes // 4, "f4"))
+    context.machine = replace(context.machine, costs=replace(costs, timings=Timings()))
+    planned = rs.pipeline(add_one, device=context).plan(rs.Spec(nbytes // 4, "f4"))
     (stage,) = planned._schedule.stages
     assert stage.side == "gpu" and (len(stage.chunks) > 1) == is_cut

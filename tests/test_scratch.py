@@ -34,12 +34,12 @@ def open_in(folder):
 
 
 @pytest.fixture(params=["cpu", "streamed"])
-def options(request, station, tmp_path, monkeypatch):
+def options(request, context, tmp_path, monkeypatch):
     monkeypatch.setattr("residency.io.boxes._BLOCK_BYTES", 1024)
     monkeypatch.setattr("residency.io.boxes._RUN_BYTES", 64)
     monkeypatch.setattr("residency.io.pool._NEGLIGIBLE_ROW", 0)
     limits = {"memory_limit": X.nbytes // 2, "host_limit": X.nbytes // 2, "chunk_bytes": 1500}
-    return {"strategy": request.param, "device": station, "scratch": tmp_path, **limits}
+    return {"strategy": request.param, "device": context, "scratch": tmp_path, **limits}
 
 
 WORK = {

@@ -29,8 +29,8 @@ X = numbers(23, 9, 5)
 
 
 @pytest.fixture(params=["cpu", "streamed"])
-def options(request, station):
-    return {"strategy": request.param, "device": station, "chunk_bytes": 600}
+def options(request, context):
+    return {"strategy": request.param, "device": context, "chunk_bytes": 600}
 
 
 def blank(x, **more):
@@ -88,13 +88,13 @@ def test_writing_starts_long_before_reading_ends(options):
 
 
 def test_a_pinned_out_is_downloaded_in_place(hardware):
-    station, x = DeviceContext(hardware), numbers(2**21)
-    pipeline = rs.pipeline(add_one, strategy="streamed", device=station)
+    context, x = DeviceContext(hardware), numbers(2**21)
+    pipeline = rs.pipeline(add_one, strategy="streamed", device=context)
     pinned, out = pipeline(x), pipeline(x)
-    station.release()
+    context.release()
     pipeline.run(pinned, out=out)
     assert_same(out, x + 2)
-    assert station.staging_bytes == 0
+    assert context.staging_bytes == 0
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def mixed(x):
 
 
 @pytest.fixture
-def streamed(station):
-    return {"strategy": "streamed", "device": station, "chunk_bytes": 600}
+def streamed(context):
+    return {"strategy": "streamed", "device": context, "chunk_bytes": 600}
 
 
 @pytest.mark.parametrize("kind", SOURCES)

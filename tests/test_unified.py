@@ -117,18 +117,18 @@ def test_the_plan_gives_each_hint_with_its_reason():
     ],
 )
 def test_the_model_when_the_sides_take_turns(advice, gpu_writes, moved, thrashes):
-    pages, array, log, gate = (
+    pages, array, log, scope = (
         Pages(Costs()),
         np.zeros(3 * PAGE_BYTES, "u1"),
         CopyLog(),
         CancelScope(),
     )
     pages.add(array)
-    gate.set(copy_log, log)
+    scope.set(copy_log, log)
     for each in advice:
         pages.advise(array, each)
     for side in ["cpu", "gpu"] * 4:
-        gate.call(
+        scope.call(
             lambda s=side: pages.touch(array[: PAGE_BYTES + 1], s, writes=gpu_writes and s == "gpu")
         )
     migrated = sum(event.amount for event in log.page_events if event.kind in ("up", "down"))

@@ -72,8 +72,8 @@ def exercise():
     unpooled = [replace(each, pool_bytes=0) for each in (TINY, replace(TINY, slots=8), RELAYED)]
     for tuning in (TINY, *unpooled):
         for work in (lambda x: double(add_one(x)), lambda x: along_columns(along_rows(x))):
-            station = DeviceContext(SimulatedDevice(), tuning)
-            check(work, x, strategy="streamed", device=station, chunk_bytes=1024)
+            context = DeviceContext(SimulatedDevice(), tuning)
+            check(work, x, strategy="streamed", device=context, chunk_bytes=1024)
 
 
 def test_the_intact_conveyor_passes(monkeypatch):

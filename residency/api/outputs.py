@@ -209,7 +209,11 @@ class Out:
 
     def __init__(self, out: Any, *, overwrite: bool) -> None:
         leaves = keyed_leaves(out)
-        self._wanted = [(p, Location.of(x)) for p, x in leaves if isinstance(x, str | os.PathLike)]
+        self._wanted = [
+            (p, Location.of(x, is_output=True))
+            for p, x in leaves
+            if isinstance(x, str | os.PathLike)
+        ]
         self.given = Given(replaced(out, {path: None for path, _ in self._wanted}))
         self.files = OutputFiles([location for _, location in self._wanted], overwrite=overwrite)
 

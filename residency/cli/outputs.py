@@ -27,7 +27,7 @@ class Outputs:
         if len({bool(name) for name, _ in named}) > 1:
             raise OptionError("Some outputs have a name and some have none.\nName all, or none.")
         self._names = [name for name, _ in named if name]
-        self._locations = [Location.of(text) for _, text in named]
+        self._locations = [Location.of(text, is_output=True) for _, text in named]
         self.files = OutputFiles(self._locations, overwrite=overwrite)
         self._dropped: dict[Path, _Dropped] = {}
 

@@ -67,11 +67,12 @@ class AtomicOutput:
                     f"Give a new folder, or one with nothing but {what}."
                 )
 
-    def names_beside(self, inner: str) -> Group:
-        """The names that results take in the group of this one."""
-        parent = inner.removesuffix(inner.rpartition("/")[2])
-        under = (each.removeprefix(parent) for each in self.inners if each.startswith(parent))
-        return {each.partition("/")[0]: None for each in under}
+    def with_results(self, groups: dict[str, Group]) -> dict[str, Group]:
+        """These groups of the file, with the names that its results take."""
+        for parts in (inner.split("/") for inner in self.inners if inner):
+            for depth, name in enumerate(parts):
+                groups.setdefault("/".join(parts[:depth]), {})[name] = None
+        return groups
 
     def create(self, inner: str, spec: Spec, axis: int, dimensions: Dimensions) -> Backend:
         """An array in it, which will be written along `axis`."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from residency.core.errors import FileError
 from residency.core.spec import HostArray, Spec
 from residency.io.boxes import Box
 from residency.io.dimensions import plain
@@ -41,6 +43,11 @@ def with_cf_decoding(stored: Backend, attrs: Mapping[str, Any]) -> Backend:
         given.pop("dtype", None)
     if all(key in _FILLS and np.all(value != value) for key, value in given.items()):
         return stored
+    for key in (key for key in _PACKING[:2] if not isinstance(given.get(key, 0), Real)):
+        raise FileError(
+            f"The {key} of {stored.name} is {given[key]!r}, and not one number.\n"
+            "For its stored numbers, give raw=True, or in the command, --raw."
+        )
     library("xarray", f"{stored.name} has packed or fill values, so it")
     return Decoded(stored, functools.partial(_by_xarray, given))
 

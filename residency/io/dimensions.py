@@ -50,7 +50,8 @@ class Dimension:
     """As files hold them: dates are numbers, with their units among the `attrs`."""
     attrs: Mapping[str, Any] = field(default_factory=dict)
     step: float | None = None
-    start: float = 0.0
+    start: float | None = 0.0
+    """Where the first pixel lies, if that is known."""
 
     @classmethod
     def with_coordinates(cls, name: str, values: Any, attrs: Mapping[str, Any]) -> Dimension:
@@ -61,6 +62,7 @@ class Dimension:
             values = np.array([str(plain(each)) for each in values], str)
         kept = {key: plain(each) for key, each in attrs.items() if not key.startswith(_NOT_CARRIED)}
         kept = {key: each for key, each in kept.items() if np.isscalar(each) and each == each}
+        kept |= {key: np.int8(x) for key, x in kept.items() if isinstance(x, bool | np.bool_)}
         return cls(name, values.astype(values.dtype.newbyteorder("=")), kept)
 
     @classmethod
@@ -92,12 +94,14 @@ class Dimension:
         return float(f"{step:.12g}") if is_even else None
 
     def positions(self, length: int) -> HostArray | None:
-        return self.coordinates if self.step is None else self.start + self.step * np.arange(length)
+        if self.step is None or self.start is None:
+            return self.coordinates
+        return self.start + self.step * np.arange(length)
 
     def at(self, chosen: range) -> Dimension:
         """The axis that has these of its indices."""
         if self.step is not None:
-            start = self.start + self.step * chosen.start
+            start = None if self.start is None else self.start + self.step * chosen.start
             return replace(self, start=start, step=self.step * chosen.step)
         values = self.coordinates
         return self if values is None else replace(self, coordinates=values[np.array(chosen, int)])
@@ -106,7 +110,7 @@ class Dimension:
         """With pixels so many times as large. Where in each its coordinate lies is not known."""
         if self.step is None:
             return self if self is MIXED else Dimension(self.name)
-        return replace(self, step=self.step * factor, start=0.0)
+        return replace(self, step=self.step * factor, start=None if self.start else self.start)
 
 
 Dimensions = Sequence[Dimension | None]
@@ -128,14 +132,14 @@ def merged(dimensions: Iterable[Dimension | None], length: int) -> Dimension | N
     if all(_lie_alike(first, each, length) for each in placed):
         return first
     if first.step and all((e.step, e.unit) == (first.step, first.unit) for e in placed):
-        return replace(first, start=0.0)
+        return replace(first, start=None)
     return Dimension(first.name)
 
 
 def _lie_alike(one: Dimension, other: Dimension, length: int) -> bool:
     ours, theirs = one.positions(length), other.positions(length)
     if ours is None or theirs is None:
-        return ours is theirs
+        return ours is theirs and one.step == other.step
     meanings = {(x.unit or x.attrs.get("units"), x.attrs.get("calendar")) for x in (one, other)}
     return len(meanings) == 1 and bool(np.array_equal(ours, theirs))
 
@@ -144,19 +148,31 @@ Group = dict[str, tuple[int, Dimension] | None]
 """The names that are taken in a group of a file: each a length and its axis, or another thing."""
 
 
-def added_to(group: Group, dimensions: Dimensions, shape: Shape) -> list[Dimension]:
-    """The axes of a new array, under names that mean nothing else in its group."""
-    chosen: list[Dimension] = []
+def added_to(
+    groups: dict[str, Group], inner: str, dimensions: Dimensions, shape: Shape
+) -> list[tuple[Dimension, bool]]:
+    """The axes of a new array in a file with these groups, and whether each is new to its own.
+
+    Their names mean nothing else there, nor above or below, since groups inherit dimensions.
+    """
+    parent = inner.rpartition("/")[0]
+    group, chosen = groups.setdefault(parent, {}), list[tuple[Dimension, bool]]()
+    lineage = [x for at, x in groups.items() if _lies_in(at, parent) or _lies_in(parent, at)]
     for axis, (given, length) in enumerate(zip(dimensions, shape, strict=True)):
         own = given or Dimension(f"dim_{axis}")
         stem = own.name.replace("/", "_")
         for name in itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2))):
-            there = group.setdefault(name, (length, own))
-            is_free = all(name != other.name for other in chosen)
-            if is_free and there and there[0] == length and _lie_alike(there[1], own, length):
-                chosen.append(replace(own, name=name))
+            is_free = group.get(name, True) and all(name != other.name for other, _ in chosen)
+            others = filter(None, (each.get(name) for each in lineage))
+            if is_free and all(n == length and _lie_alike(x, own, length) for n, x in others):
+                chosen.append((replace(own, name=name), name not in group))
+                group[name] = length, own
                 break
     return chosen
+
+
+def _lies_in(path: str, group: str) -> bool:
+    return f"{path}/".startswith(f"{group}/") or not group
 
 
 def plain(attribute: Any) -> Any:

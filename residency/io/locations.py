@@ -60,12 +60,13 @@ class Location:
     """Those of a stack that was given as a list."""
 
     @classmethod
-    def of(cls, place: str | os.PathLike[str]) -> Location:
-        name, inner = _parted(os.path.expanduser(place))
+    def of(cls, place: str | os.PathLike[str], *, is_output: bool = False) -> Location:
+        name, inner = _from_the_root(*_parted(os.path.expanduser(place)))
         path = Path(name)
         kind = kind_of(path)
         is_folder = kind != "Zarr" and (os.path.isdir(path) or name.endswith(os.sep))
-        if is_folder or (is_glob(path) and (kind or any(glob.iglob(name, recursive=True)))):
+        may_match = is_glob(path) and not (is_output and "*" not in name)
+        if is_folder or (may_match and (kind or any(glob.iglob(name, recursive=True)))):
             kind = "stack"
         return cls(path, "/".join(filter(None, (inner or "").split("/"))), kind, inner is not None)
 
@@ -136,6 +137,18 @@ def _parted(text: str) -> tuple[str, str | None]:
     match = _IN_A_STORE.fullmatch(text)
     is_own_file = split_ending(text.rstrip("/"))[1]
     return (match[1], match[2]) if match and not is_own_file else (text, None)
+
+
+def _from_the_root(name: str, inner: str | None) -> tuple[str, str | None]:
+    """A place in a Zarr group is named from its store, whose metadata may speak of it."""
+    root = path = Path(os.path.abspath(name))
+    if is_zarr(path) or not (os.path.lexists(path) or split_ending(path.name)[1]):
+        while root != root.parent and is_zarr(root.parent):
+            root = root.parent
+    if root == path:
+        return name, inner
+    shown = str(root) if os.path.isabs(name) else os.path.relpath(root)
+    return shown, f"{path.relative_to(root).as_posix()}/{inner or ''}"
 
 
 def is_zarr(path: Path) -> bool:

@@ -95,7 +95,8 @@ def _places(array: Any, depth: int) -> Iterator[HostArray | Place]:
     elif depth < _MOST_WRAPPERS:
         yield from () if depth else _open_files(array)
         encoding = getattr(array, "encoding", None)
-        if isinstance(encoding, dict) and isinstance(source := encoding.get("source"), str):
+        source = getattr(getattr(array, "datastore", None), "_filename", None)  # xarray's
+        if isinstance(source := encoding.get("source") if type(encoding) is dict else source, str):
             yield Place(file_at(source), holder=Path(source).resolve())
         for inner in attributes_of(array):
             if not isinstance(inner, type) and _size(inner) >= _size(array) > 0:

@@ -2,7 +2,7 @@
 
 CUPTI tells of a copy twice. A callback comes on the calling thread, where the line of Python and
 the data are known. A record comes later, with the direction, the bytes and the times. One number
-ties the two together. CUPTI takes one subscriber, so all audits share one tap.
+ties the two together. CUPTI takes one subscriber, so all audits share it.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ class Listener:
         """To recognizing data, since it began."""
 
 
-class _SlabAccess:
+class _Subscription:
     def __init__(self) -> None:
         self.lock = lasting_lock()
         self._listeners: tuple[Listener, ...] = ()
@@ -203,16 +203,16 @@ class _SlabAccess:
 
 
 #: The last one is current. A forked child starts a new one.
-_taps = [_SlabAccess()]
-in_forked_children(lambda: _taps.append(_SlabAccess()))
+_subscriptions = [_Subscription()]
+in_forked_children(lambda: _subscriptions.append(_Subscription()))
 
 
 @contextlib.contextmanager
 def listening(log: CopyLog, *, hears_all: bool) -> Iterator[Listener]:
     """Fill in the log when the block ends. A run's copies must be over by then."""
-    listener, tap = Listener(log, hears_all=hears_all), _taps[-1]
-    with tap.lock:
-        tap.add(listener)
+    listener, subscription = Listener(log, hears_all=hears_all), _subscriptions[-1]
+    with subscription.lock:
+        subscription.add(listener)
     try:
         yield listener
     finally:
@@ -220,8 +220,8 @@ def listening(log: CopyLog, *, hears_all: bool) -> Iterator[Listener]:
             if hears_all:
                 driver().synchronize()
         finally:
-            with tap.lock:
-                tap.remove(listener)
+            with subscription.lock:
+                subscription.remove(listener)
 
 
 def _imported() -> Any:

@@ -185,7 +185,7 @@ def _for_each_array(function: Callable[[Any], Any], labelled: Any) -> Any:
 
 def _dimensions_of(array: Any) -> Dimensions:
     def dimension(name: Any) -> Dimension:
-        if name not in getattr(array, "coords", ()):
+        if name not in getattr(array, "coords", ()) or not isinstance(array[name].dtype, np.dtype):
             return Dimension(str(name))
         variable = array[name].variable.to_base_variable()
         variable.encoding = {k: x for k, x in variable.encoding.items() if k in _DATE_ENCODING}

@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from residency.core.errors import FileError
 from residency.core.spec import HostArray, Spec
 from residency.io.atomic import AtomicOutput, reserved
@@ -20,8 +22,10 @@ from residency.io.locations import as_format
 from residency.io.mappings import file_at
 from residency.io.regions import Backend
 
+_NETCDF_NUMBER = "_Netcdf4Dimid"
+_BITSHUFFLE = 32008
 #: The registered numbers of the filters that lose nothing, from gzip to Blosc 2.
-_LOSSLESS = (1, 2, 3, 4, 307, 32000, 32001, 32004, 32008, 32015, 32026)
+_LOSSLESS = (1, 2, 3, 4, 307, 32000, 32001, 32004, _BITSHUFFLE, 32015, 32026)
 
 
 class Hdf5Output(AtomicOutput):
@@ -86,52 +90,67 @@ class Hdf5Output(AtomicOutput):
     def _add(self, file: Any, inner: str, spec: Spec) -> Any:
         """A new dataset, in the place of any old one."""
         group, name = self._parent(file, inner), inner.rpartition("/")[2]
-        layout = self._layout(inner, spec)
+        storage = self._storage(inner, spec)
         if isinstance(link := group.get(name, getlink=True), self._h5py.HardLink):
             for axis in group[name].dims:
                 for scale in axis.values():
                     axis.detach_scale(scale)
         if link is not None:
             del group[name]
-        dataset = group.create_dataset(name, spec.shape, spec.dtype, dcpl=layout)
+        dataset = group.create_dataset(name, spec.shape, spec.dtype, **storage)
         self._label(dataset, group, inner)
         return dataset
 
-    def _layout(self, inner: str, spec: Spec) -> Any:
-        """With the chunks and the lossless filters of the dataset that it replaces."""
-        h5py, chunks, shape, filters = self._h5py, None, (), []
-        with contextlib.suppress(OSError, KeyError, AttributeError), h5py.File(self.target) as old:
-            chunks, shape, filters = old[inner].chunks, old[inner].shape, filters_of(old[inner])
+    def _storage(self, inner: str, spec: Spec) -> dict[str, Any]:
+        """The chunks, lossless filters and unlimited axes of the dataset that it replaces."""
+        h5py, chunks, shape, limits, filters = self._h5py, None, (), list[Any](), []
+        with contextlib.suppress(OSError, KeyError, AttributeError), h5py.File(self.target) as file:
+            old = file[inner]
+            chunks, shape, limits, filters = old.chunks, old.shape, old.maxshape, filters_of(old)
         layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         if not (chunks and spec.size and spec.ndim):
             layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-            return layout
-        layout.set_chunk(kept_chunks(chunks, shape, spec) or block_of(spec, None))
+            return {"dcpl": layout}
         for number, flags, values, _ in filters:
             if number in _LOSSLESS and h5py.h5z.filter_avail(number):
-                layout.set_filter(number, flags, values)
-        return layout
+                # Bitshuffle puts three values of its own before those that it is given.
+                layout.set_filter(number, flags, values[3 * (number == _BITSHUFFLE) :])
+        storage = {"chunks": kept_chunks(chunks, shape, spec) or block_of(spec, None)}
+        if len(limits) == spec.ndim:
+            storage["maxshape"] = tuple(x and n for x, n in zip(limits, spec.shape, strict=True))
+        return storage | {"dcpl": layout}
 
     def _label(self, dataset: Any, group: Any, inner: str) -> None:
         """Every axis gets a scale, or none does: netCDF's readers take nothing in between."""
-        taken: Group = dict.fromkeys(group)
-        for name in taken:
-            if getattr(scale := group.get(name), "is_scale", False) and scale.ndim == 1:
-                taken[name] = len(scale), dimension_of(name, scale, len(scale))
-        if not (any(self._results[inner]) or any(taken.values())):
+        groups: dict[str, Group] = {group.name.strip("/"): dict.fromkeys(group)}
+
+        numbers: list[int] = []
+
+        def note(path: str, scale: Any) -> None:
+            numbers.extend(np.ravel(scale.attrs.get(_NETCDF_NUMBER, [])))
+            if getattr(scale, "is_scale", False) and scale.ndim == 1:
+                parent, _, name = path.rpartition("/")
+                own = len(scale), dimension_of(name, scale, len(scale))
+                groups.setdefault(parent, {})[name] = own
+
+        dataset.file.visititems(note)
+        if not (any(self._results[inner]) or any(x for g in groups.values() for x in g.values())):
             return
-        chosen = added_to(taken | self.names_beside(inner), self._results[inner], dataset.shape)
-        for axis, dimension, length in zip(dataset.dims, chosen, dataset.shape, strict=True):
-            name, values = dimension.name, dimension.positions(length)
-            if name not in taken and values is None:
-                group.create_dataset(name, [length], "f4").make_scale(f"{BARE_SCALE}{length:10}")
-            elif name not in taken and values is not None:
+        chosen = added_to(self.with_results(groups), inner, self._results[inner], dataset.shape)
+        for axis, (own, is_new), length in zip(dataset.dims, chosen, dataset.shape, strict=True):
+            if is_new and (values := own.positions(length)) is not None:
                 text = values.dtype.kind == "U" and self._h5py.string_dtype()
-                scale = group.create_dataset(name, data=values.astype(text or values.dtype))
-                scale.attrs.update(dimension.attrs)
-                scale.make_scale(name)
-            axis.attach_scale(group[name])
-            axis.label = name
+                scale = group.create_dataset(own.name, data=values.astype(text or values.dtype))
+                scale.attrs.update(own.attrs)
+                scale.make_scale(own.name)
+            elif is_new:
+                scale = group.create_dataset(own.name, [length], "f4")
+                scale.make_scale(f"{BARE_SCALE}{length:10}")
+            if is_new and numbers:  # netCDF would give it the number of one in a later group.
+                numbers.append(max(numbers) + 1)
+                scale.attrs[_NETCDF_NUMBER] = np.int32(numbers[-1])
+            axis.attach_scale(group[own.name])
+            axis.label = own.name
 
     def _parent(self, file: Any, inner: str) -> Any:
         h5py, group = self._h5py, file

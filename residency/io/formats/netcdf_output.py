@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from residency.io.regions import Backend
 
 
 class NetcdfOutput(AtomicOutput):
-    """The results go into a new file. netCDF cannot delete, so an old one is merged by copying."""
+    """The results go into a new file. netCDF cannot delete, so an old one is merged by a copy."""
 
     holds_many = needs_names = True
 
@@ -32,6 +34,7 @@ class NetcdfOutput(AtomicOutput):
         self._file: Any = None
         self._storage: dict[str, dict[str, Any]] = {}
         self._shapes: dict[str, boxes.Shape] = {}
+        self._lengths: dict[str, int] = {}
         self._model = "NETCDF4"
         super().begin()
         with lock_for(self._kind):
@@ -39,6 +42,7 @@ class NetcdfOutput(AtomicOutput):
                 with as_format(self.shown, "netCDF"), open_file(self._kind, self.target) as old:
                     self._storage = {name: _storage(each) for name, each in variables_in(old)}
                     self._shapes = {name: each.shape for name, each in variables_in(old)}
+                    self._lengths = {name: len(each) for name, each in old.dimensions.items()}
                     self._model = old.data_model if self.merges else self._model
             except FileError:
                 if self.merges:
@@ -81,14 +85,14 @@ class NetcdfOutput(AtomicOutput):
             self.merge_again(self.path.rename(self.path.parent.with_name("first.nc")))
 
     def merge_again(self, ours: Path) -> None:
-        with (
-            lock_for(self._kind),
-            open_file(self._kind, self.target) as old,
-            open_file(self._kind, ours) as results,
-            self._kind(self.path, "w", format=old.data_model) as new,
-        ):
-            new.set_fill_off()
-            _copy_group(old, new, {f"/{inner}" for inner in self._results})
+        with as_format(self.shown, "netCDF"), lock_for(self._kind), ExitStack() as stack:
+            old = stack.enter_context(open_file(self._kind, self.target))
+            results = stack.enter_context(open_file(self._kind, ours))
+            if self._results.keys() & dict(variables_in(old)):
+                new = stack.enter_context(self._kind(self.path, "w", format=old.data_model))
+                _copy_group(old, new, {f"/{inner}" for inner in self._results})
+            else:
+                new = stack.enter_context(self._kind(shutil.copyfile(self.target, self.path), "a"))
             for inner, dimensions in self._results.items():
                 self._check_place(old, inner)
                 result = results[inner]
@@ -106,17 +110,17 @@ class NetcdfOutput(AtomicOutput):
     def _add(self, file: Any, inner: str, spec: Spec, dimensions: Dimensions, storage: Any) -> Any:
         parent, _, name = inner.rpartition("/")
         group = file.createGroup(parent) if parent else file
-        taken = _names_in(group) | self.names_beside(inner)
-        chosen = added_to(dict(taken), dimensions, spec.shape)
-        for dimension, length in zip(chosen, spec.shape, strict=True):
-            if dimension.name not in taken:
+        groups = self.with_results(dict(_groups_in(file, self._lengths)))
+        chosen = added_to(groups, inner, dimensions, spec.shape)
+        for (dimension, is_new), length in zip(chosen, spec.shape, strict=True):
+            if is_new and not _is_inherited(group, dimension.name):
                 group.createDimension(dimension.name, length)
                 if (values := dimension.positions(length)) is not None:
                     _add_coordinates(group, dimension, values)
         chunks = boxes.kept_chunks(storage.get("chunksizes"), self._shapes.get(inner, ()), spec)
         storage = storage | {"chunksizes": chunks}
         dtype = np.int8 if spec.dtype.kind == "b" else spec.dtype.str[1:]
-        names = [each.name for each in chosen]
+        names = [each.name for each, _ in chosen]
         variable = group.createVariable(name, dtype, names, fill_value=False, **storage)
         variable.set_auto_maskandscale(False)
         if spec.dtype.kind == "b":  # As xarray marks it.
@@ -124,12 +128,26 @@ class NetcdfOutput(AtomicOutput):
         return variable
 
 
-def _names_in(group: Any) -> Group:
-    """A group sees the dimensions of those above it."""
-    above = _names_in(group.parent) if group.parent is not None else {}
-    own = {name: (len(each), dimension_of(each)) for name, each in group.dimensions.items()}
-    others: Group = dict.fromkeys([*group.variables, *group.groups])
-    return {name: each for name, each in above.items() if each} | others | own
+def _groups_in(group: Any, lengths: Mapping[str, int]) -> Iterator[tuple[str, Group]]:
+    """`lengths` has those that unlimited dimensions had, before their variables were left out."""
+    names: Group = dict.fromkeys([*group.variables, *group.groups])
+    for name, each in group.dimensions.items():
+        names[name] = len(each) or lengths.get(name, 0), dimension_of(each)
+    yield group.path.strip("/"), names
+    for inner in group.groups.values():
+        yield from _groups_in(inner, {})
+
+
+def _is_inherited(group: Any, name: str) -> bool:
+    return group is not None and (name in group.dimensions or _is_inherited(group.parent, name))
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    """Text that is not UTF-8 keeps its bytes."""
+    return {
+        key: holder.getncattr(key, "latin-1").encode("latin-1") if "\ufffd" in str(x) else x
+        for key, x in vars(holder).items()
+    }
 
 
 def _add_coordinates(group: Any, dimension: Dimension, values: Any) -> None:
@@ -163,12 +181,12 @@ def _copy_group(old: Any, new: Any, skipped: Collection[str]) -> None:
         raise FileError(
             f"{old.filepath()} defines types of its own, which would be lost.\nWrite to a new file."
         )
-    new.setncatts(vars(old))
+    new.setncatts(_attributes(old))
     for name, dimension in old.dimensions.items():
         new.createDimension(name, None if dimension.isunlimited() else len(dimension))
     for name, variable in old.variables.items():
         if f"{old.path.rstrip('/')}/{name}" not in skipped:
-            attrs = vars(variable)
+            attrs = _attributes(variable)
             options = _storage(variable) | {"fill_value": attrs.pop("_FillValue", None)}
             dtype = variable.dtype if variable.dtype is str else variable.dtype.str[1:]
             copy = new.createVariable(name, dtype, variable.dimensions, **options)

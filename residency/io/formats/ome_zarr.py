@@ -44,7 +44,7 @@ def described(dimensions: Dimensions, shape: tuple[int, ...]) -> tuple[list[int]
     The format wants time, then one other axis, then two or three of space. Unknown axes take
     the kinds that are left, from the last one back, under their neutral names.
     """
-    chosen = added_to({}, dimensions, shape)
+    chosen = [each for each, _ in added_to({}, "", dimensions, shape)]
     kinds = [_KINDS.get(x.letter or "", "space" * (x.unit in LENGTH_UNITS)) for x in chosen]
     for axis in (axis for axis in reversed(range(len(shape))) if not kinds[axis]):
         is_free = {"other": not {"other", "channel"} & set(kinds), "time": "time" not in kinds}
@@ -63,7 +63,8 @@ def described(dimensions: Dimensions, shape: tuple[int, ...]) -> tuple[list[int]
         if step and dimension.unit:
             axes[-1]["unit"] = dimension.unit
         steps.append(abs(step or 1.0))
-        starts.append(float(dimension.positions(1)[0]) if step and step > 0 else 0.0)  # type: ignore[index]
+        first = dimension.positions(1) if step and step > 0 else None
+        starts.append(0.0 if first is None else float(first[0]))
     moves = [{"type": "scale", "scale": steps}, {"type": "translation", "translation": starts}]
     level = {"path": "0", "coordinateTransformations": moves[: 1 + any(starts)]}
     return order, {"ome": {"version": "0.5", "multiscales": [{"axes": axes, "datasets": [level]}]}}

@@ -24,6 +24,10 @@ _DATE = re.compile(
     r"(?<!\d)([12]\d{3})([-_.]?)(\d\d)(?:\2(\d\d)(?:[T _-]?(\d\d)(?:[-_:]?(\d\d)){0,1}"
     r"(?:[-_:]?(\d\d))?)?)?(?!\d)"
 )
+_YEAR_LAST = re.compile(
+    r"(?<!\d)(\d\d?[-_.]|\d?\d?[-_. ]?(?=[a-z]))"
+    r"(\d\d?(?=[-_.])|jan|feb|mar|apr|may|ju[nl]|aug|sep|oct|nov|dec)[a-z]*[-_. ]?([12]\d{3})(?!\d)"
+)
 
 
 def files_of(place: Path) -> list[Path]:
@@ -84,6 +88,7 @@ def _in_natural_order(paths: list[Path]) -> list[Path]:
             )
         return True
 
+    _check_is_sortable(paths)
     natural = ordered(_WHOLE, int)
     for one, other in zip(natural, ordered(_DECIMAL, Decimal), strict=True):
         if one != other:
@@ -93,6 +98,22 @@ def _in_natural_order(paths: list[Path]) -> list[Path]:
                 "lengths."
             )
     return natural
+
+
+def _check_is_sortable(paths: Sequence[Path]) -> None:
+    dates = [match.groups() for path in paths if (match := _YEAR_LAST.search(_stem(path)))]
+    varying = [column[0] for column in zip(*dates, strict=True) if len(set(column)) > 1]
+    patterns = set(map(_pattern, paths))
+    if len(dates) == len(paths) and (len(varying) > 1 or any(map(str.isalpha, varying))):
+        cause = "has a date that does not begin with its year"
+    elif len({pattern.replace("-#", "#") for pattern in patterns}) < len(patterns):
+        cause = "is among names with and without a hyphen, which may be a minus sign"
+    else:
+        return
+    raise FileError(
+        f"{min(paths)} {cause}, so the order is open.\n"
+        "Give a list of the files in their order, or rename them."
+    )
 
 
 def _all_negative(split: dict[Path, list[str]]) -> Iterator[int]:
@@ -141,7 +162,11 @@ def _check_gaps(paths: Sequence[Path]) -> None:
         return
     rows = _numbers([_stem(Path(path.name)) for path in paths])
     columns = [sorted(set(column)) for column in zip(*rows, strict=True)]
-    missing = [at for at, column in enumerate(columns) if _first_gap(column) is not None]
+    missing = [
+        at
+        for at, column in enumerate(columns)
+        if all(_first_gap(each) is not None for each in _readings(column))
+    ]
     if missing:
         before = _first_gap(columns[missing[0]])
         last = max(at for at, row in enumerate(rows) if row[missing[0]] == before)
@@ -154,6 +179,16 @@ def _check_gaps(paths: Sequence[Path]) -> None:
         f"The numbered series in {paths[0].parent} has a gap next to {paths[last].name}.\n"
         f"Add the missing file. To stack those that are there, give {_glob_for(paths)}"
     )
+
+
+def _readings(numbers: Sequence[int]) -> Iterator[Sequence[int]]:
+    """As they are, and as times of day or as days of years, if all can be that."""
+    yield numbers
+    for width, form in ((6, "%H%M%S"), (7, "%Y%j")):
+        with contextlib.suppress(ValueError):
+            times = [datetime.datetime.strptime(f"{x:0{width}}", form) for x in numbers]
+            if [int(time.strftime(form)) for time in times] == list(numbers):
+                yield [int((time - times[0]).total_seconds()) for time in times]
 
 
 def _first_gap(numbers: Sequence[int]) -> int | None:

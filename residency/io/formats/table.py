@@ -27,7 +27,7 @@ from residency.io.formats.tiff import open_tiff
 from residency.io.formats.tiff_output import FolderOutput, TiffOutput
 from residency.io.formats.zarr import open_zarr, zarr_dimensions
 from residency.io.formats.zarr_output import OmeZarrOutput, ZarrOutput
-from residency.io.locations import WRITTEN, Kind, Location, check_exists, is_glob, is_zarr
+from residency.io.locations import WRITTEN, Kind, Location, check_exists, is_zarr
 from residency.io.opening import OpenFiles
 from residency.io.regions import Backend, Place
 
@@ -107,7 +107,7 @@ def output_for(location: Location, *, merges: bool, overwrite: bool) -> AtomicOu
     """It has yet to begin."""
     path, name = location.path, location.path.name.lower()
     is_folder = location.kind == "stack" or is_zarr(path) or name.endswith(".zarr")
-    if not (is_folder or name.endswith(WRITTEN)) or (location.kind == "stack" and is_glob(path)):
+    if not (is_folder or name.endswith(WRITTEN)) or (location.kind == "stack" and "*" in name):
         fault = "is one that is only read" if location.kind else "cannot be told from its name"
         raise FileError(
             f"The format of {path} {fault}.\n"

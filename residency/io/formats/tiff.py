@@ -111,7 +111,9 @@ def open_tiff(location: Location, files: OpenFiles) -> Backend:
             backend = _joined(str(location), file, chosen)
     if not others and backend.shape == first.shape:
         backend.dimensions = functools.partial(dimensions_of_series, file, first)
+    members = {page.parent.filehandle.path for page in first} if first.is_multifile else ()
     backend.places = [Place.in_file(path, location.inner or None)]
+    backend.places += [Place.in_file(member, "") for member in members]
     return backend
 
 

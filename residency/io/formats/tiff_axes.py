@@ -66,12 +66,9 @@ def _ome_steps(said: Any) -> dict[str, tuple[Any, Any]]:
 
 def options_for(spec: Spec, dimensions: Dimensions, *, is_ome: bool, is_big: bool) -> Any:
     """The arguments of `imwrite` that describe an array. None if OME is asked for and cannot."""
-    last = dimensions[-1]
-    is_colour = spec.ndim > 2 and (
-        last.letter == "S" and spec.shape[-1] in (3, 4)
-        if last and last.letter
-        else spec.shape[-1] == 3 and spec.dtype in (np.uint8, np.uint16)
-    )
+    last = dimensions[-1] and dimensions[-1].letter
+    is_rgb = last in (None, "C") and spec.shape[-1] == 3 and spec.dtype in (np.uint8, np.uint16)
+    is_colour = spec.ndim > 2 and (is_rgb or (last == "S" and spec.shape[-1] in (3, 4)))
     options: dict[str, Any] = {"photometric": "rgb" if is_colour else "minisblack"}
     *leading, rows, columns = dimensions[: spec.ndim - is_colour]
     letters = [each.letter if each and each.letter in ("T", "C", "Z") else "Q" for each in leading]
@@ -92,7 +89,7 @@ def options_for(spec: Spec, dimensions: Dimensions, *, is_ome: bool, is_big: boo
         "B" if is_colour else "BHhf"
     )
     is_sized_alike = not units or (len(units) == 1 and sized.keys() >= set(axes) & set("ZYX"))
-    if fits_imagej and is_sized_alike and not (is_ome or is_big):
+    if fits_imagej and is_sized_alike and not (is_ome or is_big or 1 in spec.shape):
         return options | _for_imagej(axes, sized)
     said: dict[str, Any] = {"axes": axes}
     for letter, (step, unit) in sized.items():
@@ -102,7 +99,8 @@ def options_for(spec: Spec, dimensions: Dimensions, *, is_ome: bool, is_big: boo
     names = getattr(by_letter.get("C"), "coordinates", None)
     if names is not None and names.dtype.kind == "U":
         said["Channel"] = {"Name": names.tolist()}
-    if spec.dtype.char not in "?bBhHiIfdFD" or axes.count("Q") > len(_EXTRA_AXES):
+    fits_ome = spec.dtype.char in "?bBhHiIfdFD" and axes.count("Q") <= len(_EXTRA_AXES)
+    if not fits_ome or (1 in spec.shape and not is_ome):  # Its readers drop axes of length 1.
         return None if is_ome else options | {"metadata": said, "ome": False}
     extra = iter(_EXTRA_AXES)
     said["axes"] = re.sub("Q", lambda _: next(extra), axes)

@@ -21,6 +21,9 @@ from residency.io.locations import Location, as_format, library
 from residency.io.opening import OpenFiles, check_dtype
 from residency.io.regions import Backend, Place
 
+#: The attribute with the coordinates of an array that has no group.
+COORDINATES = "residency:coords"
+
 
 def node_at(zarr: Any, store: Any, path: str = "") -> Any:
     """An array or a group, as it is now: consolidated metadata may be out of date."""
@@ -104,14 +107,25 @@ def _cf_attrs(array: Any) -> dict[str, Any]:
     return attrs
 
 
+def image_above(zarr: Any, store: Any, path: str) -> tuple[Any, str] | None:
+    """If an array is a level of an OME-Zarr image: that image's attributes, and its path there."""
+    parts = path.split("/")
+    for depth in range(len(parts)) if path else ():
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
+            attrs = node_at(zarr, store, "/".join(parts[:depth])).attrs
+            if (level := "/".join(parts[depth:])) in ome_zarr.levels_of(attrs):
+                return attrs, level
+    return None
+
+
 def zarr_dimensions(array: Any) -> Dimensions:
     zarr, (parent, _, name) = library("zarr", array), array.path.rpartition("/")
+    if image := image_above(zarr, array.store, array.path):
+        found = ome_zarr.dimensions_of_level(*image)
+        return found if len(found) == array.ndim else [None] * array.ndim
     group = None
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError):
         group = node_at(zarr, array.store, parent) if name else None
-    if group is not None and name in ome_zarr.levels_of(group.attrs):
-        found = ome_zarr.dimensions_of_level(group.attrs, name)
-        return found if len(found) == array.ndim else [None] * array.ndim
     named = zip(names_of(array), array.shape, strict=True)
     return [dimension_of(each, length, group, array) if each else None for each, length in named]
 
@@ -119,7 +133,7 @@ def zarr_dimensions(array: Any) -> Dimensions:
 def dimension_of(name: str, length: int, group: Any, array: Any) -> Dimension:
     """Its coordinates are an array of the group. An array without one has them as attributes."""
     if group is None:
-        own = array.attrs.get("coords", {}).get(name, {})
+        own = array.attrs.get(COORDINATES, {}).get(name, {})
         if "step" in own:
             return Dimension(name, None, own["attrs"], own["step"], own["start"])
         values, attrs = own.get("data", ()), own.get("attrs", {})

@@ -19,7 +19,14 @@ from residency.io.boxes import Box, block_of, kept_chunks
 from residency.io.dimensions import Dimension, Dimensions, Group, added_to
 from residency.io.foreign import backend_of
 from residency.io.formats import ome_zarr
-from residency.io.formats.zarr import dimension_of, members_of, names_of, node_at
+from residency.io.formats.zarr import (
+    COORDINATES,
+    dimension_of,
+    image_above,
+    members_of,
+    names_of,
+    node_at,
+)
 from residency.io.locations import as_format, is_zarr, library
 from residency.io.regions import Backend
 
@@ -75,26 +82,37 @@ class ZarrOutput(AtomicOutput):
                 raise FileError(
                     f"{self.shown}/{place} is in the way, and would be lost.\nGive another path."
                 )
-        parent = self._old("/".join(parts[:-1]))
-        if parent is not None and parts[-1] in ome_zarr.levels_of(parent.attrs):
+        if image_above(self._zarr, self.target, inner):
             raise FileError(
                 f"{self.shown}:/{inner} is a level of an OME-Zarr image, whose other levels and "
                 "axes would no longer fit.\nWrite a new .ome.zarr."
             )
-        if parent is not None and self._names_in(parent).get(parts[-1]):
+        if self._groups_around(inner).get("/".join(parts[:-1]), {}).get(parts[-1]):
             raise FileError(
                 f"{self.shown}:/{inner} is a dimension of other arrays.\nGive another path."
             )
 
-    def _names_in(self, group: Any) -> Group:
-        members = members_of(self._zarr, group)
-        taken: Group = {path.rpartition("/")[2]: None for path in members}
-        for path, array in members.items():
+    def _groups_around(self, inner: str) -> dict[str, Group]:
+        """The old store's groups above and below a result, less the arrays that are replaced."""
+        *parents, _ = inner.split("/")
+        nodes: dict[str, Any] = {}
+        for depth in range(len(parents) + 1) if self.merges else ():
+            if isinstance(old := self._old(path := "/".join(parents[:depth])), self._zarr.Group):
+                nodes |= {path: old} | members_of(
+                    self._zarr, old, 0 if depth < len(parents) else None
+                )
+        groups: dict[str, Group] = {}
+        for path in sorted(filter(None, nodes), key=lambda path: path.count("/")):
+            parent, _, name = path.rpartition("/")
+            taken, array = groups.setdefault(parent, {}), nodes[path]
+            taken.setdefault(name, None)
             if isinstance(array, self._zarr.Array) and path not in self.inners:
-                for name, length in zip(names_of(array), array.shape, strict=True):
-                    if name and not taken.get(name):
-                        taken[name] = length, dimension_of(name, length, group, array)
-        return taken
+                for axis, length in zip(names_of(array), array.shape, strict=True):
+                    above = (x for at, x in groups.items() if path.startswith(f"{at}/") or not at)
+                    is_own = f"{parent}/{axis}".lstrip("/") in nodes  # Else it may be inherited.
+                    if axis and not any(x.get(axis) for x in ([taken] if is_own else above)):
+                        taken[axis] = length, dimension_of(axis, length, nodes[parent], array)
+        return groups
 
     def create(self, inner: str, spec: Spec, axis: int, dimensions: Dimensions) -> Backend:
         self._results[inner] = spec, dimensions
@@ -132,25 +150,21 @@ class ZarrOutput(AtomicOutput):
         self._zarr.open_array(self.path, path=inner, mode="r+").attrs.update(attrs)
 
     def secure(self) -> None:
-        groups: dict[str, Group] = {}
-        for inner, (spec, dimensions) in list(self._results.items()):
-            parent = inner.rpartition("/")[0]
-            if parent not in groups:
-                old = self._old(parent) if self.merges else None
-                groups[parent] = {} if old is None else self._names_in(old)
-                groups[parent] |= self.names_beside(inner) if inner else {}
-            there = set(groups[parent])
-            chosen = added_to(groups[parent], dimensions, spec.shape)
-            coords = dict(self._coordinates(inner, chosen, spec, there))
-            self._name_axes(inner, [x.name for x in chosen], {"coords": coords} if coords else {})
+        around = (self._groups_around(inner) for inner in self._results)
+        groups = self.with_results({path: x for each in around for path, x in each.items()})
+        for inner, (spec, dimensions) in self._results.items():
+            chosen = added_to(groups, inner, dimensions, spec.shape)
+            coords = dict(self._coordinates(inner, chosen, spec))
+            attrs = {COORDINATES: coords} if coords else {}
+            self._name_axes(inner, [each.name for each, _ in chosen], attrs)
         super().secure()
 
     def _coordinates(
-        self, inner: str, chosen: list[Dimension], spec: Spec, there: set[str]
+        self, inner: str, chosen: list[tuple[Dimension, bool]], spec: Spec
     ) -> Iterator[tuple[str, Any]]:
         """Write them beside an array of a group. A store that is one array gets attributes."""
-        for each, length in zip(chosen, spec.shape, strict=True):
-            if each.name in there or (values := each.positions(length)) is None:
+        for (each, is_new), length in zip(chosen, spec.shape, strict=True):
+            if not is_new or (values := each.positions(length)) is None:
                 continue
             attrs = _json(each.attrs)
             if not inner:

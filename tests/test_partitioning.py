@@ -9,11 +9,11 @@ from residency.core.costs import Gpu
 from residency.core.units import GIB
 from residency.devices import discovery
 from residency.devices.discovery import Driver
-from residency.distributed import gpu_assignment as seats
+from residency.distributed import gpu_assignment as assignments
 from residency.distributed.cluster import WorkerPool
 from residency.distributed.forecasts import plan_on_cluster
 from residency.distributed.gpu_assignment import GpuAssignment, assigned, offer
-from residency.planner.partitioning import spread
+from residency.planner.partitioning import partition
 from residency.planner.request import Request
 from residency.planner.slabs import Resources
 from residency.runtime.device_context import Tuning
@@ -25,13 +25,13 @@ smooth = rs.kernel(lambda x: padded_sum(x, 0, 2, 2, "edge"), split=0, halo=2, re
 
 
 def planned(fn, gibibytes, workers, memory=None, **options):
-    crew = WorkerPool(
+    pool = WorkerPool(
         Tuning().machine(CARD),
         {str(n): GpuAssignment("cuda:0", CARD, None, memory) for n in range(workers)},
     )
     pipeline = rs.pipeline(fn, strategy="streamed", device="cuda", **options)
     call = pipeline._call("plan", (x := rs.Spec((gibibytes * 2**14, 2**14), "f4"),), {})
-    return plan_on_cluster(call, call.trace(fresh=True), crew), pipeline.plan(x)
+    return plan_on_cluster(call, call.trace(fresh=True), pool), pipeline.plan(x)
 
 
 def centred(x):
@@ -103,8 +103,8 @@ def offered(monkeypatch):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if visible is not None:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        monkeypatch.setattr(seats.socket, "gethostname", lambda: host)
-        monkeypatch.setattr(seats, "_last_used", list(used))
+        monkeypatch.setattr(assignments.socket, "gethostname", lambda: host)
+        monkeypatch.setattr(assignments, "_last_used", list(used))
         state, memory = (
             SimpleNamespace(total_resources=resources, nthreads=1),
             SimpleNamespace(memory_limit=GIB),
@@ -116,7 +116,10 @@ def offered(monkeypatch):
 
 def chosen(*offers):
     found = assigned({str(number): each for number, each in enumerate(offers)}).values()
-    return [seat.gpu and (seat.device, seat.gpu.name, seat.share) for seat in found]
+    return [
+        assignment.gpu and (assignment.device, assignment.gpu.name, assignment.share)
+        for assignment in found
+    ]
 
 
 def test_dask_cudas_workers_keep_their_first_card(offered):
@@ -161,18 +164,18 @@ def test_a_local_call_imports_neither_distributed_nor_dask_arrays():
 
 
 def test_what_waits_on_the_cpu_for_a_reduction_counts_toward_a_workers_memory():
-    fleet, request = (
+    resources, request = (
         Resources(2, largest_slab=GIB, filed={(-1, 0), (2, 0)}),
         Request(Tuning().machine(None), "cpu"),
     )
     call = rs.pipeline(lambda x: (y := double(x)) - y.max())._call("", (rs.Spec(2**32, "f4"),), {})
     graph = call.trace(fresh=True).graph()
-    phases = spread(graph, dict.fromkeys(range(3), "cpu"), request, fleet)
+    phases = partition(graph, dict.fromkeys(range(3), "cpu"), request, resources)
     assert [phase.slabs for phase in phases] == [16, 16]
 
 
 @pytest.mark.parametrize(("gibibytes", "slots"), [(0.5, 2), (2, 4), (64, 14)])
 def test_pinned_memory_follows_the_workers_limit(gibibytes, slots, monkeypatch):
-    monkeypatch.setattr(seats, "open_station", lambda device, tuning: tuning)
-    tuning = GpuAssignment("simulated", memory=int(gibibytes * GIB)).station()
+    monkeypatch.setattr(assignments, "open_context", lambda device, tuning: tuning)
+    tuning = GpuAssignment("simulated", memory=int(gibibytes * GIB)).context()
     assert tuning.slots == slots and tuning.pool_bytes <= gibibytes * GIB / 8
