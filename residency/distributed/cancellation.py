@@ -33,25 +33,25 @@ _lock = lasting_lock()
 @contextlib.contextmanager
 def during(name: str) -> Iterator[None]:
     with _lock:
-        scope_id = _named(name)
-        if scope_id.stop.is_set():
+        scope = _named(name)
+        if scope.stop.is_set():
             raise CancelledError
-        scope_id.running += 1
-    before = stopping.set(scope_id.stop)
+        scope.running += 1
+    before = stopping.set(scope.stop)
     try:
         yield
     finally:
         stopping.reset(before)
         with _lock:
-            scope_id.running -= 1
+            scope.running -= 1
 
 
 async def stop(name: str, ended_run: str | None) -> None:
     """Once it returns, nothing more is written, and a run that has ended holds no memory."""
     with _lock:
-        scope_id = _named(name)
-        scope_id.stop.set()
-    while scope_id.running:
+        scope = _named(name)
+        scope.stop.set()
+    while scope.running:
         await asyncio.sleep(_POLL_SECONDS)
     if ended_run is not None:
         cache_for(ended_run).clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -84,7 +85,8 @@ class OutputTargets:
     def bind(self, trace: Trace) -> None:
         """Match the targets to the results, and check all that is known of those."""
         self._leaves = dict(keyed_leaves(trace.result))
-        self._dimensions = functools.cache(functools.partial(dimensions_of_results, trace))
+        held = weakref.proxy(trace)  # It leads back to the call, and so to these targets.
+        self._dimensions = functools.cache(functools.partial(dimensions_of_results, held))
         values = {path: leaf for path, leaf in self._leaves.items() if isinstance(leaf, Value)}
         self._paths = {}
         for path, value in values.items():
