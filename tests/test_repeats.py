@@ -1,4 +1,4 @@
-"""A call that takes over an earlier trace is never stale, and keeps no array alive."""
+"""A call that shares an earlier one's program is never stale, and keeps no array alive."""
 
 import contextlib
 import gc
@@ -11,7 +11,6 @@ import pytest
 import threadpoolctl
 
 import residency as rs
-from residency.executor import call
 from residency.runtime import blas, host
 from residency.trace.declaration import Declaration
 from tests.helpers import add_one, assert_same, double, numbers
@@ -26,28 +25,22 @@ def test_a_repeated_call_is_not_described_again(monkeypatch):
     assert_same(pipeline(x + 1), 2 * x + 5)
 
 
-def test_a_function_without_effects_is_skipped_and_one_with_them_never(monkeypatch):
+def test_every_call_traces_and_a_repeated_one_builds_no_graph(monkeypatch):
     calls = []
 
-    def counted(x):
+    def counted(x, by):
         calls.append(1)
-        return add_one(x)
+        return double(x).sum() * by
 
-    def growing(x):
-        steps = calls
-        steps += [1]
-        return add_one(x)
-
-    inert, x = rs.pipeline(lambda x, by: double(x).sum() * by), numbers(4)
-    effects = [rs.pipeline(counted), rs.pipeline(growing)]
-    for _ in range(5):
-        [inert(x, by=3), *(each(x) for each in effects)]
-    assert len(calls) == 10
-    monkeypatch.setattr(call, "trace", None)
-    assert_same(inert(x + 1, by=3), (2 * x + 2).sum() * 3)
+    pipeline, x = rs.pipeline(counted), numbers(4)
+    pipeline(x, by=3)
+    monkeypatch.setattr("residency.trace.trace.build_graph", None)
+    for shift in range(4):
+        assert_same(pipeline(x + shift, by=3), (2 * (x + shift)).sum() * 3)
+    assert len(calls) == 5
 
 
-def test_what_changes_behind_a_skipped_function_is_seen(chunked, monkeypatch):
+def test_what_changes_behind_a_function_is_seen(chunked, monkeypatch):
     gain, offset, extra, flags = 1, 0, [], np.zeros(1)
     settings = types.SimpleNamespace(power=1)
     fused = rs.kernel(lambda x: x + offset + WIDTH, split=True)
@@ -90,7 +83,7 @@ def test_what_changes_behind_a_skipped_function_is_seen(chunked, monkeypatch):
     assert is_all_zero == (chunked["strategy"] != "cpu")
 
 
-def test_a_skipped_function_keeps_no_argument_alive(device):
+def test_a_program_keeps_no_argument_alive(device):
     pipeline = rs.pipeline(add_one, device=device)
     for _ in range(4):
         pipeline(x := numbers(4))

@@ -17,7 +17,7 @@ from residency.core.namespaces import is_on_device
 from residency.core.trees import is_among
 from residency.core.units import MIB
 from residency.executor.call import Call
-from residency.introspection.purity import assigns, guards_of, hold
+from residency.introspection.purity import is_pure, pipeline_state
 from residency.ir.calls import values_in
 from residency.ops.functions import is_traced
 from residency.trace.batching import is_same_work
@@ -78,7 +78,7 @@ class ItemWindow:
         if item.kind is None or not self._may_trace_ahead:
             return batch
         first = self._first.get(item.kind)
-        is_inert = _examined(call, first) if first else None
+        is_as_before = _examined(call, first) if first else None
         try:
             call.check_runnable()
             trace = call.trace(fresh=False)
@@ -90,7 +90,7 @@ class ItemWindow:
             earlier = other.trace if other.items[0].kind == item.kind else None
             if earlier and not other.is_in_turn and trace.is_pure and is_same_work(earlier, trace):
                 self.batches.pop()
-                if is_inert and is_inert() and trace.may_be_skipped:
+                if is_as_before and is_as_before() and trace.may_be_skipped:
                     self._sure[item.kind] = other
                 return other
         batch.trace, batch.growth = trace, _growth(trace, len(item.arrays))
@@ -102,7 +102,7 @@ def windows(
     fn: Callable[..., Any], items: Iterable[Item], call_on: Callable[[Item], Call]
 ) -> Iterator[list[Batch]]:
     """If the iterable raises, the items before that still come first."""
-    may_trace_ahead = not assigns(fn, is_traced)
+    may_trace_ahead = not pipeline_state([fn], is_traced).assigns
     window, before = ItemWindow(call_on, may_trace_ahead), None
     try:
         for item in items:
@@ -132,7 +132,7 @@ def _constant_bytes(trace: Trace) -> int:
 
 
 def _examined(call: Call, earlier: Trace) -> Callable[[], bool] | None:
-    """If the function is inert but for the arrays that it names: whether all is still as now."""
+    """If the function is pure but for the arrays that it names: whether all is still as now."""
     named, symbolic = list[Any](), [array for _, array in call.arrays()]
 
     def is_harmless(thing: Any) -> bool:
@@ -140,9 +140,11 @@ def _examined(call: Call, earlier: Trace) -> Callable[[], bool] | None:
         named.extend([thing] if is_array and not is_among(thing, symbolic) else [])
         return is_array or is_traced(thing)
 
-    guards = guards_of([call.fn, *call.args, *call.kwargs.values()], is_harmless)
+    state = pipeline_state([call.fn, *call.args, *call.kwargs.values()], is_traced)
+    if not is_pure(state, is_harmless):
+        return None
     # Copying a large array of which it takes a small part would cost more than tracing each item.
-    if guards is None or sum(x.nbytes for x in named) > _constant_bytes(earlier) + _WINDOW_BYTES:
+    if sum(x.nbytes for x in named) > _constant_bytes(earlier) + _WINDOW_BYTES:
         return None
     held = list(map(snapshot, named))
-    return lambda: hold(guards) and all(map(is_unchanged, held, named))
+    return lambda: state.holds() and all(map(is_unchanged, held, named))

@@ -24,14 +24,13 @@ from residency.core.locks import releasing_locks
 from residency.core.progress import Bar
 from residency.distributed.cluster import Cluster
 from residency.distributed.lazy import lazily
-from residency.executor.call import Call, Precedents
+from residency.executor.call import Call
 from residency.executor.options import Options, PipelineOptions
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
 from residency.report.run import Run
 from residency.trace.options import function_name, signature_of
-from residency.trace.replays import Replays
 
 
 @overload
@@ -70,9 +69,7 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
 class Pipeline:
     """A declared pipeline. Its methods take the function's own arguments."""
 
-    def __init__(
-        self, fn: Callable[..., Any], options: Options, precedents: Precedents | None = None
-    ) -> None:
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         if not callable(fn):
             raise OptionError(
                 f"rs.pipeline needs a function, and got {fn!r}.\n"
@@ -80,8 +77,6 @@ class Pipeline:
             )
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
-        self._precedents: Precedents = {} if precedents is None else precedents
-        self._replays = Replays()
         self._named: dict[int, list[str]] = {}
         self._name = function_name(fn)
         self._parameters = list(signature_of(fn).parameters.values())
@@ -180,17 +175,17 @@ class Pipeline:
 
     def options(self, **options: Unpack[PipelineOptions]) -> Pipeline:
         """The same pipeline with these options changed."""
-        return Pipeline(self._fn, self._options.updated(options), self._precedents)
+        return Pipeline(self._fn, self._options.updated(options))
 
     def __get__(self, instance: object, owner: type | None = None) -> Pipeline:
         if instance is None:
             return self
-        return Pipeline(types.MethodType(self._fn, instance), self._options, self._precedents)
+        return Pipeline(types.MethodType(self._fn, instance), self._options)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process starts afresh, and runs there."""
         options = dataclasses.replace(self._options, client=None)
-        return vars(self) | {"_options": options, "_precedents": {}, "_replays": Replays()}
+        return vars(self) | {"_options": options}
 
     def __repr__(self) -> str:
         return f"<pipeline {self._name}>"
@@ -208,10 +203,9 @@ class Pipeline:
             )
         if (names := self._named.get(len(args))) is None:
             names = self._named[len(args)] = self._names(len(args))
-        known = (self._precedents, self._replays)
         options = self._options
         cluster = None if options.client is None else Cluster(options.client, options.device)
-        return Call.of(self._name, self._fn, names, args, kwargs, options, *known, cluster)
+        return Call.of(self._name, self._fn, names, args, kwargs, options, cluster)
 
     def _names(self, count: int) -> list[str]:
         """A name for each of `count` positional arguments."""

@@ -197,7 +197,7 @@ class Cluster:
     ) -> Returns | None:
         """A `Sampler`. The client needs no GPU."""
         if side == "gpu" and self.pool.workers(True):
-            return self.on_a_worker(_sample, kernel, body.portable(), specs)
+            return self.on_a_worker(_sample, kernel, body, specs)
         return sampler(lambda: None)(kernel, body, side, specs)
 
     def _offers(self) -> dict[str, Offer]:

@@ -12,8 +12,7 @@ from residency.core.trees import leaves, map_leaves
 from residency.distributed.blocks import Distribution, Key
 from residency.distributed.counts import Report
 from residency.ir.nodes import Operation, Value, ValueId
-from residency.trace.precedents import Observed
-from residency.trace.trace import Trace
+from residency.trace.trace import Observed, Trace
 
 
 def learned(

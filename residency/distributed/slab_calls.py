@@ -18,7 +18,7 @@ from residency.core.costs import Side
 from residency.core.spec import Spec, resized
 from residency.core.trees import leaves, map_leaves
 from residency.distributed.worker_program import WorkerProgram
-from residency.ir.callees import Callee, Description
+from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
 from residency.ir.nodes import SplitRule, Traits, Value
 from residency.ir.samples import Samples
@@ -35,13 +35,13 @@ _PLACED = "the cluster's plan puts it there"
 class SlabCall:
     name: str
     description: Description
-    is_kernel = is_steady = False
+    is_kernel = False
 
-    def label(self, arguments: Arguments) -> str:
+    def label(self, args: Sequence[Any]) -> str:
         return self.name
 
-    def repeats(self, earlier: Callee, body: Body) -> bool:
-        return False
+    def cache(self) -> None:
+        return None
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         return self.description

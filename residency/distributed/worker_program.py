@@ -15,8 +15,7 @@ from residency.io.sharing import Shared
 from residency.ir.calls import Body, Memory
 from residency.ir.nodes import ValueId
 from residency.planner.phases import Phase
-from residency.trace.precedents import TracedCall
-from residency.trace.trace import Trace
+from residency.trace.trace import Trace, TracedCall
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,8 @@ class WorkerProgram:
             name,
             replace(options, client=None, progress=False, host_limit=None),
             phases,
-            calls={n: replace(trace.recorded(n), described=None) for n in numbers},
-            bodies={n: trace.bodies[n].portable() for n in numbers},
+            calls={n: trace.recorded(n) for n in numbers},
+            bodies={n: trace.bodies[n] for n in numbers},
             measured={n: {} for n in numbers if n in trace.measured},
             results={value.id for value in trace.graph().results},
             stored={access.value.id for phase in phases for access in phase.exports},

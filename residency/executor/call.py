@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +20,7 @@ from residency.executor.options import Options, PipelineOptions
 from residency.io.regions import Region
 from residency.io.suitability import is_dask
 from residency.ir.nodes import Graph, Value
-from residency.ir.samples import Sampler, Samples, remember
+from residency.ir.samples import Sampler, Samples
 from residency.planner.request import Request
 from residency.report.plan import Title
 from residency.runtime.device_context import DeviceContext
@@ -29,14 +29,9 @@ from residency.runtime.registry import holder_of, machine_for, try_context
 from residency.runtime.sampling import sampler
 from residency.trace.inputs import accepted, is_source, looks_like_array
 from residency.trace.labels import call_labelled, has_labels, stripped
-from residency.trace.precedents import Precedent
-from residency.trace.replays import Replays
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 from residency.trace.tracing import trace_function
-
-Precedents = dict[object, Precedent]
-"""A pipeline's latest traces, by the shapes of their arguments."""
 
 
 class Remote(Protocol):
@@ -59,8 +54,6 @@ class Call:
     args: Sequence[Any]
     kwargs: dict[str, Any]
     options: Options
-    precedents: Precedents = field(default_factory=dict)
-    replays: Replays = field(default_factory=Replays)
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
     advice: Callable[[Graph, Request], Request] | None = None
@@ -79,8 +72,6 @@ class Call:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         options: Options,
-        precedents: Precedents,
-        replays: Replays,
         cluster: Remote | None,
     ) -> Call:
         """The call, with sources as regions, and CUDA tensors as CuPy arrays on their device."""
@@ -88,15 +79,14 @@ class Call:
         if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
             if has_labels((args, kwargs)):
                 (args, kwargs), labels = stripped((tuple(args), kwargs))
-                fn, replays = functools.partial(call_labelled, fn, labels), Replays()
+                fn = functools.partial(call_labelled, fn, labels)
             args = list(map(_imported, names, args))
             kwargs = {key: _imported(key, argument) for key, argument in kwargs.items()}
             given = leaves((args, kwargs))
             is_lazy = any(isinstance(x, Region) and is_dask(x.backend.origin) for x in given)
             if cluster is None and (held := list(filter(is_on_device, given))):
                 options = replace(options, device=holder_of(options.device, held))
-        known = (precedents, replays)
-        return cls(name, fn, names, args, kwargs, options, *known, cluster=cluster, is_lazy=is_lazy)
+        return cls(name, fn, names, args, kwargs, options, cluster=cluster, is_lazy=is_lazy)
 
     @property
     def machine(self) -> Machine:
@@ -139,31 +129,18 @@ class Call:
         """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
         sample = self.cluster.sample if self.cluster else sampler(self.context_for_samples)
         samples = Samples(sample, fresh=fresh, reads_data=reads_data)
-        if fresh:
-            self.replays.forget()
-            return self._traced(samples, fresh=True)
-        anew = functools.partial(self._traced, samples, fresh=False)
-        return self.replays.trace(self.fn, self.args, self.kwargs, samples, anew)
-
-    def _traced(self, samples: Samples, *, fresh: bool) -> Trace:
-        key = tuple([getattr(each, "shape", None) for each in self.args if looks_like_array(each)])
-        precedent = None if fresh else self.precedents.get(key)
+        given = (self.arg_names, self.args, self.kwargs)
         try:
-            given = (self.arg_names, self.args, self.kwargs)
-            trace = trace_function(self.fn, *given, samples, precedent, self.options.mutates)
+            trace = trace_function(self.fn, *given, samples, self.options.mutates)
         except Exception as error:
             if not samples.used_memory:
                 self._advise_on(error)
                 raise
         else:
-            graph = trace.graph(self.delivery)
-            if latest := trace.as_precedent(graph):
-                if latest is not precedent:
-                    remember(self.precedents, key, latest)
+            if not trace.remembered:
                 return trace
             # A run that proves a sample stale starts again, which an impure kernel must not.
-            checked = {op.id for op in graph.operations} if trace.is_pure else set()
-            if trace.remembered <= checked:
+            if trace.is_pure and trace.remembered <= trace.graph(self.delivery).ids:
                 return trace
         return self.trace(fresh=True, reads_data=samples.reads_data)
 

@@ -44,6 +44,25 @@ def is_plain_value(thing: Any) -> bool:
     return isinstance(thing, _BY_VALUE) and not (is_view or hasattr(thing, "__dict__"))
 
 
+def value_key(thing: Any) -> Any:
+    """Equal for plain values that mean the same, unlike 1 and 1.0, or 0.0 and -0.0.
+
+    It raises `TypeError` for anything that could change unseen, or should not be kept alive.
+    """
+    kind = type(thing)
+    if kind is float:
+        return kind, thing.hex()
+    if kind is int or kind is str or kind is bool or thing is None or isinstance(thing, type):
+        return kind, thing
+    if kind is tuple:
+        return kind, *map(value_key, thing)
+    if not is_plain_value(thing):
+        raise TypeError(kind)
+    if isinstance(thing, np.generic):
+        return thing.dtype, thing.tobytes()
+    return kind, repr(thing)
+
+
 def are_equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """Item by item. 1, 1.0 and True differ, as do 0.0 and -0.0, and any two mutable objects."""
     if len(ours) != len(theirs):
@@ -90,12 +109,6 @@ def assigned_in(code: types.CodeType) -> frozenset[str]:
 def names_in(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that code, or a function inside it, names."""
     return frozenset(name for each in _with_inner(code) for name in each.co_names)
-
-
-@functools.lru_cache(maxsize=1024)
-def only_read(code: types.CodeType) -> frozenset[str]:
-    """Those of its names that code never assigns, as it would a counter of calls."""
-    return names_in(code) - _stored(code, "STORE_GLOBAL", "STORE_ATTR")
 
 
 def _stored(code: types.CodeType, *ways: str) -> frozenset[str]:

@@ -3,13 +3,14 @@
 The walk starts at functions and plain arguments. It follows globals, closures, defaults, the items
 of containers, and the attributes that any of the code names, into the user's helpers and methods.
 It stops at a library's functions. Containers that the code only adds to are left out: those are
-its logs.
+its logs. This one walk serves the check of a kernel's state, purity, and the keys of costs.
 """
 
 from __future__ import annotations
 
 import argparse
 import array
+import builtins
 import dis
 import functools
 import itertools
@@ -21,11 +22,12 @@ import sys
 import threading
 import types
 import zlib
-from collections import ChainMap, Counter, deque
+from collections import ChainMap, Counter, UserDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from numbers import Number
+from operator import is_
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -40,6 +42,10 @@ _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, 
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _OWN_CODE = (types.FunctionType, types.MethodType, type)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_BY_CONTENTS = (
+    *(np.ndarray, np.void, bytearray, array.array),
+    *(ContextVar, threading.local, ChainMap, UserDict),
+)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 #: Packages whose modules and objects hold no settings that a kernel's result depends on.
 _STATELESS = frozenset([*sys.stdlib_module_names, "numpy", "cupy", "cupyx", "residency", "tqdm"])
@@ -54,7 +60,7 @@ _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_S
 _ALWAYS_HASHED = 4 * KIB
 #: A larger dict of plain values is one entry.
 _FEW = 64
-_ABSENT = "absent"
+_ABSENT = "absent from its scope"
 
 
 class Entry(NamedTuple):
@@ -69,7 +75,17 @@ class Entry(NamedTuple):
 class State(dict[tuple[str, str], Entry]):
     """Each entry's key is the function that leads to it, and an expression for it there."""
 
-    def __init__(self) -> None:
+    def __init__(self, package: str) -> None:
+        self.package = package
+        """Its code is the user's, even if it is installed."""
+        self.reached: dict[int, Any] = {}
+        """By id: the entries' values, and also logs and what the code names of libraries."""
+        self.has_effects = self.assigns = False
+        """Whether the code does more than compute, and whether it assigns outside its locals."""
+        self.reads: list[tuple[Callable[[], object], object]] = []
+        """Each lookup of the walk, with the object that it gave."""
+        self.has_contents = False
+        """Whether it has something, such as an array, that can change while it `holds`."""
         self.names: set[str] = set()
         """The attributes and globals that the code names."""
         self.packages: set[str] = set()
@@ -81,26 +97,36 @@ class State(dict[tuple[str, str], Entry]):
         self.per_thread: list[str] = []
         """The expressions for values that it only reads, and that other threads do not see."""
 
+    def holds(self) -> bool:
+        """Whether a walk would reach the same objects now."""
+        try:
+            for read, then in self.reads:
+                if read() is not then:
+                    return False
+        except (AttributeError, ValueError):  # A variable has been deleted.
+            return False
+        return True
+
     def changes(self, later: State) -> list[str]:
         """The expressions whose values differ. A new attribute counts, if the code names it."""
         changed = [key[1] for key in self if key in later and self[key].differs_from(later[key])]
         return changed + [key[1] for key in later.attributes - self.keys() if not changed]
 
-    @property
+    @functools.cached_property
     def arrays(self) -> dict[tuple[str, str], Entry]:
         """Those that can be written to."""
         return {key: entry for key, entry in self.items() if _is_writable(entry.value)}
 
-    @property
+    @functools.cached_property
     def may_ignore_flags(self) -> bool:
         """Whether it can call code that writes to an array even if that is read-only."""
         return not (self.packages <= _HEEDING_FLAGS and self.names.isdisjoint(_PAST_FLAGS))
 
-    @property
+    @functools.cached_property
     def has_thread_local(self) -> bool:
         return any(isinstance(entry.value, threading.local) for entry in self.values())
 
-    @property
+    @functools.cached_property
     def is_mutable(self) -> bool:
         """Whether it can change with no assignment to a variable."""
         fixed = (*_BY_REPR, tuple, frozenset, type, types.ModuleType, np.ndarray)
@@ -113,12 +139,31 @@ class State(dict[tuple[str, str], Entry]):
         )
 
 
-def captured_state(roots: Mapping[str, Any], package: str, *, contents: bool) -> State:
+def captured_state(
+    roots: Mapping[str, Any],
+    package: str,
+    *,
+    contents: bool,
+    ends_at: Callable[[Any], bool] = lambda thing: False,
+) -> State:
     """What these named things lead to. Code in `package` is the user's, even if it is installed.
 
     Without `contents`, a large array is known by its shape and dtype alone.
     """
-    return _Walk(package, contents).run(roots)
+    return _Walk(package, contents, ends_at).run(roots)
+
+
+def last_name(path: str) -> str:
+    """The variable, attribute or key in which an entry's expression ends."""
+    return str(re.findall(r"\w+", path)[-1])
+
+
+def is_users(module: object, package: str) -> bool:
+    """The command's own pipeline counts as a user's."""
+    if (own := _package_of(module)) in _STATELESS:
+        return module == "residency.cli.demo"
+    file = getattr(sys.modules.get(own), "__file__", None)
+    return own == package or not (isinstance(file, str) and is_installed(file))
 
 
 _Use = tuple[str, ...]
@@ -134,12 +179,14 @@ class _Code(NamedTuple):
     assigned: frozenset[str]
     """Has "" if it assigns to an item."""
     imports: frozenset[str]
+    effects: frozenset[str]
+    """Has "assigns" if it stores in a global, an attribute or an item, and "other" for the rest."""
 
 
 class _Walk:
-    def __init__(self, package: str, contents: bool) -> None:
-        self._package, self._contents = package, contents
-        self._state = State()
+    def __init__(self, package: str, contents: bool, ends_at: Callable[[Any], bool]) -> None:
+        self._contents, self._ends_at, self._state = contents, ends_at, State(package)
+        self._is_users = functools.partial(is_users, package=package)
         self._waiting: deque[tuple[str, str, Any]] = deque()
         self._count = Counter[str]()
         self._attributes: set[tuple[str, _Use]] = set()
@@ -160,7 +207,35 @@ class _Walk:
         state.per_thread = [x for x in state.per_thread if x.split(".")[-1] not in state.assigned]
         if not state.names.isdisjoint(("environ", "getenv")):
             state["", "os.environ"] = Entry(os.environ, dict(os.environ))
+            state.has_contents = True
+        self._reach_into_libraries()
         return state
+
+    def _reach_into_libraries(self) -> None:
+        """What the code names of libraries' modules, and of the built-in containers."""
+        reached = self._state.reached
+        for thing in (things := list(reached.values())):
+            is_module = isinstance(thing, types.ModuleType) and not self._has_settings(thing)
+            if is_module or type(thing) in (tuple, list, dict):
+                scope = vars(thing if is_module else type(thing))
+                for name in self._state.names & scope.keys():
+                    if id(member := self._look_up(scope, name)) not in reached:
+                        things.append(reached.setdefault(id(member), member))
+
+    def _read(self, read: Callable[[], Any]) -> Any:
+        self._state.reads.append((read, found := read()))
+        return found
+
+    def _look_up(self, scope: Mapping[Any, Any], name: object) -> Any:
+        return self._read(functools.partial(scope.get, name, _ABSENT))
+
+    def _watch(self, container: Any) -> None:
+        if not (items := _items(container)):
+            self._read(container.__len__)
+            return
+        self._read(
+            lambda: len(now := _items(container)) == len(items) and all(map(is_, now, items))
+        )
 
     def _visit(self, scope: str, path: str, thing: Any) -> object:
         """Queue what a thing leads to, and give its token."""
@@ -168,10 +243,18 @@ class _Walk:
         def follow(parts: Iterable[tuple[str, Any]]) -> None:
             self._waiting += ((scope, path + suffix, part) for suffix, part in parts)
 
-        kind = type(thing)
+        kind, state = type(thing), self._state
+        state.reached[id(thing)] = thing
+        state.has_contents |= _has_contents(thing)
         if issubclass(kind, _BY_REPR) or kind is Spec:
             return repr(thing)
         self._note_origin(thing)
+        if callable(thing) and type(attributes := getattr(thing, "__dict__", None)) is dict:
+            self._watch(attributes)
+        if self._ends_at(thing):
+            return None
+        if issubclass(kind, dict | types.MappingProxyType | list | deque | set):
+            self._watch(thing)
         if kind is types.FunctionType:
             return self._visit_function(thing)
         if issubclass(kind, np.ndarray) or is_on_device(thing):
@@ -187,6 +270,12 @@ class _Walk:
             return thing.__name__
         if self._has_settings(thing) and not is_a(thing, "pandas.core.generic", "NDFrame"):
             self._holders.append((scope, path, thing, set()))
+            classes = (
+                thing if isinstance(thing, type) else self._read(lambda: type(thing))
+            ).__mro__
+            for each in (thing, *(each for each in classes if self._is_users(each.__module__))):
+                self._watch(getattr(each, "__dict__", {}))
+            state.has_contents |= any(vars(each).get("__slots__") for each in classes)
         if issubclass(kind, types.ModuleType | type):
             return thing.__name__
         if issubclass(kind, dict | types.MappingProxyType):
@@ -220,31 +309,43 @@ class _Walk:
         self._count[scope] += 1
         scope += f" {self._count[scope]}"
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        closure = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+        filled = {name: cell for name, cell in cells if cell != types.CellType()}
+        read = functools.partial(functools.partial, getattr)
+        closure = {name: self._read(read(cell, "cell_contents")) for name, cell in filled.items()}
+        self._state.has_contents |= len(filled) < len(function.__code__.co_freevars)
         if not self._is_users(function.__globals__.get("__name__")):
             # It may be a decorator's wrapper around the user's code.
             self._waiting += ((scope, name, x) for name, x in closure.items() if callable(x))
             return function.__code__
-        code, state = _read(function.__code__), self._state
+        code, state = _read(self._read(read(function, "__code__"))), self._state
+        state.has_effects |= bool(code.effects)
+        state.assigns |= "assigns" in code.effects
+        state.has_contents |= bool(code.imports)
         self._attributes |= code.attributes
         state.names |= {name for name, _ in code.attributes | code.variables}
         state.assigned |= code.assigned
         state.packages |= code.imports
-        known = ChainMap(closure, function.__globals__)
-        for name, use in sorted(each for each in code.variables if each[0] in known):
-            self._queue(scope, name, known[name], use)
+        for name, use in sorted(code.variables):
+            found = closure[name] if name in closure else self._look_up(function.__globals__, name)
+            if found is not _ABSENT:
+                self._queue(scope, name, found, use)
+            elif name not in function.__code__.co_cellvars and hasattr(builtins, name):
+                state.reached[id(getattr(builtins, name))] = getattr(builtins, name)
         others: dict[str, Any] = {
             name: sys.modules[name] for name in sorted(code.imports) if name in sys.modules
         }
-        others |= {"a default": function.__defaults__, **(function.__kwdefaults__ or {})}
+        if (by_keyword := self._read(read(function, "__kwdefaults__"))) is not None:
+            self._watch(by_keyword)
+        others |= {"a default": self._read(read(function, "__defaults__")), **(by_keyword or {})}
         self._waiting += ((scope, name, thing) for name, thing in others.items())
         if vars(function):
             self._holders.append((scope, function.__name__, function, set()))
         return function.__code__
 
     def _queue(self, scope: str, path: str, thing: Any, use: _Use) -> None:
+        self._state.reached[id(thing)] = thing
         if use[:1] == ("key",) and type(thing) is dict:
-            self._waiting.append((scope, f"{path}[{use[1]!r}]", thing.get(use[1], _ABSENT)))
+            self._waiting.append((scope, f"{path}[{use[1]!r}]", self._look_up(thing, use[1])))
         elif use != _ADDS or self._has_settings(thing):
             self._waiting.append((scope, path, thing))
 
@@ -289,12 +390,6 @@ class _Walk:
             module.startswith(("configparser", "numpy.polynomial")) or type(thing) is np.poly1d
         )
         return is_settings or _is_namespace(thing) or _package_of(module) not in _STATELESS
-
-    def _is_users(self, module: object) -> bool:
-        if (package := _package_of(module)) in _STATELESS:
-            return False
-        file = getattr(sys.modules.get(package), "__file__", None)
-        return package == self._package or not (isinstance(file, str) and is_installed(file))
 
 
 class _DeviceCopy:
@@ -353,6 +448,20 @@ def _is_special(name: str, member: Any) -> bool:
     return is_method and not re.fullmatch(r"__(new|(post_)?init|set.*|del.*|repr|eq|hash)__", name)
 
 
+def _has_contents(thing: Any) -> bool:
+    """Whether it can change with no assignment that the walk would see."""
+    return (
+        isinstance(thing, (*_BY_CONTENTS, *_GENERATORS))
+        or is_on_device(thing)
+        or is_a(thing, "pandas.core.generic", "NDFrame")
+    )
+
+
+def _items(container: Any) -> list[Any]:
+    is_mapping = isinstance(container, dict | types.MappingProxyType)
+    return [*container, *container.values()] if is_mapping else list(container)
+
+
 def _is_namespace(thing: Any) -> bool:
     return type(thing) in _NAMESPACES
 
@@ -384,6 +493,16 @@ def _read(code: types.CodeType) -> _Code:
     keys = (
         a.argval for a, b in pairs if type(a.argval) is str and b.opname in ("STORE_SUBSCR", "COPY")
     )
+    # A format string can look up attributes that the code does not name.
+    has_effects = any(
+        step.opname.startswith(("DELETE_", "IMPORT_"))
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        or (step.opname in _ATTRIBUTES and step.argval.startswith(("__", "format")))
+        # An except clause could take a stand-in's refusal for an error of its own.
+        or (step.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START")
+        for step, following in itertools.pairwise(steps)
+    )
+    assigns = any(step.opname != "STORE_DEREF" for step in stores)
     own = _Code(
         frozenset(uses("LOAD_GLOBAL", "LOAD_DEREF")),
         frozenset(
@@ -397,6 +516,7 @@ def _read(code: types.CodeType) -> _Code:
             if step.opname != "STORE_DEREF" or step.argval in code.co_freevars
         ),
         frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+        frozenset(["assigns"] * assigns + ["other"] * has_effects),
     )
     inner = (_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return _Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))

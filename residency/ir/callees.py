@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from residency.core.caches import Cache
 from residency.ir.calls import Arguments, Body, Memory, Returns
 from residency.ir.nodes import Traits
 from residency.ir.samples import Samples
@@ -20,6 +22,8 @@ class Description:
     body: Body
     remembered: bool = False
     """Whether `returns` comes from a sample that an earlier call took."""
+    sampled: bool = False
+    """Whether `returns` comes from a sample at all."""
     fixed: bool = False
     """Whether `returns` holds whatever the inputs turn out to be."""
     measured: Memory | None = None
@@ -32,14 +36,10 @@ class Callee(Protocol):
     @property
     def is_kernel(self) -> bool: ...
 
-    @property
-    def is_steady(self) -> bool:
-        """Whether the same arguments always get the same description, samples apart."""
+    def cache(self) -> tuple[Cache[Hashable, Any], Hashable] | None:
+        """Where its descriptions are kept, and its key there. None if they may not be."""
 
-    def repeats(self, earlier: Callee, body: Body) -> bool:
-        """Whether it would do just what an earlier callee does with this body."""
-
-    def label(self, arguments: Arguments) -> str:
+    def label(self, args: Sequence[Any]) -> str:
         """The name that plans show for this call."""
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from residency.core.caches import Cache
 from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.isolation import call_isolated
-from residency.introspection.purity import Guards
 from residency.introspection.state import State, captured_state
 from residency.ir.nodes import SplitRule, Value
 
@@ -25,13 +25,15 @@ Memory = dict[object, Any]
 class Arguments:
     """A call's arguments, with a `Value` in the place of each array."""
 
-    __slots__ = ("_are_arrays", "_holds_values", "args", "kwargs", "values")
+    __slots__ = ("_are_arrays", "_holds_values", "_is_flat", "args", "kwargs", "values")
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = tuple(args), kwargs
         found = [values_in(argument) for argument in (*args, *kwargs.values())]
-        self.values = tuple(value for group in found for value in group)
+        self.values = tuple([value for group in found for value in group])
         self._holds_values = [bool(group) for group in found]
+        pairs = zip(args, found, strict=False)
+        self._is_flat = not kwargs and all(type(x) is Value or not held for x, held in pairs)
         self._are_arrays = not kwargs and all(type(argument) is Value for argument in args)
 
     def call(self, function: Callable[..., Any], arrays: Sequence[Any]) -> Any:
@@ -39,6 +41,8 @@ class Arguments:
         if self._are_arrays:
             return function(*arrays)
         supply = iter(arrays)
+        if self._is_flat:
+            return function(*[next(supply) if type(x) is Value else x for x in self.args])
 
         def fill(leaf: Any) -> Any:
             return next(supply) if isinstance(leaf, Value) else leaf
@@ -66,8 +70,6 @@ class Opaque:
     """It tells the kernel from all others, in any process."""
     name: str
     source: str
-    package: str
-    """The one that declared it."""
     tolerance: float
     runs_on_cpu_too: bool
     """Whether the body that the GPU runs may also run on the CPU."""
@@ -95,16 +97,20 @@ class Body:
     """What a result with unknown lengths must conform to."""
     traceable: Callable[..., Any] | None = None
     """The function to trace for fusion, where that is not `cpu`."""
-    guards: Guards = ()
-    """While they hold, tracing it would give the same scalar graph and scalars."""
+    package: str = ""
+    """The one that declared it, if it is a kernel."""
     slab: tuple[int, range] | None = None
     """The axis and the range of the user's array that it gets, if that is only a part."""
     opaque: Opaque | None = None
     errors: Mapping[str, Any] | None = None
     """The `np.errstate` that the pipeline's function had set."""
+    _states: Cache[None, State] = field(init=False, compare=False, default_factory=lambda: Cache(1))
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
-        call = functools.partial(self._call, self.cpu if side == "cpu" else self.gpu, arrays)
+        function = self.cpu if side == "cpu" else self.gpu
+        if self.errors is None and self.opaque is None:
+            return self._call(function, arrays)
+        call = functools.partial(self._call, function, arrays)
         if self.errors is not None:
             call = np.errstate(**self.errors)(call)
         if self.opaque is None:
@@ -119,12 +125,14 @@ class Body:
         return {"its body": self.cpu, "its GPU body": self.gpu, "its reduce": self.merge, **plain}
 
     def state(self, *, contents: bool) -> State:
-        package = self.opaque.package if self.opaque else ""
-        return captured_state(self.roots, package, contents=contents)
-
-    def portable(self) -> Body:
-        """For another process, where guards mean nothing. They hold all the user's globals."""
-        return replace(self, guards=())
+        """It is the same object for as long as nothing in it can have changed."""
+        if (known := self._states.get(None)) is not None and known.holds():
+            return known
+        state = captured_state(self.roots, self.package, contents=contents)
+        self._states.clear()
+        if not state.has_contents:
+            self._states[None] = state
+        return state
 
     def on_terms(self, terms: Sequence[Any]) -> Any:
         return self._call(self.traceable or self.cpu, terms)

@@ -65,7 +65,8 @@ class SplitRule:
     @property
     def plain(self) -> bool:
         """Whether each slice stands for itself alone."""
-        return self.span == self.length and self.index_map == ONE_TO_ONE
+        index_map = self.index_map
+        return self.span == self.length and (index_map is ONE_TO_ONE or index_map == ONE_TO_ONE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +147,8 @@ class Step:
     @property
     def inputs(self) -> list[Value]:
         """What it reads and does not make itself, each value once."""
+        if len(self.operations) == 1:
+            return distinct(self.operations[0].inputs)
         made = {value.id for value in self.outputs}
         read = (value for operation in self.operations for value in operation.inputs)
         return distinct(value for value in read if value.id not in made)
@@ -169,7 +172,8 @@ class Graph:
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.steps, self.results, self.on_host, self.on_device, self.delivery))
+        names = tuple([step.name for step in self.steps])
+        return hash((names, self.results, self.on_host, self.on_device, self.delivery))
 
     @functools.cached_property
     def touches_device(self) -> bool:
@@ -179,6 +183,10 @@ class Graph:
     @functools.cached_property
     def result_bytes(self) -> int:
         return sum(value.spec.nbytes for value in self.results)
+
+    @functools.cached_property
+    def ids(self) -> set[int]:
+        return {operation.id for operation in self.operations}
 
     @property
     def operations(self) -> Iterator[Operation]:

@@ -56,8 +56,10 @@ class Samples:
         self.reads_data = reads_data
         """False in a trace for a plan, which has only samples to go on."""
         self._sampler = sampler
-        self._fresh = fresh
+        self.fresh = fresh
         self._taken: set[object] = set()
+        self.described: set[int] = set()
+        """The numbers of the descriptions that were made with them."""
         self.used_memory = False
         self.assumed = False
         self.arrays: Mapping[ValueId, Any] = {}
@@ -71,7 +73,7 @@ class Samples:
         """A call's outputs, if a sample can tell, and whether they were only remembered."""
         key = key_of(body.arguments, *(axis.index_map for axis in axes))
         taken_here = (id(memory), key) in self._taken
-        if (taken_here or not self._fresh) and (known := memory.get(key)):
+        if (taken_here or not self.fresh) and (known := memory.get(key)):
             self.used_memory |= not taken_here
             return known, not taken_here
         with self.watch():

@@ -1,8 +1,11 @@
 """From recorded operations to a graph: drop what no result needs, and group the rest in steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from residency.ir.nodes import Graph, Operation, Step, Value, ValueId, distinct
+
+K = TypeVar("K")
 
 
 def build_graph(operations: Sequence[Operation], results: Sequence[Value]) -> Graph:
@@ -44,21 +47,27 @@ def _may_join(first: Operation, second: Operation) -> bool:
 
 
 def _connected(operations: list[Operation]) -> list[list[Operation]]:
-    leader: dict[ValueId, ValueId] = {}
+    if len(operations) == 1:
+        return [operations]
+    links = [(v.id, (op.id, 0)) for op in operations for v in (*op.inputs, *op.outputs)]
+    leader, groups = leaders(links), dict[ValueId, list[Operation]]()
+    for operation in operations:
+        groups.setdefault(leader((operation.id, 0)), []).append(operation)
+    return list(groups.values())
 
-    def find(key: ValueId) -> ValueId:
-        while (above := leader.get(key, key)) != key:
-            leader[key] = leader.get(above, above)
-            key = leader[key]
+
+def leaders(links: Iterable[tuple[K, K]]) -> Callable[[K], K]:
+    """Union-find: a function that gives one and the same member for all of a linked set."""
+    above: dict[K, K] = {}
+
+    def find(key: K) -> K:
+        while (parent := above.get(key, key)) != key:
+            above[key] = key = above.get(parent, parent)
         return key
 
-    for operation in operations:
-        for value in (*operation.inputs, *operation.outputs):
-            leader[find(value.id)] = find((operation.id, 0))
-    groups: dict[ValueId, list[Operation]] = {}
-    for operation in operations:
-        groups.setdefault(find((operation.id, 0)), []).append(operation)
-    return list(groups.values())
+    for one, other in links:
+        above[find(one)] = find(other)
+    return find
 
 
 def _named(runs: Sequence[list[Operation]]) -> tuple[Step, ...]:

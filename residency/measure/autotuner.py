@@ -53,7 +53,7 @@ _autotuners: dict[object, Autotuner] = {}
 
 
 def autotuner_of(trace: Trace, graph: Graph, request: Request) -> Autotuner:
-    if (autotuner := trace.notes.get((graph, request))) is None:
+    if (autotuner := trace.program.autotuners.get((graph, request))) is None:
         # Opening a GPU corrects its size a little, and it is still the same one.
         machine, gpu = request.machine, request.machine.gpu
         if gpu is not None and not gpu.modelled:
@@ -65,7 +65,7 @@ def autotuner_of(trace: Trace, graph: Graph, request: Request) -> Autotuner:
             list(_autotuners)[:-_MOST_AUTOTUNERS] if len(_autotuners) > _MOST_AUTOTUNERS else ()
         ):
             _autotuners.pop(stale, None)
-        trace.notes[graph, request] = autotuner
+        trace.program.autotuners[graph, request] = autotuner
     return autotuner
 
 

@@ -7,18 +7,17 @@ Once those values have differed many times, as a frame's number does, they are l
 
 from __future__ import annotations
 
-import functools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from residency.core.trees import leaves
-from residency.introspection.closures import closed_over, only_read
+from residency.introspection.state import last_name
 from residency.ir.nodes import Graph, Operation, Value
 from residency.trace.batching import Stacked
 from residency.trace.declaration import Declaration
 from residency.trace.trace import Trace
 
-_DEEPEST = 4
 _MOST_VARIANTS = 16
 _MOST_KERNELS = 4096
 
@@ -32,11 +31,11 @@ def fingerprint(op: Operation, trace: Trace) -> object:
         return fingerprint(callee.operation, callee.trace), callee.differs
     if not isinstance(callee, Declaration):
         return getattr(callee, "pattern", ""), tuple(type(x) for x in body.arguments.args)
+    state = body.state(contents=False)
     given = leaves((body.arguments.args, body.arguments.kwargs))
-    fine, coarse = (
-        tuple(_mark(each, values) for each in (body.cpu, body.gpu, *given))
-        for values in (True, False)
-    )
+    coarse = (*map(type, given), *(_code_of(entry.value) for entry in state.values()))
+    read = (x.value for (_, path), x in state.items() if last_name(path) not in state.assigned)
+    fine = (*coarse, *(x for each in read for x in _counts_in(each)))
     if len(_variants) > _MOST_KERNELS:
         _variants.clear()
     if len(known := _variants.setdefault(coarse, set())) < _MOST_VARIANTS:
@@ -58,22 +57,12 @@ def fingerprint_of_all(graph: Graph, trace: Trace) -> object:
     return steps, graph.delivery, *map(described, (graph.results, graph.on_host, graph.on_device))
 
 
-def _mark(thing: Any, values: bool, depth: int = 0) -> object:
-    if isinstance(thing, int | str) and values:
-        return thing
-    parts: list[Any] = []
-    if isinstance(thing, tuple):
-        parts = list(thing[:_MOST_VARIANTS])
-    elif isinstance(thing, types.FunctionType):
-        names = sorted(only_read(thing.__code__))
-        parts = [*(thing.__defaults__ or ()), *map(thing.__globals__.get, names)]
-        parts += closed_over(thing)
-    elif isinstance(thing, types.MethodType):
-        parts = [thing.__func__]
-    elif isinstance(thing, functools.partial):
-        parts = [thing.func, *thing.args, *thing.keywords.values()]
-    elif callable(thing):
-        wrapped = _mark(getattr(thing, "__wrapped__", None), values, depth + 1)
-        return type(thing), str(getattr(thing, "__name__", "")), wrapped
-    own = thing.__code__ if isinstance(thing, types.FunctionType) else type(thing)
-    return own, *(_mark(part, values, depth + 1) for part in (parts if depth < _DEEPEST else ()))
+def _code_of(thing: Any) -> object:
+    if isinstance(thing, types.FunctionType):
+        return thing.__code__
+    return type(thing), str(getattr(thing, "__name__", "")) if callable(thing) else ""
+
+
+def _counts_in(thing: Any) -> Iterator[int | str]:
+    items = thing[:_MOST_VARIANTS] if type(thing) is tuple else [thing]
+    return (item for item in items if isinstance(item, int | str))

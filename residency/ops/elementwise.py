@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 
 from residency.codegen.lowering import cast, count_terms, generated
 from residency.codegen.promotion import loop_of, may_be_negative, promotion_type
+from residency.core.caches import Cache
 from residency.core.errors import PlanError
 from residency.core.spec import Spec, gpu_holds
 from residency.core.trees import leaves
@@ -27,7 +28,7 @@ from residency.ir.nodes import Scratch, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import ELEMENTWISE, placed_rules
 from residency.ops.fold import widened
-from residency.ops.primitive import Primitive, described
+from residency.ops.primitive import Primitive, described, descriptions
 
 _NOT_IN_CUPY = (np.spacing, np.isnat, np.nextafter)
 _LARGEST_EXPONENT = 2**12
@@ -35,7 +36,7 @@ _LARGEST_EXPONENT = 2**12
 _POWERS = {(float, 0.5): np.sqrt, (int, -1): np.reciprocal}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Elementwise(Primitive):
     function: Callable[..., Any]
     """The operation as the user wrote it. It runs as it is on the host."""
@@ -47,8 +48,11 @@ class Elementwise(Primitive):
     in_place: bool = False
     """Whether the result keeps the first operand's shape and dtype, as with `+=`."""
 
+    def cache(self) -> tuple[Cache[Hashable, Any], Hashable]:
+        return descriptions, self
+
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
-        axes = ELEMENTWISE.align(self.label(arguments), arguments.values)
+        axes = ELEMENTWISE.align(self.label(arguments.args), arguments.values)
         shape = tuple(axis.length for axis in axes)
         first = arguments.args[0]
         if self.in_place and isinstance(first, Value) and first.spec.shape:

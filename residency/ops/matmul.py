@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from residency.ops.fold import widened
 from residency.ops.primitive import Primitive, described
 
 
+@dataclass(frozen=True)
 class Matmul(Primitive):
     pattern = "{} @ {}"
 
@@ -27,7 +29,7 @@ class Matmul(Primitive):
         return np.matmul(*operands)
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
-        name, values = self.label(arguments), arguments.values
+        name, values = self.label(arguments.args), arguments.values
         if len(values) < 2 or not all(value.spec.ndim for value in values):
             raise PlanError(f"{name} has a scalar operand.\nUse * to scale an array.")
         a, b = (value.spec for value in values)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from residency.core.caches import Cache
 from residency.core.spec import gpu_holds
-from residency.ir.callees import Callee, Description
+from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body, Returns
 from residency.ir.nodes import Scratch, SplitRule, Traits, Value
 from residency.ir.samples import Samples, as_tuple
 
 _LONGEST_LABEL = 40
 _NO_SCRATCH = Scratch()
+descriptions: Cache[Hashable, Any] = Cache(8192)
 
 
 class Primitive(ABC):
     is_kernel = False
-    is_steady = True
     pattern: str
     """Its label, with {} for each operand."""
 
@@ -36,23 +38,16 @@ class Primitive(ABC):
         """False if its operands turned out to be plain Python, so that it can run at once."""
         return bool(Arguments(operands, {}).values)
 
-    def repeats(self, earlier: Callee, body: Body) -> bool:
-        return self is earlier or self == earlier
+    def cache(self) -> tuple[Cache[Hashable, Any], Hashable]:
+        return descriptions, repr(self)
 
     def on_stacks(self, shape: tuple[int, ...]) -> tuple[Primitive, tuple[int, ...]] | None:
         """The same for each item along a new first axis, and the shape that items must have."""
         return None
 
-    def label(self, arguments: Arguments) -> str:
-        names = [arg.name if isinstance(arg, Value) else _show(arg) for arg in arguments.args]
-        if "({" not in self.pattern:
-            names = [f"({name})" if _is_compound(name) else name for name in names]
-        while len(label := self.pattern.format(*names)) > _LONGEST_LABEL:
-            longest = max(names, key=len)
-            if len(longest) <= len("..."):
-                break
-            names[names.index(longest)] = "..."
-        return label
+    def label(self, args: Sequence[Any]) -> str:
+        names = [arg.name if type(arg) is Value else _show(arg) for arg in args]
+        return _label(self.pattern, *names)
 
     def unplanned(self, arguments: Arguments) -> Description:
         traits = Traits(is_kernel=False)
@@ -84,6 +79,17 @@ def described(
     if reason := not_on_gpu or next(lacking, ""):
         traits = replace(traits, only="cpu", only_reason=reason)
     return Description(returns, traits, body)
+
+
+@functools.lru_cache(maxsize=8192)
+def _label(pattern: str, *operands: str) -> str:
+    names = [f"({x})" if "({" not in pattern and _is_compound(x) else x for x in operands]
+    while len(label := pattern.format(*names)) > _LONGEST_LABEL:
+        longest = max(names, key=len)
+        if len(longest) <= len("..."):
+            break
+        names[names.index(longest)] = "..."
+    return label
 
 
 def _show(scalar: Any) -> str:

@@ -87,7 +87,7 @@ def _with_rules(
                 return
             if not remarks:
                 break
-        if not any(group.index_map for group in groups):
+        if not any(group.halo_share for group in groups):
             return
 
 

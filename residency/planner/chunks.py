@@ -41,7 +41,7 @@ _CRAMPED = 1 / 8
 _OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
 _WORTH_CHANGING = 0.85
 
-AtomicOutput = Callable[[Chunking, int], Stage]
+_StageFor = Callable[[Chunking, int], Stage]
 """The stage with these chunks, and so many of them in flight."""
 
 
@@ -55,7 +55,7 @@ class Fit:
     """How many stored bytes would have to go, for the stage to fit with room to work."""
 
 
-def preferred_chunks(group: Group, request: Request, draft: AtomicOutput) -> Chunking:
+def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Chunking:
     """The chunks that a stage would have without a memory limit."""
     if not group.rules:
         return Chunking()
@@ -70,12 +70,18 @@ def preferred_chunks(group: Group, request: Request, draft: AtomicOutput) -> Chu
     else:
         largest = max(value.spec.nbytes for value in chunked)
         slices = _default_slices(group, request, chunked, largest)
-        if slices < length and _gains_nothing(draft(Chunking(length, max(slices, 1)), 1)):
+        is_chunked_on_gpu = group.side == "gpu" and slices < length
+        is_fused = all(op.traits.terms or op.traits.folds for op in group.operations)
+        if (
+            is_chunked_on_gpu
+            and is_fused
+            and _gains_nothing(draft(Chunking(length, max(slices, 1)), 1))
+        ):
             slices = length
         elif largest and request.machine.costs.timings is not NO_TIMINGS:
             slices = _fastest_slices(group, request, draft, slices)
     elements = max(1, *(value.spec.size for value in chunked))
-    slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.index_map * length))
+    slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.halo_share * length))
     if fewest := _fewest_chunks(group, request):
         slices = min(slices, -(-length // fewest))
     return _chunking(length, slices) if largest else Chunking()
@@ -90,7 +96,7 @@ def fitted(
     if fewest := _fewest_chunks(group, request):
         # Once chunks cannot be shorter, fewer are in flight.
         deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
-    shortest = max(round(group.index_map * length / 4), 1)
+    shortest = max(round(group.halo_share * length / 4), 1)
     chunks, least = preferred, math.inf
     while True:
         slices = chunks.chunk_length if len(chunks) > 1 else length
@@ -123,7 +129,7 @@ def _chunking(length: int, slices: int) -> Chunking:
 
 def _default_slices(group: Group, request: Request, chunked: list[Value], largest: int) -> int:
     length, threads = group.length, request.machine.costs.threads
-    for_halos = math.ceil(_HALOS_IN_A_CHUNK * group.index_map * length)
+    for_halos = math.ceil(_HALOS_IN_A_CHUNK * group.halo_share * length)
     if group.side == "cpu":
         # Every chunk reads the uncut inputs again, so chunks should not be much smaller than them.
         uncut = [value.spec.nbytes for value, axis in _values(group) if axis is None]
@@ -147,10 +153,10 @@ def _gains_nothing(stage: Stage) -> bool:
     streams = any(each.access.axis is not None for each in (*stage.uploads, *stage.downloads))
     fused = (i for i in stage.instructions if i.members and not i.deferred)
     stored = all(access in stage.keeps for i in fused for access in i.outputs)
-    return stage.side == "gpu" and stored and not (streams or stage.is_opaque)
+    return stored and not (streams or stage.is_opaque)
 
 
-def _fastest_slices(group: Group, request: Request, draft: AtomicOutput, default: int) -> int:
+def _fastest_slices(group: Group, request: Request, draft: _StageFor, default: int) -> int:
     """Chunks by measured costs. Merged results keep the default, so that their bits repeat."""
     if any(rule.combine == "merge" or not rule.plain for rule in group.rules):
         return default

@@ -55,6 +55,8 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
     predict = _on_cpu if stage.side == "cpu" else _on_gpu
     seconds, lanes = predict(stage, machine, work, calls)
     least, _ = predict(stage, machine, 0.0, calls)
+    if not costs.timings.corrections:
+        return Forecast(seconds, max(lanes, key=lanes.__getitem__), least)
     corrections = [
         costs.timings.corrections.get((op.id, stage.side), 1.0) for op in stage.operations
     ]
@@ -119,7 +121,7 @@ def _on_gpu(
 
 
 def _nbytes(operation: Operation) -> int:
-    return sum(value.spec.nbytes for value in (*operation.inputs, *operation.outputs))
+    return sum([value.spec.nbytes for value in (*operation.inputs, *operation.outputs)])
 
 
 def _moved(transfers: Iterable[Transfer]) -> int:

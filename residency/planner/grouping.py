@@ -12,38 +12,40 @@ operation that streams the same input. Either would store a whole array between 
 sinks to that level, unless that holds more bytes.
 """
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import networkx as nx
-
 from residency.core.costs import Side
 from residency.ir.nodes import Operation, SplitRule, Value, distinct
+from residency.ir.steps import leaders
 
 _Stream = tuple[Value, int, Side]
 """A value as it is read in chunks: along one axis, on one side."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Group:
     side: Side
     operations: tuple[Operation, ...]
     rules: tuple[SplitRule, ...] = ()
     """One for each operation, or none if the group runs on whole arrays."""
 
-    @property
+    @functools.cached_property
     def ids(self) -> set[int]:
         return {op.id for op in self.operations}
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         """The length that its chunks share out."""
         return max((rule.length for rule in self.rules), default=1)
 
-    @property
-    def index_map(self) -> float:
+    @functools.cached_property
+    def halo_share(self) -> float:
         """The most that halos add to a chunk, as a share of the axis."""
+        if all(rule.plain for rule in self.rules):
+            return 0.0
         behind: dict[int, float] = {}
         for op, rule in zip(self.operations, self.rules, strict=False):
             inherited = max((behind.get(value.id[0], 0.0) for value in op.inputs), default=0.0)
@@ -158,7 +160,7 @@ def _bound_windows(
     incoming: dict[int, list[_Edge]], rules: Mapping[int, SplitRule], most_halo: float
 ) -> None:
     """Turn the edges that windows cannot, or should not, pass back through into barriers."""
-    index_map: dict[int, float] = {}
+    shares: dict[int, float] = {}
     clamped: set[int] = set()
     for number, edges in incoming.items():
         if (rule := rules.get(number)) is None:
@@ -167,22 +169,23 @@ def _bound_windows(
         for at, edge in enumerate(edges):
             wraps_badly = rule.index_map.periodic and edge.maker in clamped
             if wraps_badly or (
-                own and index_map.get(edge.maker) and index_map[edge.maker] + own > most_halo
+                own and shares.get(edge.maker) and shares[edge.maker] + own > most_halo
             ):
                 edges[at] = replace(edge, barrier=True)
         makers = [edge.maker for edge in edges if not edge.barrier]
-        index_map[number] = own + max((index_map[maker] for maker in makers), default=0.0)
+        shares[number] = own + max((shares[maker] for maker in makers), default=0.0)
         if stops_at_edges(rule) or not clamped.isdisjoint(makers):
             clamped.add(number)
 
 
 def _runs(levels: Mapping[int, int], incoming: Mapping[int, Sequence[_Edge]]) -> list[set[int]]:
     """The sets of operations that are connected within a level."""
-    joined: nx.Graph[int] = nx.Graph()
-    joined.add_nodes_from(levels)
     edges = (edge for edges in incoming.values() for edge in edges)
-    joined.add_edges_from((e.maker, e.reader) for e in edges if levels[e.maker] == levels[e.reader])
-    return list(nx.connected_components(joined))
+    leader = leaders((e.maker, e.reader) for e in edges if levels[e.maker] == levels[e.reader])
+    runs: dict[int, set[int]] = {}
+    for number in levels:
+        runs.setdefault(leader(number), set()).add(number)
+    return list(runs.values())
 
 
 def _streams(

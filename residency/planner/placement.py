@@ -5,6 +5,9 @@ The cheapest placement by summed cost is a minimum cut between the host (the sou
 sink. Each value gets one node for its upload and one for its download, tied to all of its readers
 by unbounded edges, so it is charged at most once each way however many steps read it.
 
+A step that gains more on one side than all its crossings could cost is merged with that side's
+terminal first. That changes no minimum cut, and usually leaves a very small network.
+
 Capacities are whole nanoseconds, because networkx can give a wrong partition with floats.
 """
 
@@ -33,11 +36,12 @@ def as_given(sides: Sequence[Side], graph: Graph, reason: str) -> Placement:
 
 
 def minimum_cut(graph: Graph, costs: Costs) -> Placement:
-    _, (_, on_gpu) = nx.minimum_cut(_network(graph, costs), _HOST, _GPU)
+    nodes = [_node(at, step, costs) for at, step in enumerate(graph.steps)]
+    _, (_, on_gpu) = nx.minimum_cut(_network(graph, nodes, costs), _HOST, _GPU)
     reason = "it is cheaper there, crossings included"
     return tuple(
         _placed(step, "gpu" if node in on_gpu else "cpu", reason)
-        for node, step in enumerate(graph.steps)
+        for node, step in zip(nodes, graph.steps, strict=True)
     )
 
 
@@ -59,28 +63,39 @@ def _placed(step: Step, side: Side, reason: str) -> Placed:
     return Placed(step.name, traits.only, traits.only_reason)
 
 
-def _network(graph: Graph, costs: Costs) -> "nx.DiGraph[int]":
+def _node(position: int, step: Step, costs: Costs) -> int:
+    """The terminal of the side on which a step is sure to run, or else a node of its own."""
+    if step.traits.only is not None:
+        return _HOST if step.traits.only == "cpu" else _GPU
+    gain = step_cost(step, "cpu", costs) - step_cost(step, "gpu", costs)
+    if abs(gain) <= sum(crossing_cost(value, costs) for value in (*step.inputs, *step.outputs)):
+        return position
+    return _GPU if gain > 0 else _HOST
+
+
+def _network(graph: Graph, nodes: Sequence[int], costs: Costs) -> "nx.DiGraph[int]":
     """The flow network. An edge without a capacity is unbounded."""
     network: nx.DiGraph[int] = nx.DiGraph()
     network.add_nodes_from([_HOST, _GPU])
     caller = _HOST if graph.delivery == "cpu" else _GPU
-    readers: dict[ValueId, list[int]] = {value.id: [caller] for value in graph.results}
-    for node, step in enumerate(graph.steps):
-        sides: tuple[tuple[Side, int, int], ...] = (("gpu", _HOST, node), ("cpu", node, _GPU))
-        for side, tail, head in sides:
-            if step.traits.only in (None, side):
-                network.add_edge(tail, head, capacity=step_cost(step, side, costs))
-            else:
-                network.add_edge(tail, head)
+    readers: dict[ValueId, set[int]] = {value.id: {caller} for value in graph.results}
+    for node, step in zip(nodes, graph.steps, strict=True):
+        if node >= 0:
+            network.add_edge(_HOST, node, capacity=step_cost(step, "gpu", costs))
+            network.add_edge(node, _GPU, capacity=step_cost(step, "cpu", costs))
         for value in step.inputs:
-            readers.setdefault(value.id, []).append(node)
+            readers.setdefault(value.id, set()).add(node)
 
     on_both = set(graph.on_host) & set(graph.on_device)
     makers = [(value, _HOST) for value in graph.on_host if value not in on_both]
     makers += [(value, _GPU) for value in graph.on_device if value not in on_both]
-    makers += [(value, node) for node, step in enumerate(graph.steps) for value in step.outputs]
+    makers += [
+        (value, node)
+        for node, step in zip(nodes, graph.steps, strict=True)
+        for value in step.outputs
+    ]
     for number, (value, maker) in enumerate(makers):
-        if value.id in readers:
+        if value.id in readers and max(maker, *readers[value.id]) >= 0:
             upload = len(graph.steps) + 2 * number
             download = upload + 1
             network.add_edge(maker, upload, capacity=crossing_cost(value, costs))

@@ -30,6 +30,7 @@ def choose_rules(
     """A cut for each operation that permits one, by id."""
     options: dict[int, list[SplitRule]] = {}
     scratch = dict(request.scratch)
+    ranked: dict[object, list[SplitRule]] = {}
     for operation in operations:
         rules = [
             c
@@ -37,7 +38,12 @@ def choose_rules(
             if (operation.id, c) not in request.constraints.too_coarse
         ]
         limit = request.limit if sides[operation.id] == "gpu" else None
-        rules = _by_preference(operation, rules, limit, scratch.get(operation.id, Scratch()))
+        sizes = tuple([value.spec.nbytes for value in (*operation.inputs, *operation.outputs)])
+        own = scratch.get(operation.id)
+        # The turns of a loop share their rules, so identities spare comparing them.
+        if (key := (sizes, limit, own, *map(id, rules))) not in ranked:
+            ranked[key] = _by_preference(sizes, rules, limit, own or Scratch())
+        rules = ranked[key]
         if avoid_merges:
             rules = [rule for rule in rules if rule.combine != "merge"] or rules
         largest_first = sorted(enumerate(operation.inputs), key=lambda item: -item[1].spec.nbytes)
@@ -66,12 +72,11 @@ def choose_rules(
 
 
 def _by_preference(
-    operation: Operation, rules: list[SplitRule], limit: int | None, scratch: Scratch
+    sizes: Sequence[int], rules: list[SplitRule], limit: int | None, scratch: Scratch
 ) -> list[SplitRule]:
     """Outermost first, but axes whose slices are too large or too few to overlap come last."""
     if len(rules) < 2:
         return rules
-    sizes = [value.spec.nbytes for value in (*operation.inputs, *operation.outputs)]
     held: dict[SplitRule, int] = {}
     coarseness: dict[SplitRule, int] = {}
     for rule in rules:

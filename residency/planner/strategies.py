@@ -11,13 +11,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from residency.core.collector import collector_paused
-from residency.core.costs import Machine, Side
+from residency.core.costs import Costs, Machine, Side
 from residency.core.errors import DeviceError, PlanError
 from residency.core.spec import gpu_holds
 from residency.core.units import format_bytes, format_seconds
 from residency.ir.nodes import Graph
 from residency.planner.arrangement import arrange, best, naive_groups
 from residency.planner.capacity import bound, refusal, too_large
+from residency.planner.estimates import step_seconds
 from residency.planner.paging import paged
 from residency.planner.placement import Placement, all_on, as_given, minimum_cut
 from residency.planner.request import Request
@@ -96,11 +97,12 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
     if (fixed := request.fixed) is not None:
         return _fitted(graph, as_given(fixed.sides, graph, fixed.reason), request)
     costs, reason = request.machine.costs, "the whole plan is estimated to be fastest so"
-    on_cpu = _fitted(graph, all_on("cpu", graph, reason), request)
     on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
-    candidates = [on_cpu, on_gpu]
+    on_cpu, candidates = None, [on_gpu]
+    if too_large(graph, on_gpu, request) or _least_on_cpu(graph, costs) <= on_gpu.seconds:
+        candidates.insert(0, on_cpu := _fitted(graph, all_on("cpu", graph, reason), request))
     # No plan that uses the GPU beats the cost of starting one stage there.
-    if on_cpu.seconds > costs.stage_overhead and len(graph.steps) > 1:
+    if (on_cpu is None or on_cpu.seconds > costs.stage_overhead) and len(graph.steps) > 1:
         cheapest = minimum_cut(graph, costs)
         if _sides(cheapest) not in (_sides(known.placement) for known in candidates):
             candidates.append(_fitted(graph, cheapest, request))
@@ -109,13 +111,19 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
     is_close = on_gpu.seconds < 2 * (chosen.seconds + costs.stage_overhead)
     if graph.touches_device and is_close and not too_large(graph, on_gpu, request):
         return on_gpu
-    if chosen is not on_cpu:
+    if on_cpu is None or chosen is not on_cpu:
         return chosen
     if _sides(on_gpu.placement) == _sides(on_cpu.placement):
         return on_gpu
     times = [format_seconds(schedule.seconds) for schedule in (chosen, on_gpu)]
     reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
     return replace(chosen, placement=all_on("cpu", graph, reason))
+
+
+def _least_on_cpu(graph: Graph, costs: Costs) -> float:
+    """No schedule on the CPU is predicted to be faster. It may spare making one."""
+    steps = (step for step in graph.steps if step.traits.only != "gpu")
+    return 0.0 if costs.timings.corrections else sum(step_seconds(x, "cpu", costs) for x in steps)
 
 
 def _sides(placement: Placement) -> list[Side]:

@@ -114,8 +114,10 @@ class _TransferInserter:
 
         def draft(chunks: Chunking, depth: int) -> Stage:
             if (chunked := len(chunks) > 1) not in drafts:
-                drafts[chunked] = self._draft(position, group, wire(group, chunked=chunked))
-            return replace(drafts[chunked], chunks=chunks, depth=depth)
+                drafts[chunked] = self._draft(position, group, chunks)
+            stage = drafts[chunked]
+            is_alike = (stage.chunks, stage.depth) == (chunks, depth)
+            return stage if is_alike else replace(stage, chunks=chunks, depth=depth)
 
         def usage(chunks: Chunking) -> Usage:
             return usage_of(draft(chunks, 1), self._held(), self._scratch, self._granule)
@@ -125,15 +127,16 @@ class _TransferInserter:
             stage = draft(preferred, 1)
         else:
             fit = fitted(group, self._request, preferred, usage)
-            stage = replace(draft(fit.chunks, fit.depth), peak_bytes=fit.needed)
+            stage = replace(draft(fit.chunks, 1), depth=fit.depth, peak_bytes=fit.needed)
             if fit.lacking:
                 most_cut = draft(Chunking(group.length, 1), 1)
                 values = [v for v in evictable(most_cut, self._held()) if v.id not in self._staying]
                 self.shortfalls.append(Shortfall(fit.lacking, tuple(values)))
         self._append(stage, [value for op in group.operations for value in op.outputs])
 
-    def _draft(self, position: int, group: Group, wired: Sequence[Wired]) -> Stage:
-        """The stage, but for the length of its chunks and what follows from that."""
+    def _draft(self, position: int, group: Group, chunks: Chunking) -> Stage:
+        """The stage, but for what follows from the length of its chunks."""
+        wired = wire(group, chunked=len(chunks) > 1)
         # A value that is recomputed here has been handed on by the stage that first made it.
         made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
         own = group.ids
@@ -162,7 +165,7 @@ class _TransferInserter:
             side=group.side,
             steps=tuple(dict.fromkeys(self._step_of[op.id] for op in group.operations)),
             instructions=instructions(wired, outliving, self._shared, self._callers, fuse=fuse),
-            chunks=Chunking(),
+            chunks=chunks,
             uploads=uploads,
             reads=tuple(access for access in needed.values() if access not in streamed),
             downloads=downloads,

@@ -18,8 +18,9 @@ def counted(stage: Stage, piece_bytes: int, *, exactly: bool = False) -> Stage:
     With halos and strides, exact figures take a pass over every chunk. Rough ones serve to choose
     between plans.
     """
+    if not (transfers := (*stage.uploads, *stage.downloads)):
+        return stage
     chunks, ragged = stage.chunks, stage.ragged
-    transfers = (*stage.uploads, *stage.downloads)
     moves: dict[Access, _Moves] = {transfer.access: Counter() for transfer in transfers}
     chunked = [access for access in moves if access.axis is not None]
     if stage.plain:

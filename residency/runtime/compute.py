@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,6 @@ from residency.core.errors import DeclarationError, KernelError
 from residency.core.pieces import part_of
 from residency.core.spec import same_bits
 from residency.core.trees import map_leaves
-from residency.introspection.purity import hold
 from residency.ir.calls import Body
 from residency.ir.nodes import Operation
 from residency.planner.schedule import Instruction, Key, Stage
@@ -57,6 +57,7 @@ class Computation:
             for i in stage.instructions
             if i.operation.traits.opaque and (check := _check_of(i, store, arrays.side))
         }
+        self._ignores_flags: dict[int, bool] = {}
         self._private: dict[tuple[int, Key], Any] = {}
         """On the host, each kernel's own copy of the inputs that all chunks read whole."""
 
@@ -125,9 +126,7 @@ class Computation:
         arrays, operation = self._arrays, instruction.operation
         body = self._store.bodies[operation.id]
 
-        def where() -> str:
-            return place(instruction, window, arrays.side, self._store.bodies[operation.id])
-
+        where = functools.partial(place, instruction, window, arrays.side, body)
         if instruction.members:
             fused = self._noting(operation, where, self._graphs[operation.id].on, inputs)
             if instruction.deferred:
@@ -165,10 +164,11 @@ class Computation:
         return guarded
 
     def _may_ignore_flags(self, op: Operation) -> bool:
-        notes, body = self._store.notes, self._store.bodies[op.id]
-        if (key := ("may ignore flags", op.id)) not in notes:
-            notes[key] = body.opaque is None or body.state(contents=False).may_ignore_flags
-        return bool(notes[key])
+        if op.id not in self._ignores_flags:
+            body = self._store.bodies[op.id]
+            ignores = body.opaque is None or body.state(contents=False).may_ignore_flags
+            self._ignores_flags[op.id] = ignores
+        return self._ignores_flags[op.id]
 
     def _owned(self, operation: Operation, partial: Any) -> Any:
         """A kernel's partial result outlives its chunk, and may be a view of the chunk."""
@@ -219,12 +219,10 @@ def _check_of(instruction: Instruction, store: Store, side: Side) -> SeamCheck |
 
 
 def _traced(instruction: Instruction, store: Store) -> Traced:
+    if (known := store.lowered.get(instruction.ids)) is not None:
+        return known  # type: ignore[no-any-return]
     operations = [member.operation for member in instruction.members]
     calls = [(store.bodies[op.id], op.inputs, op.outputs) for op in operations]
-    is_unchanged = all(hold(body.guards) for body, _, _ in calls)
-    known: Traced | None = store.notes.get(instruction.ids)
-    if known and is_unchanged:
-        return known
     found = traced(calls, instruction.operation.inputs, instruction.operation.outputs)
     if found is None:
         raise MismatchError(
@@ -232,8 +230,7 @@ def _traced(instruction: Instruction, store: Store) -> Traced:
             "longer the elementwise work that was planned.\nA kernel must do the same each time it "
             "is called. If it cannot, declare pure=False."
         )
-    if is_unchanged:
-        store.notes[instruction.ids] = found
+    store.lowered[instruction.ids] = found
     return found
 
 

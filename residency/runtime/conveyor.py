@@ -32,7 +32,7 @@ from residency.runtime.staging import Downloader, Lane, Milestone, Piece, Upload
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
-from residency.trace.precedents import Observed
+from residency.trace.trace import Observed
 
 Chunks = Iterator[tuple[ChunkWindows, dict[Access, Arrival]]]
 

@@ -20,7 +20,7 @@ from residency.runtime.sides import DeviceArrays
 from residency.runtime.staging import CACHE_LINE
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
-from residency.trace.precedents import Observed
+from residency.trace.trace import Observed
 
 
 def is_direct(stage: Stage, context: DeviceContext) -> bool:

@@ -39,8 +39,7 @@ from residency.runtime.paged import Paged
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
-from residency.trace.precedents import Observed
-from residency.trace.trace import Trace
+from residency.trace.trace import Observed, Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02
@@ -131,7 +130,7 @@ class Execution:
     def remaining(self, trace: Trace, graph: Graph) -> Graph:
         """Take on a trace, or its revision, and give the part of its graph still to run."""
         store = self._store
-        store.bodies, store.notes = trace.bodies, trace.notes
+        store.bodies, store.lowered = trace.bodies, trace.program.lowered
         self._borrowed, output_targets = trace.on_device, store.budget.output_targets
         store.host.update(trace.on_host)
         store.device.update(self._borrowed)

@@ -17,7 +17,7 @@ from residency.runtime.device_context import DeviceContext
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
-from residency.trace.precedents import Observed
+from residency.trace.trace import Observed
 
 
 class Paged:

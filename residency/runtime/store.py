@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,8 @@ class Store:
 
     budget: HostBudget
     bodies: Mapping[int, Body] = field(default_factory=dict)
-    notes: dict[object, Any] = field(default_factory=dict)
-    """They last as long as the same bodies recur."""
+    lowered: dict[Hashable, Any] = field(default_factory=dict)
+    """The program's."""
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
     scope: CancelScope = field(default_factory=CancelScope)

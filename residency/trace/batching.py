@@ -80,13 +80,13 @@ class Stacked:
     """For each input, whether it is a stack."""
     count: int
     rank: int
-    is_kernel = is_steady = False
+    is_kernel = False
 
-    def label(self, arguments: Arguments) -> str:
+    def label(self, args: Sequence[Any]) -> str:
         return self.operation.name
 
-    def repeats(self, earlier: Callee, body: Body) -> bool:
-        return False
+    def cache(self) -> None:
+        return None
 
     def unplanned(self, arguments: Arguments) -> Description:
         return self.describe(arguments, self.trace.samples)
@@ -199,14 +199,13 @@ def is_same_work(one: Trace, other: Trace) -> bool:
         return False
     for op in one.graph().operations:
         ours, theirs = one.bodies[op.id], other.bodies[op.id]
-        given = [(body.arguments.args, body.arguments.kwargs) for body in (ours, theirs)]
+        calls = one.recorded(op.id), other.recorded(op.id)
+        given = [(call.arguments.args, call.arguments.kwargs) for call in calls]
         if op.traits.is_kernel:
             pairs = ((ours.cpu, theirs.cpu), (ours.gpu, theirs.gpu), (ours.merge, theirs.merge))
             is_same_callee = all(itertools.starmap(are_alike, pairs))
         else:
-            is_same_callee = one.recorded(op.id).callee.repeats(
-                other.recorded(op.id).callee, theirs
-            )
+            is_same_callee = calls[0].callee == calls[1].callee
         if not (is_same_callee and _are_equal_trees(*given)):
             return False
     constants = [

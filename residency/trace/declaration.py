@@ -6,8 +6,10 @@ import copy
 import functools
 import inspect
 import math
+import operator
+import types
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +17,15 @@ import numpy as np
 
 from residency.codegen.lowering import count_terms
 from residency.codegen.scalar_tracer import is_elementwise
-from residency.core.context import active, user_line, users_package
+from residency.core.caches import Cache
+from residency.core.context import user_line, users_package
 from residency.core.costs import Side
 from residency.core.errors import KernelError, OptionError, PlanError
 from residency.core.spec import Spec, gpu_holds, is_ragged, resized
-from residency.core.trees import leaves, map_leaves
-from residency.introspection.closures import are_alike, as_of_now
-from residency.introspection.purity import guards_of, hold
-from residency.ir.callees import Callee, Description
+from residency.core.trees import map_leaves
+from residency.introspection.closures import as_of_now, closed_over, value_key
+from residency.introspection.purity import is_pure
+from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body, Memory, Opaque, Returns, values_in
 from residency.ir.nodes import SplitRule, Traits, Value
 from residency.ir.samples import Samples, as_tuple, shaped_like
@@ -37,6 +40,8 @@ from residency.ir.splits import (
 )
 from residency.trace.options import Checked
 
+_MOST_DESCRIPTIONS = 512
+
 
 class Declaration:
     is_kernel = True
@@ -45,14 +50,13 @@ class Declaration:
         self.fn = self.gpu_fn = fn
         self.options = Checked(fn, options)
         self.name = self.options.name
-        self.source = user_line()
+        self.source, self.package = user_line(), users_package()
         self.takes_samples = not self.options.has("returns")
         """Whether it may be called on synthetic data."""
         self.opaque: Opaque | None = Opaque(
             token=uuid.uuid4().hex,
             name=self.name,
             source=self.source,
-            package=users_package(),
             tolerance=self.options.tolerance,
             runs_on_cpu_too=self.options.where != "gpu",
         )
@@ -60,9 +64,12 @@ class Declaration:
         self.why_only_cpu: Callable[[Mapping[str, Any]], str] | None = None
         """From a call's parameters to what keeps it on the CPU, if anything does."""
         self.memory: Memory = {}
-        self._held_from: Declaration | None = None
+        self._descriptions: Cache[Hashable, Any] = Cache(_MOST_DESCRIPTIONS)
+        self._closed_over: Cache[None, list[Any]] = Cache(1)
+        """What its closures hold besides plain values. Its descriptions are for just these."""
         varies = any(map(self.options.varies, ("halo", "stride", "periodic", "returns")))
-        self.is_steady = not varies and active.get() is None
+        self.is_steady = not varies
+        """Whether the same arguments always get the same description, samples apart."""
         parameters = self.options.signature.parameters.values()
         self._array_defaults = {
             p.name: p.default for p in parameters if isinstance(p.default, np.ndarray)
@@ -78,6 +85,7 @@ class Declaration:
             )
         self.gpu_fn = body
         self.memory.clear()
+        self._descriptions.clear()
         if self.opaque is not None:
             self.opaque = replace(self.opaque, token=uuid.uuid4().hex, runs_on_cpu_too=False)
 
@@ -88,17 +96,25 @@ class Declaration:
         if fn is self.fn and gpu_fn is self.gpu_fn:
             return self
         held = copy.copy(self)
-        held.fn, held.gpu_fn, held._held_from = fn, gpu_fn, self
+        held.fn, held.gpu_fn = fn, gpu_fn
         return held
 
-    def repeats(self, earlier: Callee, body: Body) -> bool:
-        same = isinstance(earlier, Declaration) and earlier.options is self.options
-        same = same and are_alike(self.fn, body.cpu) and are_alike(self.gpu_fn, body.gpu)
-        return same and hold(body.guards)
-
-    def still_gives(self, body: Body) -> bool:
-        """Whether calling the kernel now would record this body again."""
-        return (self._held_from or self).as_of_now().repeats(self, body)
+    def cache(self) -> tuple[Cache[Hashable, Any], Hashable] | None:
+        if not self.is_steady:
+            return None
+        plain, others = list[Hashable](), []
+        for fn in (self.fn,) if self.gpu_fn is self.fn else (self.fn, self.gpu_fn):
+            for held in closed_over(fn) if type(fn) is types.FunctionType else ():
+                try:
+                    plain.append(value_key(held))
+                except TypeError:
+                    others.append(held)
+                    plain.append(None)
+        before = self._closed_over.get(None, [])
+        if len(before) != len(others) or not all(map(operator.is_, before, others)):
+            self._descriptions.clear()
+            self._closed_over[None] = others
+        return self._descriptions, tuple(plain)
 
     def with_array_defaults(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """`kwargs`, and any omitted default that is an array, since it must cross like the rest."""
@@ -113,7 +129,7 @@ class Declaration:
         except TypeError as error:
             raise TypeError(f"{self.name}(): {error}") from None
 
-    def label(self, arguments: Arguments) -> str:
+    def label(self, args: Sequence[Any]) -> str:
         return self.name
 
     def unplanned(self, arguments: Arguments) -> Description:
@@ -127,7 +143,13 @@ class Declaration:
         names = self._parameter_of_each(arguments) if options.mutates else []
         mutates = tuple(name in options.mutates for name in names)
         body = Body(
-            arguments, self.fn, self.gpu_fn, mutates, merge=options.reduce, opaque=self.opaque
+            arguments,
+            self.fn,
+            self.gpu_fn,
+            mutates,
+            merge=options.reduce,
+            opaque=self.opaque,
+            package=self.package,
         )
         described = Description(None, traits, body)
         return self._within_gpu_dtypes(described, [value.spec for value in arguments.values])
@@ -159,13 +181,11 @@ class Declaration:
         reaches = any(map(self.options.has, ("halo", "stride", "reduce")))
         if reaches or traits.dynamic or traits.only == "cpu" or self.gpu_fn is not self.fn:
             return described
-        given = leaves((body.arguments.args, body.arguments.kwargs))
-        guards = guards_of([self.fn, *(x for x in given if type(x) is not Value)], is_elementwise)
-        if guards is None or described.returns is None:
+        if described.returns is None or not is_pure(body.state(contents=False), is_elementwise):
             return described
         if terms := count_terms(body, as_tuple(described.returns)):
             traits, body = replace(traits, terms=terms, opaque=False), replace(body, opaque=None)
-        return replace(described, traits=traits, body=replace(body, guards=guards))
+        return replace(described, traits=traits, body=body)
 
     def _places(
         self, arguments: Arguments, axes: list[Axis], specs: Sequence[Spec]
@@ -225,7 +245,9 @@ class Declaration:
             may_write=side == "cpu" and self.gpu_fn is not self.fn,
             dynamic=merges,  # The length of a merged result often depends on the data.
         )
-        return replace(described, returns=learned.returns, traits=traits, remembered=remembered)
+        return replace(
+            described, returns=learned.returns, traits=traits, remembered=remembered, sampled=True
+        )
 
     def _within_gpu_dtypes(self, described: Description, specs: Sequence[Spec]) -> Description:
         for spec in specs:

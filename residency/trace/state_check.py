@@ -22,8 +22,8 @@ from residency.core.namespaces import is_on_device
 from residency.core.trees import is_among
 from residency.introspection.closures import are_alike, are_equal
 from residency.introspection.isolation import activity
-from residency.introspection.purity import guards_of
-from residency.introspection.state import State
+from residency.introspection.purity import is_pure, pipeline_state
+from residency.introspection.state import State, last_name
 from residency.ir.calls import Body
 from residency.ops.functions import is_traced
 
@@ -46,27 +46,30 @@ class StateCheck:
         """`pipeline` has the function and its arguments."""
         self._pipeline = pipeline
         self._noted: list[_Noted] = []
+        self._states: dict[int, State] = {}
         self.is_watching = False
         """Whether the function could change a kernel's state with no assignment."""
         self.may_be_skipped = True
         """False once a kernel reads what every call must look at again."""
 
     def note(self, kernel: str, body: Body) -> None:
-        state = body.state(contents=False)
+        if id(state := body.state(contents=False)) in self._states:
+            return
         for path in state.per_thread:
             raise TraceError(
                 f"{kernel} reads {path}, which belongs to one thread, and kernels run on several."
                 f"\nPass {path} to the kernel as an argument."
             )
         self.may_be_skipped &= not state.has_thread_local
-        if not self._may_change(state):
+        if state.is_mutable and not self._may_change(state):
             return
         self.is_watching |= state.is_mutable
         state = body.state(contents=True) if state.arrays else state
-        if self._noted and _is_same_call(latest := self._noted[-1], body):
+        if state.has_contents and self._noted and _is_same_call(latest := self._noted[-1], body):
             self._compare(latest, state)
         else:
             self._noted.append(_Noted(kernel, body, state))
+            self._states[id(state)] = state
 
     def check(self) -> None:
         for noted in self._noted:
@@ -83,6 +86,8 @@ class StateCheck:
                 noted.state, noted.activity = noted.body.state(contents=True), activity()
 
     def _compare(self, noted: _Noted, now: State) -> None:
+        if now is noted.state or not self._may_change(now):
+            return
         if now.assigned and activity() is not noted.activity:
             return  # The kernel keeps a count or a cache, and another thread has run it meanwhile.
         for path in map(_shown, noted.state.changes(now)):
@@ -113,7 +118,7 @@ class StateCheck:
                 or is_among(thing, _ONLY_OUTPUT)
             )
 
-        return None if guards_of(self._pipeline, is_harmless) is None else named
+        return named if is_pure(pipeline_state(self._pipeline, is_traced), is_harmless) else None
 
 
 def later_check(kernels: Sequence[tuple[str, Body]]) -> Callable[[], None]:
@@ -128,7 +133,7 @@ def later_check(kernels: Sequence[tuple[str, Body]]) -> Callable[[], None]:
             now = each.body.state(contents=True)
             grown = {key[1] for key, entry in now.items() if isinstance(entry.value, dict)}
             for path in each.state.changes(now):
-                if path not in grown and _last_name(path) not in now.assigned:
+                if path not in grown and last_name(path) not in now.assigned:
                     raise TraceError(
                         f"{_shown(path)} has changed since the call that made this Dask array, and "
                         f"{each.kernel} reads it.\nPass it to the kernel as an argument, or "
@@ -136,10 +141,6 @@ def later_check(kernels: Sequence[tuple[str, Body]]) -> Callable[[], None]:
                     )
 
     return check
-
-
-def _last_name(path: str) -> str:
-    return str(re.findall(r"\w+", path)[-1])
 
 
 def _shown(path: str) -> str:

@@ -9,9 +9,9 @@ its id.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError, TraceError
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import Path, leaves, map_leaves, map_named_leaves
+from residency.introspection.closures import value_key
+from residency.introspection.state import State
 from residency.io.regions import HOSTED, Hosted
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Memory, values_in
@@ -35,15 +37,48 @@ from residency.trace.inputs import (
     snapshot,
 )
 from residency.trace.labels import Labels
-from residency.trace.precedents import Observed, Precedent, TracedCall
+from residency.trace.program import Program, program_for
 
+_BARE = {Value, bool, int, float}
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class Observed:
+    """What an operation really returned, with a `Spec` in the place of each array."""
+
+    returned: Any
+
+
+@dataclass(slots=True)
+class TracedCall:
+    callee: Callee
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    source: str
+    result: Any = None
+    observed: Observed | None = None
+    unpacked: int | None = None
+    """How many names the pipeline unpacked the result into."""
+
+    @property
+    def arguments(self) -> Arguments:
+        return Arguments(self.args, self.kwargs)
+
+
+class _Described(NamedTuple):
+    """A description, as it is kept for all calls on the same specs and plain values."""
+
+    description: Description
+    number: int | None = None
+    """No other has it. None if it is not kept."""
+    state: State | None = None
+    """That of a fused kernel. The description is good while it holds."""
 
 
 class Trace:
-    def __init__(
-        self, samples: Samples, precedent: Precedent | None = None, *, is_revision: bool = False
-    ) -> None:
+    def __init__(self, samples: Samples, *, is_revision: bool = False) -> None:
         """A revision goes through calls that were recorded before."""
         self.samples = samples
         self.inputs: list[Value] = []
@@ -52,8 +87,8 @@ class Trace:
         self.on_host: dict[ValueId, Hosted] = {}
         self.on_device: dict[ValueId, Any] = {}
         """The inputs' arrays. One that was given as a `Spec` is in neither."""
-        self.notes: dict[object, Any] = {}
-        """For what later layers work out. They last as long as the same calls recur."""
+        self.program = Program()
+        """Once it is finished, the one that it shares with all traces of the same calls."""
         self.operations: dict[int, Operation] = {}
         self.bodies: dict[int, Body] = {}
         self.result: Any = None
@@ -75,21 +110,14 @@ class Trace:
         self._names: dict[str, int] = {}
         self._errors: dict[int, Mapping[str, Any]] = {}
         self._is_revision = is_revision
-        #: Until this trace parts from it.
-        self._precedent = precedent
-        self._repeated = 0
-        self._graph: Graph | None = None
+        #: What tells it from other traces. A None in it makes it unlike all.
+        self._signature: list[Hashable] = []
         #: The array that a kernel really returned for some specs: the best guess for its next call.
         self._returned: dict[object, Spec] = {}
 
     def add_input(self, name: str, array: Any) -> Value:
-        number = len(self.inputs)
-        known = self._precedent.inputs[number : number + 1] if self._precedent else ()
-        described = [(v.name, v.spec.shape, v.spec.dtype) for v in known]
-        if described == [(name, array.shape, array.dtype)]:
-            value = known[0]
-        else:
-            value, self._precedent = Value((-1, number), name, Spec.of(array)), None
+        value = Value((-1, len(self.inputs)), name, Spec.of(array))
+        self._signature.append(value)
         self.inputs.append(value)
         if not isinstance(array, Spec):
             (self.on_host if isinstance(array, HOSTED) else self.on_device)[value.id] = array
@@ -105,38 +133,42 @@ class Trace:
     ) -> Any:
         """Record a call, and give its result with a `Value` in the place of each array."""
         args, kwargs = given
-        number, precedent = len(self._calls), self._precedent
-        if precedent is not None and number < len(precedent.calls):
-            earlier = precedent.calls[number]
-            if earlier is not None and earlier.recurs(callee, args, kwargs, source):
-                return self._repeat(earlier, precedent.operations[number])
-        if isinstance(callee, Primitive):
-            if not callee.needs_a_plan(args):
-                try:
-                    result = callee.evaluate(*args)
-                except Exception as error:
-                    kinds = ", ".join(type(arg).__name__ for arg in args)
-                    error.add_note(f"Raised at {source}, on what kernels returned ({kinds}).")
-                    raise
-                self._calls.append(TracedCall(callee, Arguments(args, {}), source, result))
-                return result
-            args = [_operand(arg) for arg in args]
-        # In a revision, what is not a plain array is a kernel's result, and passes to the next.
-        opaque = self._is_revision and callee.is_kernel
+        # In the usual call, every argument is a value or a number, and there is nothing to lift.
+        if kwargs or not (Value in (kinds := set(map(type, args))) and kinds <= _BARE):
+            if isinstance(callee, Primitive):
+                if not callee.needs_a_plan(args):
+                    return self._evaluated(callee, args, source)
+                args = [_operand(arg) for arg in args]
+            # In a revision, what is no plain array is a kernel's result, and passes to the next.
+            opaque = self._is_revision and callee.is_kernel
 
-        def lift(leaf: Any) -> Any:
-            return leaf if opaque and not is_plain_array(leaf) else self._lift(leaf)
+            def lift(leaf: Any) -> Any:
+                return leaf if opaque and not is_plain_array(leaf) else self._lift(leaf)
 
-        arguments = Arguments(*map_leaves(lift, (args, kwargs)))
-        call = TracedCall(callee, arguments, source, None, observed, unpacked)
-        self._add_operation(call, number)
+            args, kwargs = map_leaves(lift, (args, kwargs))
+            inputs = tuple(values_in((args, kwargs)))
+        else:
+            inputs = tuple([arg for arg in args if type(arg) is Value])
+        call = TracedCall(callee, args, kwargs, source, None, observed, unpacked)
+        self._add_operation(call, inputs)
         return call.result
+
+    def _evaluated(self, callee: Primitive, args: Sequence[Any], source: str) -> Any:
+        try:
+            result = callee.evaluate(*args)
+        except Exception as error:
+            kinds = ", ".join(type(arg).__name__ for arg in args)
+            error.add_note(f"Raised at {source}, on what kernels returned ({kinds}).")
+            raise
+        self._calls.append(TracedCall(callee, args, {}, source, result))
+        self._signature.append(None)
+        return result
 
     def add_again(
         self, call: TracedCall, now: Mapping[ValueId, Any], observed: Observed | None = None
     ) -> Any:
         """Record another trace's call, with what its values have become."""
-        given = _in_terms_of(now, (call.arguments.args, call.arguments.kwargs))
+        given = _in_terms_of(now, (call.args, call.kwargs))
         observed = observed or call.observed
         count = len(call.result) if observed is None and isinstance(call.result, tuple) else None
         return self.add_call(call.callee, given, call.source, observed, call.unpacked or count)
@@ -148,7 +180,8 @@ class Trace:
 
     def set_errors(self, number: int, errors: Mapping[str, Any]) -> None:
         """Run a call under this `np.errstate`. Only the CPU can raise floating-point errors."""
-        self._errors[number], self._precedent = errors, None
+        self._errors[number] = errors
+        self._signature.append((number, *errors.items()))
         if (op := self.operations.get(number)) is not None:
             self.bodies[number] = replace(self.bodies[number], errors=errors)
             if op.traits.only is None and not {"raise", "call"}.isdisjoint(errors.values()):
@@ -157,8 +190,9 @@ class Trace:
 
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
-        if self.is_repeat and self._precedent:
-            self.notes = self._precedent.notes
+        if None not in self._signature:
+            results = [value.id for value in values_in(self.result)]
+            self.program = program_for((*self._signature, *results))
         self._keep_unused()
 
     def _keep_unused(self) -> None:
@@ -173,57 +207,24 @@ class Trace:
                 traits = replace(op.traits, unused=True, pure=False, rules=())
                 if op.traits.pure and op.traits.only is None:
                     traits = replace(traits, only="cpu", only_reason="its result is not used")
-                self.operations[op.id], self._precedent = replace(op, traits=traits), None
+                self.operations[op.id] = replace(op, traits=traits)
             if op.id in used or op.traits.opaque:
                 used.update(value.id[0] for value in op.inputs)
 
     def graph(self, delivery: Side = "cpu") -> Graph:
-        graph, borrowed = self._graph or self._first_graph(), frozenset(self.on_device)
-        self._graph = graph
-        if borrowed == graph.borrowed and graph.delivery == delivery and not self._has_copies:
-            return graph
-        read = sorted({*graph.on_host, *graph.on_device}, key=lambda value: value.id)
-        on_host = tuple(v for v in read if v.id in self.on_host or v.id not in borrowed)
-        on_device = tuple(value for value in read if value.id in borrowed)
-        sides = (on_host, on_device, borrowed, delivery)
-        same = sides == (graph.on_host, graph.on_device, graph.borrowed, graph.delivery)
-        self._graph = graph if same else Graph(graph.steps, graph.results, *sides)
-        return self._graph
-
-    def _first_graph(self) -> Graph:
-        results, precedent = tuple(distinct(values_in(self.result))), self._precedent
-        if precedent and len(self._calls) == self._expected and results == precedent.graph.results:
-            return precedent.graph
-        return build_graph(list(self.operations.values()), results)
-
-    @property
-    def _has_copies(self) -> bool:
-        """Whether an input is on both sides."""
-        return not self.on_host.keys().isdisjoint(self.on_device)
-
-    @property
-    def is_repeat(self) -> bool:
-        """Whether it is all taken over from its precedent."""
-        return self._repeated == len(self._calls) == self._expected
-
-    @property
-    def _expected(self) -> int | None:
-        return None if self._precedent is None else len(self._precedent.calls)
-
-    def as_precedent(self, graph: Graph) -> Precedent | None:
-        """None unless a run checks every result, and may start again if one is stale."""
-        if self.is_repeat and self._precedent and self._precedent.graph is graph:
-            return self._precedent
-        operations = tuple(self.operations.values())
-        if (
-            self.samples.assumed
-            or self._errors
-            or not self.is_pure
-            or sum(1 for _ in graph.operations) < len(self._calls)
-        ):
-            return None
-        calls = tuple(call if call.can_recur else None for call in self._calls)
-        return Precedent(tuple(self.inputs), calls, operations, graph, self.notes)
+        graphs, borrowed = self.program.graphs, frozenset(self.on_device)
+        key = delivery, borrowed, borrowed and borrowed.intersection(self.on_host)
+        if (graph := graphs.get(key)) is None:
+            results = tuple(distinct(values_in(self.result)))
+            graph = next(iter(graphs.values()), None)
+            graph = graph or build_graph(list(self.operations.values()), results)
+            read = sorted({*graph.on_host, *graph.on_device}, key=lambda value: value.id)
+            if borrowed or graph.borrowed or graph.delivery != delivery:
+                on_host = tuple(v for v in read if v.id in self.on_host or v.id not in borrowed)
+                on_device = tuple(value for value in read if value.id in borrowed)
+                graph = Graph(graph.steps, graph.results, on_host, on_device, borrowed, delivery)
+            graphs[key] = graph
+        return graph
 
     @property
     def is_pure(self) -> bool:
@@ -267,7 +268,7 @@ class Trace:
         if not operation.traits.guessed or call.unpacked is not None or used:
             return None
         call = self._calls[number] = replace(call, unpacked=count)
-        self._precedent = None
+        self._signature.append((number, count))
         call.result = _values(number, operation.name, (value.spec,) * count)
         traits = _for_outputs(operation.traits, count)
         self.operations[number] = replace(operation, outputs=call.result, traits=traits)
@@ -309,13 +310,11 @@ class Trace:
             )
         return {value.id: item for value, item in zip(before, after, strict=True)}
 
-    def _add_operation(self, call: TracedCall, number: int) -> None:
-        inputs = call.arguments.values
-        described = call.described = self._describe(
-            call, trusted=not self.guesses.behind_any(inputs)
-        )
-        name = call.callee.label(call.arguments)
-        if call.callee.is_kernel:
+    def _add_operation(self, call: TracedCall, inputs: tuple[Value, ...]) -> None:
+        number, callee = len(self._calls), call.callee
+        described, known, _ = self._abstract_eval(call, inputs)
+        name = callee.label(call.args)
+        if callee.is_kernel:
             name = numbered(name, self._names)
         traits = described.traits
         returns: Any = described.returns
@@ -329,50 +328,57 @@ class Trace:
             returns = self._returned.get(_fingerprint(call), returns) if self._returned else returns
             returns = returns if call.unpacked is None else (returns,) * call.unpacked
             traits = _for_outputs(replace(traits, guessed=True), call.unpacked or 1)
-        call.result = _values(number, name, returns)
-        outputs = tuple(values_in(call.result))
-        operation = Operation(number, name, call.source, inputs, outputs, traits)
-        if self._precedent and self._precedent.operations[number : number + 1] == (operation,):
-            operation = self._precedent.operations[number]
-            earlier = {value.id: value for value in operation.outputs}
-            call.result = map_leaves(lambda value: earlier[value.id], call.result)
+        if type(returns) is Spec:
+            outputs: tuple[Value, ...] = (Value((number, 0), name, returns),)
+            call.result = outputs[0]
         else:
-            self._precedent = None
-        self._enter(call, operation, remembered=described.remembered)
-
-    def _repeat(self, call: TracedCall, operation: Operation) -> Any:
-        self._repeated += 1
-        if is_kernel := call.callee.is_kernel:
-            numbered(call.callee.label(call.arguments), self._names)
-        self.samples.used_memory |= is_kernel
-        self._enter(call, operation, remembered=is_kernel)
-        return call.result
-
-    def _enter(self, call: TracedCall, operation: Operation, *, remembered: bool) -> None:
-        described, number = call.described, operation.id
-        assert described is not None
+            call.result = _values(number, name, returns)
+            outputs = tuple(values_in(call.result))
+        operation = Operation(number, name, call.source, inputs, outputs, traits)
         self._calls.append(call)
         self.operations[number], self.bodies[number] = operation, described.body
-        if remembered:
+        is_alike = known is not None and not self._is_revision
+        self._signature.append((known, call.source, *[x.id for x in inputs]) if is_alike else None)
+        is_new = known is None or known in self.samples.described
+        if described.remembered if is_new else described.sampled:
             self.remembered.add(number)
+            self.samples.used_memory = True
         if described.measured is not None:
             self.measured[number] = described.measured
         if call.observed is None:
             self.guesses.note(operation, described)
 
-    def _describe(self, call: TracedCall, *, trusted: bool) -> Description:
+    def _abstract_eval(self, call: TracedCall, inputs: tuple[Value, ...]) -> _Described:
+        """A call's description. It is worked out once for each callee, specs and plain values."""
+        samples, callee = self.samples, call.callee
         if call.observed is not None:
-            return call.callee.unplanned(call.arguments)
-        self.samples.arrays = self.on_host
+            return _Described(callee.unplanned(call.arguments))
+        cache, key = callee.cache() or (None, None)
         try:
-            return call.callee.describe(call.arguments, self.samples)
+            key = key, *map(_key_of, call.args), *map(_key_of, call.kwargs.items())
+        except TypeError:
+            cache = None
+        if cache is not None and (known := cache.get(key)) is not None:
+            is_stale = samples.fresh and callee.is_kernel and known.number not in samples.described
+            if not is_stale and (known.state is None or known.state.holds()):
+                return known  # type: ignore[no-any-return]
+        samples.arrays = self.on_host
+        try:
+            described = callee.describe(call.arguments, samples)
         except Exception:
-            if trusted:
+            if not self.guesses.behind_any(inputs):
                 raise
             # The fault may lie in a guess. If it does not, it shows when the call runs.
-            return call.callee.unplanned(call.arguments)
+            return _Described(callee.unplanned(call.arguments))
         finally:
-            self.samples.arrays = {}
+            samples.arrays = {}
+        if cache is None or (samples.assumed and callee.is_kernel):
+            return _Described(described)
+        is_fused = callee.is_kernel and described.traits.terms
+        state = described.body.state(contents=False) if is_fused else None
+        samples.described.add(number := next(_numbers))
+        cache[key] = known = _Described(described, number, state)
+        return known
 
     def _lift(self, leaf: Any) -> Any:
         """An array that is not symbolic becomes an input. Other leaves stay as they are."""
@@ -395,13 +401,22 @@ def discarded(op: Operation, cause: str) -> str:
     )
 
 
+def _key_of(argument: Any) -> Hashable:
+    if (kind := type(argument)) is Value:
+        return argument.spec  # type: ignore[no-any-return]
+    if kind is tuple or (kind is list and values_in(argument)):
+        return kind, *map(_key_of, argument)
+    key: Hashable = value_key(argument)
+    return key
+
+
 def _in_terms_of(now: Mapping[ValueId, Any], tree: Any) -> Any:
     return map_leaves(lambda x: now.get(x.id, x) if isinstance(x, Value) else x, tree)
 
 
 def _fingerprint(call: TracedCall) -> object:
     specs = tuple(value.spec for value in call.arguments.values)
-    return call.callee.is_kernel and call.callee.label(call.arguments), call.source, specs
+    return call.callee.is_kernel and call.callee.label(call.args), call.source, specs
 
 
 def _for_outputs(traits: Traits, count: int) -> Traits:

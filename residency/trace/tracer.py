@@ -25,6 +25,8 @@ from residency.trace.state_check import StateCheck
 from residency.trace.symbolic import Storage, Symbol, SymbolTracer
 from residency.trace.trace import Trace
 
+_NUMBERS = (int, float)
+
 
 class Tracer:
     """It traces while it is entered."""
@@ -59,7 +61,14 @@ class Tracer:
 
     def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         value_of, trace = self.value_of, self.trace
-        given = [value_of(x) if type(x) is Symbol else map_leaves(value_of, x) for x in args]
+        given = [
+            value_of(x)
+            if type(x) is Symbol
+            else x
+            if type(x) in _NUMBERS
+            else map_leaves(value_of, x)
+            for x in args
+        ]
         named = kwargs and map_leaves(value_of, kwargs)
         number = trace.count
         try:

@@ -15,7 +15,6 @@ from residency.ir.samples import Samples
 from residency.trace.inputs import accepted, looks_like_array
 from residency.trace.labels import has_labels, is_labelled, stripped
 from residency.trace.mutations import Change, with_changes
-from residency.trace.precedents import Precedent
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 from residency.trace.tracer import Tracer
@@ -29,11 +28,10 @@ def trace_function(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     samples: Samples,
-    precedent: Precedent | None = None,
     mutates: Collection[str] | bool = False,
 ) -> Trace:
     """Record what `fn` does with its arguments. `names` has a name for each of `args`."""
-    trace = Trace(samples, precedent)
+    trace = Trace(samples)
     tracer = Tracer(trace, [fn, *args, *kwargs.values()])
     containers: list[tuple[str, Any, list[Any]]] = []
 

@@ -1,4 +1,4 @@
-"""Whatever way a function has to read state, skipping or fusing it never misses a change."""
+"""Whatever way a function has to read state, fusing it never misses a change."""
 
 import argparse
 import dataclasses
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import residency as rs
-from residency.introspection.purity import guards_of
+from residency.introspection.purity import is_pure, pipeline_state
 from tests.helpers import assert_same, numbers
 
 
@@ -90,9 +90,9 @@ def test_a_change_is_seen(name, as_kernel):
         assert_same(pipeline(x), function(x))
 
 
-def test_settings_are_inert_and_the_clock_is_not():
-    def is_inert(function):
-        return guards_of([function], lambda _: False) is not None
+def test_settings_are_pure_and_the_clock_is_not():
+    def passes(function):
+        return is_pure(pipeline_state([function], lambda _: False), lambda _: False)
 
-    assert is_inert(lambda x: np.sin(x) * SETTINGS.gain * PARSED.gain * HOLDER.times(2))
-    assert not is_inert(lambda x: np.datetime64("now") - x)
+    assert passes(lambda x: np.sin(x) * SETTINGS.gain * PARSED.gain * HOLDER.times(2))
+    assert not passes(lambda x: np.datetime64("now") - x)
