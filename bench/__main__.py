@@ -31,6 +31,7 @@ from residency.runtime.threads import CORES
 WITHOUT_A_GPU = {
     "cpu": host.measure_cpu,
     "planning": host.measure_planning,
+    "overhead": host.measure_overhead,
     "growth": files.measure_growth,
     "stack": files.measure_stack,
     "slabs": cluster.measure_slabs,

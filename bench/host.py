@@ -1,6 +1,8 @@
-"""What needs no GPU: the CPU strategy, and how planning grows with the number of steps."""
+"""What needs no GPU: the CPU strategy, planning, and the time of a call itself."""
 
+import functools
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -65,6 +67,7 @@ def measure_planning(nbytes):
         "both sides": [add, lambda x, y: rows(x), lambda x, y: on_cpu(x), add, lambda x, y: x * y],
     }
     table, growth = [["s", "500 steps", "5,000 steps", "ratio"]], []
+    slowest = 0.0
     for name, turn in loops.items():
 
         def loop(x, steps, turn=turn):
@@ -81,9 +84,42 @@ def measure_planning(nbytes):
 
         few, many = plan(500), plan(5000)
         growth.append(many / few)
+        slowest = max(slowest, many)
         table.append([name, f"{few:.2f}", f"{many:.2f}", f"{growth[-1]:.1f}"])
     print("\nPlanning\n")
-    return judged(table, [("5,000 steps within 15× of 500", max(growth), max(growth) <= 15)])
+    targets = [("5,000 steps within 15× of 500", max(growth), max(growth) <= 15)]
+    return judged(table, [*targets, ("5,000 steps in 1 s", slowest, slowest <= 1)])
+
+
+def measure_overhead(nbytes):
+    """Warm calls on 1 KiB, where all the time is the library's own."""
+    x, calls = np.ones((16, 16), np.float32), itertools.count()
+    scaled_sums = rs.kernel(lambda x: np.cumsum(x, axis=1) / 16, split=0)
+
+    def expressions(x):
+        next(calls)  # With an effect, the function must run each time.
+        for _ in range(100):
+            x = np.tanh(x * 0.5) + 1
+        return x
+
+    def kernels(x):
+        next(calls)
+        for _ in range(300):
+            x = scaled_sums(x)
+        return x
+
+    rows, micros = [["µs", "a call", "an operation"]], {}
+    for name, pipeline, plain, count in (
+        ("five kernels", WORKLOADS["chain5"].pipeline(device="auto"), plain_chain5, 5),
+        ("300 operations", rs.pipeline(expressions), expressions, 300),
+        ("300 opaque kernels", rs.pipeline(kernels), kernels, 300),
+    ):
+        check = functools.partial(np.testing.assert_allclose, plain(x), rtol=1e-5)
+        micros[name] = 1e6 * in_blocks({name: functools.partial(pipeline, x)}, check, 15)[name]
+        rows.append([name, f"{micros[name]:,.0f}", f"{micros[name] / count:.1f}"])
+    print("\nThe library's own time\n")
+    each, tiny = micros["300 operations"] / 300 / 25, micros["five kernels"] / 300
+    return judged(rows, [("25 µs an operation", each, each < 1), ("300 µs a call", tiny, tiny < 1)])
 
 
 if __name__ == "__main__":

@@ -349,3 +349,21 @@ def test_dask_arrays_are_checked_even_in_blocks_of_one_slice(rows):
     result = rs.pipeline(rs.kernel(FALSE["centred"][0], split=0), strategy="cpu")(lazy)
     with pytest.raises(rs.KernelError, match="another result"):
         result.compute()
+
+
+def test_a_loop_has_its_kernel_checked_once():
+    calls = []
+
+    @rs.kernel(split=0, halo=1, returns=lambda x: x)
+    def step(x):
+        calls.append(len(x))
+        return x + np.pad(x[1:], (0, 1))
+
+    def loop(x):
+        for _ in range(30):
+            x = step(x)
+        return x
+
+    x = np.random.default_rng(0).random(4096)
+    rs.pipeline(loop, strategy="streamed", device="simulated", chunk_bytes=x.nbytes // 2)(x)
+    assert sum(calls) < 34 * len(x)

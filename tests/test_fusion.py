@@ -11,13 +11,16 @@ import pytest
 import residency as rs
 from residency.cli.demo import chain5
 from residency.codegen import nvrtc
-from residency.codegen.scalar_tracer import Tape
-from residency.codegen.templates import TEMPLATES, TYPES
 from tests.helpers import add_one, along_rows, assert_close, assert_same, check, double, numbers
 
 GAIN = 2.0
-UFUNCS = [getattr(np, name) for name in sorted({name for name, _ in TEMPLATES})]
-UFUNCS = [function for function in UFUNCS if isinstance(function, np.ufunc)]
+#: As the manual has it. Of the complex functions only the second list is fused.
+NEVER_FUSED = "bitwise_count divmod frexp isnat ldexp modf spacing"
+COMPLEX = """absolute add conjugate divide equal exp isfinite isinf isnan logical_and logical_not
+    logical_or logical_xor multiply negative not_equal positive square subtract"""
+UFUNCS = {x.__name__: x for x in vars(np).values() if isinstance(x, np.ufunc) and not x.signature}
+UFUNCS = [UFUNCS[name] for name in sorted(UFUNCS.keys() - NEVER_FUSED.split())]
+TYPES = ["b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
 #: Those that round once, and so give the same bits everywhere.
 EXACT = """add ceil copysign divide floor floor_divide fmod multiply negative reciprocal
     remainder rint sqrt square subtract trunc"""
@@ -47,12 +50,15 @@ def edges(kind):
 
 
 def fuses(ufunc, dtype):
-    tape = Tape()
+    """Whether NumPy takes this dtype, and the manual says that the call is fused."""
     try:
-        ufunc(*(tape.input(at, rs.Spec(2, dtype)) for at in range(ufunc.nin)))
-    except Exception:
+        result = ufunc(*[np.ones(0, dtype)] * ufunc.nin)
+    except TypeError:
         return False
-    return True
+    if dtype[0] == "c":
+        return ufunc.__name__ in COMPLEX.split()
+    is_signed_power = ufunc is np.power and dtype[0] == "i"
+    return not (is_signed_power or (ufunc is np.nextafter and result.dtype == np.float16))
 
 
 def assert_follows(found, wanted, name):

@@ -23,7 +23,10 @@ def run_checked(seed, caplog, scale=1, **options):
             )
             break
         except (rs.PlanError, rs.OutOfMemoryError) as error:
-            assert limit < 64 * x.nbytes and "memory_limit is" in str(error)
+            # The same run in the thinnest chunks, with no limit, shows what is enough.
+            thinnest = rs.pipeline(chain, **drawn | options | {"chunk_bytes": 1}).run(x)
+            enough = max(thinnest.peak_device_bytes, thinnest.plan.peak_device_bytes)
+            assert limit * scale < enough and "memory_limit is" in str(error)
             limit *= 2
     assert_same(run.result, chain(x))
     assert limit is None or run.peak_device_bytes <= limit * scale

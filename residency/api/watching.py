@@ -21,10 +21,10 @@ class WriteError(Exception):
 
 def watched(kernel: Declaration, on_partial: Callable[[float], None]) -> Declaration:
     """The kernel, with bodies that get writable copies, and raise if they change one unasked."""
-    twin = copy.copy(kernel)
-    twin.memory, twin.opaque = {}, None  # `verify` makes a fuller check of its own.
-    twin.fn = _watching(kernel, kernel.fn)
-    twin.gpu_fn = twin.fn if kernel.gpu_fn is kernel.fn else _watching(kernel, kernel.gpu_fn)
+    fn = _watching(kernel, kernel.fn)
+    gpu_fn = fn if kernel.gpu_fn is kernel.fn else _watching(kernel, kernel.gpu_fn)
+    twin = kernel.with_bodies(fn, gpu_fn)
+    twin.opaque = None  # `verify` makes a fuller check of its own.
     if (merge := kernel.options.reduce) is not None:
 
         def measuring(*partials: Any) -> Any:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from residency.checks.trials import Trial, Window, on_host
+from residency.core.caches import Cache
 from residency.core.copies import copy_log
 from residency.core.costs import Side
 from residency.core.errors import DeclarationError
@@ -32,7 +33,6 @@ from residency.ir.calls import Body
 from residency.ir.nodes import SplitRule
 
 _WAYS = {"before", "after"}
-_MOST_PASSES = 4096
 #: So many elements of a result should lie at the pieces' ends, since one can agree by chance.
 _ENOUGH_ELEMENTS = 128
 #: How many chunks may wait for a neighbour. On the CPU, they end in any order.
@@ -48,7 +48,7 @@ _Evidence = frozenset[str]
 _Tokens = dict[tuple[str, str], object]
 
 #: By kind of call: the tokens of the captured state, and the evidence on which it was checked.
-_checked: dict[object, tuple[_Tokens, set[_Evidence]]] = {}
+_checked: Cache[object, tuple[_Tokens, set[_Evidence]]] = Cache(4096)
 #: How a kernel may refuse a piece that is shorter than any chunk.
 _TOO_SHORT = (AssertionError, IndexError, TypeError, ValueError)
 
@@ -74,18 +74,15 @@ def seam_check(body: Body, rule: SplitRule, side: Side) -> SeamCheck | None:
     state = body.state(contents=False)
     plain = repr([state["", name].token for name in body.roots if "argument" in name])
     kind = (kernel.token, side, rule.inputs, rule.index_map, across, plain)
-    tokens, checked = _checked.get(kind, ({}, set()))
-    if not all(key in state and state[key].token == token for key, token in tokens.items()):
-        checked = set()
-    check = SeamCheck(Trial(body, rule, side), kind, state, checked)
-    return None if check.full in checked else check
+    check = SeamCheck(Trial(body, rule, side), kind, state)
+    return None if check.full in check.earlier else check
 
 
 class SeamCheck:
     """The check of one kernel call. It is shown each chunk, from any thread."""
 
-    def __init__(self, trial: Trial, kind: object, state: State, checked: set[_Evidence]) -> None:
-        rule, self._checked = trial.rule, checked
+    def __init__(self, trial: Trial, kind: object, state: State) -> None:
+        rule = trial.rule
         self._inputs = [
             (f"input {at}", at, axis) for at, axis in enumerate(rule.inputs) if axis is not None
         ]
@@ -103,12 +100,19 @@ class SeamCheck:
         """The best candidate that cannot pass. It is checked if no better one comes."""
 
     @property
+    def earlier(self) -> set[_Evidence]:
+        """The evidence on which this kind of call has been checked, by now."""
+        state, (tokens, checked) = self._state, _checked.get(self._kind, ({}, set()))
+        holds = all(key in state and state[key].token == token for key, token in tokens.items())
+        return checked if holds else set()
+
+    @property
     def is_pending(self) -> bool:
         return bool(self._unclaimed)
 
     def observe(self, start: int, inputs: Sequence[Any], result: Any) -> None:
         """Raise if the chunk that starts there shows the declaration to be false."""
-        if not self.is_pending:
+        if not self.is_pending or self.full in self.earlier:  # As in an earlier turn of a loop.
             return
         self._trial = trial = replace(self._trial, library=xp(inputs[0]))
         span, window = range(start, start + trial.length_of(inputs)), Window(inputs, result)
@@ -127,7 +131,8 @@ class SeamCheck:
         with _aside():
             reserve, self._reserve = self._reserve, None
             # Blank data is never remembered: other blank data may fail.
-            if reserve and self._check(reserve[1]) == _WAYS and reserve[0]:
+            is_new = reserve and not any(reserve[0] and reserve[0] <= x for x in self.earlier)
+            if reserve and is_new and self._check(reserve[1]) == _WAYS and reserve[0]:
                 self._remember(reserve[0])
         self._held.clear()
 
@@ -221,7 +226,7 @@ class SeamCheck:
                 self._unproven -= proven
                 if proven and not self._unproven:
                     self._remember(evidence)
-        elif candidate.ways and not any(evidence and evidence <= each for each in self._checked):
+        elif candidate.ways and not any(evidence and evidence <= each for each in self.earlier):
             with self._lock:
                 if self._reserve is None or len(evidence) > len(self._reserve[0]):
                     self._reserve = (
@@ -261,9 +266,7 @@ class SeamCheck:
         """What the kernel itself has changed meanwhile is no part of the kind of call."""
         then, now = self._state, self._trial.body.state(contents=False)
         same = (key for key in then if key in now and now[key].token == then[key].token)
-        if len(_checked) >= _MOST_PASSES:
-            _checked.clear()
-        _checked[self._kind] = {key: then[key].token for key in same}, {*self._checked, evidence}
+        _checked[self._kind] = {key: then[key].token for key in same}, {*self.earlier, evidence}
 
 
 def _common(changes: Iterable[HostArray], distance: int) -> HostArray:

@@ -15,9 +15,16 @@ class Cache(dict[K, V]):
         self._most = most
 
     def __setitem__(self, key: K, value: V) -> None:
+        self._make_room(key)
+        super().__setitem__(key, value)
+
+    def setdefault(self, key: K, default: V, /) -> V:
+        self._make_room(key)
+        return super().setdefault(key, default)
+
+    def _make_room(self, key: K) -> None:
         if len(self) >= self._most and key not in self:
             self.clear()
-        super().__setitem__(key, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self._most,)

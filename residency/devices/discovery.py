@@ -6,6 +6,7 @@ Planning must not do that, so it asks the driver's management library (NVML) ins
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -13,6 +14,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from residency.core.costs import UNKNOWN_GPU, Gpu
 
@@ -86,56 +88,45 @@ def find_link(index: int) -> Link | None:
 
 @functools.cache
 def find_driver() -> Driver | None:
-    try:
-        return _ask_nvml(ctypes.CDLL("nvml.dll" if _WINDOWS else "libnvidia-ml.so.1"))
-    except (OSError, AttributeError):
-        pass
-    try:  # Some containers and embedded boards have CUDA and no NVML. Loading it starts nothing.
+    try:  # Loading it starts nothing.
         ctypes.CDLL(_CUDA)
     except OSError:
         return None
-    return Driver(0, None)
+    import pynvml as nvml
 
-
-def _ask_nvml(nvml: ctypes.CDLL) -> Driver | None:
-    if nvml.nvmlInit_v2() != 0:
-        return None
     try:
-        version, count = ctypes.c_int(), ctypes.c_uint()
-        nvml.nvmlSystemGetCudaDriverVersion(ctypes.byref(version))
-        listed = nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)) == 0
-        cards = tuple(_card(nvml, index) for index in range(count.value)) if listed else None
-        release = ctypes.create_string_buffer(80)
-        nvml.nvmlSystemGetDriverVersion(release, len(release))
-        links = tuple(_link(nvml, index) for index in range(len(cards or ())))
-        uuids = tuple(_uuid(nvml, index) for index in range(len(cards or ())))
-        return Driver(version.value // 1000, cards, release.value.decode(), links, uuids)
+        nvml.nvmlInit()
+    except nvml.NVMLError_LibraryNotFound:  # As in some containers, and on embedded boards.
+        return Driver(0, None)
+    except nvml.NVMLError:
+        return None
+
+    def ask(question: str, *about: Any) -> Any:
+        """None if the driver will not say."""
+        with contextlib.suppress(nvml.NVMLError):
+            return None if None in about else getattr(nvml, f"nvml{question}")(*about)
+        return None
+
+    def card(handle: Any) -> Gpu:
+        memory = ask("DeviceGetMemoryInfo", handle)
+        return Gpu(ask("DeviceGetName", handle) or UNKNOWN_GPU.name, memory and memory.total)
+
+    def link(handle: Any) -> Link | None:
+        figures = [ask(f"DeviceGetMaxPcieLink{each}", handle) for each in ("Generation", "Width")]
+        return Link(*figures) if all(figures) else None
+
+    try:
+        count = ask("DeviceGetCount")
+        handles = [ask("DeviceGetHandleByIndex", index) for index in range(count or 0)]
+        return Driver(
+            cuda_major=(ask("SystemGetCudaDriverVersion") or 0) // 1000,
+            cards=None if count is None else tuple(map(card, handles)),
+            version=ask("SystemGetDriverVersion") or "",
+            links=tuple(map(link, handles)),
+            uuids=tuple(ask("DeviceGetUUID", handle) or "" for handle in handles),
+        )
     finally:
         nvml.nvmlShutdown()
-
-
-def _card(nvml: ctypes.CDLL, index: int) -> Gpu:
-    handle, name = ctypes.c_void_p(), ctypes.create_string_buffer(96)
-    total_free_used = (ctypes.c_ulonglong * 3)()
-    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
-        nvml.nvmlDeviceGetName(handle, name, len(name))
-        nvml.nvmlDeviceGetMemoryInfo(handle, total_free_used)
-    return Gpu(name.value.decode() or UNKNOWN_GPU.name, total_free_used[0] or None)
-
-
-def _link(nvml: ctypes.CDLL, index: int) -> Link | None:
-    handle, generation, lanes = ctypes.c_void_p(), ctypes.c_uint(), ctypes.c_uint()
-    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
-        nvml.nvmlDeviceGetMaxPcieLinkGeneration(handle, ctypes.byref(generation))
-        nvml.nvmlDeviceGetMaxPcieLinkWidth(handle, ctypes.byref(lanes))
-    return Link(generation.value, lanes.value) if generation.value and lanes.value else None
-
-
-def _uuid(nvml: ctypes.CDLL, index: int) -> str:
-    handle, uuid = ctypes.c_void_p(), ctypes.create_string_buffer(96)
-    if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0:
-        nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid))
-    return uuid.value.decode()
 
 
 def visible_cards() -> list[tuple[str, Gpu]]:

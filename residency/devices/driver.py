@@ -19,7 +19,7 @@ _MEMORY_TYPE, _IS_MANAGED = 2, 8
 _KINDS: dict[int, MemoryKind] = {0: "pageable", 1: "pinned"}
 
 
-class Driver:
+class CudaDriver:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._cuda = library
 
@@ -76,10 +76,10 @@ class Driver:
 
 
 @functools.cache
-def driver() -> Driver:
+def driver() -> CudaDriver:
     """Loading it starts nothing."""
     try:
-        return Driver(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"))
+        return CudaDriver(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"))
     except OSError:
         raise DeviceError(
             "No NVIDIA driver was found, so there are no real copies to see.\n"

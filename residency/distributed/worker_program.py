@@ -12,7 +12,7 @@ import numpy as np
 from residency.distributed.gpu_assignment import GpuAssignment
 from residency.executor.options import Options
 from residency.io.sharing import Shared
-from residency.ir.calls import Body, Memory
+from residency.ir.calls import Body, Memory, new_memory
 from residency.ir.nodes import ValueId
 from residency.planner.phases import Phase
 from residency.trace.trace import Trace, TracedCall
@@ -50,7 +50,7 @@ class WorkerProgram:
             phases,
             calls={n: trace.recorded(n) for n in numbers},
             bodies={n: trace.bodies[n] for n in numbers},
-            measured={n: {} for n in numbers if n in trace.measured},
+            measured={n: new_memory() for n in numbers if n in trace.measured},
             results={value.id for value in trace.graph().results},
             stored={access.value.id for phase in phases for access in phase.exports},
         )

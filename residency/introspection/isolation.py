@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from residency.core.caches import Cache
 from residency.core.forks import in_forked_children
 from residency.core.locks import lasting_lock
 from residency.core.namespaces import is_cupy, is_on_device
 from residency.core.trees import is_among, leaves, map_leaves
 from residency.introspection.state import State
-
-_MOST_KERNELS = 4096
 
 
 class _Usage:
@@ -30,7 +29,7 @@ class _Usage:
         """None until its first call has ended."""
 
 
-_usages: dict[str, _Usage] = {}
+_usages: Cache[str, _Usage] = Cache(4096)
 _running: set[object] = set()
 _latest = [object()]
 in_forked_children(_usages.clear)
@@ -58,8 +57,6 @@ def _call(
     kernel: str, state: Callable[..., State], call: Callable[[], Any], inputs: Sequence[Any]
 ) -> Any:
     if (usage := _usages.get(kernel)) is None:
-        if len(_usages) > _MOST_KERNELS:
-            _usages.clear()
         usage = _usages.setdefault(kernel, _Usage())
     if usage.keeps_buffers is None and not state(contents=False).is_mutable:
         usage.keeps_buffers = False

@@ -18,8 +18,12 @@ from residency.introspection.state import State, captured_state
 from residency.ir.nodes import SplitRule, Value
 
 Returns = Spec | tuple[Spec, ...]
-Memory = dict[object, Any]
+Memory = Cache[object, Any]
 """What samples have shown of one kernel."""
+
+
+def new_memory() -> Memory:
+    return Cache(64)
 
 
 class Arguments:

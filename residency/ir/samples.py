@@ -32,7 +32,6 @@ Sampler = Callable[[str, Body, Side, Sequence[Sampled]], Returns | None]
 It gives None where that side cannot be reached now.
 """
 
-_REMEMBERED_PER_KERNEL = 64
 _LENGTHS = (7, 11, 5, 13, 3, 2)
 
 
@@ -80,7 +79,7 @@ class Samples:
             outputs = self._take(kernel, body, side, axes)
         self.assumed |= outputs is None or outputs.assumed
         if outputs is not None and not outputs.assumed and key is not None:
-            remember(memory, key, outputs)
+            memory[key] = outputs
             self._taken.add((id(memory), key))
         return outputs, False
 
@@ -141,12 +140,6 @@ def with_tables(
         else spec
         for at, (spec, value) in enumerate(zip(specs, values, strict=True))
     ]
-
-
-def remember(memory: Memory, key: object, answer: object) -> None:
-    if len(memory) >= _REMEMBERED_PER_KERNEL:
-        memory.clear()
-    memory[key] = answer
 
 
 def _assumed(inputs: Sequence[Value], axes: Sequence[Axis]) -> SampledOutputs | None:

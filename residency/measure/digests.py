@@ -11,7 +11,7 @@ import hashlib
 import time
 from dataclasses import dataclass
 
-from residency.devices.driver import Driver
+from residency.devices.driver import CudaDriver
 
 #: Where the host's address and the stream are among the parameters of the driver's calls.
 _TARGET, _SOURCE, _NBYTES, _STREAM = range(4)
@@ -33,7 +33,7 @@ class Content:
 
 
 class Digests:
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
         self._unsettled: dict[int, Content] = {}
         self.seconds = 0.0

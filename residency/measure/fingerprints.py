@@ -11,6 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from residency.core.caches import Cache
 from residency.core.trees import leaves
 from residency.introspection.state import last_name
 from residency.ir.nodes import Graph, Operation, Value
@@ -19,9 +20,8 @@ from residency.trace.declaration import Declaration
 from residency.trace.trace import Trace
 
 _MOST_VARIANTS = 16
-_MOST_KERNELS = 4096
 
-_variants: dict[object, set[object]] = {}
+_variants: Cache[object, set[object]] = Cache(4096)
 
 
 def fingerprint(op: Operation, trace: Trace) -> object:
@@ -36,8 +36,6 @@ def fingerprint(op: Operation, trace: Trace) -> object:
     coarse = (*map(type, given), *(_code_of(entry.value) for entry in state.values()))
     read = (x.value for (_, path), x in state.items() if last_name(path) not in state.assigned)
     fine = (*coarse, *(x for each in read for x in _counts_in(each)))
-    if len(_variants) > _MOST_KERNELS:
-        _variants.clear()
     if len(known := _variants.setdefault(coarse, set())) < _MOST_VARIANTS:
         known.add(fine)
     return fine if fine in known else coarse

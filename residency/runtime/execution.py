@@ -32,13 +32,12 @@ from residency.planner.schedule import Schedule, Stage
 from residency.runtime.conveyor import Conveyor
 from residency.runtime.delivery import on_the_device, to_the_caller
 from residency.runtime.device_context import DeviceContext
-from residency.runtime.direct import DirectPath, is_direct
 from residency.runtime.host import run_on_host
 from residency.runtime.host_budget import HostBudget
-from residency.runtime.paged import Paged
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
+from residency.runtime.whole import is_direct, run_whole
 from residency.trace.trace import Observed, Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
@@ -242,7 +241,7 @@ class Execution:
         assert self._on_device is not None
         context, session = self._on_device
         store = self._store
-        runner = Paged if stage.paging else DirectPath if is_direct(stage, context) else Conveyor
+        is_whole = bool(stage.paging) or is_direct(stage, context)
 
         def attempt() -> dict[int, Observed] | None:
             before = set(store.device)
@@ -250,7 +249,8 @@ class Execution:
             watch = Stopwatch(context.device, self._recorder, self.modelled_seconds)
             try:
                 with context.device.named(f"stage {stage.title}"):
-                    return runner(stage, store, context, watch).run()
+                    setting = stage, store, context, watch
+                    return run_whole(*setting) if is_whole else Conveyor(*setting).run()
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy") or is_from_storage(error):
                     raise  # It is the host that is full.
@@ -265,7 +265,7 @@ class Execution:
 
         # Only the issuing thread can drop the FFT plans that an earlier stage has left there.
         if not stage.is_opaque and (len(stage.chunks) == 1 or not self._has_issued):
-            return context.visit(store.scope, session, attempt, aside=runner is Conveyor)
+            return context.visit(store.scope, session, attempt, aside=not is_whole)
         self._has_issued = True
         return context.issue(store.scope, session, attempt, work=stage)
 

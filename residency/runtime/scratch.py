@@ -17,7 +17,7 @@ from residency.core.units import KIB, MIB, rounded_up
 from residency.devices.protocol import Meter
 from residency.ir.calls import Body
 from residency.ir.nodes import Operation, Scratch
-from residency.ir.samples import Sampled, key_of, like_the_last_chunk, remember
+from residency.ir.samples import Sampled, key_of, like_the_last_chunk
 from residency.runtime.compute import call_body
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.sampling import on_device, synthetic_inputs
@@ -43,7 +43,7 @@ def measure_scratch(
             if (scratch := memory.get(key)) is None:
                 scratch = _measure(op, trace, context, limit)
                 if key is not None:
-                    remember(memory, key, scratch)
+                    memory[key] = scratch
             measured.append((op.id, scratch))
     return tuple((number, scratch) for number, scratch in measured if scratch != Scratch())
 

@@ -26,7 +26,7 @@ from residency.core.trees import map_leaves
 from residency.introspection.closures import as_of_now, closed_over, value_key
 from residency.introspection.purity import is_pure
 from residency.ir.callees import Description
-from residency.ir.calls import Arguments, Body, Memory, Opaque, Returns, values_in
+from residency.ir.calls import Arguments, Body, Opaque, Returns, new_memory, values_in
 from residency.ir.nodes import SplitRule, Traits, Value
 from residency.ir.samples import Samples, as_tuple, shaped_like
 from residency.ir.splits import (
@@ -63,7 +63,7 @@ class Declaration:
         """None if its declarations need no check."""
         self.why_only_cpu: Callable[[Mapping[str, Any]], str] | None = None
         """From a call's parameters to what keeps it on the CPU, if anything does."""
-        self.memory: Memory = {}
+        self.memory = new_memory()
         self._descriptions: Cache[Hashable, Any] = Cache(_MOST_DESCRIPTIONS)
         self._closed_over: Cache[None, list[Any]] = Cache(1)
         """What its closures hold besides plain values. Its descriptions are for just these."""
@@ -99,6 +99,12 @@ class Declaration:
         held.fn, held.gpu_fn = fn, gpu_fn
         return held
 
+    def with_bodies(self, fn: Callable[..., Any], gpu_fn: Callable[..., Any]) -> Declaration:
+        """A kernel for one call, with these options and nothing that has been learned of this."""
+        other = copy.copy(self)
+        other.fn, other.gpu_fn, other.memory, other.is_steady = fn, gpu_fn, new_memory(), False
+        return other
+
     def cache(self) -> tuple[Cache[Hashable, Any], Hashable] | None:
         if not self.is_steady:
             return None
@@ -109,7 +115,7 @@ class Declaration:
                     plain.append(value_key(held))
                 except TypeError:
                     others.append(held)
-                    plain.append(None)
+                    plain.append(id(held))
         before = self._closed_over.get(None, [])
         if len(before) != len(others) or not all(map(operator.is_, before, others)):
             self._descriptions.clear()

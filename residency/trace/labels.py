@@ -5,7 +5,6 @@ xarray then aligns, broadcasts and skips NaN by itself, and the tracer sees plai
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -124,9 +123,8 @@ def call_kernel(
     if cause := _conflict(first, arrays):
         raise TraceError(_by_position(kernel.name, cause))
     body = _OnLabelled(kernel.name, fn, labels, Labels(first))
-    kernel, reason = copy.copy(kernel), "it is given xarray objects"
-    kernel.fn = kernel.gpu_fn = body
-    kernel.memory, kernel.is_steady, kernel.why_only_cpu = {}, False, lambda _: reason
+    kernel = kernel.with_bodies(body, body)
+    kernel.why_only_cpu = lambda _: "it is given xarray objects"
     result = call(kernel, *bare)
     body.is_labelled = bool(body.is_labelled)
     return _with_data(first, result) if body.is_labelled else result
