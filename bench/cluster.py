@@ -21,7 +21,7 @@ from residency.core.units import GIB, MIB, format_bytes
 from residency.distributed.cluster import WorkerPool
 from residency.distributed.futures import Futures
 from residency.distributed.gpu_assignment import GpuAssignment
-from residency.distributed.partitioned_call import Job, SlabAssignment
+from residency.distributed.partitioned_call import PartitionedCall, SlabAssignment
 from residency.distributed.results import ResultCollector
 from residency.distributed.submission import Submission
 from residency.io.regions import Region
@@ -194,15 +194,17 @@ def _graphs():
 def _built(pipeline, x, out, pool):
     call = pipeline._call("run", (x,), {})
     trace, output_targets = call.trace(fresh=True), OutputTargets(Given(out))
+    budget = HostBudget(output_targets=output_targets)
+    output_targets.begin(trace, budget.scratch)
     output_targets.bind(trace)
     sources = {key: shared("x", array) for key, array in trace.on_host.items()}
-    gathering = ResultCollector(
-        Store(HostBudget(output_targets=output_targets)),
+    collector = ResultCollector(
+        Store(budget),
         lambda sink: shared("out", Region.of(sink), writing=True),
     )
-    job = Job(call, trace, pool, set(sources))
+    job = PartitionedCall(call, trace, pool, set(sources))
     return Submission(
-        job, trace.graph(), SlabAssignment(pool), sources, Futures(), gathering, "run"
+        job, trace.graph(), SlabAssignment(pool), sources, Futures(), collector, "run"
     )
 
 

@@ -7,6 +7,7 @@ from bench import soak, standings
 from bench.checking import WrongResultError
 from bench.standings import Entry, Standings
 from residency.core.units import MIB
+from tests.helpers import python
 
 
 def raced(name, **others):
@@ -45,3 +46,7 @@ def test_the_soak_notices_a_wrong_result(monkeypatch):
     with pytest.raises(WrongResultError):
         soaking.run_one(0)
         soaking.check()
+
+
+def test_every_benchmark_can_be_named():
+    assert "overhead" in python("-m", "bench", "--help")
