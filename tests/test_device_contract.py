@@ -9,7 +9,7 @@ import pytest
 
 import residency as rs
 from residency.devices.protocol import Meter
-from residency.runtime.pinned import Block
+from residency.runtime.pinned import PinnedBlock
 from tests.helpers import assert_same, numbers
 
 
@@ -19,7 +19,7 @@ class Bench:
         self._helpers, self._blocks = helpers, []
 
     def pinned(self, like):
-        block = Block(like.nbytes)
+        block = PinnedBlock(like.nbytes)
         block.pin(self.device, self._helpers)
         self._blocks.append(block)
         array = block.memory[: like.nbytes].view(like.dtype).reshape(like.shape)

@@ -20,7 +20,7 @@ _MOST_LINES, _MOST_FINDINGS = 20, 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Group:
+class CopyGroup:
     """The copies that one line made in one direction, with one kind of host memory."""
 
     line: Line
@@ -37,7 +37,7 @@ class Group:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Paging:
+class PageCounts:
     """What managed memory did."""
 
     cpu_faults: int
@@ -99,7 +99,7 @@ class Audit(Shown):
         return _moved(self._log.copies, "within")
 
     @functools.cached_property
-    def lines(self) -> tuple[Group, ...]:
+    def lines(self) -> tuple[CopyGroup, ...]:
         """The most time comes first."""
         alike: dict[object, list[Copy]] = defaultdict(list)
         for copy in self._log.copies:
@@ -107,7 +107,7 @@ class Audit(Shown):
         return tuple(sorted(map(_group, alike.values()), key=lambda group: -group.seconds))
 
     @property
-    def hidden(self) -> tuple[Group, ...]:
+    def hidden(self) -> tuple[CopyGroup, ...]:
         """What the kernels of a pipeline copied over the link, unknown to its plan."""
         return tuple(g for g in self.lines if g.kernel is not None and g.direction != "within")
 
@@ -116,7 +116,7 @@ class Audit(Shown):
         return tuple(findings(self._log.copies, self._log.page_events))
 
     @functools.cached_property
-    def paging(self) -> Paging | None:
+    def paging(self) -> PageCounts | None:
         """None if it could not be counted."""
 
         def total(kind: PageEventKind) -> int:
@@ -124,7 +124,7 @@ class Audit(Shown):
 
         if not self._log.counts_pages:
             return None
-        return Paging(
+        return PageCounts(
             cpu_faults=total("CPU fault"),
             gpu_faults=total("GPU fault"),
             bytes_up=total("up"),
@@ -232,9 +232,9 @@ def _moved(copies: Iterable[Copy], direction: Way) -> int:
     return sum(copy.nbytes for copy in copies if copy.direction == direction)
 
 
-def _group(copies: Sequence[Copy]) -> Group:
+def _group(copies: Sequence[Copy]) -> CopyGroup:
     first = copies[0]
-    return Group(
+    return CopyGroup(
         line=first.line,
         kernel=first.kernel,
         direction=first.direction,

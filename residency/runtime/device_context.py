@@ -18,7 +18,7 @@ from residency.core.spec import HostArray
 from residency.core.units import KIB, MIB, format_bytes
 from residency.devices.protocol import Device, Meter, Relay, Session
 from residency.runtime.memory import host_memory
-from residency.runtime.pinned import Block, ResultPool
+from residency.runtime.pinned import PinnedBlock, ResultPool
 from residency.runtime.threads import CORES, CancelScope, interruptible
 
 T = TypeVar("T")
@@ -74,9 +74,9 @@ class DeviceContext:
         self.fillers = threads(tuning.helpers, "residency-fill")
         self.drainers = threads(tuning.helpers, "residency-drain")
         self.results = ResultPool(device, self.fillers, tuning.pool_bytes, tuning.smallest_pooled)
-        self._staging: dict[Direction, Block] = {}
+        self._staging: dict[Direction, PinnedBlock] = {}
         self._relays: dict[Direction, Relay | None] = {}
-        self._relay_slots: list[Block] = []
+        self._relay_slots: list[PinnedBlock] = []
 
     @property
     def staging_bytes(self) -> int:
@@ -136,8 +136,8 @@ class DeviceContext:
                 self._relays[direction] = self.device.relay(direction, threads, burst, slots)
         return self._relays.get(direction)
 
-    def _pinned(self, nbytes: int) -> Block:
-        block = Block(nbytes)
+    def _pinned(self, nbytes: int) -> PinnedBlock:
+        block = PinnedBlock(nbytes)
         block.pin(self.device, self.fillers)
         if not block.pinned:
             raise DeviceError(

@@ -27,7 +27,7 @@ _PINNED_AT_ONCE = 2
 _FEW = 16
 
 
-class Block:
+class PinnedBlock:
     """Whole pages of private host memory, which are unpinned before they are freed."""
 
     def __init__(self, nbytes: int) -> None:
@@ -58,7 +58,7 @@ def _unpin(device: Device, memory: HostArray, process: int) -> None:
 class _Lease:
     """The base of a result. It dies with the last view of it, unlike the array itself."""
 
-    def __init__(self, block: Block, spec: Spec, returned: deque[Block]) -> None:
+    def __init__(self, block: PinnedBlock, spec: Spec, returned: deque[PinnedBlock]) -> None:
         self.__array_interface__ = np.ndarray(
             spec.shape, spec.dtype, block.memory
         ).__array_interface__
@@ -74,9 +74,9 @@ class ResultPool:
     def __init__(self, device: Device, helpers: Executor, cap: int, smallest: int) -> None:
         self._device, self._helpers = device, helpers
         self._cap, self._smallest = cap, smallest
-        self._returned: deque[Block] = deque()
-        self._idle: list[Block] = []
-        self._leased: set[Block] = set()
+        self._returned: deque[PinnedBlock] = deque()
+        self._idle: list[PinnedBlock] = []
+        self._leased: set[PinnedBlock] = set()
         self._most_leased = 0
 
     @property
@@ -109,8 +109,8 @@ class ResultPool:
             self._idle.append(self._returned.popleft())
             self._leased.remove(self._idle[-1])
 
-    def _take(self, nbytes: int) -> Block | None:
-        def fits(block: Block) -> bool:
+    def _take(self, nbytes: int) -> PinnedBlock | None:
+        def fits(block: PinnedBlock) -> bool:
             return nbytes <= block.nbytes <= 2 * nbytes + mmap.PAGESIZE
 
         if fitting := list(filter(fits, self._idle)):
@@ -125,7 +125,7 @@ class ResultPool:
         self._most_leased = max(self._most_leased, leased)
         while self._idle and self.nbytes + nbytes > min(self._cap, 2 * self._most_leased):
             del self._idle[0]
-        block = Block(nbytes)
+        block = PinnedBlock(nbytes)
         if sum(map(fits, self._leased)) < _PINNED_AT_ONCE:
             block.pin(self._device, self._helpers)
         return block

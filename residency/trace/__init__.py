@@ -1,1 +1,1 @@
-"""From a Python function to a graph: kernels, split rules, tracing and NumPy's operations."""
+"""From a Python function to a graph: the tracer, and kernels' declarations."""
