@@ -103,7 +103,7 @@ class WholeSubgraph(Subgraph):
 
     def advice(self, graph: Graph, request: Request) -> Request:
         sides = tuple(self._parts[step.operations[0].id].side for step in graph.steps)
-        return replace(request, fixed=FixedPlacement(sides, ""))
+        return replace(request, fixed=FixedPlacement.of(sides))
 
 
 class MergeSubgraph(Subgraph):

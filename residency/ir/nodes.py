@@ -142,6 +142,7 @@ class Step:
 
     @property
     def outputs(self) -> list[Value]:
+        """All that it makes, its own intermediates included."""
         return [value for operation in self.operations for value in operation.outputs]
 
     @property

@@ -1,6 +1,6 @@
 """What `auto` knows of one kind of call, and the placement that it has chosen for it.
 
-Measuring goes by steps, and each is taken only if it could pay:
+Measuring has four parts, and each is done only if it could pay:
 
     1. The kernels are timed on the CPU. It ends here if even a hopeful GPU would be no faster.
     2. CUDA is started, if what the GPU might save in a run of such calls would repay that. Until
@@ -39,7 +39,7 @@ from residency.trace.trace import Trace
 _START_SECONDS = 1.0
 #: A call is taken to be one of so many.
 _EXPECTED_CALLS = 50
-#: A review takes two runs, not counting the GPU's first, or one there too long to be noise.
+#: A review takes two warm runs, or one on the GPU that lasts more than so many seconds.
 _LONG_RUN = 0.25
 _CLEARLY_FASTER = 0.9
 _MOST_REVIEWS = 3
@@ -184,9 +184,8 @@ class Autotuner:
             if chosen.seconds > _CLEARLY_FASTER * plan(graph, staying).seconds:
                 return staying
         sides = tuple(placed.side for placed in chosen.placement)
-        pairs = zip(chosen.placement, graph.steps, strict=True)
-        reasons = (placed.reason for placed, step in pairs if step.traits.only is None)
-        return replace(informed, fixed=FixedPlacement(sides, next(reasons, "")))
+        reasons = tuple(placed.reason for placed in chosen.placement)
+        return replace(informed, fixed=FixedPlacement(sides, reasons))
 
     def _informed(self, request: Request, costs: Costs) -> Request:
         if not (self._figures or self._corrections):
@@ -221,7 +220,7 @@ def with_costs(request: Request, costs: Costs) -> Request:
 
 
 def on_one_side(side: Side, graph: Graph, request: Request, reason: str = "") -> Request:
-    return replace(request, fixed=FixedPlacement((side,) * len(graph.steps), reason))
+    return replace(request, fixed=FixedPlacement.of((side,) * len(graph.steps), reason))
 
 
 def fully_measured(trace: Trace, graph: Graph, request: Request, context: DeviceContext) -> Costs:

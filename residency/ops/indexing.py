@@ -85,7 +85,7 @@ class Index(Primitive):
         return Index((slice(None), *self._items)), shape
 
     def needs_a_plan(self, operands: Sequence[Any]) -> bool:
-        """A kernel's result may turn out to be a tuple or a table, and this picks from it."""
+        """False if a kernel's result turned out to be a tuple or a table, to be picked from."""
         return isinstance(operands[0], Value)
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:

@@ -7,7 +7,7 @@ one chunk's worth, at the start or the end.
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from residency.core.costs import Costs, Machine, Side, Timing
 from residency.core.units import MIB
@@ -19,6 +19,9 @@ from residency.planner.windows import redundancy
 _PASSES_IN_A_KERNEL = 3
 #: The allocator recycles smaller blocks, and asks the system for each larger one.
 _FRESH_FROM = 32 * MIB
+
+_Model = tuple[Callable[[float], float], dict[Bound, float]]
+"""A stage's time for its kernels' work, and each lane's time. For compute, that is per second."""
 
 
 def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
@@ -53,15 +56,15 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
     work = sum(each.seconds * more for each, more in zip(timings, redundancy(stage), strict=True))
     calls = len(stage.chunks) * sum(each.per_call for each in timings)
     predict = _on_cpu if stage.side == "cpu" else _on_gpu
-    seconds, lanes = predict(stage, machine, work, calls)
-    least, _ = predict(stage, machine, 0.0, calls)
-    if not costs.timings.corrections:
-        return Forecast(seconds, max(lanes, key=lanes.__getitem__), least)
-    corrections = [
-        costs.timings.corrections.get((op.id, stage.side), 1.0) for op in stage.operations
-    ]
-    pace = statistics.fmean(corrections) if corrections else 1.0
-    return Forecast(pace * seconds, max(lanes, key=lanes.__getitem__), pace * least)
+    seconds_with, lanes = predict(stage, machine, calls)
+    pace, corrections = 1.0, costs.timings.corrections
+    if corrections and stage.operations:
+        pace = statistics.fmean(
+            corrections.get((op.id, stage.side), 1.0) for op in stage.operations
+        )
+    lanes["compute"] *= work
+    bound = max(lanes, key=lanes.__getitem__)
+    return Forecast(pace * seconds_with(work), bound, pace * seconds_with(0.0))
 
 
 def _timing(instruction: Instruction, side: Side, costs: Costs) -> Timing:
@@ -73,27 +76,25 @@ def _timing(instruction: Instruction, side: Side, costs: Costs) -> Timing:
     return Timing(per_call, max(sum(part.seconds for part in parts), traffic))
 
 
-def _on_cpu(
-    stage: Stage, machine: Machine, work: float, calls: float
-) -> tuple[float, Mapping[Bound, float]]:
+def _on_cpu(stage: Stage, machine: Machine, calls: float) -> _Model:
     costs = machine.costs
     chunks, per_call = len(stage.chunks), costs.cpu_chunk_overhead * len(stage.instructions)
     if chunks == 1:
         calls += len(stage.instructions) * costs.cpu_overhead
-        return work + calls, {"compute": work, "launches": calls}
+        return lambda work: work + calls, {"compute": 1.0, "launches": calls}
     read = sum(a.value.spec.nbytes for a in stage.reads if a.axis is not None)
     written = [a.value.spec.nbytes for a in stage.keeps if a.axis is not None]
     memory = costs.copy_seconds(read, chunks) / 2
     memory += sum(costs.copy_seconds(n, chunks, fresh=n >= _FRESH_FROM) for n in written)
-    compute, serial = work / costs.speed_up(chunks), calls + chunks * per_call
-    shared = compute + memory + serial / costs.speed_up(chunks)
-    lanes: dict[Bound, float] = {"compute": compute, "host memory": memory, "launches": serial}
-    return costs.thread_overhead + max(shared, serial), lanes
+    gain, serial = costs.speed_up(chunks), calls + chunks * per_call
+
+    def seconds_with(work: float) -> float:
+        return costs.thread_overhead + max(work / gain + memory + serial / gain, serial)
+
+    return seconds_with, {"compute": 1 / gain, "host memory": memory, "launches": serial}
 
 
-def _on_gpu(
-    stage: Stage, machine: Machine, work: float, calls: float
-) -> tuple[float, Mapping[Bound, float]]:
+def _on_gpu(stage: Stage, machine: Machine, calls: float) -> _Model:
     costs, pooled = machine.costs, machine.smallest_pooled
     chunks, up, down = len(stage.chunks), stage.moved["up"], stage.moved["down"]
     ups, downs = (sum(t.crossing.copies for t in each) for each in (stage.uploads, stage.downloads))
@@ -106,18 +107,20 @@ def _on_gpu(
     handing = costs.stage_overhead + (chunks - 1) * costs.gpu_chunk_overhead
     issuing = calls + (ups + downs) * costs.copy_overhead
     arriving = max(host, rising) + min(host, rising) / max(ups, 1)
-    serial = arriving + max(work, issuing) + falling
     link = max(rising, falling, (up + down) / (2 * costs.link_rate))
     ahead = _moved(each for each in stage.uploads if each.access.axis is None) / max(up, 1)
-    busiest = max(link, arriving, ahead * arriving + max(work, issuing, falling))
-    overlapped = busiest + (serial - busiest) / chunks if stage.depth > 1 else serial
-    lanes: dict[Bound, float] = {
+
+    def seconds_with(work: float) -> float:
+        serial = arriving + max(work, issuing) + falling
+        busiest = max(link, arriving, ahead * arriving + max(work, issuing, falling))
+        return handing + (busiest + (serial - busiest) / chunks if stage.depth > 1 else serial)
+
+    return seconds_with, {
         "link": link if stage.depth > 1 else rising + falling,
         "host memory": host,
-        "compute": work,
+        "compute": 1.0,
         "launches": handing + issuing,
     }
-    return handing + overlapped, lanes
 
 
 def _nbytes(operation: Operation) -> int:

@@ -18,6 +18,7 @@ import networkx as nx
 from residency.core.costs import Costs, Side
 from residency.ir.nodes import Graph, Step, Value, ValueId
 from residency.planner.estimates import step_seconds
+from residency.planner.request import FixedPlacement
 from residency.planner.schedule import Placed
 
 Placement = tuple[Placed, ...]
@@ -28,11 +29,11 @@ _HOST, _GPU = -1, -2
 
 def all_on(side: Side, graph: Graph, reason: str) -> Placement:
     """Every step on `side`, but for those that run only on the other."""
-    return as_given([side] * len(graph.steps), graph, reason)
+    return tuple(_placed(step, side, reason) for step in graph.steps)
 
 
-def as_given(sides: Sequence[Side], graph: Graph, reason: str) -> Placement:
-    return tuple(_placed(step, side, reason) for step, side in zip(graph.steps, sides, strict=True))
+def as_given(fixed: FixedPlacement, graph: Graph) -> Placement:
+    return tuple(map(_placed, graph.steps, fixed.sides, fixed.reasons))
 
 
 def minimum_cut(graph: Graph, costs: Costs) -> Placement:

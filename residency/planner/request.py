@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from residency.core.costs import Machine, Side
@@ -26,8 +27,12 @@ class FixedPlacement:
     """A placement that `auto` has already chosen, and keeps to as far as memory allows."""
 
     sides: tuple[Side, ...]
-    """One for each step."""
-    reason: str
+    reasons: tuple[str, ...]
+    """Both have one entry for each step."""
+
+    @classmethod
+    def of(cls, sides: Sequence[Side], reason: str = "") -> FixedPlacement:
+        return cls(tuple(sides), (reason,) * len(sides))
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,8 +95,8 @@ def _by_rule(graph: Graph, request: Request) -> Placement | None:
 
 def _fastest(graph: Graph, request: Request) -> Schedule:
     if (fixed := request.fixed) is not None:
-        return _fitted(graph, as_given(fixed.sides, graph, fixed.reason), request)
-    costs, reason = request.machine.costs, "the whole plan is estimated to be fastest so"
+        return _fitted(graph, as_given(fixed, graph), request)
+    costs, reason = request.machine.costs, "that is estimated to make the whole plan fastest"
     on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
     on_cpu, candidates = None, [on_gpu]
     if too_large(graph, on_gpu, request) or _least_on_cpu(graph, costs) <= on_gpu.seconds:

@@ -5,7 +5,7 @@ others, and against the values that all items share, just as a single item does.
 takes the first way that suits it:
 
     elementwise                  it is called on the stacks as they are
-    a reduction or an index      its axes move up by one
+    it has `on_stacks`           its axes move up by one, as for a reduction or an index
     independent along an axis    the items are joined along that axis
     anything else                it is called on each item in turn
 

@@ -25,7 +25,7 @@ from residency.trace.labels import is_labelled
 from residency.trace.trace import Trace
 
 #: Packages that must know a symbolic value for what it is.
-_UNDECEIVED = ("residency", "xarray", "dask", "logging", "copy", "pickle", "pprint", "inspect")
+_SEEING_SYMBOLS = ("residency", "xarray", "dask", "logging", "copy", "pickle", "pprint", "inspect")
 
 
 class _MissingAttributeError(TraceError, AttributeError):
@@ -105,7 +105,7 @@ class Symbol:
         frame = sys._getframe(1)
         while (module := frame.f_globals.get("__name__", "")) == "abc" and frame.f_back:
             frame = frame.f_back
-        if module.partition(".")[0] in _UNDECEIVED:
+        if module.partition(".")[0] in _SEEING_SYMBOLS:
             return Symbol
         spec, kind = self._value.spec, self._tracer.type_of(self._value)
         self._tracer.trace.guesses.read_type(self._value)
@@ -298,7 +298,7 @@ def _reflected(callee: Primitive) -> Callable[..., Any]:
 
 
 def _in_place(callee: elementwise.Elementwise) -> Callable[..., Any]:
-    """The method gives a new value."""
+    """A method such as `__iadd__`. It records a new value, and retires the old one."""
     storing = replace(callee, in_place=True)
 
     def method(self: Symbol, other: Any) -> Any:
