@@ -8,16 +8,16 @@ An item's trace may come before earlier items' kernels have run, unless one coul
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from residency.api.items import Item
+from residency.api.items import Drawer, Item
 from residency.core.namespaces import is_on_device
 from residency.core.trees import is_among
 from residency.core.units import MIB
 from residency.executor.call import Call
-from residency.introspection.purity import is_pure, pipeline_state
+from residency.introspection.purity import is_pure, may_change, pipeline_state
 from residency.ir.calls import values_in
 from residency.ops.functions import is_traced
 from residency.trace.batching import is_same_work
@@ -99,10 +99,10 @@ class ItemWindow:
 
 
 def windows(
-    fn: Callable[..., Any], items: Iterable[Item], call_on: Callable[[Item], Call]
+    fn: Callable[..., Any], items: Drawer, call_on: Callable[[Item], Call]
 ) -> Iterator[list[Batch]]:
     """If the iterable raises, the items before that still come first."""
-    may_trace_ahead = not pipeline_state([fn], is_traced).assigns
+    may_trace_ahead = not (pipeline_state([fn], is_traced).assigns or may_change(items.given, fn))
     window, before = ItemWindow(call_on, may_trace_ahead), None
     try:
         for item in items:

@@ -42,6 +42,7 @@ class Drawer:
     ) -> None:
         """`others` counts the positional arguments that follow each item."""
         self._items, self._signature = iter(items), signature
+        self.given = items
         self._others, self._named = others, named
         self._may_refill = type(items) not in (tuple, list, np.ndarray, np.memmap)
         self._latest: dict[str, tuple[Any, HostArray]] = {}

@@ -23,7 +23,8 @@ import numpy as np
 
 from residency.core.lines import is_in_package
 from residency.core.trees import is_among, leaves
-from residency.introspection.closures import is_plain_value, names_in
+from residency.introspection.bytecode import all_names
+from residency.introspection.closures import is_plain_value
 
 _ABOUT_A_MODULE = ("__name__", "__package__", "__file__", "__path__")
 #: Where CuPy's kernels keep what they have compiled, which is valid in one process only.
@@ -105,7 +106,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if function not in self._copies:
             code, scope = function.__code__, function.__globals__
             named = self._globals.setdefault(id(scope), {})
-            named.update(self._named(scope, names_in(code), ()))
+            named.update(self._named(scope, all_names(code), ()))
             named.update({key: scope[key] for key in _ABOUT_A_MODULE if key in scope})
             copy = types.FunctionType(
                 code, named, None, function.__defaults__, function.__closure__
@@ -180,7 +181,7 @@ def _data_of(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:
     left = [member for base in kind.__mro__ for member in vars(base).values()]
     while left:
         for function in _functions_in(left.pop()):
-            new = names_in(function.__code__) - names if function.__globals__ is scope else ()
+            new = all_names(function.__code__) - names if function.__globals__ is scope else ()
             names.update(new)
             left += [scope[name] for name in new if name in scope]
     own = {key: value for key, value in vars(kind).items() if not key.startswith("_")}

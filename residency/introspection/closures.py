@@ -6,13 +6,14 @@ is watched by a `StateCheck`.
 """
 
 import contextlib
-import dis
-import functools
+import struct
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+from residency.introspection.bytecode import read_code
 
 
 class Immutable:
@@ -30,7 +31,7 @@ def as_of_now(fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn
     code, cells = fn.__code__, list(fn.__closure__)
     for index, name in enumerate(code.co_freevars):
-        if name not in assigned_in(code):
+        if name not in read_code(code).rebound:
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 cells[index] = types.CellType(cells[index].cell_contents)
     frozen = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, tuple(cells))
@@ -51,15 +52,15 @@ def value_key(thing: Any) -> Any:
     """
     kind = type(thing)
     if kind is float:
-        return kind, thing.hex()
+        return kind, struct.pack("d", thing)
     if kind is int or kind is str or kind is bool or thing is None or isinstance(thing, type):
         return kind, thing
     if kind is tuple:
         return kind, *map(value_key, thing)
     if not is_plain_value(thing):
         raise TypeError(kind)
-    if isinstance(thing, np.generic):
-        return thing.dtype, thing.tobytes()
+    if isinstance(thing, np.generic | complex):
+        return kind, (array := np.asarray(thing)).dtype, array.tobytes()
     return kind, repr(thing)
 
 
@@ -97,28 +98,3 @@ def closed_over(function: types.FunctionType) -> list[Any]:
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             found.append(cell.cell_contents)
     return found
-
-
-@functools.lru_cache(maxsize=1024)
-def assigned_in(code: types.CodeType) -> frozenset[str]:
-    """The variables that code, or a function inside it, may assign through `nonlocal`."""
-    return _stored(code, "STORE_DEREF")
-
-
-@functools.lru_cache(maxsize=1024)
-def names_in(code: types.CodeType) -> frozenset[str]:
-    """The globals and attributes that code, or a function inside it, names."""
-    return frozenset(name for each in _with_inner(code) for name in each.co_names)
-
-
-def _stored(code: types.CodeType, *ways: str) -> frozenset[str]:
-    steps = (step for each in _with_inner(code) for step in dis.get_instructions(each))
-    return frozenset(step.argval for step in steps if step.opname in ways)
-
-
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Code, and that of every function, generator and comprehension inside it."""
-    yield code
-    for const in code.co_consts:
-        if isinstance(const, types.CodeType):
-            yield from _with_inner(const)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import gc
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,11 @@ _HARMLESS = [
 #: They only hold other things, which the walk has reached too.
 _HOLDERS = (tuple, list, dict, types.MethodType, functools.partial)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+#: Ways to change a container or an array without an assignment.
+_CHANGING = {"update", "append", "extend", "pop", "clear", "fill", "copyto", "setattr", "out"}
+_MOST_ZIPPED = 8
 #: Special methods that the walk does not follow, though using an object may call them.
-_UNFOLLOWED = ("__eq__", "__hash__", "__repr__")
+_UNFOLLOWED = ("__eq__", "__hash__")
 
 
 def is_pure(state: State, also_harmless: Callable[[Any], bool]) -> bool:
@@ -45,6 +49,43 @@ def pipeline_state(roots: Iterable[Any], is_traced: Callable[[Any], bool]) -> St
     named = {str(at): each for at, each in enumerate(roots)}
     package = str(getattr(named["0"], "__module__", "")).partition(".")[0]
     return captured_state(named, package, contents=False, ends_at=is_traced)
+
+
+def may_change(iterable: Any, function: Callable[..., Any]) -> bool:
+    """Whether drawing an item could change what a pipeline's function or its kernels read."""
+    if type(iterable) in (tuple, list, np.ndarray):
+        return False
+    drawing = pipeline_state(_code_behind(iterable) or [None], is_kernel)
+    if not (drawing.assigned or not drawing.names.isdisjoint(_CHANGING)):
+        return False
+    read = pipeline_state([function], lambda _: False)
+    shared = (x for key, x in drawing.reached.items() if key in read.reached)
+    return not drawing.assigned.isdisjoint(read.names) or any(
+        isinstance(x, list | dict | set | np.ndarray) for x in shared
+    )
+
+
+def _code_behind(iterable: Any) -> list[Any]:
+    """The functions and objects that make its items, behind such wrappers as `zip` too."""
+    found, waiting = [], [iterable]
+    while waiting:
+        if isinstance(thing := waiting.pop(), types.GeneratorType) and (frame := thing.gi_frame):
+            known = dict(frame.f_locals)
+            cells = tuple(types.CellType(known.get(name)) for name in thing.gi_code.co_freevars)
+            found.append(types.FunctionType(thing.gi_code, frame.f_globals, closure=cells))
+            found += [x for x in known.values() if not isinstance(x, tuple | list | Iterator)]
+            waiting += [x for x in known.values() if isinstance(x, Iterator)]
+        elif isinstance(thing, Iterator) and type(thing).__module__ in ("builtins", "itertools"):
+            parts = (x for each in gc.get_referents(thing) for x in _iterators_in(each))
+            waiting += [x for x in parts if x is not iterable]
+        else:
+            found.append(thing)
+    return found
+
+
+def _iterators_in(part: Any) -> list[Any]:
+    items = part[:_MOST_ZIPPED] if type(part) is tuple else [part]
+    return [x for x in items if isinstance(x, Iterator | types.FunctionType)]
 
 
 def is_kernel(thing: Any) -> bool:
@@ -72,10 +113,10 @@ def _is_harmless(thing: Any, state: State) -> bool:
         return not is_lazy or thing.__name__.partition(".")[0] == "numpy"
     if _is_ours(kind):
         return hasattr(thing, "__wrapped__")
-    classes = kind.__mro__[:-1]
+    classes = [each for each in kind.__mro__[:-1] if each.__module__ not in ("abc", "typing")]
     has_own_rules = any(name in vars(each) for each in classes for name in _UNFOLLOWED)
     return (
-        hasattr(thing, "__dict__")
+        bool(classes)
         and all(is_users(each.__module__, state.package) for each in classes)
         and (dataclasses.is_dataclass(kind) or not has_own_rules)
     )

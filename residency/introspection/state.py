@@ -11,9 +11,8 @@ from __future__ import annotations
 import argparse
 import array
 import builtins
-import dis
+import dataclasses
 import functools
-import itertools
 import os
 import pickle
 import random
@@ -37,6 +36,7 @@ from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, same_bits, storage_of
 from residency.core.units import KIB
+from residency.introspection.bytecode import ADDING, ADDS, ANY, Use, read_code
 
 _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
@@ -51,12 +51,9 @@ _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
 _STATELESS = frozenset([*sys.stdlib_module_names, "numpy", "cupy", "cupyx", "residency", "tqdm"])
 #: Code that names one of these can read attributes that it does not name.
 _REFLECTIVE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
-_ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
 #: Libraries that honour an array's read-only flag, and the ways in which they do not.
 _HEEDING_FLAGS = _STATELESS - {"ctypes", "_ctypes", "importlib", "sys"}
 _PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_interface__"}
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
 _ALWAYS_HASHED = 4 * KIB
 #: A larger dict of plain values is one entry.
 _FEW = 64
@@ -166,32 +163,19 @@ def is_users(module: object, package: str) -> bool:
     return own == package or not (isinstance(file, str) and is_installed(file))
 
 
-_Use = tuple[str, ...]
-"""How code uses a variable or an attribute: in any way, only to add to it, or by one key."""
-_ANY: _Use = ()
-_ADDS: _Use = ("adds",)
-
-
-class _Code(NamedTuple):
-    variables: frozenset[tuple[str, _Use]]
-    attributes: frozenset[tuple[str, _Use]]
-    """With the names in its strings, which `format` and `attrgetter` may look up."""
-    assigned: frozenset[str]
-    """Has "" if it assigns to an item."""
-    imports: frozenset[str]
-    effects: frozenset[str]
-    """Has "assigns" if it stores in a global, an attribute or an item, and "other" for the rest."""
-
-
 class _Walk:
     def __init__(self, package: str, contents: bool, ends_at: Callable[[Any], bool]) -> None:
         self._contents, self._ends_at, self._state = contents, ends_at, State(package)
         self._is_users = functools.partial(is_users, package=package)
         self._waiting: deque[tuple[str, str, Any]] = deque()
         self._count = Counter[str]()
-        self._attributes: set[tuple[str, _Use]] = set()
+        self._attributes: set[tuple[str, Use]] = set()
+        self._named: set[str] = set()
+        """The attributes that the code names outside its strings."""
+        self._partial: set[int] = set()
+        """The containers of which it uses only some keys, or that it only adds to."""
         self._seen: dict[int, Entry] = {}
-        self._holders: list[tuple[str, str, Any, set[tuple[str, _Use]]]] = []
+        self._holders: list[tuple[str, str, Any, set[tuple[str, Use]]]] = []
         """Each object with attributes, and the names that have been looked up in it."""
 
     def run(self, roots: Mapping[str, Any]) -> State:
@@ -208,19 +192,28 @@ class _Walk:
         if not state.names.isdisjoint(("environ", "getenv")):
             state["", "os.environ"] = Entry(os.environ, dict(os.environ))
             state.has_contents = True
-        self._reach_into_libraries()
+        for _, _, holder, done in self._holders:
+            self._watch_attributes(holder, {*self._named, *(name for name, _ in done)})
+        self._reach_further()
         return state
 
-    def _reach_into_libraries(self) -> None:
-        """What the code names of libraries' modules, and of the built-in containers."""
-        reached = self._state.reached
-        for thing in (things := list(reached.values())):
+    def _reach_further(self) -> None:
+        """What only purity asks about: libraries' members, and the fields that `==` compares."""
+        state = self._state
+        for thing in (things := list(state.reached.values())):
+            parts, is_entry = [], id(thing) in self._seen
             is_module = isinstance(thing, types.ModuleType) and not self._has_settings(thing)
             if is_module or type(thing) in (tuple, list, dict):
                 scope = vars(thing if is_module else type(thing))
-                for name in self._state.names & scope.keys():
-                    if id(member := self._look_up(scope, name)) not in reached:
-                        things.append(reached.setdefault(id(member), member))
+                parts += [self._look_up(scope, name) for name in self._named & scope.keys()]
+            if type(thing) in (tuple, list, dict) and not (is_entry or id(thing) in self._partial):
+                parts += self._watch(thing)
+            elif _is_record(thing):
+                parts += [x for x in self._watch(getattr(thing, "__dict__", {})) if not callable(x)]
+            state.has_contents |= any(map(_has_contents, parts))
+            things += [
+                state.reached.setdefault(id(x), x) for x in parts if id(x) not in state.reached
+            ]
 
     def _read(self, read: Callable[[], Any]) -> Any:
         self._state.reads.append((read, found := read()))
@@ -229,13 +222,28 @@ class _Walk:
     def _look_up(self, scope: Mapping[Any, Any], name: object) -> Any:
         return self._read(functools.partial(scope.get, name, _ABSENT))
 
-    def _watch(self, container: Any) -> None:
-        if not (items := _items(container)):
-            self._read(container.__len__)
-            return
-        self._read(
-            lambda: len(now := _items(container)) == len(items) and all(map(is_, now, items))
-        )
+    def _watch(self, container: Any) -> list[Any]:
+        """Its keys and items."""
+        items = _items(container)
+
+        def is_unchanged() -> bool:
+            return len(now := _items(container)) == len(items) and all(map(is_, now, items))
+
+        self._read(is_unchanged if items else container.__len__)
+        return items
+
+    def _watch_attributes(self, holder: Any, names: Iterable[str]) -> None:
+        """Only these, since the others may be large arrays that are not to be kept alive."""
+        kind = holder if isinstance(holder, type) else self._read(lambda: type(holder))
+        scopes = [vars(each) for each in kind.__mro__ if self._is_users(each.__module__)]
+        if kind is not holder and type(getattr(holder, "__dict__", None)) is dict:
+            scopes.append(self._read(lambda: holder.__dict__))
+        for scope in scopes:
+            self._read(functools.partial(_has_length, scope, len(scope)))
+            for name in (name for name in names if name in scope or name in self._named):
+                is_slot = type(self._look_up(scope, name)) is types.MemberDescriptorType
+                if is_slot and kind is not holder:
+                    self._read(functools.partial(getattr, holder, name, _ABSENT))
 
     def _visit(self, scope: str, path: str, thing: Any) -> object:
         """Queue what a thing leads to, and give its token."""
@@ -249,8 +257,9 @@ class _Walk:
         if issubclass(kind, _BY_REPR) or kind is Spec:
             return repr(thing)
         self._note_origin(thing)
-        if callable(thing) and type(attributes := getattr(thing, "__dict__", None)) is dict:
-            self._watch(attributes)
+        has_attributes = callable(thing) and type(getattr(thing, "__dict__", None)) is dict
+        if kind is types.FunctionType or (has_attributes and not self._has_settings(thing)):
+            self._holders.append((scope, path, thing, set()))
         if self._ends_at(thing):
             return None
         if issubclass(kind, dict | types.MappingProxyType | list | deque | set):
@@ -264,24 +273,19 @@ class _Walk:
         if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
             return zlib.crc32(pickle.dumps(thing))
         if issubclass(kind, types.MethodType | types.BuiltinMethodType):
-            owner = () if thing.__name__ in _ADDING else [("", thing.__self__)]
+            owner = () if thing.__name__ in ADDING else [("", thing.__self__)]
             parts = [(".__func__", getattr(thing, "__func__", None)), *owner]
             self._waiting += ((f"{scope} {path}", path + suffix, x) for suffix, x in parts)
             return thing.__name__
         if self._has_settings(thing) and not is_a(thing, "pandas.core.generic", "NDFrame"):
             self._holders.append((scope, path, thing, set()))
-            classes = (
-                thing if isinstance(thing, type) else self._read(lambda: type(thing))
-            ).__mro__
-            for each in (thing, *(each for each in classes if self._is_users(each.__module__))):
-                self._watch(getattr(each, "__dict__", {}))
-            state.has_contents |= any(vars(each).get("__slots__") for each in classes)
         if issubclass(kind, types.ModuleType | type):
             return thing.__name__
         if issubclass(kind, dict | types.MappingProxyType):
-            if set(map(type, (items := dict(thing)).values())) <= _SCALARS and len(items) > _FEW:
+            if len(items := dict(thing)) > _FEW and set(map(type, _items(items))) <= _SCALARS:
                 return items
             follow((f"[{key!r}]", item) for key, item in items.items())
+            follow((f".keys()[{at}]", x) for at, x in enumerate(items) if type(x) not in _SCALARS)
             return [key if type(key) in _SCALARS else type(key).__name__ for key in items]
         if issubclass(kind, list | tuple | deque | set | frozenset):
             if set(map(type, listed := list(thing))) <= _SCALARS:
@@ -312,24 +316,29 @@ class _Walk:
         filled = {name: cell for name, cell in cells if cell != types.CellType()}
         read = functools.partial(functools.partial, getattr)
         closure = {name: self._read(read(cell, "cell_contents")) for name, cell in filled.items()}
-        self._state.has_contents |= len(filled) < len(function.__code__.co_freevars)
+        if len(filled) < len(function.__code__.co_freevars):  # A variable has no value yet.
+            self._state.has_contents = self._state.has_effects = True
         if not self._is_users(function.__globals__.get("__name__")):
             # It may be a decorator's wrapper around the user's code.
             self._waiting += ((scope, name, x) for name, x in closure.items() if callable(x))
             return function.__code__
-        code, state = _read(self._read(read(function, "__code__"))), self._state
+        code, state = read_code(self._read(read(function, "__code__"))), self._state
         state.has_effects |= bool(code.effects)
         state.assigns |= "assigns" in code.effects
         state.has_contents |= bool(code.imports)
-        self._attributes |= code.attributes
-        state.names |= {name for name, _ in code.attributes | code.variables}
+        self._attributes |= code.attributes | {(word, ANY) for word in code.words}
+        self._named |= {name for name, _ in code.attributes}
+        state.names |= {
+            name for name, _ in code.attributes | code.globals | code.cells
+        } | code.words
         state.assigned |= code.assigned
         state.packages |= code.imports
-        for name, use in sorted(code.variables):
-            found = closure[name] if name in closure else self._look_up(function.__globals__, name)
-            if found is not _ABSENT:
+        for name, use in sorted(each for each in code.cells if each[0] in closure):
+            self._queue(scope, name, closure[name], use)
+        for name, use in sorted(code.globals):
+            if (found := self._look_up(function.__globals__, name)) is not _ABSENT:
                 self._queue(scope, name, found, use)
-            elif name not in function.__code__.co_cellvars and hasattr(builtins, name):
+            elif hasattr(builtins, name):
                 state.reached[id(getattr(builtins, name))] = getattr(builtins, name)
         others: dict[str, Any] = {
             name: sys.modules[name] for name in sorted(code.imports) if name in sys.modules
@@ -338,15 +347,14 @@ class _Walk:
             self._watch(by_keyword)
         others |= {"a default": self._read(read(function, "__defaults__")), **(by_keyword or {})}
         self._waiting += ((scope, name, thing) for name, thing in others.items())
-        if vars(function):
-            self._holders.append((scope, function.__name__, function, set()))
         return function.__code__
 
-    def _queue(self, scope: str, path: str, thing: Any, use: _Use) -> None:
+    def _queue(self, scope: str, path: str, thing: Any, use: Use) -> None:
         self._state.reached[id(thing)] = thing
+        self._partial.add(id(thing))
         if use[:1] == ("key",) and type(thing) is dict:
             self._waiting.append((scope, f"{path}[{use[1]!r}]", self._look_up(thing, use[1])))
-        elif use != _ADDS or self._has_settings(thing):
+        elif use != ADDS or self._has_settings(thing):
             self._waiting.append((scope, path, thing))
 
     def _array_token(self, x: Any) -> object:
@@ -363,15 +371,15 @@ class _Walk:
         names = self._state.names
         for scope, path, holder, done in self._holders:
             own, inherited = _attributes_of(holder, self._is_users)
-            is_code = isinstance(holder, types.ModuleType | types.FunctionType | type)
+            is_code = isinstance(holder, types.ModuleType | type) or not self._has_settings(holder)
             # A library's methods are not followed, so they may read any of its object's attributes.
             is_librarys = not (self._is_users(type(holder).__module__) or _is_namespace(holder))
             reads_all = not is_code and (is_librarys or not names.isdisjoint(_REFLECTIVE))
             wanted = {
                 (name, use) for name, use in self._attributes if name in own or name in inherited
             }
-            wanted |= {(name, _ANY) for name in own if reads_all}
-            wanted |= {(name, _ANY) for name, x in inherited.items() if _is_special(name, x)}
+            wanted |= {(name, ANY) for name in own if reads_all}
+            wanted |= {(name, ANY) for name, x in inherited.items() if _is_special(name, x)}
             for name, use in sorted(wanted - done):
                 done.add((name, use))
                 self._queue(scope, f"{path}.{name}", own.get(name, inherited.get(name)), use)
@@ -445,7 +453,12 @@ def _attributes_of(
 def _is_special(name: str, member: Any) -> bool:
     """Whether it is a method that an operator or a built-in function may call."""
     is_method = name.startswith("__") and isinstance(member, types.FunctionType)
-    return is_method and not re.fullmatch(r"__(new|(post_)?init|set.*|del.*|repr|eq|hash)__", name)
+    is_generated = is_method and member.__code__.co_filename == "<string>"  # As by `dataclass`.
+    return (
+        is_method
+        and not is_generated
+        and not re.fullmatch(r"__(new|(post_)?init|set.*|del.*|repr|eq|hash)__", name)
+    )
 
 
 def _has_contents(thing: Any) -> bool:
@@ -462,6 +475,14 @@ def _items(container: Any) -> list[Any]:
     return [*container, *container.values()] if is_mapping else list(container)
 
 
+def _has_length(scope: Mapping[str, Any], length: int) -> bool:
+    return len(scope) == length
+
+
+def _is_record(thing: Any) -> bool:
+    return _is_namespace(thing) or dataclasses.is_dataclass(type(thing))
+
+
 def _is_namespace(thing: Any) -> bool:
     return type(thing) in _NAMESPACES
 
@@ -474,73 +495,3 @@ def _is_writable(x: Any) -> bool:
 
 def _package_of(module: object) -> str:
     return module.partition(".")[0] if isinstance(module, str) else ""
-
-
-@functools.lru_cache(maxsize=1024)
-def _read(code: types.CodeType) -> _Code:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-
-    def uses(*opnames: str) -> set[tuple[str, _Use]]:
-        loads = (at for at, step in enumerate(steps) if step.opname in opnames)
-        return {(steps[at].argval, _use_in(steps[at + 1 : at + 4])) for at in loads}
-
-    strings = [each for each in code.co_consts if isinstance(each, str)]
-    spelled = (
-        each if " " not in each else " ".join(re.findall(r"\{.*?\}", each)) for each in strings
-    )
-    stores = [step for step in steps if step.opname in _STORES]
-    pairs = itertools.pairwise(steps)
-    keys = (
-        a.argval for a, b in pairs if type(a.argval) is str and b.opname in ("STORE_SUBSCR", "COPY")
-    )
-    # A format string can look up attributes that the code does not name.
-    has_effects = any(
-        step.opname.startswith(("DELETE_", "IMPORT_"))
-        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
-        or (step.opname in _ATTRIBUTES and step.argval.startswith(("__", "format")))
-        # An except clause could take a stand-in's refusal for an error of its own.
-        or (step.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START")
-        for step, following in itertools.pairwise(steps)
-    )
-    assigns = any(step.opname != "STORE_DEREF" for step in stores)
-    own = _Code(
-        frozenset(uses("LOAD_GLOBAL", "LOAD_DEREF")),
-        frozenset(
-            uses(*_ATTRIBUTES, "IMPORT_FROM")
-            | {(n, _ANY) for n in re.findall(r"\w+", " ".join(spelled))}
-        ),
-        frozenset(keys)
-        | frozenset(
-            step.argval or ""
-            for step in stores
-            if step.opname != "STORE_DEREF" or step.argval in code.co_freevars
-        ),
-        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
-        frozenset(["assigns"] * assigns + ["other"] * has_effects),
-    )
-    inner = (_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return _Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
-
-
-def _use_in(following: list[dis.Instruction]) -> _Use:
-    """What the next instructions do with a value that has just been loaded."""
-    if len(following) < 3:
-        return _ANY
-    first, second, third = following
-    if first.opname in _ATTRIBUTES and first.argval in _ADDING:
-        return _ADDS
-    is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
-    is_augmented = second.opname == third.opname == "COPY"
-    if (
-        first.opname == "LOAD_CONST"
-        and type(first.argval) is str
-        and (is_subscript or is_augmented)
-    ):
-        return "key", first.argval
-    is_get = first.opname in _ATTRIBUTES and first.argval == "get" and second.opname == "LOAD_CONST"
-    is_whole_argument = third.opname in ("LOAD_CONST", "PRECALL", "CALL", "LOAD_SMALL_INT")
-    return (
-        ("key", second.argval)
-        if is_get and type(second.argval) is str and is_whole_argument
-        else _ANY
-    )

@@ -219,9 +219,11 @@ def _check_of(instruction: Instruction, store: Store, side: Side) -> SeamCheck |
 
 
 def _traced(instruction: Instruction, store: Store) -> Traced:
-    if (known := store.lowered.get(instruction.ids)) is not None:
-        return known  # type: ignore[no-any-return]
     operations = [member.operation for member in instruction.members]
+    states = [store.states[op.id] for op in operations if op.id in store.states]
+    known: Traced | None = store.lowered.get(instruction.ids)
+    if known and all(state.holds() for state in states):
+        return known
     calls = [(store.bodies[op.id], op.inputs, op.outputs) for op in operations]
     found = traced(calls, instruction.operation.inputs, instruction.operation.outputs)
     if found is None:
@@ -230,7 +232,8 @@ def _traced(instruction: Instruction, store: Store) -> Traced:
             "longer the elementwise work that was planned.\nA kernel must do the same each time it "
             "is called. If it cannot, declare pure=False."
         )
-    store.lowered[instruction.ids] = found
+    if all(state.holds() for state in states):
+        store.lowered[instruction.ids] = found
     return found
 
 

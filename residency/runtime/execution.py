@@ -130,6 +130,7 @@ class Execution:
         """Take on a trace, or its revision, and give the part of its graph still to run."""
         store = self._store
         store.bodies, store.lowered = trace.bodies, trace.program.lowered
+        store.states = trace.states
         self._borrowed, output_targets = trace.on_device, store.budget.output_targets
         store.host.update(trace.on_host)
         store.device.update(self._borrowed)

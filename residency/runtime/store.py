@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from residency.devices.protocol import DeviceArray, Meter
+from residency.introspection.state import State
 from residency.io.regions import Hosted
 from residency.ir.calls import Body
 from residency.ir.nodes import ValueId
@@ -22,6 +23,8 @@ class Store:
     bodies: Mapping[int, Body] = field(default_factory=dict)
     lowered: dict[Hashable, Any] = field(default_factory=dict)
     """The program's."""
+    states: Mapping[int, State] = field(default_factory=dict)
+    """While they hold, so does what is lowered."""
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
     scope: CancelScope = field(default_factory=CancelScope)

@@ -110,7 +110,9 @@ class Declaration:
             return None
         plain, others = list[Hashable](), []
         for fn in (self.fn,) if self.gpu_fn is self.fn else (self.fn, self.gpu_fn):
-            for held in closed_over(fn) if type(fn) is types.FunctionType else ():
+            is_held = type(fn) is types.FunctionType and fn.__closure__
+            parts = (fn.__code__, fn.__defaults__, fn.__kwdefaults__) if is_held else ()
+            for held in (*parts, *closed_over(fn)) if parts else ():  # type: ignore[arg-type]
                 try:
                     plain.append(value_key(held))
                 except TypeError:

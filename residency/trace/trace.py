@@ -97,6 +97,8 @@ class Trace:
         """The operations whose outputs come from an earlier trace's sample."""
         self.measured: dict[int, Memory] = {}
         """For the kernels whose scratch may be measured, where the answers are remembered."""
+        self.states: dict[int, State] = {}
+        """For each fused kernel, the state in which its program's scalars were read."""
         self.guesses = Guesses()
         self.labels: dict[Path, Labels] = {}
         """Those of the xarray objects among the results."""
@@ -312,7 +314,7 @@ class Trace:
 
     def _add_operation(self, call: TracedCall, inputs: tuple[Value, ...]) -> None:
         number, callee = len(self._calls), call.callee
-        described, known, _ = self._abstract_eval(call, inputs)
+        described, known, state = self._abstract_eval(call, inputs)
         name = callee.label(call.args)
         if callee.is_kernel:
             name = numbered(name, self._names)
@@ -343,6 +345,8 @@ class Trace:
         if described.remembered if is_new else described.sampled:
             self.remembered.add(number)
             self.samples.used_memory = True
+        if state is not None:
+            self.states[number] = state
         if described.measured is not None:
             self.measured[number] = described.measured
         if call.observed is None:
@@ -355,7 +359,7 @@ class Trace:
             return _Described(callee.unplanned(call.arguments))
         cache, key = callee.cache() or (None, None)
         try:
-            key = key, *map(_key_of, call.args), *map(_key_of, call.kwargs.items())
+            key = key, len(call.args), *map(_key_of, call.args), *map(_key_of, call.kwargs.items())
         except TypeError:
             cache = None
         if cache is not None and (known := cache.get(key)) is not None:

@@ -1,0 +1,110 @@
+"""What a function's code names, assigns and imports, with that of the functions inside it."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import re
+import types
+from typing import NamedTuple
+
+ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
+
+Use = tuple[str, ...]
+"""How code uses a variable or an attribute: in any way, only to add to it, or by one key."""
+ANY: Use = ()
+ADDS: Use = ("adds",)
+
+
+class Code(NamedTuple):
+    globals: frozenset[tuple[str, Use]]
+    cells: frozenset[tuple[str, Use]]
+    attributes: frozenset[tuple[str, Use]]
+    words: frozenset[str]
+    """The names in its strings, which `format` and `attrgetter` may look up."""
+    assigned: frozenset[str]
+    """Has "" if it assigns to an item."""
+    rebound: frozenset[str]
+    """The cells that it assigns."""
+    imports: frozenset[str]
+    effects: frozenset[str]
+    """Has "assigns" if it stores in a global, an attribute or an item, and "other" for the rest."""
+
+
+@functools.lru_cache(maxsize=1024)
+def read_code(code: types.CodeType) -> Code:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+    def uses(*opnames: str) -> set[tuple[str, Use]]:
+        loads = (at for at, step in enumerate(steps) if step.opname in opnames)
+        return {(steps[at].argval, _use_in(steps[at + 1 : at + 4])) for at in loads}
+
+    strings = [each for each in code.co_consts if isinstance(each, str)]
+    spelled = (
+        each if " " not in each else " ".join(re.findall(r"\{.*?\}", each)) for each in strings
+    )
+    stores = [step for step in steps if step.opname in _STORES]
+    pairs = itertools.pairwise(steps)
+    keys = (
+        a.argval for a, b in pairs if type(a.argval) is str and b.opname in ("STORE_SUBSCR", "COPY")
+    )
+    # A format string can look up attributes that the code does not name.
+    has_effects = any(
+        step.opname.startswith(("DELETE_", "IMPORT_"))
+        or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
+        or (step.opname in _ATTRIBUTES and step.argval.startswith(("__", "format")))
+        # An except clause could take a stand-in's refusal for an error of its own.
+        or (step.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START")
+        for step, following in itertools.pairwise(steps)
+    )
+    assigns = any(step.opname != "STORE_DEREF" for step in stores)
+    own = Code(
+        frozenset(uses("LOAD_GLOBAL")),
+        frozenset(uses("LOAD_DEREF")),
+        frozenset(uses(*_ATTRIBUTES, "IMPORT_FROM")),
+        frozenset(re.findall(r"\w+", " ".join(spelled))),
+        frozenset(keys)
+        | frozenset(
+            step.argval or ""
+            for step in stores
+            if step.opname != "STORE_DEREF" or step.argval in code.co_freevars
+        ),
+        frozenset(step.argval for step in stores if step.opname == "STORE_DEREF"),
+        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+        frozenset(["assigns"] * assigns + ["other"] * has_effects),
+    )
+    inner = (read_code(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
+
+
+def _use_in(following: list[dis.Instruction]) -> Use:
+    """What the next instructions do with a value that has just been loaded."""
+    if len(following) < 3:
+        return ANY
+    first, second, third = following
+    if first.opname in _ATTRIBUTES and first.argval in ADDING:
+        return ADDS
+    is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
+    is_augmented = second.opname == third.opname == "COPY"
+    if (
+        first.opname == "LOAD_CONST"
+        and type(first.argval) is str
+        and (is_subscript or is_augmented)
+    ):
+        return "key", first.argval
+    is_get = first.opname in _ATTRIBUTES and first.argval == "get" and second.opname == "LOAD_CONST"
+    is_whole_argument = third.opname in ("LOAD_CONST", "PRECALL", "CALL", "LOAD_SMALL_INT")
+    return (
+        ("key", second.argval)
+        if is_get and type(second.argval) is str and is_whole_argument
+        else ANY
+    )
+
+
+def all_names(code: types.CodeType) -> frozenset[str]:
+    """The globals and attributes that it names, in any way."""
+    inner = (all_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
