@@ -66,7 +66,7 @@ class Bounds:
 
     tight: float
     """By the rounding of the result's own dtype."""
-    dynamic: float
+    loose: float
     """By cancellation and lower precision inside the kernel too."""
     has_halo: bool
 
@@ -83,14 +83,14 @@ class Bounds:
         # Half precision stores data. A kernel that computes in it also returns it.
         epsilon = max([own.epsilon, *(x.epsilon for x in inputs if x.epsilon < _SINGLE)])
         tight = _ULPS * epsilon * own.largest + epsilon**0.7 * own.deviation
-        dynamic = tight + _SINGLE * (own.deviation if has_halo else own.spread)
-        dynamic += min(_ULPS * float(np.finfo("f4").eps) * own.largest, own.deviation / 100)
+        loose = tight + _SINGLE * (own.deviation if has_halo else own.spread)
+        loose += min(_ULPS * float(np.finfo("f4").eps) * own.largest, own.deviation / 100)
         for x in inputs:
             gain = min(own.deviation / x.deviation, 1.0) if x.deviation else 1.0
             offset = x.largest / x.deviation if x.deviation else 0.0
             squared = min(epsilon * offset * offset, 0.01) * own.deviation
-            dynamic += 4 * _ULPS * epsilon * x.largest * gain + squared
-        return cls(max(tight, declared), max(dynamic, declared), has_halo)
+            loose += 4 * _ULPS * epsilon * x.largest * gain + squared
+        return cls(max(tight, declared), max(loose, declared), has_halo)
 
 
 def beyond(whole: HostArray, piece: HostArray, bound: float) -> HostArray:
@@ -111,23 +111,23 @@ def placed_fault(
     tight = [beyond(whole, piece, bounds.tight) for whole, piece in pairs]
     if not any(mask.any() for mask in tight):
         return ""
-    dynamic = [beyond(whole, piece, bounds.dynamic) for whole, piece in pairs]
+    loose = [beyond(whole, piece, bounds.loose) for whole, piece in pairs]
     wholes, pieces = (np.concatenate(each) for each in zip(*pairs, strict=True))
-    far = np.concatenate(dynamic)
+    far = np.concatenate(loose)
     shown = far if far.any() else np.concatenate(tight)
     fault = _described(wholes[shown], pieces[shown], wholes.size)
     if _is_widespread(wholes, far, bounds, least=min(4, (far.size + 1) // 2)):
         return fault
-    each = [(whole, piece, mask) for (whole, piece), mask in zip(pairs, dynamic, strict=True)]
-    is_gathered = _is_gathered(tight) or _is_gathered(dynamic)
+    each = [(whole, piece, mask) for (whole, piece), mask in zip(pairs, loose, strict=True)]
+    is_gathered = _is_gathered(tight) or _is_gathered(loose)
     is_patterned = is_gathered or any(
         _is_widespread(whole, mask, bounds, least=_SIGNIFICANT)
         or _is_one_sided(whole[mask], piece[mask])
         for whole, piece, mask in each
     )
     may_be_ties = wholes.dtype.kind in "biu" and not beyond(wholes, pieces, 1).any()
-    is_at_ends = not any(mask[1:-1].any() for mask in dynamic) and any(
-        2 * np.mean(mask[end]) >= 1 for mask in dynamic for end in (0, -1)
+    is_at_ends = not any(mask[1:-1].any() for mask in loose) and any(
+        2 * np.mean(mask[end]) >= 1 for mask in loose for end in (0, -1)
     )
     if not may_be_ties and (is_patterned or is_at_ends):
         return fault
@@ -136,7 +136,7 @@ def placed_fault(
     whole, piece, again = control()
     moved, before = (np.count_nonzero(beyond(whole, x, bounds.tight)) for x in (again, piece))
     # A threshold has two outcomes only. Nor does other data nearby tip many more elements over it.
-    is_new = beyond(piece, again, bounds.dynamic) & beyond(whole, again, bounds.dynamic)
+    is_new = beyond(piece, again, bounds.loose) & beyond(whole, again, bounds.loose)
     if is_new.any() and 4 * np.count_nonzero(far) >= sum(map(np.count_nonzero, tight)):
         return fault
     least = 1 if is_gathered else 2
@@ -147,7 +147,7 @@ def placed_fault(
 
 def exact_fault(whole: HostArray, again: HostArray, bounds: Bounds) -> str:
     """For two calls of one length. Only sums in no fixed order may tip a few elements."""
-    far = beyond(whole, again, bounds.dynamic)
+    far = beyond(whole, again, bounds.loose)
     is_many = np.count_nonzero(far) > far.size // 10_000
     return _described(whole[far], again[far], far.size) if is_many else ""
 
@@ -229,7 +229,7 @@ def _is_widespread(whole: HostArray, differs: HostArray, bounds: Bounds, *, leas
         return False
     some = whole.reshape(-1)[:: whole.size // _SAMPLED | 1]
     background = np.full_like(whole, np.sort(some)[some.size // 2])
-    active = differs | beyond(whole, background, bounds.dynamic)
+    active = differs | beyond(whole, background, bounds.loose)
     return bool(count > _MOST_TIPPED * np.count_nonzero(active))
 
 

@@ -26,7 +26,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from numbers import Number
-from operator import is_
+from operator import call, is_
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -79,8 +79,9 @@ class State(dict[tuple[str, str], Entry]):
         """By id: the entries' values, and also logs and what the code names of libraries."""
         self.has_effects = self.assigns = False
         """Whether the code does more than compute, and whether it assigns outside its locals."""
-        self.reads: list[tuple[Callable[[], object], object]] = []
-        """Each lookup of the walk, with the object that it gave."""
+        self.reads: list[Callable[[], object]] = []
+        self.found: list[object] = []
+        """Each lookup of the walk, and the object that it gave. Every call repeats them."""
         self.has_contents = False
         """Whether it has something, such as an array, that can change while it `holds`."""
         self.names: set[str] = set()
@@ -97,12 +98,9 @@ class State(dict[tuple[str, str], Entry]):
     def holds(self) -> bool:
         """Whether a walk would reach the same objects now."""
         try:
-            for read, then in self.reads:
-                if read() is not then:
-                    return False
+            return all(map(is_, map(call, self.reads), self.found))
         except (AttributeError, ValueError):  # A variable has been deleted.
             return False
-        return True
 
     def changes(self, later: State) -> list[str]:
         """The expressions whose values differ. A new attribute counts, if the code names it."""
@@ -216,7 +214,8 @@ class _Walk:
             ]
 
     def _read(self, read: Callable[[], Any]) -> Any:
-        self._state.reads.append((read, found := read()))
+        self._state.found.append(found := read())
+        self._state.reads.append(read)
         return found
 
     def _look_up(self, scope: Mapping[Any, Any], name: object) -> Any:
@@ -234,13 +233,19 @@ class _Walk:
 
     def _watch_attributes(self, holder: Any, names: Iterable[str]) -> None:
         """Only these, since the others may be large arrays that are not to be kept alive."""
-        kind = holder if isinstance(holder, type) else self._read(lambda: type(holder))
+        kind = holder if isinstance(holder, type) else type(holder)
+        if kind is not holder and kind is not types.FunctionType:
+            self._read(functools.partial(type, holder))
         scopes = [vars(each) for each in kind.__mro__ if self._is_users(each.__module__)]
         if kind is not holder and type(getattr(holder, "__dict__", None)) is dict:
-            scopes.append(self._read(lambda: holder.__dict__))
+            scopes.append(self._read(functools.partial(getattr, holder, "__dict__")))
         for scope in scopes:
-            self._read(functools.partial(_has_length, scope, len(scope)))
-            for name in (name for name in names if name in scope or name in self._named):
+            self._read(
+                functools.partial(_has_length, scope, len(scope)) if scope else scope.__len__
+            )
+            for name in (
+                name for name in names if name in scope or (scope and name in self._named)
+            ):
                 is_slot = type(self._look_up(scope, name)) is types.MemberDescriptorType
                 if is_slot and kind is not holder:
                     self._read(functools.partial(getattr, holder, name, _ABSENT))

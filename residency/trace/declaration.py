@@ -108,6 +108,8 @@ class Declaration:
     def cache(self) -> tuple[Cache[Hashable, Any], Hashable] | None:
         if not self.is_steady:
             return None
+        if self.gpu_fn is self.fn and not getattr(self.fn, "__closure__", None):
+            return self._descriptions, ()
         plain, others = list[Hashable](), []
         for fn in (self.fn,) if self.gpu_fn is self.fn else (self.fn, self.gpu_fn):
             is_held = type(fn) is types.FunctionType and fn.__closure__

@@ -12,7 +12,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class _Noted:
     kernel: str
     body: Body
     state: State
-    activity: object = field(default_factory=activity)
+    activity: object
 
 
 class StateCheck:
@@ -52,8 +52,9 @@ class StateCheck:
         self.may_be_skipped = True
         """False once a kernel reads what every call must look at again."""
 
-    def note(self, kernel: str, body: Body) -> None:
-        if id(state := body.state(contents=False)) in self._states:
+    def note(self, kernel: str, body: Body, state: State | None) -> None:
+        """`state` is the body's, if that is at hand."""
+        if id(state := state or body.state(contents=False)) in self._states:
             return
         for path in state.per_thread:
             raise TraceError(
@@ -68,7 +69,7 @@ class StateCheck:
         if state.has_contents and self._noted and _is_same_call(latest := self._noted[-1], body):
             self._compare(latest, state)
         else:
-            self._noted.append(_Noted(kernel, body, state))
+            self._noted.append(_Noted(kernel, body, state, activity()))
             self._states[id(state)] = state
 
     def check(self) -> None:
@@ -126,7 +127,7 @@ def later_check(kernels: Sequence[tuple[str, Body]]) -> Callable[[], None]:
 
     They may have run meanwhile, so their own counters and caches do not count.
     """
-    noted = [_Noted(name, body, body.state(contents=True)) for name, body in kernels]
+    noted = [_Noted(name, body, body.state(contents=True), None) for name, body in kernels]
 
     def check() -> None:
         for each in noted:

@@ -119,7 +119,7 @@ class Trace:
 
     def add_input(self, name: str, array: Any) -> Value:
         value = Value((-1, len(self.inputs)), name, Spec.of(array))
-        self._signature.append(value)
+        self._signature += name, value.spec.shape, value.spec.dtype
         self.inputs.append(value)
         if not isinstance(array, Spec):
             (self.on_host if isinstance(array, HOSTED) else self.on_device)[value.id] = array
@@ -199,8 +199,8 @@ class Trace:
 
     def _keep_unused(self) -> None:
         """A kernel whose result is not used may be there to raise or to save, so it runs."""
-        kernels = [op for op in self.operations.values() if op.traits.is_kernel]
-        kept = [op for op in kernels if op.traits.opaque or any(self.bodies[op.id].mutates)]
+        pairs = zip(self.operations.values(), self.bodies.values(), strict=True)
+        kept = [op for op, body in pairs if op.traits.opaque or any(body.mutates)]
         used = {value.id[0] for value in values_in(self.result)} if kept else set()
         for op in reversed(self.operations.values()) if kept else ():
             if op.id not in used and op.traits.is_kernel and any(self.bodies[op.id].mutates):

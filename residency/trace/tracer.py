@@ -61,14 +61,7 @@ class Tracer:
 
     def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         value_of, trace = self.value_of, self.trace
-        given = [
-            value_of(x)
-            if type(x) is Symbol
-            else x
-            if type(x) in _NUMBERS
-            else map_leaves(value_of, x)
-            for x in args
-        ]
+        given = [value_of(x) if type(x) is Symbol else self._values_in(x) for x in args]
         named = kwargs and map_leaves(value_of, kwargs)
         number = trace.count
         try:
@@ -80,7 +73,9 @@ class Tracer:
         if (errors := np.geterr()) != self._errors:
             trace.set_errors(number, errors)
         if callee.is_kernel:
-            self._state_check.note(trace.operations[number].name, trace.bodies[number])
+            self._state_check.note(
+                trace.operations[number].name, trace.bodies[number], trace.states.get(number)
+            )
         if type(result) is Value:
             return Symbol(self, result)
         return map_leaves(lambda value: Symbol(self, value), result)
@@ -98,6 +93,9 @@ class Tracer:
         ):
             result._storage = operands[0]._storage
         return result
+
+    def _values_in(self, argument: Any) -> Any:
+        return argument if type(argument) in _NUMBERS else map_leaves(self.value_of, argument)
 
     def value_of(self, leaf: Any) -> Any:
         """The value behind a symbol that is still usable. Other leaves stay as they are."""

@@ -36,7 +36,7 @@ def trace_function(
     containers: list[tuple[str, Any, list[Any]]] = []
 
     def symbolic(name: str, leaf: Any) -> Any:
-        if isinstance(leaf, Symbol):
+        if type(leaf) is Symbol:
             tracer.value_of(leaf)
         if not looks_like_array(leaf):
             return leaf
@@ -52,6 +52,8 @@ def trace_function(
 
     def traced(name: str, argument: Any) -> Any:
         """An argument without arrays is passed on as the very same object."""
+        if type(argument) is np.ndarray:
+            return tracer.add_argument(name, accepted(name, argument))
         inputs = len(trace.inputs)
         rebuilt = map_named_leaves(symbolic, name, argument)
         if len(trace.inputs) == inputs:
@@ -71,7 +73,10 @@ def trace_function(
             _raise_if_any(caught)
             if has_labels(result):
                 result = _without_labels(result, trace)
-            result = map_named_leaves(returned, "result", result)
+            is_lone = type(result) is Symbol
+            result = (
+                tracer.value_of(result) if is_lone else map_named_leaves(returned, "result", result)
+            )
             changes = [*tracer.changes.values(), *_stored_in(containers, tracer)]
             trace.finish(with_changes(result, changes, trace, mutates) if changes else result)
     finally:
