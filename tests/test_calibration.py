@@ -4,13 +4,14 @@ import json
 import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from residency.cli import main
 from residency.core.costs import Costs
 from residency.devices.discovery import Link
 from residency.devices.simulated import SimulatedDevice
-from residency.measure import cache
+from residency.measure import cache, probes
 from residency.runtime.device_context import DeviceContext
 from tests.helpers import python
 
@@ -123,3 +124,14 @@ def test_the_command_on_a_gpu(tmp_path):
     (path,) = (tmp_path / "residency").iterdir()
     assert "rated" in output and str(path) in output
     assert len(json.loads(path.read_text())["gpu"]["pinned_rates"]) == 3
+
+
+def test_a_probe_times_its_chunks_and_no_check_of_its_kernel():
+    lengths = set()
+
+    def body(x):
+        lengths.add(len(x))
+        return x
+
+    probes._stage_seconds(np.ones(4096, np.uint8), None, 4, body)
+    assert lengths == {1024}

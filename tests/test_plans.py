@@ -122,7 +122,7 @@ def test_a_short_leading_axis_gives_way_to_a_longer_one():
 
 def test_chunks_stay_under_two_to_the_31_elements():
     plan = plan_of(add_one, rs.Spec(2**32, "u1"), chunk_bytes="1TiB", device="cuda")
-    assert plan._schedule.stages[0].chunks.chunk_length < 2**31
+    assert plan._schedule.stages[0].chunks[0].stop < 2**31
 
 
 def test_a_terabyte_plans_as_one_stage():

@@ -14,7 +14,7 @@ from typing import Any
 
 from residency.core.locks import lasting_lock
 from residency.devices.protocol import DeviceArray
-from residency.planner.phases import SlabAccess
+from residency.planner.schedule import Access
 
 #: The share of the device's room that may be kept. The rest is for chunks.
 KEPT_SHARE = 3 / 4
@@ -35,32 +35,32 @@ class BufferCache:
 
     def __init__(self, run: str) -> None:
         self._run = run
-        self._held: dict[tuple[SlabAccess, int], tuple[range, DeviceArray]] = {}
+        self._held: dict[tuple[Access, int], tuple[range, DeviceArray]] = {}
 
     def __reduce__(self) -> tuple[Callable[[str], BufferCache], tuple[Any, ...]]:
         return cache_for, (self._run,)
 
     @property
     def nbytes(self) -> int:
-        return sum(access.spec(held).nbytes for (access, _), (held, _) in self._held.items())
+        return sum(access.spec(len(held)).nbytes for (access, _), (held, _) in self._held.items())
 
-    def has(self, access: SlabAccess, slab: int, wanted: range) -> bool:
+    def has(self, access: Access, slab: int, wanted: range) -> bool:
         held, _ = self._held.get(_key(access, slab), (range(0), None))
         return held.start <= wanted.start < wanted.stop <= held.stop
 
-    def get(self, access: SlabAccess, slab: int) -> tuple[range, DeviceArray]:
+    def get(self, access: Access, slab: int) -> tuple[range, DeviceArray]:
         return self._held[_key(access, slab)]
 
-    def put(self, access: SlabAccess, slab: int, held: range, array: DeviceArray) -> None:
+    def put(self, access: Access, slab: int, held: range, array: DeviceArray) -> None:
         self._held[_key(access, slab)] = held, array
 
-    def drop(self, access: SlabAccess, slab: int) -> None:
+    def drop(self, access: Access, slab: int) -> None:
         self._held.pop(_key(access, slab), None)
 
     def clear(self) -> None:
         self._held = {}
 
 
-def _key(access: SlabAccess, slab: int) -> tuple[SlabAccess, int]:
+def _key(access: Access, slab: int) -> tuple[Access, int]:
     """All slabs share a value that is not cut."""
     return access, -1 if access.axis is None else slab

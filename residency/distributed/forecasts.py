@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from residency.core.spec import Spec
 from residency.core.units import format_bytes
 from residency.core.words import abridged
 from residency.distributed.buffer_cache import KEPT_SHARE, BufferCache
@@ -20,9 +21,9 @@ from residency.distributed.worker_program import WorkerProgram
 from residency.executor.call import Call
 from residency.io.sharing import shared
 from residency.ir.samples import Samples
-from residency.planner.phases import Phase, SlabAccess
+from residency.planner.phases import Phase
 from residency.planner.request import Request
-from residency.planner.schedule import Schedule
+from residency.planner.schedule import Access, Schedule
 from residency.planner.strategies import plan
 from residency.report.cluster import ClusterPlan, Outlook
 from residency.report.plan import Title
@@ -98,6 +99,10 @@ def _outlook(pool: WorkerPool, planned_phases: Sequence[PlannedPhase]) -> Outloo
     return Outlook(counts.crossings, counts.seconds, counts.peak_device_bytes)
 
 
+def _spec_of(access: Access, held: range) -> Spec:
+    return access.spec(len(held))
+
+
 def _planned(
     pool: WorkerPool, planned_phases: Sequence[PlannedPhase], most: int | None = None
 ) -> Iterator[tuple[Phase, int, str, Subgraph, int, Schedule]]:
@@ -125,10 +130,10 @@ def _planned(
             subgraph: Subgraph
             if phase.is_whole:
                 subgraph = WholeSubgraph(
-                    program, phase, SlabAccess.spec, Samples(sampler(lambda: None), fresh=False)
+                    program, phase, _spec_of, Samples(sampler(lambda: None), fresh=False)
                 )
             else:
-                subgraph = SlabSubgraph(program, phase, index, SlabAccess.spec, cache, room - held)
+                subgraph = SlabSubgraph(program, phase, index, _spec_of, cache, room - held)
             subgraph.finish((key, 0) for key in subgraph.exports if key in program.sinks)
             graph = subgraph.trace.graph()
             yield phase, index, worker, subgraph, held, plan(graph, subgraph.advice(graph, request))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -16,7 +15,8 @@ from residency.distributed.halo_exchange import HaloExchange, Shares
 from residency.distributed.task_context import TaskContext
 from residency.distributed.tasks import GivenRange, TaskArgs, merge, run_slab
 from residency.ir.nodes import Value
-from residency.planner.phases import ALL, Phase, Slab, SlabAccess
+from residency.planner.phases import ALL, Phase, Slab
+from residency.planner.schedule import Access, Tiling
 
 Pin = Callable[[Phase, int], str | None]
 """The worker for a slab. None leaves it to Dask."""
@@ -56,7 +56,7 @@ class PhaseTasks:
         phase = self._program.phases[at]
         name = self._graph.name(abridged(phase.steps, 4))
         workers = [self._pin(phase, index) for index in range(phase.slabs)]
-        shares = {access: shares_of(access, phase.edges, workers) for access in phase.reads}
+        shares = {access: shares_of(access, phase.tiling, workers) for access in phase.reads}
         slabs = {
             index: Slab(phase, index, phase.keeps.get(index, {})) for index in range(phase.slabs)
         }
@@ -70,8 +70,8 @@ class PhaseTasks:
             ran = (i for i in outcomes for t in slabs[i].tasks if value in t.part.operation.outputs)
             return [outcomes[index] for index in ran]
 
-        for access, edges in phase.exports.items():
-            if edges:
+        for access, tiling in phase.exports.items():
+            if tiling:
                 owned = ((index, phase.owned(access, index)) for index in outcomes)
                 blocks = [outcomes[index]._replace(span=span) for index, span in owned if span]
             else:
@@ -85,7 +85,7 @@ class PhaseTasks:
                 self._exchange.distributions[value.id] = Distribution(None, [merged], (value.id, 0))
 
     def _slab(
-        self, at: int, key: Key, slab: Slab, shares: dict[SlabAccess, Shares], worker: str | None
+        self, at: int, key: Key, slab: Slab, shares: dict[Access, Shares], worker: str | None
     ) -> Block:
         phase, index, blocks = self._program.phases[at], key[1], list[Block]()
         given: list[GivenRange | None] = [None] * len(phase.reads)
@@ -146,9 +146,8 @@ class PhaseTasks:
                 return outcomes[0]
 
 
-def shares_of(access: SlabAccess, edges: Sequence[int], workers: Sequence[str | None]) -> Shares:
+def shares_of(access: Access, tiling: Tiling, workers: Sequence[str | None]) -> Shares:
     if access.axis is None:
         return [(ALL, workers[0])]
-    own = (edge * access.value.spec.shape[access.axis] // edges[-1] for edge in edges)
-    spans = itertools.starmap(range, itertools.pairwise(own))
+    spans = (tiling.share(at, access.value.spec.shape[access.axis]) for at in range(len(tiling)))
     return [(span, worker) for span, worker in zip(spans, workers, strict=True) if span]

@@ -20,7 +20,6 @@ from residency.io.regions import Backend
 from residency.io.sharing import Shared
 from residency.io.sinks import Sink
 from residency.ir.nodes import Value, ValueId
-from residency.planner.phases import Edges
 from residency.runtime.store import Store
 
 
@@ -62,7 +61,7 @@ class ResultCollector:
         ]
         return tuple(map(math.lcm, [1] * value.spec.ndim, *storage_chunks))
 
-    def is_aligned(self, value: Value, axis: int | None, edges: Edges) -> bool:
+    def is_aligned(self, value: Value, axis: int | None, edges: Sequence[int]) -> bool:
         if axis is None:
             return True
         step = self.storage_chunk(value)[axis]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,9 +72,11 @@ def slab_call_for(task: SlabStep, program: WorkerProgram) -> tuple[SlabCall, Pac
     part, (op, rule) = task.part, (task.part.operation, task.part.rule)
     body, packing = program.bodies[op.id], None
     traits = _on(op.traits, part.side)
-    specs = {access.value: access.spec(task.made) for access in part.outputs}
+    specs = {access.value: access.spec(len(task.made)) for access in part.outputs}
     if rule is not None:
         body, traits = _on_slab(body, rule, task.window), replace(traits, rules=_rule_of(task))
+        if not all(task.reads):
+            body = _without_unread(body, task.reads)
     if rule is not None and rule.combine == "join":
         pairs = zip(body.declared, rule.outputs, strict=True)
         body = replace(body, declared=tuple(resized(s, axis, None) for s, axis in pairs))  # type: ignore[arg-type]
@@ -133,7 +136,7 @@ def _on(traits: Traits, side: Side) -> Traits:
 
 def _on_slab(body: Body, rule: SplitRule, window: range) -> Body:
     """One chunk of the operation, which can itself be cut into chunks."""
-    slab = max(axis for axis in rule.inputs if axis is not None), window
+    slab = max((axis for axis in rule.inputs if axis is not None), default=0), window
     if (on_chunk := body.on_chunk) is None:
         return replace(body, slab=slab, opaque=body.opaque and replace(body.opaque, rule=rule))
 
@@ -144,6 +147,20 @@ def _on_slab(body: Body, rule: SplitRule, window: range) -> Body:
     return replace(body, cpu=whole.cpu, gpu=whole.gpu, on_chunk=shifted, slab=slab)
 
 
+def _without_unread(body: Body, reads: Sequence[range]) -> Body:
+    """The body on just those inputs of which the slab takes something."""
+
+    def on(side: Side, *given: Any) -> Any:
+        arrays = iter(given)
+        return body.call(side, [next(arrays) if read else None for read in reads])
+
+    arguments = Arguments(list(itertools.compress(body.arguments.values, reads)), {})
+    inner = body.on_chunk
+    on_chunk = inner and (lambda rule, window: _without_unread(inner(rule, window), reads))
+    both = functools.partial(on, "cpu"), functools.partial(on, "gpu")
+    return Body(arguments, *both, on_chunk=on_chunk, slab=body.slab)
+
+
 def _then(body: Body, after: Callable[[Any], Any]) -> Body:
     return replace(body, cpu=lambda *x: after(body.cpu(*x)), gpu=lambda *x: after(body.gpu(*x)))
 
@@ -152,6 +169,13 @@ def _rule_of(task: SlabStep) -> tuple[SplitRule, ...]:
     """A window that wraps around has been put together, and has two ends like any other."""
     rule, length = task.part.rule, len(task.window)
     assert rule is not None
+    if rule.slice_maps:
+        read = [
+            each for each in zip(rule.inputs, rule.slice_maps, task.reads, strict=True) if each[2]
+        ]
+        maps = tuple(each and each.relative(held, task.made) for _, each, held in read)
+        axes = tuple(axis for axis, _, _ in read)
+        return (SplitRule(length, axes, rule.outputs, length, slice_maps=maps),) * (length > 1)
     index_map = replace(rule.index_map, offset=0, periodic=False)
     span = len(task.made) if rule.combine == "place" else length - index_map.halo
     return tuple(

@@ -30,13 +30,14 @@ from residency.distributed.worker_program import WorkerProgram
 from residency.ir.calls import Arguments, values_in
 from residency.ir.nodes import Graph, Value, ValueId
 from residency.ir.samples import Samples
-from residency.planner.phases import ALL, Part, Phase, Slab, SlabAccess, SlabStep
+from residency.planner.phases import ALL, Part, Phase, Slab, SlabStep
 from residency.planner.request import FixedPlacement, Request
+from residency.planner.schedule import Access
 from residency.planner.transfer_insertion import RESULT_REASON
 from residency.trace.inputs import is_plain_array
 from residency.trace.trace import Trace
 
-Host = Callable[[SlabAccess, range], Any]
+Host = Callable[[Access, range], Any]
 """Gives a range of a value that the phase reads."""
 
 
@@ -143,11 +144,11 @@ class SlabSubgraph(Subgraph):
         super().__init__(program)
         self._phase, self._index, self._cache, self._room = phase, index, cache, room
         self._is_naive = program.options.strategy == "naive"
-        self._kept: dict[SlabAccess, tuple[range, Any]] = {}
-        self._held: dict[tuple[SlabAccess, Side | None], tuple[range, Value]] = {}
+        self._kept: dict[Access, tuple[range, Any]] = {}
+        self._held: dict[tuple[Access, Side | None], tuple[range, Value]] = {}
         """By the side that alone may use it: the GPU, for what is taken from the buffer cache."""
         self._crops: dict[tuple[Value, range, Side], Value] = {}
-        self._makers: dict[SlabAccess, Part] = {}
+        self._makers: dict[Access, Part] = {}
         keeps = {t: r for t, r in phase.keeps.get(index, {}).items() if self._claims_room(t, r)}
         self._slab = slab = Slab(phase, index, keeps, lambda t, wanted: cache.has(t, index, wanted))
         for access in slab.taken:
@@ -160,8 +161,8 @@ class SlabSubgraph(Subgraph):
             )
         for task in slab.tasks:
             self._add(task)
-        for access, edges in phase.exports.items():
-            if edges and (owned := phase.owned(access, index)):
+        for access, tiling in phase.exports.items():
+            if tiling and (owned := phase.owned(access, index)):
                 self._export(
                     access.value, self._window(access, owned, self._side_to_export(access))
                 )
@@ -179,14 +180,14 @@ class SlabSubgraph(Subgraph):
         for access, (held, array) in self._kept.items():
             self._cache.put(access, self._index, held, array)
 
-    def _claims_room(self, access: SlabAccess, kept: range) -> bool:
-        nbytes = access.spec(kept).nbytes
+    def _claims_room(self, access: Access, kept: range) -> bool:
+        nbytes = access.spec(len(kept)).nbytes
         if self._is_naive or nbytes > self._room or self._cache.has(access, self._index, kept):
             return False
         self._room -= nbytes
         return True
 
-    def _constants(self) -> dict[SlabAccess, range]:
+    def _constants(self) -> dict[Access, range]:
         """The uncut arrays that the worker's next slab will need too."""
         parts = (
             task.part for task in self._slab.tasks if task.part.rule and task.part.side == "gpu"
@@ -200,7 +201,8 @@ class SlabSubgraph(Subgraph):
         part, op = task.part, task.part.operation
         # Under "naive", cropping on the GPU for a kernel would be one more round trip.
         side: Side = "cpu" if self._is_naive and op.traits.is_kernel else part.side
-        inputs = [self._window(access, task.window, side, part.side) for access in part.inputs]
+        reads = zip(part.inputs, task.reads, strict=True)
+        inputs = [self._window(access, read, side, part.side) for access, read in reads if read]
         if part.side == "gpu":
             self._explain(inputs, "up", f"input of {part.step}")
         slab_call, packing = slab_call_for(task, self._program)
@@ -213,17 +215,17 @@ class SlabSubgraph(Subgraph):
         for access, value in zip(part.outputs, values_in(made), strict=True):
             self._held.setdefault((access, None), (task.made, value))
             self._makers[access] = part
-            if self._phase.exports.get(access) == ():
+            if self._phase.exports.get(access, True) is None:
                 self._export(access.value, value)
 
-    def _side_to_export(self, access: SlabAccess) -> Side:
+    def _side_to_export(self, access: Access) -> Side:
         readers = (task.part for task in self._slab.tasks if access in task.part.inputs)
         maker = self._makers[access]
         is_down = self._is_naive and maker.operation.traits.is_kernel
         return "cpu" if is_down or any(part.side == "cpu" for part in readers) else maker.side
 
     def _window(
-        self, access: SlabAccess, wanted: range, side: Side, reader: Side | None = None
+        self, access: Access, wanted: range, side: Side, reader: Side | None = None
     ) -> Value:
         """A range of a value. `side` is where it is cropped, should that be needed."""
         held, value = self._held.get((access, reader or side)) or self._held[access, None]
@@ -238,9 +240,7 @@ class SlabSubgraph(Subgraph):
         return self.trace.add_call(slab_call, (inputs, {}), source)
 
 
-def _keep(
-    kept: dict[SlabAccess, tuple[range, Any]], access: SlabAccess, held: range, array: Any
-) -> None:
+def _keep(kept: dict[Access, tuple[range, Any]], access: Access, held: range, array: Any) -> None:
     """As a method, it would close a cycle that holds device memory until the next collection."""
     kept[access] = held, array
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from residency.distributed.blocks import Key
@@ -17,7 +17,8 @@ from residency.distributed.task_context import TaskContext
 from residency.distributed.worker_program import WorkerProgram
 from residency.io.sharing import Shared
 from residency.ir.nodes import Graph, Value, ValueId
-from residency.planner.phases import Phase, SlabAccess
+from residency.planner.phases import Phase
+from residency.planner.schedule import Access
 
 
 def is_checkpoint(phase: Phase) -> bool:
@@ -114,17 +115,17 @@ class Submission:
         reports = (each.report for each in self.layout.reporters if each.phase in checkpoints)
         return [*(each.key for each in self.deliveries), *self.outcomes, *reports]
 
-    def _is_dear(self, phase: Phase, access: SlabAccess) -> bool:
+    def _is_dear(self, phase: Phase, access: Access) -> bool:
         """Whether it could not be made again, or only by going through all of the data."""
         return not phase.is_pure or any(access in part.outputs for part in phase.merging)
 
-    def _due(self, program: WorkerProgram) -> dict[SlabAccess, tuple[int, ...] | None]:
+    def _due(self, program: WorkerProgram) -> dict[Access, Sequence[int] | None]:
         """The results that this round delivers, each with its edges unless it is merged."""
         phases = (program.phases[at] for at in _ready(program))
         return {
-            access: edges if edges or phase.is_whole else None
+            access: tiling.starts if tiling else () if phase.is_whole else None
             for phase in phases
-            for access, edges in phase.exports.items()
+            for access, tiling in phase.exports.items()
             if access.value in self._left.results and self._is_sure(access.value)
         }
 

@@ -40,7 +40,8 @@ from residency.io.sharing import Shared
 from residency.ir.nodes import ValueId
 from residency.ir.samples import Samples
 from residency.planner.capacity import CapacityError
-from residency.planner.phases import Phase, SlabAccess
+from residency.planner.phases import Phase
+from residency.planner.schedule import Access
 from residency.runtime.output_targets import OutputTarget, OutputTargets
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import sampler
@@ -147,7 +148,7 @@ def write(scope_id: str, sinks: Sequence[Shared], box: Box, block: Any) -> None:
 def _host(
     program: WorkerProgram, phase: Phase, order: TaskArgs, arrays: Sequence[Any], files: ExitStack
 ) -> Host:
-    def host(access: SlabAccess, wanted: range) -> Any:
+    def host(access: Access, wanted: range) -> Any:
         if (source := program.sources.get(access.value.id)) is not None:
             array = source.open(files)
             return array if access.axis is None else slab_of(array, access.axis, wanted)

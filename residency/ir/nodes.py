@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from residency.core.costs import Side
 from residency.core.spec import Spec
@@ -44,6 +45,31 @@ class IndexMap:
 
 ONE_TO_ONE = IndexMap()
 
+
+class SliceMap(NamedTuple):
+    """Where an operand's slices land in the output, along a cut axis."""
+
+    source: range
+    target: range
+    """It rises, and is as long as `source`."""
+
+    def within(self, wanted: range) -> SliceMap:
+        """The part that lands in this range of the output."""
+        start, stop = (bisect.bisect_left(self.target, end) for end in (wanted.start, wanted.stop))
+        return SliceMap(self.source[start:stop], self.target[start:stop])
+
+    @property
+    def read(self) -> range:
+        """The least range of the operand that holds `source`."""
+        ends = (self.source[0], self.source[-1]) if self.source else (0, -1)
+        return range(min(ends), max(ends) + 1) if self.source else range(0)
+
+    def relative(self, read: range, made: range) -> SliceMap:
+        """For an operand that holds only `read`, and an output that holds only `made`."""
+        pairs = zip(self.within(made), (read.start, made.start), strict=True)
+        return SliceMap(*(range(x.start - by, x.stop - by, x.step) for x, by in pairs))
+
+
 Combine = Literal["place", "merge", "join"]
 """How the chunks' results become whole: each has its place, they reduce, or they are ragged."""
 
@@ -61,12 +87,21 @@ class SplitRule:
     """The outputs' length. To merge or join: how many input slices the chunks share out."""
     index_map: IndexMap = ONE_TO_ONE
     combine: Combine = "place"
+    slice_maps: tuple[SliceMap | None, ...] = ()
+    """In the place of `index_map`, one for each input. The operation makes just what is asked."""
+
+    def reads(self, window: range) -> list[range]:
+        """The range of each input that a window takes, if that input is cut."""
+        if not self.slice_maps:
+            return [window] * len(self.inputs)
+        return [window if each is None else each.within(window).read for each in self.slice_maps]
 
     @property
     def plain(self) -> bool:
         """Whether each slice stands for itself alone."""
         index_map = self.index_map
-        return self.span == self.length and (index_map is ONE_TO_ONE or index_map == ONE_TO_ONE)
+        is_one_to_one = index_map is ONE_TO_ONE or index_map == ONE_TO_ONE
+        return self.span == self.length and is_one_to_one and not self.slice_maps
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +140,10 @@ class Traits:
     """Whether it is a kernel that runs only for its effects."""
     folds: bool = False
     """Whether it is a reduction that can compute a fused input as it goes."""
+    allocates: bool = False
+    """Whether its outputs are sure to be no views."""
+    updates: bool = False
+    """Whether it can make its output in the memory of its first input."""
 
     @property
     def unsure(self) -> bool:

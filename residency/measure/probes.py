@@ -177,6 +177,7 @@ def _stage_seconds(
 ) -> float:
     """The typical time of a real stage, whose kernel does nothing by default."""
     step = kernel(body, split=0, returns=Spec.of(x))
+    step._declaration.opaque = None  # On blank data, its check would be part of every time.
     trace = trace_function(step, ["x"], [x], {}, Samples(sampler(lambda: None), fresh=True))
     graph, machine = trace.graph(), context.machine if context else machine_for("auto")
     request = Request(machine, "streamed" if context else "cpu", x.nbytes // chunks, fuse=False)

@@ -94,7 +94,7 @@ def after_exhaustion(
     # A loop would otherwise run out in the same way on every turn.
     kernels = {_fingerprint(op) for op in operations if op.traits.is_kernel}
     rule += [op.id for op in graph.operations if op.id not in own and _fingerprint(op) in kernels]
-    can_shrink = len(stage.chunks) == 1 or stage.chunks.chunk_length > 1 or stage.depth > 1
+    can_shrink = len(stage.chunks) == 1 or len(stage.chunks[0]) > 1 or stage.depth > 1
     fewest = 2 * len(stage.chunks)
     halves = (
         bool(rule and can_shrink)

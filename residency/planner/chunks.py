@@ -13,7 +13,7 @@ from residency.planner.estimates import forecast
 from residency.planner.grouping import Group
 from residency.planner.peaks import Usage
 from residency.planner.request import Request
-from residency.planner.schedule import Chunking, Stage
+from residency.planner.schedule import Stage, Tiling
 from residency.planner.transfers import counted
 
 #: On the GPU, each further chunk costs about as much as moving this up and down, and more chunks
@@ -41,13 +41,13 @@ _CRAMPED = 1 / 8
 _OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
 _WORTH_CHANGING = 0.85
 
-_StageFor = Callable[[Chunking, int], Stage]
+_StageFor = Callable[[Tiling, int], Stage]
 """The stage with these chunks, and so many of them in flight."""
 
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    chunks: Chunking
+    chunks: Tiling
     depth: int
     needed: int
     """The stage's peak. If it does not fit, the least that any chunks would need."""
@@ -55,17 +55,18 @@ class Fit:
     """How many stored bytes would have to go, for the stage to fit with room to work."""
 
 
-def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Chunking:
+def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling:
     """The chunks that a stage would have without a memory limit."""
     if not group.rules:
-        return Chunking()
+        return Tiling()
     length = group.length
     if request.forced:
-        return Chunking(length, request.forced[1])
+        return Tiling.even(length, request.forced[1])
     chunked = [value for value, axis in _values(group) if axis is not None]
     if request.chunk_bytes is not None:
         own = group.ids
-        largest = max(value.spec.nbytes for value in chunked if value.id[0] not in own)
+        read = [value for value in chunked if value.id[0] not in own]
+        largest = max(value.spec.nbytes for value in read or chunked)
         slices = request.chunk_bytes * length // max(largest, 1)
     else:
         largest = max(value.spec.nbytes for value in chunked)
@@ -75,7 +76,7 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Chunki
         if (
             is_chunked_on_gpu
             and is_fused
-            and _gains_nothing(draft(Chunking(length, max(slices, 1)), 1))
+            and _gains_nothing(draft(Tiling.even(length, max(slices, 1)), 1))
         ):
             slices = length
         elif largest and request.machine.costs.timings is not NO_TIMINGS:
@@ -84,11 +85,11 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Chunki
     slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.halo_share * length))
     if fewest := _fewest_chunks(group, request):
         slices = min(slices, -(-length // fewest))
-    return _chunking(length, slices) if largest else Chunking()
+    return _chunking(length, slices) if largest else Tiling()
 
 
 def fitted(
-    group: Group, request: Request, preferred: Chunking, usage_in: Callable[[Chunking], Usage]
+    group: Group, request: Request, preferred: Tiling, usage_in: Callable[[Tiling], Usage]
 ) -> Fit:
     """The longest chunks that fit."""
     limit = sys.maxsize if request.limit is None else request.limit
@@ -99,7 +100,7 @@ def fitted(
     shortest = max(round(group.halo_share * length / 4), 1)
     chunks, least = preferred, math.inf
     while True:
-        slices = chunks.chunk_length if len(chunks) > 1 else length
+        slices = len(chunks[0]) if len(chunks) > 1 else length
         last = slices <= shortest or request.forced is not None
         as_asked = last or (chunks == preferred and request.chunk_bytes is not None)
         depths = (deepest, (deepest + _OVERLAPPING) // 2, _OVERLAPPING, *([2, 1] * as_asked))
@@ -123,8 +124,8 @@ def _fewest_chunks(group: Group, request: Request) -> int:
     return max((fewest for op, fewest in request.constraints.halved if op in own), default=0)
 
 
-def _chunking(length: int, slices: int) -> Chunking:
-    return Chunking(length, max(slices, 1)) if slices < length else Chunking()
+def _chunking(length: int, slices: int) -> Tiling:
+    return Tiling.even(length, max(slices, 1)) if slices < length else Tiling()
 
 
 def _default_slices(group: Group, request: Request, chunked: list[Value], largest: int) -> int:
@@ -141,7 +142,7 @@ def _default_slices(group: Group, request: Request, chunked: list[Value], larges
         read = {value.id for op in group.operations for value in op.inputs}
         own = group.ids
         ends = [v.spec.nbytes for v in chunked if v.id[0] not in own or v.id not in read]
-        largest = max(*ends, largest // _WIDENING)
+        largest = max([*ends, largest // _WIDENING])
         balanced = 1 << math.isqrt(largest * _PRICE_OF_A_CHUNK).bit_length() >> 1
         least = _SMALLEST_WORTHWHILE if request.strategy == "auto" else _PRICE_OF_A_CHUNK
         size = min(max(balanced, least), _LARGEST_CHUNK)

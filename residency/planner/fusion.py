@@ -106,6 +106,6 @@ def _as_one(bundle: _Bundle) -> Wired:
         last.operation,
         inputs=tuple(access.value for access in inputs),
         outputs=tuple(access.value for access in outputs),
-        traits=Traits(is_kernel=False, rules=(rule,) if rule else (), terms=bundle.terms),
+        traits=Traits(False, (rule,) if rule else (), terms=bundle.terms, allocates=True),
     )
     return Wired(operation, rule, inputs, outputs)

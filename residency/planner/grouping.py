@@ -59,7 +59,13 @@ def halo_share(rule: SplitRule) -> float:
 
 
 def cropped(rule: SplitRule) -> int:
-    """How many of the input's slices lie outside all that an index selects."""
+    """How many of the input's slices lie outside all that an index selects.
+
+    For an operation with slice maps, it is how far its longest operand is from its own place.
+    """
+    if maps := [each for each in rule.slice_maps if each]:
+        source, target = max(maps, key=lambda each: len(each.source))
+        return rule.span if source.step < 0 else max(rule.span - len(target) * target.step, 0)
     if rule.index_map.halo:
         return 0
     covered = (

@@ -18,10 +18,11 @@ from dataclasses import replace
 from residency.core.costs import Side
 from residency.core.units import MIB
 from residency.ir.nodes import Graph, Value
-from residency.planner.phases import Part, Phase, Slab, SlabAccess
+from residency.planner.phases import Part, Phase, Slab
 from residency.planner.request import Request
-from residency.planner.slab_groups import families_of
-from residency.planner.slabs import Resources, edges_of
+from residency.planner.schedule import Access, Tiling
+from residency.planner.slab_groups import slab_groups_of
+from residency.planner.slabs import Resources, tiling_of
 from residency.planner.windows import hull
 
 _LARGEST_COPIED = 64 * MIB
@@ -43,9 +44,9 @@ class _Partitioner:
         self, graph: Graph, sides: Mapping[int, Side], request: Request, resources: Resources
     ) -> None:
         self._resources, self._may_keep = resources, request.strategy != "naive"
-        slab_groups = families_of(graph, sides, request, resources)
+        slab_groups = slab_groups_of(graph, sides, request, resources)
         self._parts, self._broken = slab_groups.parts, slab_groups.broken
-        self._family_of, self._edges = slab_groups.family_of, slab_groups.edges
+        self._group_of, self._tilings = slab_groups.group_of, slab_groups.tilings
         self._places = self._earliest_places()
         self._copied: set[int] = set()
         self._exported = self._first_exports(graph)
@@ -65,19 +66,19 @@ class _Partitioner:
             phases[at] = replace(phases[at], after=(before,))
         return self._with_keeps(phases, list(members)) if self._may_keep else tuple(phases)
 
-    def _maker(self, access: SlabAccess) -> int | None:
+    def _maker(self, access: Access) -> int | None:
         return number if (number := access.value.id[0]) in self._parts else None
 
-    def _is_handed(self, access: SlabAccess, reader: int) -> bool:
+    def _is_handed(self, access: Access, reader: int) -> bool:
         """Whether the reader takes it slab by slab from its maker."""
-        in_slabs = reader in self._family_of and access.value.id[0] in self._family_of
+        in_slabs = reader in self._group_of and access.value.id[0] in self._group_of
         return in_slabs and access.value not in self._broken[reader]
 
     def _may_copy(self, number: int) -> bool:
         op = self._parts[number].operation
         runs_once = number in self._resources.whole or op.traits.unsure or not op.traits.pure
         is_small = all(v.spec.nbytes <= _LARGEST_COPIED for v in (*op.inputs, *op.outputs))
-        return is_small and not (runs_once or number in self._family_of)
+        return is_small and not (runs_once or number in self._group_of)
 
     def _earliest_places(self) -> dict[int, _Place]:
         levels: dict[int, int] = {}
@@ -89,7 +90,7 @@ class _Partitioner:
                 for access in part.inputs
                 if (maker := self._maker(access)) is not None
             ]
-            if number in self._family_of:
+            if number in self._group_of:
                 waits = [
                     ready[maker]
                     if access.axis is None
@@ -97,31 +98,31 @@ class _Partitioner:
                     for access, maker in made
                 ]
             else:
-                waits = [levels[maker] + (maker in self._family_of) for _, maker in made]
+                waits = [levels[maker] + (maker in self._group_of) for _, maker in made]
             levels[number] = max(waits, default=0)
             if not part.operation.traits.pure:
                 latest_impure = levels[number] = max(levels[number], latest_impure)
             ready[number] = levels[number] + 1
             if self._may_copy(number):
                 ready[number] = max((ready[maker] for _, maker in made), default=0)
-        return {n: (level, self._family_of.get(n, _WHOLE)) for n, level in levels.items()}
+        return {n: (level, self._group_of.get(n, _WHOLE)) for n, level in levels.items()}
 
     def _first_exports(self, graph: Graph) -> dict[Value, _Place]:
         exported = {value for value in graph.results if value.id[0] in self._parts}
         for number, part in reversed(list(self._parts.items())):
             if part.rule and part.rule.combine == "merge":
                 exported.update(part.operation.outputs)
-            is_everywhere = number in self._family_of or number in self._copied
+            is_everywhere = number in self._group_of or number in self._copied
             for access in part.inputs:
                 if (maker := self._maker(access)) is None or self._is_handed(access, number):
                     continue
                 if is_everywhere and access.axis is None and self._may_copy(maker):
                     self._copied.add(maker)
-                elif is_everywhere or maker in self._family_of:
+                elif is_everywhere or maker in self._group_of:
                     exported.add(access.value)
         return {value: self._places[value.id[0]] for value in exported}
 
-    def _is_read(self, access: SlabAccess, place: _Place) -> bool:
+    def _is_read(self, access: Access, place: _Place) -> bool:
         return self._maker(access) is None or self._exported.get(access.value, place)[0] < place[0]
 
     def _needed_for(self, place: _Place, targets: set[int]) -> list[int]:
@@ -146,7 +147,7 @@ class _Partitioner:
         self._ran = dict.fromkeys(needed - self._copied, place) | self._ran
         return sorted(needed)
 
-    def _may_stay(self, access: SlabAccess, reader: Part) -> bool:
+    def _may_stay(self, access: Access, reader: Part) -> bool:
         maker, resources = self._parts[access.value.id[0]], self._resources
         if not (self._may_keep and maker.rule and maker.side == reader.side == "gpu"):
             return False
@@ -162,31 +163,29 @@ class _Partitioner:
 
     def _phase(self, place: _Place, numbers: list[int]) -> Phase:
         parts, slab_group = tuple(self._parts[number] for number in numbers), place[1]
-        edges = self._edges.get(slab_group, (0, 1))
+        tiling = self._tilings.get(slab_group, Tiling())
         reads = (access for part in parts for access in part.inputs if self._is_read(access, place))
         exports = {
-            access: edges_of(access, edges, self._resources)
+            access: tiling_of(access, tiling, self._resources)
             if part.rule is not None and part.rule.combine == "place" and access.axis is not None
-            else ()
+            else None
             for part in parts
             for access in part.outputs
             if self._exported.get(access.value) == place
         }
-        kin = (self._parts[n] for n, own in self._family_of.items() if own == slab_group)
+        kin = (self._parts[n] for n, own in self._group_of.items() if own == slab_group)
         return Phase(
             steps=tuple(dict.fromkeys(part.step for part in parts if self._is_new(part, place))),
             parts=parts,
-            edges=edges,
+            tiling=tiling,
             reads=tuple(dict.fromkeys(reads)),
             exports=exports,
             needs_gpu_workers=any(part.side == "gpu" for part in (*parts, *kin)),
         )
 
     def _with_keeps(self, phases: list[Phase], places: list[_Place]) -> tuple[Phase, ...]:
-        holders: dict[
-            tuple[int, SlabAccess], int
-        ] = {}  # The first phase that has each on the device.
-        hopes: list[dict[SlabAccess, int]] = []
+        holders: dict[tuple[int, Access], int] = {}  # The first phase that has each on the device.
+        hopes: list[dict[Access, int]] = []
         for at, (phase, place) in enumerate(zip(phases, places, strict=True)):
             new = [p for p in phase.parts if p.rule and p.side == "gpu" and self._is_new(p, place)]
             read = [
@@ -206,8 +205,8 @@ class _Partitioner:
             )
             made = [(place[1], access) for part in new for access in part.outputs]
             holders = dict.fromkeys([*read, *made], at) | holders
-        keeps: list[dict[int, dict[SlabAccess, range]]] = [{} for _ in phases]
-        lasting: frozenset[SlabAccess] = frozenset()
+        keeps: list[dict[int, dict[Access, range]]] = [{} for _ in phases]
+        lasting: frozenset[Access] = frozenset()
         for at, hoped in reversed(list(enumerate(hopes))):
             after = tuple(sorted({*phases[at].after, *hoped.values()}))
             phase = phases[at] = replace(phases[at], keeps=keeps[at], lasting=lasting, after=after)

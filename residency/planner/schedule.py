@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -22,10 +22,12 @@ Key = tuple[ValueId, int | None]
 
 @dataclass(frozen=True)
 class Access:
-    """A value as a stage handles it: in chunks along `axis`, or whole if that is None."""
+    """A value as a stage or a phase handles it: cut along `axis`, or whole if that is None."""
 
     value: Value
     axis: int | None
+    lane: int = -1
+    """In a phase, the operation that reads it apart from others, whose windows lie elsewhere."""
 
     @functools.cached_property
     def key(self) -> Key:
@@ -73,6 +75,8 @@ class Instruction:
     """The operations that it stands for, if it is fused."""
     deferred: bool = False
     """Whether its result is never stored, since the reductions that read it compute it."""
+    donates: bool = False
+    """Whether it may overwrite its first input, whose memory nothing else reads any more."""
 
     @functools.cached_property
     def ids(self) -> object:
@@ -94,21 +98,30 @@ class Instruction:
 
 
 @dataclass(frozen=True, slots=True)
-class Chunking:
-    """`length` elements along the cut axis, `chunk_length` at a time."""
+class Tiling:
+    """How an axis is shared out: in a stage's chunks, or in a cluster's slabs."""
 
+    starts: Sequence[int] = range(1)
     length: int = 1
-    chunk_length: int = 1
+
+    @classmethod
+    def even(cls, length: int, each: int) -> Tiling:
+        return cls(range(0, length, each), length)
 
     def __len__(self) -> int:
-        return -(-self.length // self.chunk_length)
+        return len(self.starts)
 
     def __getitem__(self, index: int) -> range:
-        start = index * self.chunk_length
-        return range(start, min(start + self.chunk_length, self.length))
+        is_last = index + 1 == len(self.starts)
+        return range(self.starts[index], self.length if is_last else self.starts[index + 1])
 
     def __iter__(self) -> Iterator[range]:
         return (self[index] for index in range(len(self)))
+
+    def share(self, index: int, length: int) -> range:
+        """A tile's part of an axis of another length, in proportion."""
+        tile = self[index]
+        return range(tile.start * length // self.length, tile.stop * length // self.length)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,7 +163,7 @@ class Stage:
     side: Side
     steps: tuple[str, ...]
     instructions: tuple[Instruction, ...]
-    chunks: Chunking
+    chunks: Tiling
     """One chunk means whole arrays: every axis in the stage is then None."""
     uploads: tuple[Transfer, ...]
     """A whole upload joins the device's stored values. One in chunks feeds the chunks."""

@@ -1,7 +1,7 @@
 """Which operations are shared out over workers, and in which slabs.
 
 Operations that hand slabs to one another, or read the same ones, form a **slab group**. It has one
-set of edges, so slab 3 of all its phases can run on one worker, and find there what the last one
+tiling, so slab 3 of all its phases can run on one worker, and find there what the last one
 left. A change of side does not end a slab group, but a change of axis or a reduction does. So do
 halos that add up to more than a slab, and an index whose window lies far from the others'.
 
@@ -19,12 +19,12 @@ import networkx as nx
 from residency.core.costs import Side
 from residency.ir.nodes import Graph, Operation, SplitRule, Value
 from residency.planner.grouping import barriers, cropped
-from residency.planner.phases import Edges, Part, SlabAccess
+from residency.planner.phases import Part
 from residency.planner.request import Request
-from residency.planner.schedule import ON_WHOLE_ARRAYS
-from residency.planner.slabs import Resources, blocks_in, by_memory, by_workers, edges_for
+from residency.planner.schedule import ON_WHOLE_ARRAYS, Access, Tiling
+from residency.planner.slabs import Resources, blocks_in, by_memory, by_workers, tiling_for
 from residency.planner.split_rules import choose_rules
-from residency.planner.wiring import with_axes
+from residency.planner.wiring import accesses_of
 
 #: An index is far if it crops more than this share of a slab.
 _FAR = 1 / 4
@@ -36,13 +36,13 @@ class SlabGroups:
     """By operation, in the program's order."""
     broken: Mapping[int, set[Value]]
     """For each operation, the values that must come to it by way of the host."""
-    family_of: Mapping[int, int]
+    group_of: Mapping[int, int]
     """For the operations that are shared out."""
-    edges: Mapping[int, Edges]
+    tilings: Mapping[int, Tiling]
     """By slab group."""
 
 
-def families_of(
+def slab_groups_of(
     graph: Graph, sides: Mapping[int, Side], request: Request, resources: Resources
 ) -> SlabGroups:
     operations = sorted(graph.operations, key=lambda op: op.id)
@@ -68,7 +68,7 @@ def families_of(
     most = count(parts.values(), max(blocks.values(), default=1))
     broken = barriers(operations, alike, rules, 1 / most)
     _set_far_ones_apart(parts, broken, graph, _FAR / most)
-    family_of, edges = dict[int, int](), dict[int, Edges]()
+    group_of, tilings = dict[int, int](), dict[int, Tiling]()
     for numbers in _related(parts, broken):
         members = [parts[number] for number in numbers]
         accesses, length = _cut_accesses(members), max(rules[number].length for number in numbers)
@@ -78,12 +78,12 @@ def families_of(
         slabs = min(
             [slabs, *(max(rule.length // (2 * rule.index_map.take), 1) for rule in checked)]
         )
-        if len(found := edges_for(accesses, length, slabs, resources)) > 2:
-            family_of |= dict.fromkeys(numbers, numbers[0])
-            edges[numbers[0]] = found
-    for number in parts.keys() - family_of.keys():
+        if len(found := tiling_for(accesses, length, slabs, resources)) > 1:
+            group_of |= dict.fromkeys(numbers, numbers[0])
+            tilings[numbers[0]] = found
+    for number in parts.keys() - group_of.keys():
         parts[number] = _part(parts[number].operation, steps[number], sides[number], None)
-    return SlabGroups(parts, broken, family_of, edges)
+    return SlabGroups(parts, broken, group_of, tilings)
 
 
 def _hosted(
@@ -103,10 +103,10 @@ def _hosted(
 
 
 def _part(op: Operation, step: str, side: Side, rule: SplitRule | None) -> Part:
-    return Part(op, step, side, rule, *with_axes(SlabAccess, op, rule))
+    return Part(op, step, side, rule, *accesses_of(op, rule))
 
 
-def _cut_accesses(parts: Iterable[Part]) -> list[SlabAccess]:
+def _cut_accesses(parts: Iterable[Part]) -> list[Access]:
     accesses = (access for part in parts for access in (*part.inputs, *part.outputs))
     return list(dict.fromkeys(access for access in accesses if access.axis is not None))
 
@@ -161,14 +161,15 @@ def _set_far_ones_apart(
         is_shared = any(readers[v] > 1 or (v in made and v.id[0] in shared) for v in values)
         if is_shared and rule.combine == "place" and cropped(rule) > far * rule.length:
             broken[number].update(made)
-            apart = (access._replace(lane=number) for access in part.inputs)
+            apart = (replace(access, lane=number) for access in part.inputs)
             parts[number] = part._replace(inputs=tuple(apart))
         elif is_shared or len(part.outputs) > 1:
             shared.add(number)
 
 
 def _related(parts: Mapping[int, Part], broken: Mapping[int, set[Value]]) -> list[list[int]]:
-    ties: nx.Graph[int | SlabAccess] = nx.Graph()
+    ties: nx.Graph[int | Access] = nx.Graph()
+    ties.add_nodes_from(number for number, part in parts.items() if part.rule)
     for number, part in parts.items():
         for access in (access for access in part.inputs if access.axis is not None):
             is_handed = access.value.id[0] in parts and access.value not in broken[number]

@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from residency.core.units import MIB
 from residency.ir.nodes import ValueId
-from residency.planner.phases import Edges, SlabAccess
+from residency.planner.schedule import Access, Tiling
 
 _SMALLEST_SLAB = 16 * MIB
 #: A worker gets a second slab only if each is then so many times the smallest.
@@ -57,51 +57,41 @@ def blocks_in(value: ValueId, resources: Resources) -> int:
     return math.prod(map(len, resources.blocks.get(value, ())))
 
 
-def edges_for(
-    accesses: Collection[SlabAccess], length: int, count: int, resources: Resources
-) -> Edges:
+def tiling_for(
+    accesses: Collection[Access], length: int, count: int, resources: Resources
+) -> Tiling:
     """`accesses` has what the slabs go through, and `length` is the longest of their axes."""
     count, storage_chunk = min(count, length), 1
     # Results come first, since only whole chunks may be written.
-    for access in sorted(
-        accesses, key=lambda access: (access.value.id[0] < 0, -access.value.spec.nbytes)
-    ):
+    for access in sorted(accesses, key=lambda a: (a.value.id[0] < 0, -a.value.spec.nbytes)):
         assert access.axis is not None
         key, own = access.value.id, access.value.spec.shape[access.axis]
-        lengths = resources.blocks[key][access.axis] if key in resources.blocks else ()
-        if own == length and len(lengths) == count:
-            return tuple(dict.fromkeys(itertools.accumulate(lengths, initial=0)))
-        step = (
-            max(lengths)
-            if lengths
-            else resources.storage_chunks[key][access.axis]
-            if key in resources.storage_chunks
-            else 0
-        )
-        if own == length and storage_chunk == 1 and 0 < step * count <= length + step - 1:
+        blocks = resources.blocks[key][access.axis] if key in resources.blocks else ()
+        if own == length and len(blocks) == count:
+            return _without_empty(itertools.accumulate(blocks, initial=0), length)
+        step = max(blocks) if blocks else _storage_chunk(access, resources)
+        if own == length and storage_chunk == 1 and 0 < step * count < length + step:
             storage_chunk = step
-    return tuple(dict.fromkeys(_rounded(range(count + 1), length, storage_chunk)))
+    return _without_empty(_rounded(Tiling.even(count, 1), length, storage_chunk).starts, length)
 
 
-def edges_of(access: SlabAccess, edges: Edges, resources: Resources) -> Edges:
+def tiling_of(access: Access, slabs: Tiling, resources: Resources) -> Tiling:
     """A value's share in each slab. Some may be empty."""
     assert access.axis is not None
-    length, storage_chunks = (
-        access.value.spec.shape[access.axis],
-        resources.storage_chunks.get(access.value.id),
-    )
-    storage_chunk = storage_chunks[access.axis] if storage_chunks else 1
-    return _rounded(
-        edges,
-        length,
-        storage_chunk if storage_chunk * (len(edges) - 1) < length + storage_chunk else 1,
-    )
+    length, step = access.value.spec.shape[access.axis], _storage_chunk(access, resources)
+    return _rounded(slabs, length, step if step * len(slabs) < length + step else 1)
 
 
-def _rounded(edges: Edges | range, length: int, storage_chunk: int) -> Edges:
-    """The edges in proportion, on an axis of this length, each at its nearest storage chunk."""
-    inner = (
-        (edge * length // edges[-1] + storage_chunk // 2) // storage_chunk * storage_chunk
-        for edge in edges[:-1]
-    )
-    return (*(min(edge, length) for edge in inner), length)
+def _storage_chunk(access: Access, resources: Resources) -> int:
+    shape = resources.storage_chunks.get(access.value.id)
+    return shape[access.axis or 0] if shape else 1
+
+
+def _without_empty(starts: Iterable[int], length: int) -> Tiling:
+    return Tiling(tuple(dict.fromkeys(start for start in starts if start < length)), length)
+
+
+def _rounded(tiling: Tiling, length: int, step: int) -> Tiling:
+    """The tiles in proportion, on an axis of this length, each from its nearest storage chunk."""
+    starts = (tiling.share(index, length).start for index in range(len(tiling)))
+    return Tiling(tuple(min((x + step // 2) // step * step, length) for x in starts), length)

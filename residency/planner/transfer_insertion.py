@@ -19,7 +19,7 @@ from residency.planner.estimates import forecast
 from residency.planner.grouping import Group
 from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
-from residency.planner.schedule import Access, Chunking, Stage, Transfer, Wired
+from residency.planner.schedule import Access, Stage, Tiling, Transfer, Wired
 from residency.planner.transfers import counted
 from residency.planner.wiring import instructions, is_plain, shared_values, wire, with_views
 
@@ -96,7 +96,7 @@ class _TransferInserter:
         drops = self._spent(self._held(), -1)
         if downloads or drops:
             reads = tuple(download.access for download in downloads)
-            stage = Stage("gpu", (), (), Chunking(), (), reads, downloads, (), drops, ())
+            stage = Stage("gpu", (), (), Tiling(), (), reads, downloads, (), drops, ())
             self._append(stage, [access.value for access in reads])
 
     def deliver_to_device(self) -> None:
@@ -105,21 +105,21 @@ class _TransferInserter:
             uploads = tuple(_transfer(Access(value, None), "up", RESULT_REASON) for value in absent)
             after = {self._made_in[value.id] for value in absent if value.id in self._made_in}
             waits = tuple(sorted(after.union(self._last_gpu_stage)))
-            stage = Stage("gpu", (), (), Chunking(), uploads, (), (), (), (), waits)
+            stage = Stage("gpu", (), (), Tiling(), uploads, (), (), (), (), waits)
             peak = usage_of(stage, self._held(), {}, self._granule).stored
             self._append(replace(stage, peak_bytes=peak), ())
 
     def add(self, position: int, group: Group) -> None:
         drafts: dict[bool, Stage] = {}
 
-        def draft(chunks: Chunking, depth: int) -> Stage:
+        def draft(chunks: Tiling, depth: int) -> Stage:
             if (chunked := len(chunks) > 1) not in drafts:
                 drafts[chunked] = self._draft(position, group, chunks)
             stage = drafts[chunked]
             is_alike = (stage.chunks, stage.depth) == (chunks, depth)
             return stage if is_alike else replace(stage, chunks=chunks, depth=depth)
 
-        def usage(chunks: Chunking) -> Usage:
+        def usage(chunks: Tiling) -> Usage:
             return usage_of(draft(chunks, 1), self._held(), self._scratch, self._granule)
 
         preferred = preferred_chunks(group, self._request, draft)
@@ -129,12 +129,12 @@ class _TransferInserter:
             fit = fitted(group, self._request, preferred, usage)
             stage = replace(draft(fit.chunks, 1), depth=fit.depth, peak_bytes=fit.needed)
             if fit.lacking:
-                most_cut = draft(Chunking(group.length, 1), 1)
+                most_cut = draft(Tiling.even(group.length, 1), 1)
                 values = [v for v in evictable(most_cut, self._held()) if v.id not in self._staying]
                 self.shortfalls.append(Shortfall(fit.lacking, tuple(values)))
         self._append(stage, [value for op in group.operations for value in op.outputs])
 
-    def _draft(self, position: int, group: Group, chunks: Chunking) -> Stage:
+    def _draft(self, position: int, group: Group, chunks: Tiling) -> Stage:
         """The stage, but for what follows from the length of its chunks."""
         wired = wire(group, chunked=len(chunks) > 1)
         # A value that is recomputed here has been handed on by the stage that first made it.

@@ -25,7 +25,7 @@ def counted(stage: Stage, piece_bytes: int, *, exactly: bool = False) -> Stage:
     chunked = [access for access in moves if access.axis is not None]
     if stage.plain:
         for access in set(chunked) - ragged:
-            moves[access][chunks.chunk_length,] += len(chunks) - 1
+            moves[access][len(chunks[0]),] += len(chunks) - 1
             moves[access][len(chunks[len(chunks) - 1]),] += 1
     elif chunked and exactly:
         leaving = [down.access for down in stage.downloads if down.access not in ragged]

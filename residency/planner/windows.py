@@ -1,4 +1,4 @@
-"""Which range of each value a chunk touches.
+"""Which range of each value a chunk or a slab touches.
 
 Whatever leaves a stage is shared out among its chunks in proportion. From there, ranges propagate
 backward: each operation widens what its readers need by its halo and aligns it to its stride,
@@ -10,15 +10,17 @@ A result is wrong near the ends of its window. No reader ever asks for that part
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from residency.core.pieces import wrapped
 from residency.core.units import rounded_up
 from residency.ir.nodes import SplitRule
-from residency.planner.schedule import Access, Key, Stage
+from residency.planner.schedule import Access, Key, Stage, Tiling
 
 _NOTHING = range(0)
+_MOST_PROBES = 16
 
 
 class ChunkWindows:
@@ -45,8 +47,7 @@ class ChunkWindows:
         """This chunk's share of a value that leaves the stage."""
         if self._stage.plain or access.axis is None:
             return self.chunk
-        length, total = access.value.spec.shape[access.axis], self._stage.chunks.length
-        return range(self.chunk.start * length // total, self.chunk.stop * length // total)
+        return self._stage.chunks.share(self.index, access.value.spec.shape[access.axis])
 
     def _propagate(self) -> None:
         stage, held = self._stage, self._held
@@ -55,17 +56,13 @@ class ChunkWindows:
             instruction = stage.instructions[position]
             rule = instruction.rule
             assert rule is not None
-            if rule.combine == "place":
-                wanted = hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
-                window = window_for(rule, wanted) if wanted else _NOTHING
-                made = made_from(rule, window, wanted) if wanted else _NOTHING
-            else:
-                made = window = _share(rule, self.chunk, stage.chunks.length)
+            wanted = hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
+            window, made = pushed_back(rule, wanted, stage.chunks, self.index)
             self._windows[position] = window
             held.update({a.key: made for a in instruction.outputs})
-            for access in instruction.inputs:
+            for access, read in zip(instruction.inputs, rule.reads(window), strict=True):
                 if access.axis is not None:
-                    held[access.key] = hull(held.get(access.key, _NOTHING), window)
+                    held[access.key] = hull(held.get(access.key, _NOTHING), read)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,9 +92,14 @@ def arrivals(stage: Stage) -> Iterator[tuple[ChunkWindows, dict[Access, Arrival]
 
 
 def probes(stage: Stage) -> list[ChunkWindows]:
-    """A few chunks that stand for all: those at the ends, and one in the middle."""
+    """A few chunks that stand for all: at the ends, in the middle, and where an operand starts."""
     count = len(stage.chunks)
-    indices = [0] if stage.plain else {0, 1, count // 2, count - 2, count - 1}
+    indices = {0} if stage.plain else {0, 1, count // 2, count - 2, count - 1}
+    for rule in () if stage.plain else (i.rule for i in stage.instructions if i.rule):
+        starts = (x.target.start * count // rule.span for x in rule.slice_maps[1:] if x)
+        indices.update(itertools.islice((n + more for n in starts for more in (0, 1)), 4))
+        if len(indices) > _MOST_PROBES:
+            break
     return [ChunkWindows(stage, index) for index in sorted(indices) if 0 <= index < count]
 
 
@@ -116,10 +118,16 @@ def hull(*ranges: range) -> range:
     return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else _NOTHING
 
 
-def window_for(rule: SplitRule, wanted: range) -> range:
-    """The input range that makes the output range `wanted`."""
-    if rule.plain:
-        return wanted
+def pushed_back(rule: SplitRule, wanted: range, tiling: Tiling, index: int) -> tuple[range, range]:
+    """An operation's window in one tile whose readers want this of it, and all that it makes."""
+    if rule.combine != "place":
+        return (window := _share(rule, tiling, index)), window
+    if rule.plain or rule.slice_maps or not wanted:
+        return wanted, wanted
+    return (window := _window_for(rule, wanted)), _made_from(rule, window, wanted)
+
+
+def _window_for(rule: SplitRule, wanted: range) -> range:
     index_map, take = rule.index_map, rule.index_map.take
     before, after = (index_map.before, index_map.after) if index_map.trim else (0, index_map.halo)
     start = index_map.offset + wanted.start // index_map.give * take - rounded_up(before, take)
@@ -132,10 +140,8 @@ def window_for(rule: SplitRule, wanted: range) -> range:
     return range(max(start - rounded_up(lacking, take), index_map.offset), stop)
 
 
-def made_from(rule: SplitRule, window: range, wanted: range) -> range:
+def _made_from(rule: SplitRule, window: range, wanted: range) -> range:
     """The output range that a window gives. A kernel that drops its halo may give more."""
-    if rule.plain:
-        return window
     index_map = rule.index_map
     start, stop = (
         (end - index_map.offset) // index_map.take * index_map.give
@@ -146,19 +152,14 @@ def made_from(rule: SplitRule, window: range, wanted: range) -> range:
     return range(start, stop if index_map.trim else wanted.stop)
 
 
-def _share(rule: SplitRule, chunk: range, total: int) -> range:
-    """The window of an operation that must see each slice in just one chunk, halo apart."""
-    index_map = rule.index_map
+def _share(rule: SplitRule, tiling: Tiling, index: int) -> range:
+    """The window of an operation that must see each slice in just one tile, halo apart."""
+    index_map, own = rule.index_map, tiling.share(index, rule.length)
 
-    def boundary(position: int) -> int:
-        if position == total:
+    def boundary(edge: int) -> int:
+        if (position := edge - index_map.offset) >= rule.span:
             return rule.span
-        latest = max(rule.span - index_map.take, 0)
-        return min(position * rule.span // total, latest) // index_map.take * index_map.take
+        return max(min(position, rule.span - index_map.take), 0) // index_map.take * index_map.take
 
-    start, stop = boundary(chunk.start), boundary(chunk.stop)
-    return (
-        range(index_map.offset + start, index_map.offset + stop + index_map.halo)
-        if stop > start
-        else _NOTHING
-    )
+    start, stop = (index_map.offset + boundary(edge) for edge in (own.start, own.stop))
+    return range(start, stop + index_map.halo) if stop > start else _NOTHING

@@ -1,29 +1,26 @@
 """A group's operations as a stage's instructions: what each reads, makes, guards and frees."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Sequence
 
-from residency.ir.nodes import Graph, Operation, SplitRule, Value, ValueId
+from residency.ir.nodes import Graph, Operation, SplitRule, ValueId
 from residency.planner.fusion import Launch, launches
 from residency.planner.grouping import Group
 from residency.planner.schedule import Access, Instruction, Key, Wired
-
-T = TypeVar("T")
 
 
 def wire(group: Group, *, chunked: bool) -> list[Wired]:
     rules = group.rules if chunked else [None] * len(group.operations)
     pairs = zip(group.operations, rules, strict=True)
-    return [Wired(op, rule, *with_axes(Access, op, rule)) for op, rule in pairs]
+    return [Wired(op, rule, *accesses_of(op, rule)) for op, rule in pairs]
 
 
-def with_axes(
-    pair: Callable[[Value, int | None], T], op: Operation, rule: SplitRule | None
-) -> tuple[tuple[T, ...], tuple[T, ...]]:
-    """An operation's inputs and its outputs, each paired with the axis on which it is cut."""
-    inputs = map(pair, op.inputs, rule.inputs if rule else [None] * len(op.inputs))
-    outputs = map(pair, op.outputs, rule.outputs if rule else [None] * len(op.outputs))
+def accesses_of(
+    op: Operation, rule: SplitRule | None
+) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
+    """An operation's inputs and its outputs, each with the axis on which it is cut."""
+    inputs = map(Access, op.inputs, rule.inputs if rule else [None] * len(op.inputs))
+    outputs = map(Access, op.outputs, rule.outputs if rule else [None] * len(op.outputs))
     return tuple(inputs), tuple(outputs)
 
 
@@ -45,10 +42,13 @@ def instructions(
     listed = []
     units = launches(wired, outliving, plain=not overlapping) if fuse else list(map(Launch, wired))
     behind = {unit.wired.outputs[0].key: unit.wired.inputs for unit in units if unit.deferred}
+    views = _views_of_new([unit.wired for unit in units])
     for unit in reversed(units):
         op, rule, inputs, outputs = unit.wired
         used = (*inputs, *outputs, *(a for read in inputs for a in behind.get(read.key, ())))
         frees = {access.key: access for access in used if access.key not in seen}
+        donates = op.traits.updates and inputs[0].key in views
+        donates = donates and seen.isdisjoint(views[inputs[0].key])
         seen.update(frees)
         # Another chunk reads an uncut input too, and so it does a halo.
         reused = [rule is not None and (overlapping or a.axis is None) for a in inputs]
@@ -62,8 +62,22 @@ def instructions(
             for a, again in zip(inputs, reused, strict=True)
         )
         freed = tuple(frees.values())
-        listed.append(Instruction(*unit.wired, at_risk, freed, unit.members, unit.deferred))
+        fused = unit.members, unit.deferred
+        listed.append(Instruction(*unit.wired, at_risk, freed, *fused, donates))
     return tuple(reversed(listed))
+
+
+def _views_of_new(wired: Sequence[Wired]) -> dict[Key, set[Key]]:
+    """For each value in new memory, itself and all that may be views of it."""
+    views: dict[Key, set[Key]] = {}
+    bases: dict[Key, set[Key]] = {}
+    for op, _, inputs, outputs in wired if any(x.operation.traits.updates for x in wired) else ():
+        behind = {base for access in inputs for base in bases.get(access.key, ())}
+        for key in (access.key for access in outputs):
+            bases[key] = {key} if op.traits.allocates else behind
+            for base in bases[key]:
+                views.setdefault(base, set()).add(key)
+    return views
 
 
 def with_views(values: Collection[ValueId], graph: Graph) -> set[ValueId]:

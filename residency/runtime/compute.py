@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from residency.checks.seams import SeamCheck, seam_check
@@ -115,11 +116,13 @@ class Computation:
     def _inputs(
         self, instruction: Instruction, layout: ChunkWindows, window: range, live: dict[Key, Any]
     ) -> list[Any]:
-        inputs = [live[access.key] for access in instruction.inputs]
-        for at, access in enumerate(() if self._stage.plain else instruction.inputs):
-            if access.axis is not None and not isinstance(inputs[at], Fused):
-                part = part_of(inputs[at], access.axis, layout.held(access), window)
-                inputs[at] = self._arrays.own(part)
+        """None stands for an input of which the window takes nothing."""
+        inputs = [live.get(access.key) for access in instruction.inputs]
+        reads = () if self._stage.plain or not instruction.rule else instruction.rule.reads(window)
+        for at, (access, read) in enumerate(zip(instruction.inputs, reads, strict=False)):
+            if access.axis is not None and not isinstance(x := inputs[at], Fused):
+                held = layout.held(access)
+                inputs[at] = self._arrays.own(part_of(x, access.axis, held, read)) if read else None
         return inputs
 
     def _call(self, instruction: Instruction, window: range, inputs: list[Any]) -> Any:
@@ -136,6 +139,8 @@ class Computation:
         given = self._guarded(instruction, inputs) if operation.traits.is_kernel else inputs
         if instruction.rule is not None and body.on_chunk is not None:
             body = body.on_chunk(instruction.rule, window)
+        if instruction.donates:
+            body = replace(body, mutates=())
         result = self._noting(operation, where, call_body, body, arrays.side, given)
         if operation.traits.unused and not all(map(same_bits, given, inputs)):
             raise KernelError(discarded(operation, "It wrote to an array, but a kernel works"))
