@@ -98,7 +98,7 @@ class _Totals:
 class _Mapper:
     def __init__(self, options: Options, on_run: Callable[[Run], None]) -> None:
         self._on_run = on_run
-        self._shared_inputs = SharedInputs(options, on_run)
+        self._shared_inputs = SharedInputs(options)
         # A memory limit is for one run at a time.
         lanes = [options.device, second_lane(options.device)][: 1 if options.memory_limit else 2]
         if options.client is not None:  # Each item is a run of its own there.
@@ -108,6 +108,7 @@ class _Mapper:
         self._turns = itertools.cycle(self._lanes)
         self._stop = threading.Event()
         self._may_stack = options.client is None
+        self._has_waited = False
         self._shared: list[Any] = []
         """The arrays that neighbouring items have in common."""
 
@@ -225,6 +226,10 @@ class _Mapper:
         with CancelScope() as scope:
             scope.shield()
             running = worker.submit(copy_context().run, on_callers_stream(work))
+        if call.keep is not None and not self._has_waited:
+            self._has_waited = True
+            with contextlib.suppress(Exception):  # The next run is to find what this one uploads.
+                interruptible(running)
         return functools.partial(interruptible, running)
 
     def _with_shared_inputs(self, call: Call, trace: Trace, item: Item) -> Call:

@@ -14,11 +14,11 @@ from residency.core.errors import InputError, PlanError
 from residency.core.namespaces import xp
 from residency.core.spec import Spec, is_ragged
 from residency.distributed.cluster import cluster_of
-from residency.distributed.driver import run_on_cluster
+from residency.distributed.driver import ClusterRunner
 from residency.distributed.forecasts import plan_on_cluster
-from residency.executor.audits import warn_of_faults
 from residency.executor.call import Call
-from residency.executor.loop import run_here
+from residency.executor.local import LocalRunner
+from residency.executor.loop import Runner
 from residency.executor.planning import prepare
 from residency.io.regions import Region
 from residency.report.plan import Plan
@@ -111,9 +111,9 @@ def run_call(
 
 
 def execute(call: Call, trace: Trace, started: float) -> Run:
-    if (cluster := cluster_of(call)) is None:
-        run = run_here(call, trace, started)
-    else:
-        run = run_on_cluster(call, cluster, trace, started)
-    warn_of_faults(call.name, run.audit)
-    return run
+    return runner_for(call, started).finish(trace)
+
+
+def runner_for(call: Call, started: float) -> Runner:
+    cluster = cluster_of(call)
+    return ClusterRunner(call, cluster, started) if cluster else LocalRunner(call, started)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from residency.core.context import stopping
 from residency.core.locks import lasting_lock
-from residency.distributed.buffer_cache import cache_for
+from residency.distributed.slab_cache import cache_for
 from residency.runtime.threads import CancelledError
 
 #: A task may arrive after its scope has been stopped, so that is remembered for a while.
@@ -54,7 +54,7 @@ async def stop(name: str, ended_run: str | None) -> None:
     while scope.running:
         await asyncio.sleep(_POLL_SECONDS)
     if ended_run is not None:
-        cache_for(ended_run).clear()
+        cache_for(ended_run).buffers.clear()
 
 
 def _named(name: str) -> _TaskScope:

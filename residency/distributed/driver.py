@@ -17,9 +17,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from residency.core.errors import ClusterError
 from residency.core.locks import lasting_lock
-from residency.core.progress import Bar
+from residency.core.trees import leaves
 from residency.distributed.blocks import Distribution
 from residency.distributed.cancellation import stop
 from residency.distributed.cluster import MOST_LOSSES, Cluster, LostError
@@ -33,54 +35,20 @@ from residency.distributed.results import ResultCollector
 from residency.distributed.submission import Submission
 from residency.distributed.waiting import Waiter
 from residency.executor.call import Call
+from residency.executor.loop import Runner
 from residency.io.sharing import Shared
 from residency.ir.nodes import Graph, Value, ValueId
 from residency.planner.schedule import Schedule
 from residency.report.audit import Audit
-from residency.report.plan import Title
-from residency.report.run import Run, log_run
+from residency.report.plan import Plan, Title
+from residency.report.run import Run
 from residency.runtime.delivery import to_the_caller
-from residency.runtime.host_budget import HostBudget
 from residency.runtime.store import Store
-from residency.trace.trace import Trace
+from residency.trace.trace import Outcome, Stored, Trace
 
 _log = logging.getLogger("residency")
 _turns: set[int] = set()
 _turns_lock = lasting_lock()
-
-
-def run_on_cluster(call: Call, cluster: Cluster, trace: Trace, started: float) -> Run:
-    options = call.options
-    bar = Bar(call.name, options.progress) if options.progress else None
-    store = Store(HostBudget(options.host_limit, options.scratch, call.output_targets, bar))
-    if call.output_targets is not None:
-        call.output_targets.begin(trace, store.budget.scratch)
-    with store.scope, contextlib.ExitStack() as stack:
-        store.scope.on_exit(store.clear)
-        driver = _Driver(call, cluster, trace, store, stack)
-        result = driver.run()
-    job, counts = driver.job, driver.counts
-    title = Title(call.name, trace.inputs[: trace.arguments])
-    modelled = job.pool.machine.modelled
-    seconds = counts.seconds if modelled else time.perf_counter() - started
-    plan = cluster_plan(job, driver.planned_phases, driver.firsts, title)
-    workers = counts.workers(plan, seconds)
-    profiles = (worker.profile for worker in workers.values() if worker.profile)
-    run = Run(
-        result=result,
-        crossings=counts.crossings,
-        seconds=seconds,
-        modelled=modelled,
-        peak_device_bytes=counts.peak_device_bytes,
-        plan=plan,
-        workers=workers,
-        profile=max(profiles, key=lambda profile: profile._busy, default=None),
-        audit=Audit()._end(counts.log, seconds, modelled, counts.crossings)
-        if options.audit
-        else None,
-    )
-    log_run(call.name, run)
-    return run
 
 
 @contextlib.contextmanager
@@ -93,50 +61,81 @@ def _turn() -> Iterator[int]:
         _turns.discard(turn)
 
 
-class _Driver:
-    def __init__(
-        self,
-        call: Call,
-        cluster: Cluster,
-        trace: Trace,
-        store: Store,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        self.job = PartitionedCall(call, trace, cluster.pool)
-        self.counts = Counts()
-        self.planned_phases: list[PlannedPhase] = []
-        self.firsts: list[Schedule] = []
-        self._cluster, self._store, self._stack, self._traced = cluster, store, stack, trace
-        self._name, self._scope_id = uuid.uuid4().hex, ""
-        self._slab_assignment = SlabAssignment(cluster.pool, stack.enter_context(_turn()))
-        self._collector = ResultCollector(store, self._sink_for)
-        self._sources: dict[ValueId, Shared] | None = None
-        self._held = Futures()
-        self._done: set[int] = set()
-        self._begun: set[int] = set()
-        self._losses = 0
-        stack.callback(self._end)
+class ClusterRunner(Runner):
+    """What is live at a graph break comes to the client, since a lost worker could not redo it."""
 
-    def run(self) -> Any:
-        loss: LostError | None = None
-        while True:
-            try:
-                if loss is not None:
-                    self._recover()
-                left = self._left(loss)
-                if not (left.steps or left.results):
-                    break
-                loss = None
-                self._carry_out(left)
-            except LostError as error:
-                loss, self._losses = error, self._losses + 1
-                if self._losses > MOST_LOSSES:
-                    raise
-                _log.warning(
-                    "%s The rest of the run is planned again.", str(error).partition("\n")[0]
-                )
-        self._store.host.update(self.job.trace.on_host)
-        return to_the_caller(self.job.trace, self._store)
+    def __init__(self, call: Call, cluster: Cluster, started: float) -> None:
+        super().__init__(call, started)
+        self._cluster, self.counts = cluster, Counts()
+
+    def run(self, trace: Trace, *, is_last: bool = False) -> Outcome:
+        if is_last:
+            return super().run(trace, is_last=True)
+        outcome = super().run(trace.with_kept_as_results())
+        (result, arrays), (_, made) = outcome.result, self.job.trace.result
+        pairs = zip(leaves(made), leaves(arrays), strict=True)
+        stored = {v.id: Stored(np.asarray(x), None) for v, x in pairs if isinstance(v, Value)}
+        inputs = {key: Stored(array, None) for key, array in self.job.trace.on_host.items()}
+        return Outcome(result, outcome.kept, stored | inputs)
+
+    @contextlib.contextmanager
+    def _running(self, trace: Trace) -> Iterator[None]:
+        cluster, store = self._cluster, Store(self._budget)
+        with store.scope, contextlib.ExitStack() as stack:
+            store.scope.on_exit(store.clear)
+            self.job = PartitionedCall(self._call, trace, cluster.pool)
+            self.planned_phases: list[PlannedPhase] = []
+            self.firsts: list[Schedule] = []
+            self._store, self._stack, self._traced = store, stack, trace
+            self._name, self._scope_id = uuid.uuid4().hex, ""
+            self._slab_assignment = SlabAssignment(cluster.pool, stack.enter_context(_turn()))
+            self._collector = ResultCollector(store, self._sink_for)
+            self._sources: dict[ValueId, Shared] | None = None
+            self._held, self._done, self._begun = Futures(), set[int](), set[int]()
+            self._loss: LostError | None = None
+            self._losses = 0
+            stack.callback(self._end)
+            yield
+
+    def _advance(self, trace: Trace) -> Trace | None:
+        try:
+            if self._loss is not None:
+                self._recover()
+            left, self._loss = self._left(self._loss), None
+            if not (left.steps or left.results):
+                return None
+            self._carry_out(left)
+        except LostError as error:
+            self._loss, self._losses = error, self._losses + 1
+            if self._losses > MOST_LOSSES:
+                raise
+            _log.warning("%s The rest of the run is planned again.", str(error).partition("\n")[0])
+        return self.job.trace
+
+    def _plan(self, title: Title) -> Plan:
+        return cluster_plan(self.job, self.planned_phases, self.firsts, title)
+
+    def _outcome(self, trace: Trace) -> Outcome:
+        self._store.host.update(trace.on_host)
+        return Outcome(to_the_caller(trace, self._store), trace.kept, {})
+
+    def _account(self, result: Any, plan: Plan) -> Run:
+        counts, modelled = self.counts, self.job.pool.machine.modelled
+        seconds = counts.seconds if modelled else time.perf_counter() - self._started
+        workers, crossings = counts.workers(plan, seconds), counts.crossings
+        profiles = (worker.profile for worker in workers.values() if worker.profile)
+        is_audited = self._call.options.audit
+        return Run(
+            result=result,
+            crossings=crossings,
+            seconds=seconds,
+            modelled=modelled,
+            peak_device_bytes=counts.peak_device_bytes,
+            plan=plan,
+            workers=workers,
+            profile=max(profiles, key=lambda profile: profile._busy, default=None),
+            audit=Audit()._end(counts.log, seconds, modelled, crossings) if is_audited else None,
+        )
 
     @property
     def _workers(self) -> list[str]:
@@ -152,7 +151,7 @@ class _Driver:
             budget.output_targets.bind(trace)
         budget.expect(trace, graph, self._store.host)
         results = tuple(v for v in graph.results if v.id[0] >= 0 and v.id not in finished)
-        left = replace(graph, results=results).remainder(
+        left = replace(graph, results=results, kept=()).remainder(
             self._done, {*trace.on_host, *self._held.distributions}, ()
         )
         for op in (op for op in left.operations if not op.traits.pure and op.id in self._begun):

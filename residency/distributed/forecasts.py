@@ -12,10 +12,10 @@ from typing import NamedTuple
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
 from residency.core.words import abridged
-from residency.distributed.buffer_cache import KEPT_SHARE, BufferCache
 from residency.distributed.cluster import WorkerPool
 from residency.distributed.counts import Counts, Report
 from residency.distributed.partitioned_call import PartitionedCall, SlabAssignment
+from residency.distributed.slab_cache import KEPT_SHARE
 from residency.distributed.subgraphs import SlabSubgraph, Subgraph, WholeSubgraph
 from residency.distributed.worker_program import WorkerProgram
 from residency.executor.call import Call
@@ -27,9 +27,10 @@ from residency.planner.schedule import Access, Schedule
 from residency.planner.strategies import plan
 from residency.report.cluster import ClusterPlan, Outlook
 from residency.report.plan import Title
+from residency.runtime.buffer_cache import BufferCache
 from residency.runtime.host_budget import HostMemoryError
 from residency.runtime.sampling import sampler
-from residency.trace.trace import Trace
+from residency.trace.trace import Stored, Trace
 
 
 class PlannedPhase(NamedTuple):
@@ -108,7 +109,7 @@ def _planned(
 ) -> Iterator[tuple[Phase, int, str, Subgraph, int, Schedule]]:
     slab_assignment, caches = (
         SlabAssignment(pool),
-        defaultdict[str, BufferCache](lambda: BufferCache("")),
+        defaultdict[str, BufferCache](BufferCache),
     )
     for program, phase, is_sized in planned_phases:
         for index in range(phase.slabs)[:most]:
@@ -136,5 +137,14 @@ def _planned(
                 subgraph = SlabSubgraph(program, phase, index, _spec_of, cache, room - held)
             subgraph.finish((key, 0) for key in subgraph.exports if key in program.sinks)
             graph = subgraph.trace.graph()
-            yield phase, index, worker, subgraph, held, plan(graph, subgraph.advice(graph, request))
-            subgraph.store()
+            schedule = plan(graph, subgraph.advice(graph, request))
+            yield phase, index, worker, subgraph, held, schedule
+            left = schedule.left_on_device(graph)
+            subgraph.keep({v.id: Stored(None, _OnDevice(v.spec.shape, v.spec.dtype)) for v in left})
+
+
+class _OnDevice(NamedTuple):
+    """Stands for a device array in a plan."""
+
+    shape: tuple[int, ...]
+    dtype: object

@@ -9,8 +9,8 @@ from typing import Any
 
 from residency.core.errors import InputError, OptionError
 from residency.core.namespaces import is_a
-from residency.distributed.buffer_cache import KEPT_SHARE
 from residency.distributed.cluster import WorkerPool
+from residency.distributed.slab_cache import KEPT_SHARE
 from residency.distributed.worker_program import WorkerProgram
 from residency.executor.call import Call
 from residency.io.boxes import Shape

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from residency.core.words import abridged
 from residency.distributed.blocks import Block, Distribution, Key
-from residency.distributed.buffer_cache import cache_for
 from residency.distributed.counts import REPORT
 from residency.distributed.graphs import TaskGraph
 from residency.distributed.halo_exchange import HaloExchange, Shares
+from residency.distributed.slab_cache import cache_for
 from residency.distributed.task_context import TaskContext
 from residency.distributed.tasks import GivenRange, TaskArgs, merge, run_slab
 from residency.ir.nodes import Value

@@ -100,17 +100,6 @@ def crop(value: Value, axis: int, held: range, wanted: range, side: Side) -> Sla
     return SlabCall(value.name, replace(described, traits=_on(described.traits, side)))
 
 
-def keeper(value: Value, keep: Callable[[Any], None]) -> SlabCall:
-    """It reads a value whole on the device, so that the plan keeps it there."""
-
-    def take(array: Any) -> tuple[()]:
-        keep(array)
-        return ()
-
-    traits = _on(Traits(is_kernel=False, pure=False), "gpu")
-    return SlabCall(value.name, Description((), traits, Body(Arguments([value], {}), take, take)))
-
-
 def merger(part: Part, program: WorkerProgram, partials: Arguments, is_last: bool) -> SlabCall:
     """Folds partial results from left to right. Only a kernel for the GPU alone does so there."""
     op, body = part.operation, program.bodies[part.operation.id]

@@ -6,7 +6,7 @@ A plan is foreseen from the same traces, with specs in the place of arrays.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +14,13 @@ import numpy as np
 
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings
-from residency.core.spec import Spec
 from residency.core.trees import leaves, map_named_leaves
-from residency.distributed.buffer_cache import BufferCache
+from residency.distributed.slab_cache import key_of
 from residency.distributed.slab_calls import (
     NO_SAMPLES,
     Packing,
     SlabCall,
     crop,
-    keeper,
     merger,
     slab_call_for,
 )
@@ -34,8 +32,9 @@ from residency.planner.phases import ALL, Part, Phase, Slab, SlabStep
 from residency.planner.request import FixedPlacement, Request
 from residency.planner.schedule import Access
 from residency.planner.transfer_insertion import RESULT_REASON
+from residency.runtime.buffer_cache import BufferCache
 from residency.trace.inputs import is_plain_array
-from residency.trace.trace import Trace
+from residency.trace.trace import Stored, Trace
 
 Host = Callable[[Access, range], Any]
 """Gives a range of a value that the phase reads."""
@@ -66,8 +65,8 @@ class Subgraph:
         """An operation's partial result, as its merge takes it."""
         return self._packings[number].unpack(result) if number in self._packings else result
 
-    def store(self) -> None:
-        """After the run. Without one, stand-ins are cached."""
+    def keep(self, stored: Mapping[ValueId, Stored]) -> None:
+        """Take what the run has left on the device."""
 
     def explained(self, crossings: Crossings) -> tuple[Crossing, ...]:
         """With the reasons that hold for the whole run."""
@@ -144,15 +143,16 @@ class SlabSubgraph(Subgraph):
         super().__init__(program)
         self._phase, self._index, self._cache, self._room = phase, index, cache, room
         self._is_naive = program.options.strategy == "naive"
-        self._kept: dict[Access, tuple[range, Any]] = {}
+        self._claims: dict[Hashable, tuple[range, Value]] = {}
         self._held: dict[tuple[Access, Side | None], tuple[range, Value]] = {}
         """By the side that alone may use it: the GPU, for what is taken from the buffer cache."""
         self._crops: dict[tuple[Value, range, Side], Value] = {}
         self._makers: dict[Access, Part] = {}
+        self._is_cached = functools.partial(_is_cached, cache, index)
         keeps = {t: r for t, r in phase.keeps.get(index, {}).items() if self._claims_room(t, r)}
-        self._slab = slab = Slab(phase, index, keeps, lambda t, wanted: cache.has(t, index, wanted))
+        self._slab = slab = Slab(phase, index, keeps, self._is_cached)
         for access in slab.taken:
-            held, array = cache.get(access, index)
+            held, array, _ = cache[key_of(access, index)]
             self._held[access, "gpu"] = held, self.trace.add_input(access.value.name, array)
         for access, wanted in slab.reads.items():
             self._held[access, None] = (
@@ -167,22 +167,18 @@ class SlabSubgraph(Subgraph):
                     access.value, self._window(access, owned, self._side_to_export(access))
                 )
         for access, kept in (keeps | self._constants()).items():
-            value = self._window(access, kept, "gpu")
-            self._kept[access] = kept, _OnDevice(value.spec)
-            self._call(
-                keeper(value, functools.partial(_keep, self._kept, access, kept)), [value], ""
-            )
+            self._claims[key_of(access, index)] = kept, self._window(access, kept, "gpu")
+        self.trace.kept = [value for _, value in self._claims.values()]
 
-    def store(self) -> None:
+    def keep(self, stored: Mapping[ValueId, Stored]) -> None:
         for access in self._slab.taken:
             if access.axis is not None and access not in self._phase.lasting:
-                self._cache.drop(access, self._index)
-        for access, (held, array) in self._kept.items():
-            self._cache.put(access, self._index, held, array)
+                self._cache.pop(key_of(access, self._index), None)
+        self._cache.fill(self._claims, stored)
 
     def _claims_room(self, access: Access, kept: range) -> bool:
         nbytes = access.spec(len(kept)).nbytes
-        if self._is_naive or nbytes > self._room or self._cache.has(access, self._index, kept):
+        if self._is_naive or nbytes > self._room or self._is_cached(access, kept):
             return False
         self._room -= nbytes
         return True
@@ -240,13 +236,6 @@ class SlabSubgraph(Subgraph):
         return self.trace.add_call(slab_call, (inputs, {}), source)
 
 
-def _keep(kept: dict[Access, tuple[range, Any]], access: Access, held: range, array: Any) -> None:
-    """As a method, it would close a cycle that holds device memory until the next collection."""
-    kept[access] = held, array
-
-
-class _OnDevice:
-    """Stands for a device array in a plan."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.shape, self.dtype = spec.shape, spec.dtype
+def _is_cached(cache: BufferCache, slab: int, access: Access, wanted: range) -> bool:
+    held = found.origin if (found := cache.get(key_of(access, slab))) else range(0)
+    return bool(held.start <= wanted.start < wanted.stop <= held.stop)

@@ -16,10 +16,10 @@ from residency.core.pieces import chunk_of
 from residency.core.spec import Spec
 from residency.core.trees import Path, map_leaves
 from residency.core.words import abridged
-from residency.distributed.buffer_cache import KEPT_SHARE, BufferCache
 from residency.distributed.cancellation import during
 from residency.distributed.counts import REPORT, Report
 from residency.distributed.gpu_assignment import GpuAssignment
+from residency.distributed.slab_cache import KEPT_SHARE, SlabCache
 from residency.distributed.subgraphs import (
     Host,
     MergeSubgraph,
@@ -29,9 +29,8 @@ from residency.distributed.subgraphs import (
 )
 from residency.distributed.task_context import TaskContext
 from residency.distributed.worker_program import WorkerProgram
-from residency.executor.audits import warn_of_faults
 from residency.executor.call import Call
-from residency.executor.loop import run_here
+from residency.executor.local import LocalRunner
 from residency.io.boxes import Box, slices
 from residency.io.concatenation import joined, slab_of
 from residency.io.foreign import backend_of
@@ -42,6 +41,7 @@ from residency.ir.samples import Samples
 from residency.planner.capacity import CapacityError
 from residency.planner.phases import Phase
 from residency.planner.schedule import Access
+from residency.runtime.buffer_cache import BufferCache
 from residency.runtime.output_targets import OutputTarget, OutputTargets
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import sampler
@@ -72,12 +72,12 @@ class TaskArgs:
 
 
 def run_slab(
-    task_context: TaskContext, order: TaskArgs, cache: BufferCache, *arrays: Any
+    task_context: TaskContext, order: TaskArgs, kept: SlabCache, *arrays: Any
 ) -> TaskResult:
     with task_context.opened() as (program, assignment), ExitStack() as files:
-        phase = program.phases[order.phase]
+        phase, cache = program.phases[order.phase], kept.buffers
         if phase.uses_gpu and assignment.gpu is None:
-            if handed := task_context.handed_on(run_slab, order, cache, *arrays):
+            if handed := task_context.handed_on(run_slab, order, kept, *arrays):
                 return handed
             phase = _without_gpu(program, phase)
         host = _host(program, phase, order, arrays, files)
@@ -92,12 +92,10 @@ def run_slab(
                 subgraph = SlabSubgraph(
                     program, phase, order.slab, host, cache, room - cache.nbytes
                 )
-            outcome = _run(subgraph, program, assignment, phase.uses_gpu, sinks, cache.nbytes)
-            subgraph.store()
-            return outcome
+            return _run(subgraph, program, assignment, phase.uses_gpu, sinks, cache.nbytes)
 
         if not phase.uses_gpu:
-            return attempt(BufferCache(""), 0)
+            return attempt(BufferCache(), 0)
         context = assignment.context()
         with CancelScope() as scope:
             scope.hold(context.lock)
@@ -219,14 +217,10 @@ def _run(
     subgraph.finish(sink for (sink,) in sinks)
     options = program.options_at(assignment, uses_gpu, cached)
     call = Call(program.name, lambda: None, (), (), {}, options)  # It has been traced.
-    call.advice, call.output_targets = (
-        subgraph.advice,
-        OutputTargets(_Places(sinks)) if sinks else None,
-    )
+    call.advice, call.keep = subgraph.advice, subgraph.keep
+    call.output_targets = OutputTargets(_Places(sinks)) if sinks else None
     began = time.time()
-    run = run_here(call, subgraph.trace, time.perf_counter())
-    # Nobody gathers the reports of a lazy array's tasks.
-    warn_of_faults(program.name, run.audit)
+    run = LocalRunner(call, time.perf_counter()).finish(subgraph.trace)
     outcome: TaskResult = {n: subgraph.unpacked(n, run.result[n]) for n in subgraph.partials}
     returned = {key: _taken_apart(key, run.result[key], outcome) for key in subgraph.stored}
     peak = run.peak_device_bytes + cached

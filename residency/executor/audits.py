@@ -40,14 +40,16 @@ def audit() -> Iterator[Audit]:
         found._end(log, seconds)
 
 
-@contextlib.contextmanager
-def guarded(call: Call) -> Iterator[CopyLog]:
-    """The log for a run's copies. The simulated device fills it in by itself."""
-    machine, log = call.machine, CopyLog(users_line(sys._getframe()) or UNKNOWN_LINE)
+def new_log() -> CopyLog:
+    return CopyLog(users_line(sys._getframe()) or UNKNOWN_LINE)
+
+
+def guarded(call: Call, log: CopyLog) -> contextlib.AbstractContextManager[object]:
+    """Fill in the log of a run's copies. The simulated device does so by itself."""
+    machine = call.machine
     is_real = machine.gpu is not None and not machine.gpu.modelled and not machine.missing
     is_heard = is_real and call.options.strategy != "cpu"
-    with listening(log, hears_all=False) if is_heard else contextlib.nullcontext():
-        yield log
+    return listening(log, hears_all=False) if is_heard else contextlib.nullcontext()
 
 
 def warn_of_faults(name: str, found: Audit | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from residency.devices.cuda import as_cupy
 from residency.executor.options import Options, PipelineOptions
 from residency.io.regions import Region
 from residency.io.suitability import is_dask
-from residency.ir.nodes import Graph, Value
+from residency.ir.nodes import Graph, Value, ValueId
 from residency.ir.samples import Sampler, Samples
 from residency.planner.request import Request
 from residency.report.plan import Title
@@ -30,7 +30,7 @@ from residency.runtime.sampling import sampler
 from residency.trace.inputs import accepted, is_source, looks_like_array
 from residency.trace.labels import call_labelled, has_labels, stripped
 from residency.trace.symbolic import Symbol
-from residency.trace.trace import Trace
+from residency.trace.trace import Stored, Trace
 from residency.trace.tracing import trace_function
 
 
@@ -59,6 +59,8 @@ class Call:
     advice: Callable[[Graph, Request], Request] | None = None
     """Takes the place of what `auto` would measure and choose."""
     output_targets: OutputTargets | None = None
+    keep: Callable[[Mapping[ValueId, Stored]], None] | None = None
+    """Takes what the run has kept."""
     cluster: Remote | None = None
     is_lazy: bool = False
     """Whether an argument is a Dask array."""

@@ -72,7 +72,7 @@ def _advised(
     if call.advice is not None:
         request = call.advice(graph, request)
     elif request.strategy == "auto" and machine.gpu and not machine.missing:
-        from_specs = len({*trace.on_host, *trace.on_device}) < len(trace.inputs)
+        from_specs = len({*trace.on_host, *trace.on_device, *trace.resident}) < len(trace.inputs)
         if not from_specs:
             autotuner = autotuner_of(trace, graph, request)
             request = autotuner.advise(trace, graph, request, call.options.device)

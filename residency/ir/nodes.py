@@ -142,6 +142,8 @@ class Traits:
     """Whether it is a reduction that can compute a fused input as it goes."""
     allocates: bool = False
     """Whether its outputs are sure to be no views."""
+    unproven: bool = False
+    """Whether it is to go to the CPU if it fails on the GPU, as a call of CuPy's twin may."""
     updates: bool = False
     """Whether it can make its output in the memory of its first input."""
 
@@ -160,6 +162,8 @@ class Operation:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     traits: Traits
+    is_inlined: bool = False
+    """Whether it is part of the body of the kernel that it is named after."""
 
     @property
     def scaling(self) -> list[bool]:
@@ -206,6 +210,8 @@ class Graph:
     """Those on the device that the caller holds. They cost the run no memory."""
     delivery: Side = "cpu"
     """Where the results must end up."""
+    kept: tuple[Value, ...] = ()
+    """What a later run may read. Each stays on the device if it gets there, and has room."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -213,7 +219,7 @@ class Graph:
     @functools.cached_property
     def _hash(self) -> int:
         names = tuple([step.name for step in self.steps])
-        return hash((names, self.results, self.on_host, self.on_device, self.delivery))
+        return hash((names, self.results, self.kept, self.on_host, self.on_device, self.delivery))
 
     @functools.cached_property
     def touches_device(self) -> bool:
@@ -237,7 +243,7 @@ class Graph:
     ) -> Graph:
         """The work that is left after `done`, and any of it whose results were not stored."""
         stored = {*on_host, *on_device}
-        left = {value.id[0] for value in self.results if value.id not in stored}
+        left = {value.id[0] for value in (*self.results, *self.kept) if value.id not in stored}
         for op in reversed(list(self.operations)):
             if op.id in left or not (op.traits.pure or op.id in done):
                 left.update([op.id], (v.id[0] for v in op.inputs if v.id not in stored))
@@ -246,7 +252,7 @@ class Graph:
             for step in self.steps
             if (operations := tuple(op for op in step.operations if op.id in left))
         ]
-        read = distinct([*(value for step in steps for value in step.inputs), *self.results])
+        read = distinct([*(v for step in steps for v in step.inputs), *self.results, *self.kept])
         needed = [value for value in read if value.id[0] not in left]
         return replace(
             self,

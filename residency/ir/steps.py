@@ -8,9 +8,11 @@ from residency.ir.nodes import Graph, Operation, Step, Value, ValueId, distinct
 K = TypeVar("K")
 
 
-def build_graph(operations: Sequence[Operation], results: Sequence[Value]) -> Graph:
-    live = _needed_for(results, operations)
-    read = distinct([*(value for operation in live for value in operation.inputs), *results])
+def build_graph(
+    operations: Sequence[Operation], results: Sequence[Value], kept: Sequence[Value]
+) -> Graph:
+    live = _needed_for([*results, *kept], operations)
+    read = distinct([*(value for operation in live for value in operation.inputs), *results, *kept])
     inputs = tuple(value for value in read if value.id[0] < 0)
     return Graph(_named(_runs(live)), tuple(distinct(results)), on_host=inputs)
 
@@ -43,11 +45,13 @@ def _runs(operations: Sequence[Operation]) -> list[list[Operation]]:
 
 def _may_join(first: Operation, second: Operation) -> bool:
     one, other = first.traits, second.traits
+    if first.is_inlined or second.is_inlined:
+        return (first.name, one.only) == (second.name, other.only)
     return not (one.is_kernel or other.is_kernel) and one.only == other.only
 
 
 def _connected(operations: list[Operation]) -> list[list[Operation]]:
-    if len(operations) == 1:
+    if len(operations) == 1 or operations[0].is_inlined:
         return [operations]
     links = [(v.id, (op.id, 0)) for op in operations for v in (*op.inputs, *op.outputs)]
     leader, groups = leaders(links), dict[ValueId, list[Operation]]()

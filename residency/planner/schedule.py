@@ -12,7 +12,7 @@ from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.spec import Spec, resized
 from residency.core.words import abridged
-from residency.ir.nodes import Operation, SplitRule, Value, ValueId
+from residency.ir.nodes import Graph, Operation, SplitRule, Value, ValueId
 
 Strategy = Literal["auto", "naive", "resident", "streamed", "cpu", "unified"]
 ON_WHOLE_ARRAYS: tuple[Strategy, ...] = ("naive", "resident", "unified")
@@ -282,6 +282,13 @@ class Schedule:
     @functools.cached_property
     def uses_gpu(self) -> bool:
         return any(stage.side == "gpu" for stage in self.stages)
+
+    def left_on_device(self, graph: Graph) -> set[Value]:
+        left = set(graph.on_device)
+        for stage in (stage for stage in self.stages if stage.side == "gpu"):
+            whole = (up.access for up in stage.uploads if up.access.axis is None)
+            left = left.union(a.value for a in (*whole, *stage.keeps)).difference(stage.drops)
+        return left
 
     @property
     def crossings(self) -> Crossings:

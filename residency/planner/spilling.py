@@ -47,7 +47,7 @@ class _Spiller:
         self.groups = groups
         self.evicted = set(request.constraints.evicted)
         self.remarks: list[str] = []
-        self._costs = request.machine.costs
+        self._costs, self._kept = request.machine.costs, set(graph.kept)
         delivered = graph.results if graph.delivery == "cpu" else ()
         self._on_host = {value.id for value in (*graph.on_host, *delivered)}
         for op in (op for group in groups if group.side == "cpu" for op in group.operations):
@@ -56,7 +56,11 @@ class _Spiller:
     def evict(self, value: Value, may_recompute: bool) -> None:
         self.evicted.add(value.id)
         way = "it goes up again" if value.id in self._on_host else "it is spilled to the host"
-        if may_recompute and (found := self._recomputation(value)) is not None:
+        if (
+            may_recompute
+            and value not in self._kept
+            and (found := self._recomputation(value)) is not None
+        ):
             groups, seconds = found
             spilling = self._crossing_seconds(value, len(groups))
             if seconds < spilling:

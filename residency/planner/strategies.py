@@ -70,6 +70,10 @@ def naive_plan(graph: Graph, machine: Machine) -> Schedule:
     """The naive schedule as a yardstick: it need not fit the device."""
     placement, request = all_on("gpu", graph, _CAN_RUN_ON_GPU), Request(machine, "naive")
     sides = {op.id: op.traits.only or "gpu" for op in graph.operations}
+    if any(value.id not in graph.borrowed for value in graph.on_device):  # It would keep none.
+        own = [value for value in graph.on_device if value.id not in graph.borrowed]
+        borrowed = tuple(value for value in graph.on_device if value.id in graph.borrowed)
+        graph = replace(graph, on_host=(*graph.on_host, *own), on_device=borrowed)
     return Schedule(placement, insert_transfers(graph, naive_groups(graph, sides), request, ())[0])
 
 

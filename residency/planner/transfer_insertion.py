@@ -70,7 +70,7 @@ class _TransferInserter:
         self._on_host = {value.id for value in graph.on_host}
         self._results = {value.id: value for value in graph.results}
         self._staying = self._results if graph.delivery == "gpu" else {}
-        self._borrowed = graph.borrowed
+        self._borrowed, self._kept = graph.borrowed, {value.id for value in graph.kept}
         self._callers = with_views(graph.borrowed - self._on_host, graph)
         self._step_of = {op.id: step.name for step in graph.steps for op in step.operations}
         self._shared = shared_values(graph, groups)
@@ -195,7 +195,8 @@ class _TransferInserter:
         return [value for value in self._on_device.values() if value.id not in self._borrowed]
 
     def _read_later(self, value: Value, position: int, side: Side) -> bool:
-        return self._last_group.get((side, value.id), -1) > position
+        is_kept = side == "gpu" and value.id in self._kept
+        return is_kept or self._last_group.get((side, value.id), -1) > position
 
     def _wanted(self, value: Value, position: int, *sides: Side) -> bool:
         return value.id in self._results or any(self._read_later(value, position, s) for s in sides)

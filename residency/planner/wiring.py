@@ -94,7 +94,7 @@ def shared_values(graph: Graph, groups: Sequence[Group]) -> set[ValueId]:
     operations = [op for group in groups for op in group.operations]
     reads = Counter(value.id for op in operations for value in op.inputs)
     shared = {key for key, count in reads.items() if count > 1} | {v.id for v in graph.results}
-    shared.update(value.id for value in graph.on_device)
+    shared.update(value.id for value in (*graph.on_device, *graph.kept))
     for op in operations:
         sees_shared = not op.traits.may_write and any(value.id in shared for value in op.inputs)
         if op.traits.is_kernel and (sees_shared or len(op.outputs) > 1):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from residency.core.breaks import Break
 from residency.core.costs import Side
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes, format_seconds
@@ -51,6 +52,7 @@ class Plan(Shown):
     ) -> None:
         self._call, self._graph, self._request, self._schedule = call, graph, request, schedule
         self._beside = ""
+        self._breaks: tuple[Break, ...] = ()
 
     @property
     def strategy(self) -> str:
@@ -66,7 +68,20 @@ class Plan(Shown):
         """Those of one round trip per step. Empty for a plan on the CPU, which claims no saving."""
         if not self._schedule.uses_gpu:
             return Crossings()
-        return naive_plan(self._graph, self._request.machine).crossings
+        return self._naive.crossings
+
+    @property
+    def breaks(self) -> tuple[Break, ...]:
+        """The graph breaks. A plan that has not run ends at the first."""
+        return self._breaks
+
+    @property
+    def _naive(self) -> Schedule:
+        return naive_plan(self._graph, self._request.machine)
+
+    @property
+    def _operations(self) -> Iterator[Operation]:
+        return self._graph.operations
 
     @property
     def placement(self) -> dict[str, Side]:
@@ -98,7 +113,7 @@ class Plan(Shown):
 
     @property
     def _tracing(self) -> float:
-        return _CALL_SECONDS + _OPERATION_SECONDS * sum(1 for _ in self._graph.operations)
+        return _CALL_SECONDS + _OPERATION_SECONDS * sum(1 for _ in self._operations)
 
     def __repr__(self) -> str:
         return sections(
@@ -133,7 +148,7 @@ class Plan(Shown):
     def _against_naive(self, label: str, crossings: Crossings, seconds: float, time: str) -> Part:
         if not self._schedule.uses_gpu:
             return titled("")
-        naive = naive_plan(self._graph, self._request.machine)
+        naive = self._naive
         figures = {"naive": (naive.crossings, naive.seconds + self._tracing)}
         figures[f"{self.strategy}, {label}"] = crossings, seconds
         return titled("By strategy", by_strategy(figures, time))
@@ -141,7 +156,7 @@ class Plan(Shown):
     def _graphs(self, label: str, crossings: Crossings) -> Part:
         placings = [Placing(f"{self.strategy}, {label}: {crossings}", self.placement, crossings)]
         if self._schedule.uses_gpu:
-            naive = naive_plan(self._graph, self._request.machine)
+            naive = self._naive
             sides = {placed.step: placed.side for placed in naive.placement}
             placings.insert(0, Placing(f"naive: {naive.crossings}", sides, naive.crossings))
         return titled("Graph", graphs(self._graph, placings))

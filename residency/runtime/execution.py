@@ -12,6 +12,7 @@ import threading
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from traceback import clear_frames, walk_tb
 from types import TracebackType
@@ -36,9 +37,15 @@ from residency.runtime.host import run_on_host
 from residency.runtime.host_budget import HostBudget
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
-from residency.runtime.threads import interruptible, raise_first, scheduler_pool, task_pool
+from residency.runtime.threads import (
+    CancelledError,
+    interruptible,
+    raise_first,
+    scheduler_pool,
+    task_pool,
+)
 from residency.runtime.whole import is_direct, run_whole
-from residency.trace.trace import Observed, Trace
+from residency.trace.trace import Observed, Outcome, Stored, Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02
@@ -58,37 +65,40 @@ class Progress:
     """The real results of the operations that were guessed wrongly."""
     exhausted: tuple[Stage, list[str]] | None = None
     """A stage that ran out of memory and left nothing behind, with the error's text and notes."""
+    failed: Stage | None = None
+    """A stage that raised with operations on trial, and left nothing behind."""
     unfit: bool = False
     """Whether a stage was held back: the guesses before it were right, so it is too large."""
 
 
 class Execution:
-    """One run. Leaving the `with` block stops its work, and only then frees its memory."""
+    """One run, with a `with` block for each of its traces.
+
+    Leaving the block stops its work, and only then frees its memory.
+    """
 
     def __init__(
         self, budget: HostBudget, recorder: Recorder | None = None, log: CopyLog | None = None
     ) -> None:
         """`recorder` gets the run's spans, and `log` its copies."""
-        self._store, self._recorder = Store(budget), recorder
-        if recorder is not None and not recorder.modelled:
-            self._store.scope.set(spans.recorder, recorder)
-        if log is not None:
-            self._store.scope.set(copy_log, log)
+        self._budget, self._recorder, self._log = budget, recorder, log
+        self.meter = Meter()
+        self._lock = threading.Lock()
+        self._host_seconds = 0.0
+
+    def __enter__(self) -> Self:
+        self._store = store = Store(self._budget, self.meter)
+        if self._recorder is not None and not self._recorder.modelled:
+            store.scope.set(spans.recorder, self._recorder)
+        if self._log is not None:
+            store.scope.set(copy_log, self._log)
+        store.scope.on_exit(store.clear)
         self._on_device: tuple[DeviceContext, Session] | None = None
         self._borrowed: dict[ValueId, DeviceArray] = {}
         self._done: list[Stage] = []
-        self._host_readers: dict[ValueId, int] = {}
-        self._lock = threading.Lock()
-        self._host_seconds = 0.0
-        self._limit: int | None = None
         self._has_issued = False
         self.managed_room: int | None = None
         """What the card had free when a run in managed memory began."""
-        self.failed: Stage | None = None
-        """The stage that raised, if one did, and no file was at fault."""
-
-    def __enter__(self) -> Self:
-        self._store.scope.on_exit(self._store.clear)
         return self
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
@@ -98,10 +108,6 @@ class Execution:
             self._borrowed = {}  # Even a cleared frame of a traceback keeps its closure.
             if traceback is not None:
                 _forget_locals(traceback)
-
-    @property
-    def meter(self) -> Meter:
-        return self._store.meter
 
     @property
     def modelled_seconds(self) -> float:
@@ -124,7 +130,7 @@ class Execution:
 
     def stored_on_device(self, graph: Graph) -> list[Value]:
         values = (value for op in graph.operations for value in (*op.inputs, *op.outputs))
-        return distinct(value for value in values if value.id in self._store.device)
+        return distinct(value for value in (*values, *graph.kept) if value.id in self._store.device)
 
     def remaining(self, trace: Trace, graph: Graph) -> Graph:
         """Take on a trace, or its revision, and give the part of its graph still to run."""
@@ -134,9 +140,13 @@ class Execution:
         self._borrowed, output_targets = trace.on_device, store.budget.output_targets
         store.host.update(trace.on_host)
         store.device.update(self._borrowed)
+        for key, array in trace.resident.items():
+            if array is not None:  # It must go when the plan drops it.
+                store.device[key], trace.resident[key] = array, None
         if output_targets is not None:
             output_targets.bind(trace)
-        if done := {op.id for stage in self._done for op in stage.operations}:
+        if self._done:
+            done = {op.id for stage in self._done for op in stage.operations}
             finished = output_targets.finished() if output_targets else ()
             results = tuple(value for value in graph.results if value.id not in finished)
             graph = replace(graph, results=results).remainder(done, store.host, store.device)
@@ -145,16 +155,24 @@ class Execution:
         store.budget.expect(trace, graph, store.host)
         return graph
 
-    def run(self, trace: Trace, graph: Graph, schedule: Schedule, limit: int | None) -> Progress:
-        self._limit = limit
+    def run(
+        self,
+        trace: Trace,
+        graph: Graph,
+        schedule: Schedule,
+        limit: int | None,
+        on_trial: Callable[[Stage], object] = lambda stage: False,
+    ) -> Progress:
+        """A stage on the GPU that has operations `on_trial` may fail without ending the run."""
+        self._limit, self._on_trial = limit, on_trial
         stages, progress, budget = schedule.stages, Progress(), self._store.budget
         budget.follow(trace, schedule, self._store.host)
         if budget.bar is not None:
             budget.bar.expect(sum(stage.bytes_per_chunk * len(stage.chunks) for stage in stages))
-        self._host_readers = {}
+        self._host_readers: dict[ValueId, int] = {}
         if len(stages) > 1:
             read = [access.value for stage in stages for access in stage.host_reads]
-            self._host_readers = Counter(value.id for value in (*read, *graph.results))
+            self._host_readers = Counter(value.id for value in (*read, *graph.results, *graph.kept))
         if len(stages) > 1 and not (schedule.is_chain and schedule.seconds < _BRIEF):
             self._run_as_tasks(stages, progress)
         else:
@@ -164,7 +182,12 @@ class Execution:
         self._done += progress.stages.values()
         return progress
 
-    def result(self, trace: Trace, side: Side) -> Any:
+    def outcome(self, trace: Trace, graph: Graph) -> Outcome:
+        host, device = self._store.host, self._store.device
+        stored = {v.id: Stored(host.get(v.id), device.get(v.id)) for v in graph.kept}
+        return Outcome(self._result(trace, graph.delivery), trace.kept, stored)
+
+    def _result(self, trace: Trace, side: Side) -> Any:
         """The pipeline's result, in which no array shares storage with an input or another."""
         if side == "cpu":
             return to_the_caller(trace, self._store)
@@ -211,12 +234,9 @@ class Execution:
             progress.unfit = True
             return False
         started = time.perf_counter()
-        try:
-            on_host = stage.side == "cpu"
-            observed = run_on_host(stage, store) if on_host else self._convey(stage, progress)
-        except Exception as error:
-            self.failed = self.failed or (None if is_from_storage(error) else stage)
-            raise
+        observed = (
+            run_on_host(stage, store) if stage.side == "cpu" else self._convey(stage, progress)
+        )
         if observed is None:
             return False
         with self._lock:
@@ -238,7 +258,7 @@ class Execution:
             self._recorder.add(Span("CPU kernel", "CPU", stage.title, start, self.modelled_seconds))
 
     def _convey(self, stage: Stage, progress: Progress) -> dict[int, Observed] | None:
-        """Run a stage on the device. None if it ran out of memory."""
+        """Run a stage on the device. None if it must be planned again."""
         assert self._on_device is not None
         context, session = self._on_device
         store = self._store
@@ -255,11 +275,17 @@ class Execution:
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy") or is_from_storage(error):
                     raise  # It is the host that is full.
-                store.meter.interrupt_stage()
                 progress.exhausted = stage, [str(error), *getattr(error, "__notes__", ())]
+                clear_frames(error.__traceback__)
+            except Exception as error:
+                is_its_own = not (isinstance(error, CancelledError) or is_from_storage(error))
+                if not (is_its_own and self._on_trial(stage)):
+                    raise
+                progress.failed = stage
                 clear_frames(error.__traceback__)
             finally:
                 watch.read()
+            store.meter.interrupt_stage()
             for key in set(store.device) - before:
                 del store.device[key]
             return None

@@ -20,6 +20,7 @@ class Store:
     """The whole arrays that live between stages, on each side, and what stages need to run."""
 
     budget: HostBudget
+    meter: Meter = field(default_factory=Meter)
     bodies: Mapping[int, Body] = field(default_factory=dict)
     lowered: dict[Hashable, Any] = field(default_factory=dict)
     """The program's."""
@@ -28,9 +29,7 @@ class Store:
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
     scope: CancelScope = field(default_factory=CancelScope)
-    meter: Meter = field(default_factory=Meter)
 
     def clear(self) -> None:
         self.host.clear()
         self.device.clear()
-        self.budget.close()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.core.breaks import Break
 from residency.core.costs import Side
 from residency.core.errors import KernelError, TraceError
 from residency.core.spec import HostArray, Spec
@@ -67,6 +68,20 @@ class TracedCall:
         return Arguments(self.args, self.kwargs)
 
 
+class Stored(NamedTuple):
+    """Where a run has left a value. It is on one side at least."""
+
+    host: Hosted | None
+    device: Any
+
+
+class Outcome(NamedTuple):
+    result: Any
+    kept: list[Any]
+    """What each of the trace's kept values turned out to be, with a `Value` for each array."""
+    stored: Mapping[ValueId, Stored]
+
+
 class _Described(NamedTuple):
     """A description, as it is kept for all calls on the same specs and plain values."""
 
@@ -87,6 +102,14 @@ class Trace:
         self.on_host: dict[ValueId, Hosted] = {}
         self.on_device: dict[ValueId, Any] = {}
         """The inputs' arrays. One that was given as a `Spec` is in neither."""
+        self.resident: dict[ValueId, Any] = {}
+        """The inputs that an earlier stretch has left on the device. The run takes them over."""
+        self.kept: list[Any] = []
+        """The values that are wanted after the run, on either side."""
+        self.breaks: list[Break] = []
+        """Those of the whole call, so far."""
+        self.earlier: Trace | None = None
+        """The call's first trace, if a graph break has ended that."""
         self.program = Program()
         """Once it is finished, the one that it shares with all traces of the same calls."""
         self.operations: dict[int, Operation] = {}
@@ -111,6 +134,7 @@ class Trace:
         self._constants: dict[int, tuple[object, HostArray, Value]] = {}
         self._names: dict[str, int] = {}
         self._errors: dict[int, Mapping[str, Any]] = {}
+        self._on_cpu: dict[int, str] = {}
         self._is_revision = is_revision
         #: What tells it from other traces. A None in it makes it unlike all.
         self._signature: list[Hashable] = []
@@ -187,21 +211,54 @@ class Trace:
         if (op := self.operations.get(number)) is not None:
             self.bodies[number] = replace(self.bodies[number], errors=errors)
             if op.traits.only is None and not {"raise", "call"}.isdisjoint(errors.values()):
-                traits = replace(op.traits, only="cpu", only_reason="it is under np.errstate")
-                self.operations[number] = replace(op, traits=traits)
+                self._hold_to_cpu({number: "it is under np.errstate"})
+
+    def moved_to_cpu(self, numbers: Iterable[int], reason: str) -> Trace:
+        new = self._copy()
+        new.program, new.operations = Program(), self.operations.copy()
+        new._on_cpu = self._on_cpu | dict.fromkeys(numbers, reason)
+        new._hold_to_cpu(new._on_cpu)
+        return new
+
+    def with_kept_as_results(self) -> Trace:
+        """For a run that can keep nothing: its result is the old one, and what it has made."""
+        new = self._copy()
+        made = [each for each in self.kept if values_in(each)[:1] and values_in(each)[0].id[0] >= 0]
+        new.program, new.result = Program(), (self.result, made)
+        return new
+
+    def _hold_to_cpu(self, reasons: Mapping[int, str]) -> None:
+        for op in filter(None, map(self.operations.get, reasons)):
+            traits = replace(op.traits, only="cpu", only_reason=reasons[op.id])
+            self.operations[op.id] = replace(op, traits=traits)
+
+    def _copy(self) -> Trace:
+        new = Trace.__new__(Trace)
+        vars(new).update(vars(self))
+        return new
+
+    @property
+    def first(self) -> Trace:
+        """The one that has the call's arguments."""
+        return self.earlier or self
+
+    @property
+    def parameters(self) -> list[Value]:
+        return self.inputs[: self.arguments]
 
     def finish(self, result: Any) -> None:
         self.result = map_leaves(self._lift, result)
         if None not in self._signature:
             results = [value.id for value in values_in(self.result)]
-            self.program = program_for((*self._signature, *results))
+            kept = self.kept and tuple([value.id for value in values_in(self.kept)])
+            self.program = program_for((*self._signature, *results, kept or ()))
         self._keep_unused()
 
     def _keep_unused(self) -> None:
         """A kernel whose result is not used may be there to raise or to save, so it runs."""
         pairs = zip(self.operations.values(), self.bodies.values(), strict=True)
         kept = [op for op, body in pairs if op.traits.opaque or any(body.mutates)]
-        used = {value.id[0] for value in values_in(self.result)} if kept else set()
+        used = {value.id[0] for value in values_in((self.result, self.kept))} if kept else set()
         for op in reversed(self.operations.values()) if kept else ():
             if op.id not in used and op.traits.is_kernel and any(self.bodies[op.id].mutates):
                 raise TraceError(discarded(op, "It has mutates, so it works"))
@@ -215,17 +272,28 @@ class Trace:
 
     def graph(self, delivery: Side = "cpu") -> Graph:
         graphs, borrowed = self.program.graphs, frozenset(self.on_device)
-        key = delivery, borrowed, borrowed and borrowed.intersection(self.on_host)
+        on_device = borrowed.union(self.resident) if self.resident else borrowed
+        kept = tuple(distinct(values_in(self.kept))) if self.kept else ()
+        key = (
+            delivery,
+            borrowed,
+            on_device,
+            on_device and on_device.intersection(self.on_host),
+            kept,
+        )
         if (graph := graphs.get(key)) is None:
             results = tuple(distinct(values_in(self.result)))
             graph = next(iter(graphs.values()), None)
-            graph = graph or build_graph(list(self.operations.values()), results)
+            graph = graph or build_graph(list(self.operations.values()), results, kept)
             read = sorted({*graph.on_host, *graph.on_device}, key=lambda value: value.id)
-            if borrowed or graph.borrowed or graph.delivery != delivery:
-                on_host = tuple(v for v in read if v.id in self.on_host or v.id not in borrowed)
-                on_device = tuple(value for value in read if value.id in borrowed)
-                graph = Graph(graph.steps, graph.results, on_host, on_device, borrowed, delivery)
-            graphs[key] = graph
+            graph = graphs[key] = replace(
+                graph,
+                on_host=tuple(v for v in read if v.id in self.on_host or v.id not in on_device),
+                on_device=tuple(value for value in read if value.id in on_device),
+                borrowed=borrowed,
+                delivery=delivery,
+                kept=tuple(v for v in kept if v.id[0] >= 0 or v in read),
+            )
         return graph
 
     @property
@@ -234,8 +302,7 @@ class Trace:
 
     def with_arguments(self, arrays: Sequence[Any], samples: Samples | None = None) -> Trace:
         """The same calls, on other arrays of the same specs and sides as its first inputs."""
-        new = Trace.__new__(Trace)
-        vars(new).update(vars(self))
+        new = self._copy()
         # A revision may add constants.
         new.inputs, new._constants = self.inputs.copy(), self._constants.copy()
         new.on_host, new.on_device = self.on_host.copy(), self.on_device.copy()
@@ -285,6 +352,7 @@ class Trace:
         new = Trace(self.samples, is_revision=True)
         new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
         new.arguments, new._constants = self.arguments, self._constants
+        new.resident, new.breaks, new.earlier = self.resident, self.breaks, self.earlier
         new.guesses, new.labels = Guesses(self.guesses), self.labels
         now: dict[ValueId, Any] = {}
         for number, call in enumerate(self._calls):
@@ -294,7 +362,9 @@ class Trace:
             if call.observed is None and number in self.operations and values_in(call.result):
                 now.update(self._matched(number, call.result, result))
         self.guesses.check_reads(now)
-        new.result = _in_terms_of(now, self.result)
+        new.result, new.kept = _in_terms_of(now, (self.result, self.kept))
+        new._on_cpu = self._on_cpu
+        new._hold_to_cpu(self._on_cpu)
         new._keep_unused()
         return new
 
