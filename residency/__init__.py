@@ -1,6 +1,6 @@
 """Run DAGs of NumPy/CuPy kernels so that data crosses the host-device link as seldom as it can."""
 
-from residency import ndimage, testing
+from residency import fft, ndimage, numpy, signal, special, testing
 from residency.api.pipeline import Pipeline, pipeline
 from residency.core.crossings import Crossing, Crossings
 from residency.core.errors import (
@@ -58,12 +58,16 @@ __all__ = [
     "TraceError",
     "VerificationError",
     "audit",
+    "fft",
     "kernel",
     "ndimage",
+    "numpy",
     "open",
     "pipeline",
     "release_memory",
     "scipy",
+    "signal",
+    "special",
     "testing",
     "xp",
 ]

@@ -89,7 +89,7 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("split", [None, True])
+@pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("reader", READERS)
 def test_state_that_changes_between_calls_of_a_kernel_is_refused(reader, split, monkeypatch):
     monkeypatch.setenv("FACTOR", "1")

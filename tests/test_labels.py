@@ -150,7 +150,7 @@ def test_filters_take_the_bare_data_and_kernels_need_aligned_arguments():
     a = grid(holes=False)
     smooth = rs.pipeline(lambda a: rs.ndimage.gaussian_filter(a, 1))
     np.testing.assert_allclose(smooth(a), ndimage.gaussian_filter(a, 1))
-    mixed = rs.pipeline(rs.kernel(lambda a, b: (a - b).round(), split=True))
+    mixed = rs.pipeline(rs.kernel(lambda a, b: a - b if a.any() else a, split=True))
     for other, cause in [(a[0].T, "dimensions differ"), (a[0, ::-1], "coordinates along 'lat'")]:
         with pytest.raises(rs.TraceError, match=cause):
             mixed(a[0], other)
@@ -159,9 +159,8 @@ def test_filters_take_the_bare_data_and_kernels_need_aligned_arguments():
 @pytest.mark.parametrize(
     "work", [np.nanmean, lambda a: a.isel(lon=[0, 1, 5]), lambda a: a.median()]
 )
-def test_what_cannot_be_traced_is_refused(work):
-    with pytest.raises(rs.TraceError):
-        rs.pipeline(work)(grid())
+def test_what_xarray_or_numpy_converts_is_right_too(work):
+    np.testing.assert_allclose(rs.pipeline(work)(grid()), work(grid()))
 
 
 def test_open_gives_the_bare_values_and_reads_nothing(tmp_path):
@@ -184,12 +183,10 @@ def test_open_gives_the_bare_values_and_reads_nothing(tmp_path):
 @pytest.mark.parametrize("make", [pandas.Series, pandas.Index, pandas.array])
 def test_pandas_objects_are_refused_with_the_way_out(make):
     values = make([1.0, 2, 3])
-    for call in (
-        lambda: rs.pipeline(np.std)(values),
-        lambda: rs.pipeline(lambda x: x * values)(np.ones(3)),
-    ):
-        with pytest.raises(rs.InputError, match=r"(?s)is a pandas.* rs\.open"):
-            call()
+    with pytest.raises(rs.InputError, match=r"(?s)is a pandas.* rs\.open"):
+        rs.pipeline(np.std)(values)
+    product = rs.pipeline(lambda x: x * values)(np.ones(3))
+    assert type(product) is type(values) and list(product) == [1, 2, 3]
     assert rs.pipeline(np.std)(rs.open(values)) == pytest.approx(np.std([1, 2, 3]))
 
 

@@ -319,7 +319,7 @@ def test_an_error_that_would_not_recur_is_still_raised():
 def test_an_impure_kernel_runs_once_when_memory_runs_out(tag):
     calls = []
     counted = rs.kernel(lambda x: calls.append(0) or x, pure=False, where="cpu")
-    greedy = rs.kernel(lambda x: x + rs.xp(x).ones(2**20).sum())
+    greedy = rs.kernel(lambda x: x + rs.xp(x).ones(2**20).sum(), split=False)
     options = {"device": "simulated", "strategy": "resident", "memory_limit": "1MiB"}
     with pytest.raises(rs.OutOfMemoryError):
         list(rs.pipeline(lambda x, tag: greedy(counted(x)), **options).map([(numbers(4), tag)]))

@@ -236,13 +236,10 @@ def test_outside_a_pipeline_a_filter_is_scipys():
     [
         (lambda x: rs.ndimage.laplace(x, mode="reflected"), "Did you mean 'reflect'"),
         (lambda x: rs.ndimage.gaussian_filter(x, (1, 2, 3)), "one for each axis"),
-        (lambda x: rs.ndimage.gaussian_filter(x, x.std()), "one plain value"),
         (lambda x: rs.ndimage.uniform_filter(x, 3, origin=2), "from -1 to 1"),
         (lambda x: rs.ndimage.median_filter(x), "size or a footprint"),
         (lambda x: rs.ndimage.convolve(x, [1, 2]), "one axis for each"),
         (lambda x: rs.ndimage.maximum_filter(x, 4, origin=2), "from -2 to 1"),
-        (lambda x: rs.ndimage.gaussian_filter(x, x[0, :2]), "one plain value"),
-        (lambda x: rs.ndimage.sobel(x, output=x), "give output a dtype"),
     ],
 )
 def test_a_mistake_fails_at_planning(call, message):

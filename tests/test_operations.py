@@ -38,9 +38,9 @@ def test_mistakes_in_an_index_are_numpys():
     for index in (s_[9], s_[0, 0, 0], s_[..., ...]):
         with pytest.raises(IndexError):
             rs.pipeline(lambda x, index=index: x[index]).plan(numbers(3, 3))
-    for index in (True, 1.0, "a", s_[0.5:]):
-        with pytest.raises(rs.TraceError, match=r"@rs\.kernel"):
-            rs.pipeline(lambda x, index=index: x[index]).plan(numbers(3, 3))
+    for index in (1.0, "a", s_[0.5:], [3], [[0, 1], [0.5, 1]], [True, False]):
+        with pytest.raises((IndexError, TypeError), match="ind"):
+            rs.pipeline(lambda x, index=index: x[index])(numbers(3, 3))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -75,14 +75,13 @@ def test_transposes(chunked):
 
 
 @pytest.mark.parametrize("view", [lambda x: x[1:], lambda x: x.T, lambda x: x.real])
-def test_a_write_through_a_view_is_refused_not_lost(view):
+def test_a_write_through_a_view_reaches_the_base(view):
     def work(x):
         part = view(x)
         part += 1
         return x
 
-    with pytest.raises(rs.TraceError, match="through a view"):
-        rs.pipeline(work)(numbers(3, 3))
+    assert_same(rs.pipeline(work)(numbers(3, 3)), work(numbers(3, 3)))
 
 
 @pytest.mark.parametrize(

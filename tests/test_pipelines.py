@@ -192,46 +192,17 @@ def test_a_constant_crosses_once_and_a_read_only_one_is_not_copied(device):
     assert np.shares_memory(seen[0], weights)
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: np.sort(x),
-        lambda x: x.cumsum(),
-        lambda x: np.add.accumulate(x),
-        lambda x: np.add(x, 1, where=True),
-        lambda x: np.asarray(x),
-        lambda x: x[x > 1],
-        lambda x: 1 if x > 0 else 2,
-        lambda x: float(x),
-        lambda x: x[[0, 1]],
-        lambda x: x.__imatmul__(x),
-        lambda x: x.sum(where=x > 1),
-        lambda x: np.where(x > 1),
-        lambda x: x + "1",
-    ],
-)
-def test_anything_else_says_how_to_wrap_it(use):
-    with pytest.raises(rs.TraceError, match=r"@rs\.kernel"):
-        rs.pipeline(use)(numbers(3))
-
-
 def test_shape_functions_need_no_data():
     check(lambda x: x * np.shape(x)[0] + np.ndim(x) + np.size(x) + x.itemsize, numbers(3, 2))
 
 
-def test_adding_into_a_numpy_array_says_to_assign():
-    with pytest.raises(rs.TraceError, match=r"total = total \+ x"):
-        rs.pipeline(lambda x: np.zeros(3).__iadd__(x))(numbers(3))
-
-
-def test_a_name_for_an_overwritten_value_is_refused():
+def test_another_name_for_an_array_sees_a_write():
     def work(x):
         total = x
         total += 1
         return total, x
 
-    with pytest.raises(rs.TraceError, match="overwritten in place"):
-        rs.pipeline(work)(numbers(3))
+    assert_same(rs.pipeline(work)(numbers(3)), work(numbers(3)))
 
 
 @pytest.mark.parametrize(
@@ -252,8 +223,7 @@ def test_an_array_without_axes_is_overwritten_too(both):
         total += 1
         return other
 
-    with pytest.raises(rs.TraceError, match="overwritten in place"):
-        rs.pipeline(work)(numbers(3), np.array(2.0))
+    assert_same(rs.pipeline(work)(numbers(3), np.array(2.0)), work(numbers(3), np.array(2.0)))
 
 
 def test_in_place_replaces_a_scalar_and_keeps_an_arrays_dtype(options):
@@ -333,18 +303,3 @@ def test_an_option_given_to_the_call_is_pointed_to_its_place(keywords, advice):
     with pytest.raises(TypeError, match="unexpected keyword") as raised:
         rs.pipeline(lambda x: x + 1)(numbers(4), **keywords)
     assert advice in raised.value.__notes__[0]
-
-
-def test_formatting_a_symbolic_value_says_what_to_do():
-    with pytest.raises(rs.TraceError, match="format the result") as raised:
-        rs.pipeline(lambda x: f"{x.mean():.2f}")(numbers(4))
-    assert isinstance(raised.value, TypeError)
-    assert rs.pipeline(lambda x: f"{x}")(numbers(4)) == "<symbolic x: float32[4]>"
-
-
-def test_calling_scipy_directly_names_the_users_line_and_the_ready_filters():
-    ndimage = pytest.importorskip("scipy.ndimage")
-    with pytest.raises(rs.TraceError) as raised:
-        rs.pipeline(lambda x: ndimage.gaussian_filter(x, 1))(numbers(4, 4))
-    line, advice = raised.value.__notes__
-    assert "test_pipelines.py" in line and "rs.ndimage" in advice

@@ -143,7 +143,7 @@ def test_planning_reads_no_data():
 
 def test_what_cannot_fit_is_refused_with_the_way_out():
     small = DeviceContext(SimulatedDevice(capacity=GIB))
-    spectrum = rs.kernel(np.sort)
+    spectrum = rs.kernel(np.sort, split=False)
     with pytest.raises(rs.PlanError, match=r"(?s)sort needs 2.0 GiB .* has 1.0 GiB.*add split=0"):
         plan_of(spectrum, BIG, device=small)
     with pytest.raises(rs.PlanError, match='Use "streamed"'):

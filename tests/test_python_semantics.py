@@ -62,7 +62,7 @@ def test_a_device_array_is_no_numpy_array(device):
 @pytest.mark.parametrize("body", [lambda x: x.sum(), lambda x: (x, x), lambda x: None])
 def test_a_type_that_was_guessed_wrongly_is_refused(body):
     def work(x):
-        y = rs.kernel(body)(x)
+        y = rs.kernel(body, split=False)(x)
         return y, isinstance(y, np.ndarray)
 
     with pytest.raises(rs.KernelError, match="tested the type"):
@@ -75,7 +75,6 @@ def test_a_type_that_was_guessed_wrongly_is_refused(body):
     [
         lambda x: float(x.sum()),
         np.asarray,
-        np.sort,
         lambda x: x.strides,
         lambda x: f"{x.max():.1f}",
     ],
@@ -88,7 +87,7 @@ def test_a_refusal_that_the_function_catches_is_raised_all_the_same(use, caught)
         return x
 
     with pytest.raises(rs.TraceError) as raised:
-        rs.pipeline(work)(numbers(4))
+        rs.pipeline(work, strict=True)(numbers(4))
     assert "caught this error" in raised.value.__notes__[-1]
 
 
@@ -188,8 +187,8 @@ def test_a_change_that_reaches_no_result_is_refused(work):
     x = {"w": numbers(3)} if work is into_a_dict else numbers(3)
     with pytest.raises(rs.TraceError, match=r'changes x.* no result has.*\n.*mutates="x"'):
         rs.pipeline(work)(x, numbers(3, 3), numbers(3))
-    if work is not step:
-        with pytest.raises(rs.TraceError, match="only whole arrays"):
+    if work is into_a_dict:
+        with pytest.raises(rs.TraceError, match="only arrays that are changed in place"):
             rs.pipeline(work, mutates="x")(x, numbers(3, 3), numbers(3))
 
 
@@ -247,7 +246,7 @@ def test_changing_an_array_that_is_passed_twice_is_refused():
     x, pipeline = numbers(4, 2), rs.pipeline(work)
     for _ in range(4):
         assert_same(pipeline(x[:, 0], x[:, 1]), x.sum(axis=1) + 1)
-    with pytest.raises(rs.TraceError, match="b was overwritten"):
+    with pytest.raises(rs.TraceError, match="b may share its memory"):
         pipeline(x[:, 0], x[::-1, 0])
 
 

@@ -110,8 +110,8 @@ def test_nothing_runs_or_crosses_twice(device):
 @pytest.mark.parametrize("read", [lambda y: y.shape, lambda y: (y + 1).dtype, len, list])
 def test_reading_what_is_not_known_shows_the_returns_to_add(read):
     unknown = rs.kernel(lambda x: x)
-    with pytest.raises(rs.TraceError, match=r"returns=rs.Spec\(\(9, 4\), 'float32'\)"):
-        rs.pipeline(lambda x: read(unknown(x))).plan(numbers(9, 4))
+    (only,) = check(lambda x: read(unknown(x)), numbers(9, 4)).breaks
+    assert "returns=rs.Spec((9, 4), 'float32')" in only.remedy and only.nbytes == 0
 
 
 def test_a_gpu_only_kernel_is_sampled_again_in_mid_run(device):
@@ -169,7 +169,7 @@ def test_an_array_is_unpacked_into_its_rows(options):
 def test_a_loop_learns_from_its_first_wrong_guess(monkeypatch):
     revisions, revised = [], Trace.revised
     monkeypatch.setattr(Trace, "revised", lambda *args: revisions.append(1) or revised(*args))
-    top = rs.kernel(lambda x: x.max())
+    top = rs.kernel(lambda x: x.max(), split=False)
 
     def loop(x):
         for _ in range(20):
@@ -185,10 +185,9 @@ def test_a_masked_result_does_not_alias_the_input():
     assert not np.shares_memory(rs.pipeline(rs.kernel(np.ma.array, where="cpu"))(x), x)
 
 
-def test_a_named_tuples_fields_need_a_declaration():
+def test_a_named_tuples_fields_need_a_break_or_a_declaration():
     Pair = collections.namedtuple("Pair", "low high")
-    with pytest.raises(rs.TraceError, match="named tuple of Specs"):
-        rs.pipeline(lambda x: rs.kernel(lambda x: Pair(x, -x))(x).high)(numbers(9))
+    assert check(lambda x: rs.kernel(lambda x: Pair(x, -x), split=False)(x).high, numbers(9)).breaks
     declared = rs.kernel(lambda x: Pair(x, -x), returns=lambda x: Pair(x, x))
     check(lambda x: declared(x).high, numbers(9))
 

@@ -8,11 +8,13 @@ An item's trace may come before earlier items' kernels have run, unless one coul
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from residency.api.items import Drawer, Item
+from residency.api.running import traced_to_run
 from residency.core.namespaces import is_on_device
 from residency.core.trees import is_among
 from residency.core.units import MIB
@@ -47,7 +49,12 @@ class Batch:
     def is_in_turn(self) -> bool:
         """Whether its item must have run before the next is drawn."""
         trace = self.trace
-        return not trace or not trace.is_pure or trace.shares_state or bool(trace.labels)
+        return (
+            not trace
+            or not trace.is_pure
+            or trace.shares_state
+            or bool(trace.labels or trace.breaks)
+        )
 
 
 class ItemWindow:
@@ -81,14 +88,15 @@ class ItemWindow:
         is_as_before = _examined(call, first) if first else None
         try:
             call.check_runnable()
-            trace = call.trace(fresh=False)
+            trace = traced_to_run(call, time.perf_counter())
         except Exception as error:
             batch.error = error
             return batch
         self._first[item.kind] = None if item.kind in self._first else trace
         for other in self.batches[-1 - _COMPARED : -1]:
             earlier = other.trace if other.items[0].kind == item.kind else None
-            if earlier and not other.is_in_turn and trace.is_pure and is_same_work(earlier, trace):
+            is_alone = other.is_in_turn or trace.breaks or not trace.is_pure
+            if earlier and not is_alone and is_same_work(earlier, trace):
                 self.batches.pop()
                 if is_as_before and is_as_before() and trace.may_be_skipped:
                     self._sure[item.kind] = other
@@ -102,7 +110,9 @@ def windows(
     fn: Callable[..., Any], items: Drawer, call_on: Callable[[Item], Call]
 ) -> Iterator[list[Batch]]:
     """If the iterable raises, the items before that still come first."""
-    may_trace_ahead = not (pipeline_state([fn], is_traced).assigns or may_change(items.given, fn))
+    may_trace_ahead = not (
+        "assigns" in pipeline_state([fn], is_traced).effects or may_change(items.given, fn)
+    )
     window, before = ItemWindow(call_on, may_trace_ahead), None
     try:
         for item in items:

@@ -46,7 +46,7 @@ def breakeven(call: Call, sizes: Any) -> Breakeven:
         return on_one_worker(breakeven, call, cluster, Spec.of, sizes)
     call = call.on_some_device()
     call.options = replace(call.options, strategy="auto", progress=False)
-    trace = call.trace(fresh=True)
+    trace = call.trace(fresh=True, refusal="breakeven times one graph, so it allows none.")
     arguments = [v for v in trace.inputs[: trace.arguments] if v.spec.ndim and v.spec.size]
     if not arguments:
         raise InputError(f"{call.name} has no array to resize.\nPass an array, or a Spec.")

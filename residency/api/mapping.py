@@ -176,7 +176,9 @@ class _Mapper:
         call = batch.call
         if batch.trace is not None:
             call = replace(call, args=(*item.args, *call.args[len(item.args) :]))
-        trace = batch.trace and batch.trace.with_arguments(item.arrays)
+        trace = batch.trace
+        if trace and not trace.breaks:
+            trace = trace.with_arguments(item.arrays)
         running = None
         nbytes = batch.growth + sum(x.nbytes for x in item.arrays)
         if trace and not batch.is_in_turn and nbytes <= _LARGEST_OVERLAPPED:
@@ -201,7 +203,7 @@ class _Mapper:
                     return running() if running else in_turn(trace)
                 except (MismatchError, PlanError, OutOfMemoryError) as error:
                     is_full = isinstance(error, CapacityError | OutOfMemoryError)
-                    if not (running or is_full) or (trace and not trace.is_pure):
+                    if not (running or is_full) or (trace and (trace.breaks or not trace.is_pure)):
                         raise
                     if is_full:  # The shared arrays may have taken the room that it needs.
                         self._shared_inputs.give_up()

@@ -55,6 +55,7 @@ def pipeline(fn: Callable[..., Any] | None = None, /, **options: Unpack[Pipeline
         client: A `distributed.Client`, to share the work out over its cluster.
         mutates: The names of the parameters whose in-place changes are written back to the
             caller's arrays, or True for all.
+        strict: True makes a graph break a `TraceError`.
         overwrite: True lets `run` write to a path that exists.
         fuse: False to launch each elementwise operation by itself.
         profile: False for `run` and `compare` to record no timeline.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -36,10 +37,15 @@ def plan_of(call: Call) -> Plan:
             raise InputError(f"{name} is {leaf}, and a plan needs every length.\nGive a number.")
     trace = call.trace(fresh=True, reads_data=False)
     if cluster := cluster_of(call):
-        return plan_on_cluster(call, trace, cluster.pool)
-    graph = trace.graph(call.delivery)
-    prepared = prepare(call, trace, graph)
-    return Plan(call.title, graph, prepared.request, prepared.schedule)
+        plan: Plan = plan_on_cluster(
+            call, trace.with_kept_as_results() if trace.breaks else trace, cluster.pool
+        )
+    else:
+        graph = trace.graph("cpu" if trace.breaks else call.delivery)
+        prepared = prepare(call, trace, graph)
+        plan = Plan(call.title, graph, prepared.request, prepared.schedule)
+    plan._breaks = tuple(trace.breaks)
+    return plan
 
 
 def for_the_caller(
@@ -51,7 +57,7 @@ def for_the_caller(
     traces: list[tuple[Trace, dict[int, Any]]] = []
 
     def noting(traced: Trace) -> Call:
-        traces.append((traced, _targets(traced)))
+        traces.append((traced, _targets(traced.first, traced.result)))
         return amended(traced) if amended else call
 
     run = run_call(call, trace, noting)
@@ -67,10 +73,10 @@ def for_the_caller(
     return run if result is run.result else replace(run, result=result)
 
 
-def _targets(trace: Trace) -> dict[int, Any]:
+def _targets(trace: Trace, result: Any) -> dict[int, Any]:
     """The arguments that are to be written back, by their numbers."""
     targets = {}
-    for number in trace.result.arrays if type(trace.result) is Mutated else ():
+    for number in result.arrays if type(result) is Mutated else ():
         name, key = trace.inputs[number].name, (-1, number)
         if (array := trace.on_host.get(key)) is None:
             targets[number] = trace.on_device[key]
@@ -100,18 +106,24 @@ def run_call(
     """`trace` is a trace made already. `amended` sees each, and gives the call to run."""
     call.check_runnable()
     started = time.perf_counter()
-    trace = trace or call.trace(fresh=False)
+    trace = trace or traced_to_run(call, started)
     try:
         return execute(amended(trace) if amended else call, trace, started)
     except (MismatchError, PlanError):
         if not trace.samples.used_memory:
             raise
-    trace = call.trace(fresh=True)  # A kernel may have changed since it was sampled.
+    trace = traced_to_run(call, started, fresh=True)  # A kernel may have changed since its sample.
     return execute(amended(trace) if amended else call, trace, started)
 
 
+def traced_to_run(call: Call, started: float, *, fresh: bool = False) -> Trace:
+    """The call's last trace. The work before its graph breaks has run."""
+    return call.trace(fresh=fresh, runner=functools.partial(runner_for, call, started))
+
+
 def execute(call: Call, trace: Trace, started: float) -> Run:
-    return runner_for(call, started).finish(trace)
+    runner = trace.runner if isinstance(trace.runner, Runner) else runner_for(call, started)
+    return runner.finish(trace)
 
 
 def runner_for(call: Call, started: float) -> Runner:

@@ -65,7 +65,7 @@ def verify(call: Call) -> None:
     device = call.options.device
     has_device = machine_for(device).gpu is not None and try_context(device) is not None
     try:
-        traced = call.trace(fresh=True).kernel_arguments()
+        traced = call.trace(fresh=True, inlines=False).kernel_arguments()
     except (InputError, TraceError):
         raise
     except Exception:  # The kernel at fault is found below, on real data.
@@ -149,7 +149,7 @@ class _Check:
         def alone(*args: Any, **kwargs: Any) -> Any:
             tracer = tracer_for(args, kwargs)
             assert tracer is not None
-            return tracer.call(self.kernel, args, kwargs)
+            return tracer.bind(self.kernel, args, kwargs)
 
         options = replace(
             self.outer.options,

@@ -119,7 +119,7 @@ template <class U, class T> INLINE U whole_power(U base, T exponent) {{
 """
 
 _LIKE_C = """cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p log2 rint sin sinh sqrt
-    tan tanh trunc""".split()  # noqa: SIM905
+    tan tanh trunc""".split()
 _SIGNS = {"add": "+", "subtract": "-", "multiply": "*"}
 _ORDERS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 _BITS = {"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}

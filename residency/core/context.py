@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
+import dis
 import functools
 import os
 import sys
 from contextvars import Context, ContextVar, copy_context
 from threading import Event
+from types import CodeType
 from typing import Literal
 
-from residency.core.lines import PACKAGE, is_in_package
+from residency.core.caches import Cache
+from residency.core.lines import PACKAGE, is_in_package, is_installed
 
 IN_KERNEL: Literal["in a kernel"] = "in a kernel"
 
@@ -20,6 +24,9 @@ active: ContextVar[object] = ContextVar("active", default=None)
 stopping: ContextVar[Event | None] = ContextVar("stopping", default=None)
 
 _COMMAND = os.path.join(PACKAGE, "cli")
+_STORING = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
+#: By the id of the code, which the entry keeps alive, and the instruction.
+_sites: Cache[tuple[int, int], tuple[CodeType, tuple[str, str]]] = Cache(8192)
 
 
 def context_with(activity: object) -> Context:
@@ -31,10 +38,28 @@ def context_with(activity: object) -> Context:
 
 def user_line() -> str:
     """The file and line of the innermost call from outside the library. The command is a user."""
+    return user_site()[0]
+
+
+def user_site() -> tuple[str, str]:
+    """That line, and the variable in which the user's code is about to store a result, if any."""
     frame = sys._getframe(1)
-    while (name := _users_file(frame.f_code.co_filename)) is None and frame.f_back:
+    while (file := _users_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
-    return f"{name}:{frame.f_lineno}"
+    code, at = frame.f_code, frame.f_lasti
+    if (known := _sites.get((id(code), at))) is None:
+        offsets, names = ([], []) if is_installed(code.co_filename) else _stores(code)
+        name = "".join(names[bisect.bisect(offsets, at) :][:1])
+        known = _sites[id(code), at] = code, (f"{file}:{frame.f_lineno}", name)
+    return known[1]
+
+
+@functools.lru_cache(maxsize=256)
+def _stores(code: CodeType) -> tuple[list[int], list[str]]:
+    """Each instruction's offset, and the variable that it stores in."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    stored = (step.argval if step.opname.startswith(_STORING) else "" for step in steps)
+    return [step.offset for step in steps], [x if type(x) is str else x[0] for x in stored]
 
 
 def users_package() -> str:

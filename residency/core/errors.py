@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from difflib import get_close_matches
 
 #: While a pipeline is traced, the errors that its function must not catch.
-refusals: ContextVar[list[Exception] | None] = ContextVar("refusals", default=None)
+refusals: ContextVar[list[BaseException] | None] = ContextVar("refusals", default=None)
 
 
 class ResidencyError(Exception):
@@ -27,12 +27,9 @@ class FileError(ResidencyError):
 class TraceError(ResidencyError, TypeError):
     """A pipeline did something with a symbolic value that cannot be recorded."""
 
-    is_refusal = True
-    """Whether real arrays would have raised nothing."""
-
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        if self.is_refusal and (raised := refusals.get()) is not None:
+        if (raised := refusals.get()) is not None:
             raised.append(self)
 
 

@@ -1,7 +1,11 @@
 """The array libraries that go with an array, so that one kernel body serves both sides."""
 
+import functools
 import importlib
+import importlib.util
 import sys
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,8 +17,14 @@ class MissingLibraryError(ResidencyError, ImportError):
     """An optional library is needed and not installed."""
 
 
+#: Where a device's work is issued, it gives that device's array library.
+device_library: ContextVar[Callable[[], Any]] = ContextVar("device_library")
+
+
 def xp(x: Any) -> Any:
-    """`cupy` for an array on the GPU, and `numpy` for one on the host."""
+    """`cupy` for an array on the GPU, `numpy` on the host, and `residency.numpy` for a symbol."""
+    if hasattr(type(x), "_tracer"):
+        return x.__array_namespace__()
     return sys.modules["cupy"] if is_cupy(x) else beside(x, np)
 
 
@@ -22,6 +32,8 @@ def scipy(x: Any) -> Any:
     """`cupyx.scipy` for an array on the GPU, and `scipy` for one on the host."""
     if is_cupy(x):
         return importlib.import_module("cupyx.scipy")
+    if hasattr(type(x), "_tracer"):
+        return _SymbolicScipy()
     try:
         module = importlib.import_module("scipy")
     except ImportError as error:
@@ -29,6 +41,24 @@ def scipy(x: Any) -> Any:
             "rs.scipy needs SciPy, which is not installed. Run: pip install scipy"
         ) from error
     return beside(x, module)
+
+
+class _SymbolicScipy:
+    def __getattr__(self, name: str) -> Any:
+        package = "residency" if name in ("fft", "ndimage", "signal", "special") else "scipy"
+        return importlib.import_module(f"{package}.{name}")
+
+
+@functools.cache
+def cupy_has(module: str, name: str) -> bool:
+    """Whether CuPy has a function of NumPy's or SciPy's. Without CuPy, it is taken to."""
+    if importlib.util.find_spec("cupy") is None:
+        return True
+    twin = module.replace("numpy", "cupy", 1) if module.startswith("numpy") else f"cupyx.{module}"
+    try:
+        return hasattr(importlib.import_module(twin), name)
+    except ImportError:
+        return False
 
 
 def is_a(thing: object, module: str, name: str) -> bool:

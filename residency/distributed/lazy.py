@@ -39,6 +39,8 @@ from residency.trace.mutations import Mutated
 from residency.trace.state_check import later_check
 from residency.trace.trace import Trace
 
+_NO_BREAKS = "A call on Dask arrays computes nothing yet, so it can have none; run(...) can."
+
 
 def lazily(call: Call) -> Any:
     import dask.array
@@ -48,7 +50,7 @@ def lazily(call: Call) -> Any:
         # An adaptive cluster starts workers only once it has work. Each task then sees what it has.
         cluster.pool = WorkerPool(Tuning().machine(UNKNOWN_GPU), {})
     call.check_runnable()
-    trace = call.trace(fresh=True)
+    trace = call.trace(fresh=True, refusal=_NO_BREAKS)
     if type(trace.result) is Mutated:
         raise OptionError(
             "A call on Dask arrays computes nothing yet, so it takes no mutates.\n"

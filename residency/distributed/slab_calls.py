@@ -19,12 +19,12 @@ from residency.core.costs import Side
 from residency.core.spec import Spec, resized
 from residency.core.trees import leaves, map_leaves
 from residency.distributed.worker_program import WorkerProgram
-from residency.ir.callees import Description
+from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body
 from residency.ir.nodes import SplitRule, Traits, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import Axis
-from residency.ops.indexing import Index
+from residency.ops.views import Index
 from residency.planner.phases import Part, SlabStep
 from residency.trace.inputs import looks_like_array
 
@@ -33,16 +33,12 @@ _PLACED = "the cluster's plan puts it there"
 
 
 @dataclass(frozen=True, eq=False)
-class SlabCall:
+class SlabCall(Callee):
     name: str
     description: Description
-    is_kernel = False
 
     def label(self, args: Sequence[Any]) -> str:
         return self.name
-
-    def cache(self) -> None:
-        return None
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         return self.description
@@ -89,7 +85,9 @@ def slab_call_for(task: SlabStep, program: WorkerProgram) -> tuple[SlabCall, Pac
         outputs = (None,) * len(leaves(returns))
         rules = tuple(replace(own, outputs=outputs) for own in traits.rules)
         # Only all of a kernel's partial results together need be as it declares.
-        traits = replace(traits, rules=rules, guessed=traits.is_kernel, dynamic=False)
+        traits = replace(
+            traits, rules=rules, guessed=traits.is_kernel or traits.dynamic, dynamic=False
+        )
     description = Description(returns, traits, body, measured=program.measured.get(op.id))
     return SlabCall(op.name, description), packing
 

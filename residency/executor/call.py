@@ -29,9 +29,12 @@ from residency.runtime.registry import holder_of, machine_for, try_context
 from residency.runtime.sampling import sampler
 from residency.trace.inputs import accepted, is_source, looks_like_array
 from residency.trace.labels import call_labelled, has_labels, stripped
+from residency.trace.segments import RestartError
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Stored, Trace
-from residency.trace.tracing import trace_function
+from residency.trace.tracing import Mode, trace_function
+
+_STRICT = "strict=True allows none."
 
 
 class Remote(Protocol):
@@ -127,24 +130,26 @@ class Call:
         cluster = cluster and cluster.simulated()
         return replace(self, options=replace(self.options, device="simulated"), cluster=cluster)
 
-    def trace(self, *, fresh: bool, reads_data: bool = True) -> Trace:
-        """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check."""
+    def trace(self, *, fresh: bool, reads_data: bool = True, **mode: Any) -> Trace:
+        """Trace the call. Unless `fresh`, it may rely on earlier samples, which runs check.
+
+        `mode` has fields of a `Mode`.
+        """
         sample = self.cluster.sample if self.cluster else sampler(self.context_for_samples)
-        samples = Samples(sample, fresh=fresh, reads_data=reads_data)
-        given = (self.arg_names, self.args, self.kwargs)
+        samples, options = Samples(sample, fresh=fresh, reads_data=reads_data), self.options
+        how = Mode(**{"refusal": _STRICT * options.strict, "mutates": options.mutates, **mode})
         try:
-            trace = trace_function(self.fn, *given, samples, self.options.mutates)
+            trace = trace_function(self.fn, self.arg_names, self.args, self.kwargs, samples, how)
+        except RestartError:
+            pass
         except Exception as error:
             if not samples.used_memory:
                 self._advise_on(error)
                 raise
         else:
-            if not trace.remembered:
+            if not trace.is_unchecked(self.delivery):
                 return trace
-            # A run that proves a sample stale starts again, which an impure kernel must not.
-            if trace.is_pure and trace.remembered <= trace.graph(self.delivery).ids:
-                return trace
-        return self.trace(fresh=True, reads_data=samples.reads_data)
+        return self.trace(fresh=True, reads_data=reads_data, **mode)
 
     def _advise_on(self, error: Exception) -> None:
         """Options are easily given to the call itself, which passes them to the function."""

@@ -65,7 +65,7 @@ class LocalRunner(Runner):
 
     def _advance(self, trace: Trace) -> Trace | None:
         call, execution, constraints = self._call, self._execution, self._constraints
-        self._graph = trace.graph(call.delivery)
+        self._graph = trace.graph(call.delivery if self._is_last else "cpu")
         left = execution.remaining(trace, self._graph)
         self._request, schedule, autotuner = prepare(call, trace, left, constraints, execution)
         so_far = self._schedule

@@ -31,7 +31,7 @@ class Runner(ABC):
         self._plans: list[Plan] = []
 
     def run(self, trace: Trace, *, is_last: bool = False) -> Outcome:
-        call = self._call
+        call, self._is_last = self._call, is_last
         if call.output_targets is not None:
             call.output_targets.begin(trace, self._budget.scratch)
             self._budget.output_targets = call.output_targets if is_last else None

@@ -30,6 +30,7 @@ class PipelineOptions(TypedDict, total=False):
     output: Literal["host", "device"]
     client: Any
     mutates: bool | str | Sequence[str] | None
+    strict: bool
     overwrite: bool
     fuse: bool
     profile: bool | None
@@ -51,6 +52,7 @@ class Options:
     output: Literal["host", "device"] = "host"
     client: Any = None
     mutates: bool | tuple[str, ...] = False
+    strict: bool = False
     overwrite: bool = False
     fuse: bool = True
     profile: bool | None = None
@@ -159,7 +161,7 @@ def _tolerance(option: str, value: Any) -> Any:
 
 
 _SIZES = ("chunk_bytes", "memory_limit", "host_limit")
-_SWITCHES = ("overwrite", "fuse", "audit", "prefetch")
+_SWITCHES = ("strict", "overwrite", "fuse", "audit", "prefetch")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "strategy": _strategy,
     "device": _device,

@@ -31,7 +31,8 @@ class Code(NamedTuple):
     """The cells that it assigns."""
     imports: frozenset[str]
     effects: frozenset[str]
-    """Has "assigns" if it stores in a global, an attribute or an item, and "other" for the rest."""
+    """Has "assigns" if it stores in a global, an attribute or an item, with "names" too
+    for the first two, and "other" for the rest."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -61,6 +62,7 @@ def read_code(code: types.CodeType) -> Code:
         for step, following in itertools.pairwise(steps)
     )
     assigns = any(step.opname != "STORE_DEREF" for step in stores)
+    assigns_names = any(step.opname in ("STORE_GLOBAL", "STORE_ATTR") for step in stores)
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
         frozenset(uses("LOAD_DEREF")),
@@ -74,7 +76,7 @@ def read_code(code: types.CodeType) -> Code:
         ),
         frozenset(step.argval for step in stores if step.opname == "STORE_DEREF"),
         frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
-        frozenset(["assigns"] * assigns + ["other"] * has_effects),
+        frozenset(["assigns"] * assigns + ["other"] * has_effects + ["names"] * assigns_names),
     )
     inner = (read_code(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))

@@ -38,7 +38,19 @@ _UNFOLLOWED = ("__eq__", "__hash__")
 
 
 def is_pure(state: State, also_harmless: Callable[[Any], bool]) -> bool:
-    return not state.has_effects and all(
+    return not state.effects and _reaches_only_harmless(state, also_harmless)
+
+
+def is_pure_but_for_locals(state: State, also_harmless: Callable[[Any], bool]) -> bool:
+    """Like `is_pure`. It may assign to items if it can reach nothing that has any."""
+    has_items = (hasattr(type(thing), "__setitem__") for thing in state.reached.values())
+    if state.effects - {"assigns"} or (state.effects and any(has_items)):
+        return False
+    return _reaches_only_harmless(state, also_harmless)
+
+
+def _reaches_only_harmless(state: State, also_harmless: Callable[[Any], bool]) -> bool:
+    return all(
         not _has_hidden_state(thing) and (also_harmless(thing) or _is_harmless(thing, state))
         for thing in state.reached.values()
     )

@@ -77,8 +77,8 @@ class State(dict[tuple[str, str], Entry]):
         """Its code is the user's, even if it is installed."""
         self.reached: dict[int, Any] = {}
         """By id: the entries' values, and also logs and what the code names of libraries."""
-        self.has_effects = self.assigns = False
-        """Whether the code does more than compute, and whether it assigns outside its locals."""
+        self.effects: set[str] = set()
+        """What the code does besides computing, as in `Code.effects`."""
         self.reads: list[Callable[[], object]] = []
         self.found: list[object] = []
         """Each lookup of the walk, and the object that it gave. Every call repeats them."""
@@ -322,14 +322,14 @@ class _Walk:
         read = functools.partial(functools.partial, getattr)
         closure = {name: self._read(read(cell, "cell_contents")) for name, cell in filled.items()}
         if len(filled) < len(function.__code__.co_freevars):  # A variable has no value yet.
-            self._state.has_contents = self._state.has_effects = True
+            self._state.has_contents = True
+            self._state.effects.add("other")
         if not self._is_users(function.__globals__.get("__name__")):
             # It may be a decorator's wrapper around the user's code.
             self._waiting += ((scope, name, x) for name, x in closure.items() if callable(x))
             return function.__code__
         code, state = read_code(self._read(read(function, "__code__"))), self._state
-        state.has_effects |= bool(code.effects)
-        state.assigns |= "assigns" in code.effects
+        state.effects |= code.effects
         state.has_contents |= bool(code.imports)
         self._attributes |= code.attributes | {(word, ANY) for word in code.words}
         self._named |= {name for name, _ in code.attributes}

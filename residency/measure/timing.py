@@ -62,6 +62,8 @@ class _Subject(NamedTuple):
 
 def may_be_timed(op: Operation, trace: Trace) -> bool:
     """A kernel that is uncut, impure or declares its result never meets synthetic data."""
+    if any(rule.slice_maps or set(rule.inputs) <= {None} for rule in op.traits.rules):
+        return False  # Its result does not shrink with its inputs.
     return not op.traits.is_kernel or op.id in trace.measured or op.traits.terms > 0
 
 

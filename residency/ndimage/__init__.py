@@ -1,33 +1,7 @@
-"""SciPy's image filters as ready kernels, which work out their own halos. They need SciPy."""
+"""All of the names of `scipy.ndimage`. Its filters work out their own halos."""
 
-from residency.ndimage.filters import (
-    binary_dilation,
-    binary_erosion,
-    convolve,
-    correlate,
-    gaussian_filter,
-    grey_dilation,
-    grey_erosion,
-    laplace,
-    maximum_filter,
-    median_filter,
-    minimum_filter,
-    sobel,
-    uniform_filter,
-)
+from residency.ndimage.filters import *  # noqa: F403
+from residency.ndimage.rules import rule_for as _rule_for
+from residency.trace import drop_ins as _drop_ins
 
-__all__ = [
-    "binary_dilation",
-    "binary_erosion",
-    "convolve",
-    "correlate",
-    "gaussian_filter",
-    "grey_dilation",
-    "grey_erosion",
-    "laplace",
-    "maximum_filter",
-    "median_filter",
-    "minimum_filter",
-    "sobel",
-    "uniform_filter",
-]
+_drop_ins.mirror(globals(), "scipy.ndimage", _drop_ins.scipys("ndimage", _rule_for))

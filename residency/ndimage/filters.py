@@ -4,6 +4,12 @@ from typing import Any
 
 from residency.ndimage.ready import Filter, run
 
+__all__ = [
+    *("binary_dilation", "binary_erosion", "convolve", "correlate", "gaussian_filter"),
+    *("grey_dilation", "grey_erosion", "laplace", "maximum_filter", "median_filter"),
+    *("minimum_filter", "sobel", "uniform_filter"),
+]
+
 
 @Filter
 def gaussian_filter(

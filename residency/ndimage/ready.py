@@ -26,7 +26,10 @@ from residency.ndimage.arguments import (
     why_only_scipy,
 )
 from residency.ndimage.host import on_host
+from residency.ops.primitive import has_symbols, is_symbolic
+from residency.trace.dispatch import store
 from residency.trace.kernel import Kernel
+from residency.trace.tracer import tracer_for
 
 _ARRAYS = ("input", "mask", "output", "weights", "footprint", "structure")
 
@@ -60,11 +63,17 @@ class Filter(Kernel):
         """Sizes and the like decide the halo, so they become plain numbers if given as arrays."""
         bound = self._declaration.bind(*args, **kwargs)
         for name, given in bound.arguments.items():
-            if name not in _ARRAYS and isinstance(given, np.ndarray):
-                bound.arguments[name] = given.tolist()
+            if name not in _ARRAYS and (isinstance(given, np.ndarray) or has_symbols(given)):
+                bound.arguments[name] = np.array(given).tolist()
             elif name in _ARRAYS and isinstance(given, list | tuple):
                 bound.arguments[name] = np.asarray(given)
-        return super().__call__(*bound.args, **bound.kwargs)
+        output = bound.arguments.get("output")
+        if not (
+            tracer_for(args, kwargs) and (is_symbolic(output) or isinstance(output, np.ndarray))
+        ):
+            return super().__call__(*bound.args, **bound.kwargs)
+        bound.arguments["output"] = output.dtype  # type: ignore[union-attr]
+        return store(output, super().__call__(*bound.args, **bound.kwargs), "unsafe")
 
 
 def run(name: str, given: Given) -> Any:
@@ -107,9 +116,4 @@ def _wrapping_axes(name: str, given: Given) -> list[int]:
 
 
 def _returns(name: str, given: Given) -> Spec:
-    if isinstance(given["output"], Spec):
-        raise OptionError(
-            f"{name} cannot write into a given array inside a pipeline.\n"
-            "Use its result, and give output a dtype or leave it out."
-        )
     return Spec(given["input"].shape, output_dtype(name, given))

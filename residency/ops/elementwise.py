@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from residency.codegen.lowering import cast, count_terms, generated
 from residency.codegen.promotion import loop_of, may_be_negative, promotion_type
 from residency.core.caches import Cache
 from residency.core.errors import PlanError
+from residency.core.namespaces import cupy_has
 from residency.core.spec import Spec, gpu_holds
 from residency.core.trees import leaves
 from residency.ir.callees import Description
@@ -47,6 +49,9 @@ class Elementwise(Primitive):
     """The dtype that the user asked for."""
     in_place: bool = False
     """Whether the result keeps the first operand's shape and dtype, as with `+=`."""
+    is_view: bool = False
+    gives_an_array: bool = False
+    keeps_order = True
 
     def cache(self) -> tuple[Cache[Hashable, Any], Hashable]:
         return descriptions, self
@@ -66,12 +71,13 @@ class Elementwise(Primitive):
         on_gpu = functools.partial(generated, stored or self.evaluate)
         body = Body(arguments, self.evaluate, on_gpu, traceable=stored)
         if terms := count_terms(body, specs):
-            return described(returns, rules, body, terms=terms)
+            return described(returns, rules, body, terms=terms, allocates=not self.is_view)
         body = replace(body, gpu=functools.partial(self._with_cupy, specs))
         operands = [arg.spec if isinstance(arg, Value) else arg for arg in arguments.args]
         reason = self._why_not_on_gpu(operands)
+        is_scipys = self.ufunc is not None and not _is_numpys(self.ufunc)
         scratch = Scratch() if reason else self._casts(operands, specs)
-        return described(returns, rules, body, scratch, reason)
+        return described(returns, rules, body, scratch, reason, unproven=is_scipys)
 
     def evaluate(self, *operands: Any) -> Any:
         result, target = self.function(*operands), operands[0]
@@ -100,8 +106,8 @@ class Elementwise(Primitive):
             return ""  # `described` names the dtype.
         if ufunc is None:
             return "only NumPy takes these operands"
-        if ufunc in _NOT_IN_CUPY or getattr(np, ufunc.__name__, None) is not ufunc:
-            return f"{ufunc.__name__} is not among the NumPy ufuncs that CuPy has"
+        if ufunc in _NOT_IN_CUPY or not (_is_numpys(ufunc) or _is_special(ufunc)):
+            return f"{ufunc.__name__} is not among the ufuncs that CuPy has"
         is_power = ufunc is np.power and isinstance(operands[1], Spec)
         if is_power and may_be_negative(tuple(self._loop(operands)), operands[1]):
             return "only the CPU can refuse a negative power of an integer"
@@ -171,6 +177,15 @@ UNREFLECTED = {
     "abs": Elementwise(abs, np.absolute, "abs({})"),
     "invert": Elementwise(operator.invert, np.invert, "~{}"),
 }
+
+
+def _is_numpys(ufunc: np.ufunc) -> bool:
+    return getattr(np, ufunc.__name__, None) is ufunc
+
+
+def _is_special(ufunc: np.ufunc) -> bool:
+    is_scipys = getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
+    return is_scipys and cupy_has("scipy.special", ufunc.__name__)
 
 
 def _check_storable(shape: tuple[int, ...], target: tuple[int, ...]) -> None:

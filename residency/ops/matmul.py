@@ -24,6 +24,7 @@ from residency.ops.primitive import Primitive, described
 @dataclass(frozen=True)
 class Matmul(Primitive):
     pattern = "{} @ {}"
+    keeps_order = True
 
     def evaluate(self, *operands: Any) -> Any:
         return np.matmul(*operands)

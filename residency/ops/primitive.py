@@ -1,38 +1,72 @@
-"""What NumPy's operations have in common in a graph."""
+"""A primitive: one of NumPy's operations, with its parameters and its rules."""
 
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from residency.core.caches import Cache
+from residency.core.context import active
 from residency.core.spec import gpu_holds
-from residency.ir.callees import Description
+from residency.core.trees import leaves
+from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Returns
 from residency.ir.nodes import Scratch, SplitRule, Traits, Value
-from residency.ir.samples import Samples, as_tuple
+from residency.ir.samples import as_tuple
 
 _LONGEST_LABEL = 40
 _NO_SCRATCH = Scratch()
 descriptions: Cache[Hashable, Any] = Cache(8192)
 
 
-class Primitive(ABC):
-    is_kernel = False
+class UnsupportedError(Exception):
+    """A rule does not cover this call, which then takes a more general way."""
+
+
+class Binder(Protocol):
+    """What rules need of the tracer."""
+
+    def bind(self, primitive: Primitive, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
+
+    def write(self, target: Any, value: Any) -> None:
+        """Give a symbol, and all that it shares memory with, a value of its own spec."""
+
+    def lift(self, array: Any, *, shares: bool = False) -> Any:
+        """A real array as a symbol. With `shares`, a write to either shows in the other."""
+
+
+def is_symbolic(thing: Any) -> bool:
+    return hasattr(type(thing), "_tracer")
+
+
+def has_symbols(tree: Any) -> bool:
+    return is_symbolic(tree) or any(map(is_symbolic, leaves(tree)))
+
+
+def binder(*things: Any) -> Binder:
+    """The tracer of the first symbol, or else the one that is active."""
+    found: Binder = next((x._tracer for x in things if is_symbolic(x)), None) or active.get()  # type: ignore[assignment]
+    return found
+
+
+class Primitive(Callee):
     pattern: str
     """Its label, with {} for each operand."""
+    is_writable = True
+    """For a view."""
+    takes_any_arguments = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Record it, and give its result as symbols."""
+        return binder(*args).bind(self, args, kwargs)
 
     @abstractmethod
     def evaluate(self, *operands: Any) -> Any:
         """The operation as NumPy does it."""
-
-    @abstractmethod
-    def describe(self, arguments: Arguments, samples: Samples) -> Description: ...
 
     def needs_a_plan(self, operands: Sequence[Any]) -> bool:
         """False if its operands turned out to be plain Python, so that it can run at once."""
@@ -50,7 +84,7 @@ class Primitive(ABC):
         return _label(self.pattern, *names)
 
     def unplanned(self, arguments: Arguments) -> Description:
-        traits = Traits(is_kernel=False)
+        traits = Traits(False, only="cpu", only_reason="its result is not known until it has run")
         return Description(None, traits, Body(arguments, self.evaluate, self.evaluate))
 
     def trial(self, arguments: Arguments) -> Any:
@@ -67,18 +101,25 @@ def described(
     body: Body,
     scratch: Scratch = _NO_SCRATCH,
     not_on_gpu: str = "",
-    terms: int = 0,
-    folds: bool = False,
+    **traits: Any,
 ) -> Description:
     """A call's description. It stays on the CPU for the given reason, or for its dtypes."""
     arguments = body.arguments
     dtypes = [spec.dtype for spec in (*(v.spec for v in arguments.values), *as_tuple(returns))]
     dtypes += [arg.dtype for arg in arguments.args if isinstance(arg, np.generic)]
     lacking = (f"the GPU has no dtype {dtype}" for dtype in dtypes if not gpu_holds(dtype))
-    traits = Traits(is_kernel=False, rules=tuple(rules), scratch=scratch, terms=terms, folds=folds)
     if reason := not_on_gpu or next(lacking, ""):
-        traits = replace(traits, only="cpu", only_reason=reason)
-    return Description(returns, traits, body)
+        traits |= {"only": "cpu", "only_reason": reason}
+    return Description(returns, Traits(False, tuple(rules), scratch=scratch, **traits), body)
+
+
+def plain_rules(shape: Sequence[int], axes: Sequence[int], operands: int = 1) -> list[SplitRule]:
+    """The cuts along those axes that have the same place in every operand and in the result."""
+    return [
+        SplitRule(shape[axis], (axis,) * operands, (axis,), shape[axis])
+        for axis in axes
+        if shape[axis] > 1
+    ]
 
 
 @functools.lru_cache(maxsize=8192)

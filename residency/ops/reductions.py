@@ -34,6 +34,7 @@ class Reduction(Primitive):
     """Those of axis, keepdims, dtype and ddof that were given."""
     if_empty: int | None = None
     """The extreme of no elements, where that is not to be an error."""
+    keeps_order = True
 
     @property
     def pattern(self) -> str:  # type: ignore[override]

@@ -22,5 +22,8 @@ def clip(has_min: bool, has_max: bool) -> Elementwise:
     return Elementwise(function, None, f"clip({shown})")
 
 
-WHERE = Elementwise(np.where, None, "where({}, {}, {})")
-REAL, IMAG = (Elementwise(operator.attrgetter(n), None, f"{{}}.{n}") for n in ("real", "imag"))
+WHERE = Elementwise(np.where, None, "where({}, {}, {})", gives_an_array=True)
+REAL, IMAG = (
+    Elementwise(operator.attrgetter(part), None, f"{{}}.{part}", is_view=True)
+    for part in ("real", "imag")
+)

@@ -58,10 +58,10 @@ class ClusterPlan(Plan):
 
     def _rows(self) -> list[list[str]]:
         rows = [["phase", "side", "steps", "slabs"]]
-        for number, phase in enumerate(self._phases, 1):
+        for phase in self._phases:
             sides = "+".join(sorted({part.side for part in phase.parts}))
             steps = self._named(phase.steps, (part.operation for part in phase.parts))
-            rows.append([str(number), sides, steps, _slabs(phase)])
+            rows.append([sides, steps, _slabs(phase)])
         return rows
 
     def _kept(self) -> str:

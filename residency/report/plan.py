@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from residency.core.breaks import Break
@@ -15,6 +15,13 @@ from residency.ir.nodes import Graph, Operation, Value
 from residency.planner.request import Request
 from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
+from residency.report.folding import (
+    break_lines,
+    crossing_rows,
+    folded_names,
+    folded_stages,
+    unnumbered,
+)
 from residency.report.pictures.dag import Placing, graphs
 from residency.report.pictures.page import Shown
 from residency.report.pictures.parts import (
@@ -28,7 +35,7 @@ from residency.report.pictures.parts import (
 )
 from residency.report.text import paragraph, sections, table
 
-_MOST_STAGES = 24
+_MOST_STAGES = _MOST_CROSSINGS = 16
 _MOST_REMARKS = 8
 #: About what a warm call takes before its first stage.
 _CALL_SECONDS, _OPERATION_SECONDS = 60e-6, 15e-6
@@ -53,6 +60,7 @@ class Plan(Shown):
         self._call, self._graph, self._request, self._schedule = call, graph, request, schedule
         self._beside = ""
         self._breaks: tuple[Break, ...] = ()
+        self._has_run = False
 
     @property
     def strategy(self) -> str:
@@ -118,10 +126,10 @@ class Plan(Shown):
     def __repr__(self) -> str:
         return sections(
             heading(self),
-            beside_naive(self, "planned", self.crossings),
+            beside_naive(self, "planned", self.crossings, self._guessed),
             self._stages(),
-            crossing_list(self.crossings),
-            *map(paragraph, self._remarks()),
+            crossing_list(self.crossings, self._guessed),
+            *map(paragraph, (*break_lines(self.breaks), *self._remarks())),
         )
 
     def _title(self) -> tuple[str, str]:
@@ -163,12 +171,13 @@ class Plan(Shown):
 
     def _details(self, crossings: Crossings) -> list[Part]:
         return [
+            titled("Graph breaks", prose(break_lines(self.breaks))),
             titled("Crossings", crossing_table(crossings)),
-            titled("Plan", tabled(self._rows()), prose(self._remarks())),
+            titled("Plan", tabled(self._numbered_rows()), prose(self._remarks())),
         ]
 
     def _stages(self) -> str:
-        head, *rows = self._rows()
+        head, *rows = self._numbered_rows()
         if len(rows) > _MOST_STAGES:
             rows[_MOST_STAGES - 2 : -1] = [["", "", f"{len(rows) - _MOST_STAGES + 1} more", ""]]
         return table([head, *rows], wrap=2) if rows else ""
@@ -176,23 +185,44 @@ class Plan(Shown):
     def _named(self, steps: Sequence[str], operations: Iterable[Operation]) -> str:
         """A step is named after its last operation, which may not be among these."""
         own = {None, *(op.id for op in operations)}
-        return abridged([s if self._last_of.get(s) in own else f"part of {s}" for s in steps])
+        named = [s if self._last_of.get(s) in own else f"part of {s}" for s in steps]
+        return abridged(folded_names(named))
 
     @functools.cached_property
     def _last_of(self) -> dict[str, int]:
         return {step.name: step.operations[-1].id for step in self._graph.steps}
 
+    @functools.cached_property
+    def _guessed(self) -> set[str]:
+        """The names of the values whose sizes will be known only in a run."""
+        unsure: set[int] = set()
+        for op in self._operations if not self._has_run else ():
+            is_sized_by_data = op.traits.dynamic or (op.traits.guessed and not op.traits.is_kernel)
+            is_kept = op.traits.folds and not op.outputs[0].spec.shape
+            if is_sized_by_data or (not is_kept and any(v.id[0] in unsure for v in op.inputs)):
+                unsure.add(op.id)
+        return {v.name for op in self._operations if op.id in unsure for v in op.outputs}
+
+    def _numbered_rows(self) -> list[list[str]]:
+        head, *rows = self._rows()
+        return [head, *folded_stages(rows)]
+
     def _rows(self) -> list[list[str]]:
         rows = [["stage", "side", "steps", "chunks"]]
-        for number, stage in enumerate(self._schedule.stages, 1):
+        for stage in self._schedule.stages:
             steps = self._named(stage.steps, stage.operations) or "(copies only)"
-            rows.append([str(number), stage.side, steps, _chunks(stage)])
+            rows.append([stage.side, steps, _chunks(stage)])
         return rows
 
     def _kept(self) -> str:
         stages = (stage for stage in self._schedule.stages if stage.side == "gpu")
         kept = (access.value for stage in stages for access in stage.keeps)
-        sized = abridged([f"{value.name} ({format_bytes(value.spec.nbytes)})" for value in kept])
+        sizes = (
+            (v.name, "?" if v.name in self._guessed else format_bytes(v.spec.nbytes)) for v in kept
+        )
+        sized = abridged(
+            list(dict.fromkeys(f"{unnumbered(name)} ({size})" for name, size in sizes))
+        )
         return sized and f"Kept on the device for a later stage: {sized}."
 
     def _remarks(self) -> list[str]:
@@ -204,17 +234,24 @@ class Plan(Shown):
         for placed in schedule.placement:
             why.setdefault((placed.side, placed.reason), []).append(placed.step)
         for (side, reason), steps in why.items():
-            named = "every step" if len(why) == 1 and len(steps) > 1 else abridged(steps)
-            remarks.append(f"On the {side.upper()}: {named}, because {reason}.")
-        if guessed := [op.name for op in self._graph.operations if op.traits.guessed]:
-            remarks.append(
-                f"Taken to return an array like the first argument: {abridged(guessed)}. "
-                "If one returns anything else, the rest is planned again."
+            named = (
+                "every step" if len(why) == 1 and len(steps) > 1 else abridged(folded_names(steps))
             )
-        if ragged := [op.name for op in self._graph.operations if _is_ragged(op)]:
+            remarks.append(f"On the {side.upper()}: {named}, because {reason}.")
+        if self.breaks and not self._has_run:
+            remarks.insert(0, "A plan reads no data, so it ends at its first graph break.")
+        if guessed := [
+            op.name for op in self._operations if op.traits.guessed and op.traits.is_kernel
+        ]:
+            remarks.append(
+                "Taken to return an array like the first argument: "
+                f"{abridged(folded_names(guessed))}. If one returns anything else, the rest is "
+                "planned again."
+            )
+        if ragged := list(dict.fromkeys(op.name for op in self._operations if _is_ragged(op))):
             remarks.append(
                 f"Known only at run time: the length of {abridged(ragged)}. The sizes that follow "
-                "from it are a guess, and the rest is planned again."
+                "from it are left out here, and the rest is planned again."
             )
         remarks += _paging(schedule)
         if schedule.uses_gpu:
@@ -236,6 +273,8 @@ class Plan(Shown):
             basis = "from earlier runs"
         elif machine.costs.timings.figures:
             basis = "from timed samples" + " and calibration" * machine.costs.calibrated
+        if self._guessed:
+            return f"Predicted time: {format_seconds(self.seconds)} ({basis}, with guessed sizes)."
         bound = "the link" if self.bound == "link" else self.bound
         return (
             f"Predicted time: {format_seconds(self.seconds)} ({basis}), bound by {bound}. "
@@ -253,26 +292,34 @@ def placed_on(plan: Plan) -> str:
     return f'strategy "{plan.strategy}", on {place}{plan._beside}'
 
 
-def beside_naive(plan: Plan, label: str, crossings: Crossings) -> str:
+def beside_naive(
+    plan: Plan, label: str, crossings: Crossings, guessed: Collection[str] = ()
+) -> str:
     if not plan._schedule.uses_gpu:
         return "  Nothing crosses: every step is on the CPU."
     both = (plan.naive_crossings, crossings)
     rows = [
         ["", "naive", label],
         ["crossings", *(str(each.count) for each in both)],
-        ["bytes", *(format_bytes(each.nbytes) for each in both)],
+        ["bytes", *(_known_bytes(each, guessed) for each in both)],
     ]
     return table(rows, right=(1, 2))
 
 
-def crossing_list(crossings: Crossings) -> str:
-    rows = [[c.direction, c.value, format_bytes(c.nbytes), c.reason] for c in crossings]
+def _known_bytes(crossings: Crossings, guessed: Collection[str]) -> str:
+    known = [each.nbytes for each in crossings if each.value not in guessed]
+    return format_bytes(sum(known)) + " + ?" * (len(known) < crossings.count)
+
+
+def crossing_list(crossings: Crossings, guessed: Collection[str] = ()) -> str:
+    if len(rows := crossing_rows(crossings, guessed)) > _MOST_CROSSINGS:
+        rows[_MOST_CROSSINGS - 2 : -1] = [["", f"{len(rows) - _MOST_CROSSINGS + 1} more", "", ""]]
     return table(rows, right=(2,), wrap=3) if rows else ""
 
 
 def _chunks(stage: Stage) -> str:
-    accesses = (access for instruction in stage.instructions for access in instruction.inputs)
-    chunked = [access for access in accesses if access.axis is not None]
+    read = [a for each in stage.instructions for a in each.inputs if a.axis is not None]
+    chunked = read or [access for access in stage.outliving if access.axis is not None]
     fused = ", fused" * any(len(i.members) > 1 or i.deferred for i in stage.instructions)
     if not chunked:
         return f"whole{fused}"
@@ -299,4 +346,5 @@ def _paging(schedule: Schedule) -> list[str]:
 
 def _is_ragged(operation: Operation) -> bool:
     traits = operation.traits
-    return traits.dynamic and all(rule.combine == "join" for rule in traits.rules)
+    is_joined = traits.dynamic and all(rule.combine == "join" for rule in traits.rules)
+    return is_joined or (traits.unsure and not traits.is_kernel)

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from residency.core.breaks import Break
 from residency.core.crossings import Crossings
 from residency.core.errors import OptionError
 from residency.core.units import counted, format_bytes, format_seconds
 from residency.core.words import printable
 from residency.report.audit import Audit
+from residency.report.folding import break_lines
 from residency.report.pictures.markup import tag
 from residency.report.pictures.page import PAGES, Shown
 from residency.report.pictures.parts import Part, facts, prose, tabled, titled
@@ -54,6 +56,11 @@ class Run(Shown):
     """With `audit=True`, the copies that really happened."""
 
     @property
+    def breaks(self) -> tuple[Break, ...]:
+        """Each time that Python needed real data, in order."""
+        return self.plan.breaks
+
+    @property
     def network_bytes(self) -> int:
         """On a cluster, the arrays sent between processes. `crossings` has none of them."""
         return sum(worker.network_bytes for worker in self.workers.values())
@@ -64,6 +71,7 @@ class Run(Shown):
             heading(self.plan),
             beside_naive(self.plan, "observed", self.crossings),
             crossing_list(self.crossings),
+            *map(paragraph, break_lines(self.breaks)),
             *map(paragraph, self.audit._remarks() if self.audit else ()),
             workers,
             paragraph(self._took()),
@@ -141,7 +149,8 @@ def _log_line(name: str, run: Run) -> str:
 
     naive = f"naive plan: {count(run.plan.naive_crossings)}"
     network = f"; {format_bytes(run.network_bytes)} over the network" * bool(run.workers)
-    return f"{name}: {count(run.crossings)} ({naive}){network}; {placed_on(run.plan)}; {_time(run)}"
+    line = f"{name}: {count(run.crossings)} ({naive}){network}; {placed_on(run.plan)}; {_time(run)}"
+    return ". ".join([line, *break_lines(run.breaks)])
 
 
 def _time(run: Run) -> str:

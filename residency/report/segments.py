@@ -14,7 +14,7 @@ from residency.report.plan import Plan
 
 def joined_plans(plans: Sequence[Plan], breaks: Sequence[Break]) -> Plan:
     plan = plans[0] if len(plans) == 1 else _Joined(plans)
-    plan._breaks = tuple(breaks)
+    plan._breaks, plan._has_run = tuple(breaks), True
     return plan
 
 

@@ -136,7 +136,8 @@ class Computation:
                 return fused
             outputs = self._noting(operation, where, fused.outputs)
             return outputs[0] if len(outputs) == 1 else outputs
-        given = self._guarded(instruction, inputs) if operation.traits.is_kernel else inputs
+        is_foreign = operation.traits.is_kernel or operation.traits.unproven
+        given = self._guarded(instruction, inputs) if is_foreign else inputs
         if instruction.rule is not None and body.on_chunk is not None:
             body = body.on_chunk(instruction.rule, window)
         if instruction.donates:

@@ -8,13 +8,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from residency.core.costs import Costs, Gpu, Machine
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.locks import lasting_lock
-from residency.core.spec import HostArray
+from residency.core.namespaces import device_library, xp
+from residency.core.spec import HostArray, Spec
 from residency.core.units import KIB, MIB, format_bytes
 from residency.devices.protocol import Device, Meter, Relay, Session
 from residency.runtime.memory import host_memory
@@ -92,6 +93,7 @@ class DeviceContext:
         """
 
         def issuing() -> T:
+            device_library.set(self._library)
             with session.issuing(work):
                 return function()
 
@@ -107,12 +109,16 @@ class DeviceContext:
         """
 
         def visiting() -> T:
+            device_library.set(self._library)
             with session.visiting():
                 return function()
 
         if aside and threading.current_thread() is threading.main_thread():
             return interruptible(self._issuer.submit(scope.admit, visiting))
         return scope.call(visiting)
+
+    def _library(self) -> Any:
+        return xp(self.device.empty(Spec(0, bool)))
 
     def staging(self, direction: Direction, nbytes: int) -> HostArray:
         """At least this much pinned memory. Whatever it gave before must be out of use."""

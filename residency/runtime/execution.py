@@ -140,9 +140,11 @@ class Execution:
         self._borrowed, output_targets = trace.on_device, store.budget.output_targets
         store.host.update(trace.on_host)
         store.device.update(self._borrowed)
+        wanted = {value.id for value in graph.on_device} if trace.resident else ()
         for key, array in trace.resident.items():
             if array is not None:  # It must go when the plan drops it.
-                store.device[key], trace.resident[key] = array, None
+                store.device.update({key: array} if key in wanted else {})
+                trace.resident[key] = None
         if output_targets is not None:
             output_targets.bind(trace)
         if self._done:

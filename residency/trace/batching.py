@@ -71,7 +71,7 @@ def stacked(trace: Trace, stacks: Mapping[ValueId, HostArray]) -> Trace | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Stacked:
+class Stacked(Callee):
     """One operation of a single item's trace, as a callee on stacks."""
 
     operation: Operation
@@ -80,13 +80,9 @@ class Stacked:
     """For each input, whether it is a stack."""
     count: int
     rank: int
-    is_kernel = False
 
     def label(self, args: Sequence[Any]) -> str:
         return self.operation.name
-
-    def cache(self) -> None:
-        return None
 
     def unplanned(self, arguments: Arguments) -> Description:
         return self.describe(arguments, self.trace.samples)
@@ -100,7 +96,9 @@ class Stacked:
         specs = tuple(_padded(value.spec, self.count, self.rank) for value in op.outputs)
         axes = tuple(0 if differs else None for differs in self.differs)
         rules = (SplitRule(self.count, axes, (0,) * len(specs), self.count),)
-        traits = replace(op.traits, rules=rules, guessed=False, dynamic=False, terms=0)
+        traits = replace(
+            op.traits, rules=rules, guessed=False, dynamic=False, terms=0, updates=False
+        )
         callee = self.trace.recorded(op.id).callee
         if op.traits.terms or isinstance(callee, Elementwise):
             on_gpu = functools.partial(body.call, "gpu")
@@ -132,7 +130,8 @@ class Stacked:
 
     def _joined(self) -> OnStacks | None:
         op = self.operation
-        for rule in () if op.traits.unsure else op.traits.rules:
+        is_by_position = self._body.on_chunk is not None and not op.traits.folds
+        for rule in () if op.traits.unsure or is_by_position else op.traits.rules:
             all_cut = all(
                 a is not None for a, d in zip(rule.inputs, self.differs, strict=True) if d
             )

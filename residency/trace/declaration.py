@@ -25,7 +25,8 @@ from residency.core.spec import Spec, gpu_holds, is_ragged, resized
 from residency.core.trees import map_leaves
 from residency.introspection.closures import as_of_now, closed_over, value_key
 from residency.introspection.purity import is_pure
-from residency.ir.callees import Description
+from residency.introspection.state import State
+from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Opaque, Returns, new_memory, values_in
 from residency.ir.nodes import SplitRule, Traits, Value
 from residency.ir.samples import Samples, as_tuple, shaped_like
@@ -43,7 +44,7 @@ from residency.trace.options import Checked
 _MOST_DESCRIPTIONS = 512
 
 
-class Declaration:
+class Declaration(Callee):
     is_kernel = True
 
     def __init__(self, fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
@@ -63,6 +64,9 @@ class Declaration:
         """None if its declarations need no check."""
         self.why_only_cpu: Callable[[Mapping[str, Any]], str] | None = None
         """From a call's parameters to what keeps it on the CPU, if anything does."""
+        self.may_inline = not any(x is not None for x in options.values())
+        self.purity: Cache[None, tuple[State, bool]] = Cache(1)
+        """Whether its body may be inlined, for as long as this state holds."""
         self.memory = new_memory()
         self._descriptions: Cache[Hashable, Any] = Cache(_MOST_DESCRIPTIONS)
         self._closed_over: Cache[None, list[Any]] = Cache(1)
@@ -102,7 +106,8 @@ class Declaration:
     def with_bodies(self, fn: Callable[..., Any], gpu_fn: Callable[..., Any]) -> Declaration:
         """A kernel for one call, with these options and nothing that has been learned of this."""
         other = copy.copy(self)
-        other.fn, other.gpu_fn, other.memory, other.is_steady = fn, gpu_fn, new_memory(), False
+        other.fn, other.gpu_fn, other.memory = fn, gpu_fn, new_memory()
+        other.is_steady = other.may_inline = False
         return other
 
     def cache(self) -> tuple[Cache[Hashable, Any], Hashable] | None:

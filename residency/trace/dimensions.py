@@ -14,8 +14,8 @@ from residency.io.regions import Region
 from residency.ir.calls import Arguments
 from residency.ir.nodes import Operation, SplitRule, Value, ValueId
 from residency.ops.elementwise import Elementwise
-from residency.ops.indexing import Index, Transpose
 from residency.ops.reductions import Reduction
+from residency.ops.views import Index, Transpose
 from residency.trace.mutations import Mutated
 from residency.trace.trace import Trace
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack, overload
 from residency.core.context import IN_KERNEL, active
 from residency.core.errors import OptionError, choices
 from residency.trace.declaration import Declaration
+from residency.trace.inlining import inlined_call
 from residency.trace.labels import call_kernel, has_labels
 from residency.trace.options import KernelOptions
 from residency.trace.tracer import tracer_for
@@ -97,4 +98,6 @@ def _call(declaration: Declaration, args: Sequence[Any], kwargs: dict[str, Any])
     if (tracer := tracer_for(args, kwargs)) is None:
         return declaration.fn(*args, **kwargs)
     kwargs = declaration.with_array_defaults(args, kwargs)
-    return tracer.call(declaration.as_of_now(), args, kwargs)
+    if declaration.may_inline and (inlined := inlined_call(tracer, declaration, args, kwargs)):
+        return inlined[0]
+    return tracer.bind(declaration.as_of_now(), args, kwargs)

@@ -5,6 +5,7 @@ xarray then aligns, broadcasts and skips NaN by itself, and the tracer sees plai
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from residency.core.context import active
 from residency.core.errors import KernelError, TraceError, refusals
 from residency.core.spec import ARRAY_KINDS
 from residency.core.trees import Path, keyed_leaves, leaves, replaced
 from residency.io.dimensions import Dimension, Dimensions
 from residency.io.sources import Source
+from residency.ops.primitive import UnsupportedError
 from residency.trace.declaration import Declaration
 
 _DATE_ENCODING = ("units", "calendar")
@@ -111,8 +114,9 @@ def call_kernel(
     if options.pure and not options.mutates:
         outer = refusals.set([])
         try:
-            return fn(*args, **kwargs)
-        except TraceError:
+            with getattr(active.get(), "without_breaks", contextlib.nullcontext)():
+                return fn(*args, **kwargs)
+        except (TraceError, UnsupportedError):
             pass
         except Exception:  # It is written for plain arrays, and xarray's would fail in it.
             return call(kernel, *bare)

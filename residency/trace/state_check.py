@@ -76,6 +76,11 @@ class StateCheck:
         for noted in self._noted:
             self._compare(noted, noted.body.state(contents=True))
 
+    def restart(self) -> None:
+        """At a graph break, where the kernels so far run."""
+        self.check()
+        self._noted, self._states = [], {}
+
     @contextlib.contextmanager
     def excusing(self) -> Iterator[None]:
         """Accept what changes in the block: it is the doing of a kernel, on a sample."""

@@ -3,93 +3,88 @@
 from __future__ import annotations
 
 import dis
+import functools
+import importlib
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from residency.core.context import user_line
-from residency.core.errors import TraceError
-from residency.core.lines import users_line
-from residency.core.spec import Spec
-from residency.ir.callees import Callee
-from residency.ir.nodes import Operation, Value
-from residency.ops import elementwise, functions
-from residency.ops.indexing import Index, as_slices, is_basic
+from residency.core.spec import ARRAY_KINDS
+from residency.ir.nodes import Value
+from residency.ops import elementwise, subscripts
+from residency.ops.library import Cut, labels, library_call
 from residency.ops.matmul import MATMUL
-from residency.ops.primitive import Primitive
+from residency.ops.primitive import Primitive, is_symbolic
+from residency.ops.views import Index, is_basic
+from residency.trace import causes, dispatch
+from residency.trace.causes import Cause
 from residency.trace.labels import is_labelled
-from residency.trace.trace import Trace
+from residency.trace.storage import Storage, Views, layout_of
 
 #: Packages that must know a symbolic value for what it is.
-_SEEING_SYMBOLS = ("residency", "xarray", "dask", "logging", "copy", "pickle", "pprint", "inspect")
-
-
-class _MissingAttributeError(TraceError, AttributeError):
-    """Python raises an `AttributeError` for what an object lacks."""
-
-
-class _UnsizedError(TraceError):
-    """NumPy raises a `TypeError` here too, so the function may catch it."""
-
-    is_refusal = False
-
-
-@dataclass(slots=True)
-class Storage:
-    """Shared by the symbols that would be views of one array in NumPy."""
-
-    retired: str = ""
-    """Why they may not be used any more."""
-    argument: Value | None = None
-    """The caller's array that it would be."""
-    whole: Value | None = None
-    """The value that stands for all of that array."""
-
-
-class SymbolTracer(Protocol):
-    """What a symbol needs of its tracer."""
-
-    trace: Trace
-
-    def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
-    def record(self, operation: Primitive, /, *operands: Any, view: bool = False) -> Any: ...
-    def value_of(self, leaf: Any) -> Any: ...
-    def overwrite(self, old: Symbol, new: Symbol) -> None: ...
-    def type_of(self, value: Value) -> type: ...
+_SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
+#: The methods that are one of NumPy's functions, with the array as its first argument.
+_AS_FUNCTIONS = """
+    all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
+    nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+""".split()
+#: NumPy prints no more elements than this in full.
+_PRINTED = 1000
+_BARE = (int, float)
 
 
 class Symbol:
-    """An array that does not exist yet. It takes the operations in `ops`."""
+    """An array that does not exist yet: a view of a storage. Its tracer is a `Tracer`."""
 
-    __slots__ = ("_is_array", "_storage", "_tracer", "_value")
+    __slots__ = (
+        "_as_view",
+        "_base",
+        "_is_array",
+        "_is_ordered",
+        "_storage",
+        "_tracer",
+        "_value",
+        "_views",
+    )
 
-    def __init__(self, tracer: SymbolTracer, value: Value, *, is_array: bool = False) -> None:
-        self._tracer = tracer
-        self._value = value
-        self._storage = Storage()
+    def __init__(
+        self, tracer: Any, storage: Storage, is_array: bool, views: Views = (), value: Any = None
+    ) -> None:
+        self._tracer, self._storage, self._views = tracer, storage, views
+        self._value: Any = value
+        self._base = storage.version.value if value else None
+        """The storage's value from which the view's `_value` was computed."""
         self._is_array = is_array
         """Whether NumPy would have an array here, and no scalar, even without axes."""
+        self._is_ordered = storage.is_contiguous
+        """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
+        self._as_view: Callable[[], Symbol] | None = None
+        """For `x[i]` with a symbolic `i`: the view that it must become before it is written to."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._read("shape"))
+        return tuple(self._tracer.read(self, "shape"))
+
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        self._become(self.reshape(shape))
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        dtype: np.dtype[Any] = self._read("dtype")
-        return dtype
+        return self._tracer.read(self, "dtype")  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
-        return int(self._read("ndim"))
+        return int(self._tracer.read(self, "ndim"))
 
     @property
     def size(self) -> int:
-        return int(self._read("size"))
+        return int(self._tracer.read(self, "size"))
 
     @property
     def itemsize(self) -> int:
@@ -99,248 +94,337 @@ class Symbol:
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
+    @property
+    def device(self) -> str:
+        return "cpu"
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """What `isinstance` finds: the type that the plain function would have here."""
         frame = sys._getframe(1)
         while (module := frame.f_globals.get("__name__", "")) == "abc" and frame.f_back:
             frame = frame.f_back
-        if module.partition(".")[0] in _SEEING_SYMBOLS:
+        # xarray indexes other kinds of array only in the few ways that the Array API has.
+        if module.partition(".")[0] in _SEEING_SYMBOLS and module != "xarray.core.indexing":
             return Symbol
-        spec, kind = self._value.spec, self._tracer.type_of(self._value)
-        self._tracer.trace.guesses.read_type(self._value)
-        return kind if self._is_array or spec.ndim or kind is not np.ndarray else spec.dtype.type
+        return self._tracer.type_of(self)  # type: ignore[no-any-return]
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise _UnsizedError(f"{self._value.name} has no axes, so it has no length.")
-        return self.shape[0]
-
-    def astype(self, dtype: DTypeLike, *, copy: bool = True, **others: Any) -> Any:
-        if others:
-            self._refuse(f"astype with {next(iter(others))}=", "x.astype(...)")
-        if not copy and self._known_dtype() == np.dtype(dtype).str:
+    def astype(
+        self,
+        dtype: DTypeLike,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        kind = np.dtype(dtype)
+        if kind.kind not in ARRAY_KINDS or not kind.isnative:
+            return self._real(causes.real_array(f"astype({kind})")).astype(kind)
+        if casting != "unsafe":
+            np.empty(0, self.dtype).astype(kind, casting=casting)
+        if not copy and self._known_dtype == kind.str:
             return self
-        result = self._tracer.call(elementwise.cast_to(Spec((), dtype).dtype), [self], {})
-        result._is_array = self._is_array
-        return result
+        result = elementwise.cast_to(kind)(self)
+        if is_symbolic(result):
+            result._is_array = self._is_array
+        return result if order == "K" else result.copy(order)
 
-    def copy(self, order: str = "C") -> Symbol:
-        return Symbol(self._tracer, self._tracer.value_of(self), is_array=self._is_array)
+    def copy(self, order: str = "C") -> Any:
+        if order == "F":
+            return self.T.copy().T
+        return self._tracer.copy(self, order == "C" or self._is_ordered)
 
-    def __copy__(self, memo: object = None) -> Symbol:
-        return self.copy()
+    def __copy__(self, memo: object = None) -> Any:
+        return self.copy("K")
 
     __deepcopy__ = __copy__
 
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return dispatch.call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+    def flatten(self, order: str = "C") -> Any:
+        return np.ravel(self, order).copy()  # type: ignore[call-overload]
+
     def transpose(self, *axes: Any) -> Any:
         order = axes[0] if len(axes) == 1 and not np.isscalar(axes[0]) else axes or None
-        return self._apply(np.transpose, self, *([] if order is None else [order]))
+        return dispatch.call(np.transpose, (self, *([] if order is None else [order])), {})
 
     def conj(self) -> Any:
-        is_real = self._known_dtype()[1:2] not in ("", "c")
-        return self if is_real else self.__array_ufunc__(np.conjugate, "__call__", self)
+        return np.conjugate(self) if self._may_be_complex else self
 
     conjugate = conj
 
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return np.compress(condition, self, *args, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.partition(self, *args, **kwargs)
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Symbol:
+        return self
+
+    def view(self, dtype: Any = None, type: Any = None) -> Any:
+        if np.ndarray in (dtype, type) or dtype is type is None:
+            return self[...] if dtype in (None, np.ndarray) else self.view(dtype)
+        if type is not None or np.dtype(dtype).kind not in ARRAY_KINDS:
+            return self._real(causes.real_array("view")).view(dtype, *filter(None, [type]))
+        whole = [self.ndim - 1] * (np.dtype(dtype).itemsize != self.itemsize)
+        function = operator.methodcaller("view", np.dtype(dtype))
+        return library_call(
+            function,
+            [Cut(self, labels(self.ndim, whole))],
+            {},
+            name="view",
+            is_view=True,
+            shortest=None,
+        )
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        name = f"np.{ufunc.__name__}"
-        if any(map(is_labelled, inputs)):
-            return NotImplemented
-        if method == "reduce" and ufunc in functions.REDUCING:
-            return self._apply(functions.REDUCING[ufunc], *inputs, **{"axis": 0, **kwargs})
-        if method == "__call__" and ufunc is np.matmul and not kwargs:
-            return self._tracer.call(MATMUL, inputs, {})
-        dtype = kwargs.pop("dtype", None)
-        if method != "__call__":
-            self._refuse(f"{name}.{method}", f"{name}.{method}(x)")
-        if "out" in kwargs:
-            raise TraceError(
-                f"{name} cannot store {self._value.name}, which is symbolic, in a given array "
-                f"({user_line()}).\nAssign the result instead, as in total = total + x."
-            )
-        if ufunc.signature or kwargs:
-            what = f"{name} with {next(iter(kwargs))}=" if kwargs else name
-            self._refuse(what, f"{name}(x, ...)")
-        callee = elementwise.ufunc_call(ufunc, None if dtype is None else np.dtype(dtype))
-        return self._tracer.call(callee, inputs, {})
+        return dispatch.call_ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in (np.shape, np.ndim, np.size) and len(args) == 1 and not kwargs:
-            return getattr(self, function.__name__)
-        return self._apply(function, *args, **kwargs)
+        return dispatch.call(function, args, kwargs)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        caller = sys._getframe(1)
-        try:
-            self._refuse("Conversion to a NumPy array", "the_function(x)")
-        except TraceError as error:
-            library = caller.f_globals.get("__name__", "").partition(".")[0]
-            if (line := users_line(caller)) and line.number != caller.f_lineno:
-                error.add_note(f"It was reached from {line}, by a call into {library}.")
-            if library == "xarray":
-                error.add_note(
-                    "It is inside an xarray object, which NumPy's functions convert. Use xarray's "
-                    "own method, or call the function on a.data, or give the pipeline rs.open(a)."
-                )
-            if library == "scipy":
-                error.add_note(
-                    "rs.ndimage has SciPy's filters as ready kernels. In a kernel of your own, "
-                    "call rs.scipy(x), which serves both sides."
-                )
-            raise
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return importlib.import_module("residency.numpy")
 
-    def __format__(self, spec: str) -> str:
-        if spec:
-            raise TraceError(
-                f"{self._value.name} cannot be formatted ({user_line()}): it has no data while the "
-                "pipeline is traced.\nReturn it from the pipeline, and format the result."
-            )
-        return repr(self)
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        cause = causes.conversion(sys._getframe(1))
+        if copy:
+            return np.array(self._tracer.fetch(self, cause), dtype)
+        return np.asarray(self._real(cause), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.asarray(self._real(causes.conversion(sys._getframe(1)))).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._real(causes.real_array("pickling")).__reduce_ex__(protocol)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(f"A symbolic value has no attribute {name!r}.")
-        if not hasattr(np.ndarray, name):
-            if culprit := self._tracer.trace.guess_behind(self._value, "dtype"):
-                raise _MissingAttributeError(
-                    f".{name} is not known until {culprit.name} has run ({culprit.source}).\n"
-                    "Unpack or index its result, or declare returns= with a named tuple of Specs."
+        if not name.startswith("_"):
+            if (settled := self._tracer.settled(self, f".{name}", "dtype")) is not self:
+                return getattr(settled, name)
+            kind = np.ndarray if self._is_overwritable else self.dtype.type
+            if callable(getattr(kind, name, None)):  # Only the call is a graph break.
+                return lambda *args, **kwargs: dispatch.on_host(
+                    getattr(kind, name), (self, *args), kwargs
                 )
-            raise AttributeError(f"A symbolic value has no attribute {name!r}.")
-        if callable(getattr(np.ndarray, name)):  # `hasattr` finds it, as it would on an array.
-            return lambda *_, **__: self._refuse(f".{name}", f"x.{name}(...)")
-        return self._refuse(f".{name}", f"x.{name}", _MissingAttributeError)
+            if hasattr(kind, name):
+                return getattr(self._real(causes.real_array(f".{name}")), name)
+        raise AttributeError(f"A symbolic value has no attribute {name!r}.")
 
     def __getitem__(self, index: Any) -> Any:
-        may_be_a_table = self._tracer.trace.guess_behind(self._value, "dtype") is not None
-        if not (is_basic(index) or (may_be_a_table and isinstance(index, str))):
-            if not may_be_a_table and (basic := as_slices(index, self.shape)) is not None:
-                return self._tracer.record(Index(basic), self)
-            self._refuse("Indexing by anything but integers, slices, None and ...", "x[index]")
-        return self._tracer.record(Index(index), self, view=True)
+        if is_basic(index) or (isinstance(index, str) and not self._known_dtype):
+            return Index(index)(self)
+        if is_basic(items := subscripts.normalized(index)):
+            return Index(items)(self)
+        found = dispatch.attempted(self._tracer, subscripts.getitem, (self, items), {})
+        result = (
+            found[0]
+            if found
+            else dispatch.opaque(subscripts.gather, (self, *map(subscripts.spelled, items)), {})
+        )
+        if found and not any(
+            getattr(item, "_is_overwritable", not is_basic(item)) for item in items
+        ):
+            result._storage.may_be(self._storage)
+            result._as_view = lambda: self[tuple(int(x) if is_symbolic(x) else x for x in items)]
+        return result
 
-    def __iter__(self) -> Iterator[Symbol]:
-        """Serves `a, b = kernel(x)`, where only the unpacking tells how many results there are."""
-        value, trace = self._tracer.value_of(self), self._tracer.trace
-        culprit = trace.guess_behind(value)
-        if culprit is None:
-            return iter([self[index] for index in range(len(self))])
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if (settled := self._tracer.settled(self, "an assignment", "dtype")) is not self:
+            settled[index] = value
+        elif not self._is_overwritable:
+            raise TypeError(f"A scalar of {self.dtype} does not support item assignment.")
+        elif not self._tracer.is_view(value, self, index):  # As after `x[i] += y`.
+            given = (
+                self,
+                subscripts.normalized(index),
+                getattr(value, "data", value) if is_labelled(value) else value,
+            )
+            if not (
+                dispatch.is_operand(given[2])
+                and dispatch.attempted(self._tracer, subscripts.setitem, given, {})
+            ):
+                dispatch.on_host(operator.setitem, given, {}, causes.real_array("this assignment"))
+
+    def __len__(self) -> Any:
+        if (settled := self._tracer.settled(self, "its length")) is not self:
+            return len(settled)
+        if not self.shape:
+            raise TypeError(f"{self._name} has no axes, so it has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        """In `a, b = kernel(x)`, the unpacking tells how many results there are."""
         frame = sys._getframe(1)
         opcode, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        parts = trace.unpack(value, count) if dis.opname[opcode] == "UNPACK_SEQUENCE" else None
-        if parts is None:
-            self._not_known("number of items", culprit)
-        self._storage.retired = "has been unpacked.\nUse the names that it was unpacked into."
-        return iter([Symbol(self._tracer, part) for part in parts])
+        if dis.opname[opcode] == "UNPACK_SEQUENCE" and (parts := self._tracer.unpack(self, count)):
+            return iter(parts)
+        if (settled := self._tracer.settled(self, "its number of items")) is not self:
+            return iter(settled)
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        settled = self._tracer.settled(self, "its items", "dtype")
+        return bool(np.any(self == value)) if settled is self else value in settled
+
+    def __index__(self) -> int:
+        if self._known_dtype and (self.ndim or self.dtype.kind not in "iu"):
+            raise TypeError("only integer scalar arrays can be converted to a scalar index")
+        return operator.index(self._tracer.fetch(self, causes.number("use as an integer")))
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        if ndigits is None:
+            return round(self._tracer.fetch(self, causes.number("round()")))
+        return np.round(self, ndigits)
+
+    def __hash__(self) -> int:
+        if self._known_dtype and self._is_overwritable:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self._tracer.fetch(self, causes.number("use as a key")))
+
+    def __format__(self, spec: str) -> str:
+        """Without a format, a large array, or one in a trace that cannot break, gives its name."""
+        is_small = not self._is_known or self.size <= _PRINTED
+        if not (spec or (self._tracer.may_break and is_small)):
+            return repr(self)
+        return format(self._tracer.fetch(self, causes.number("formatting")), spec)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __repr__(self) -> str:
-        known = self._tracer.trace.guess_behind(self._value) is None
-        return f"<symbolic {self._value.name}: {self._value.spec if known else 'not yet known'}>"
+        return self._tracer.shown(self)  # type: ignore[no-any-return]
 
-    def _apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        name = f"{function.__module__.replace('numpy', 'np', 1)}.{function.__name__}"
-        what = name
-        if function in functions.FUNCTIONS:
-            try:
-                return functions.FUNCTIONS[function](self._tracer.record, *args, **kwargs)
-            except functions.UnsupportedError as error:
-                what = f"{name} with {error}"
-        return self._refuse(what, f"{name}(x, ...)")
+    def _real(self, cause: Cause) -> Any:
+        """The array or the scalar itself, at a graph break."""
+        return self._tracer.lend(self, cause)
+
+    def _become(self, other: Symbol) -> None:
+        for name in self.__slots__:
+            setattr(self, name, getattr(other, name))
+
+    def _forget_order(self) -> None:
+        self._is_ordered = self._storage.is_contiguous = False
+
+    @property
+    def _name(self) -> str:
+        return str(getattr(self._tracer.peek(self), "name", "a result"))
+
+    @property
+    def _is_known(self) -> bool:
+        value = self._tracer.peek(self)
+        return type(value) is Value and self._tracer.trace.guess_behind(value) is None
+
+    @property
+    def _known_dtype(self) -> str:
+        value = self._tracer.peek(self)
+        is_known = type(value) is Value and not self._tracer.trace.guess_behind(value, "dtype")
+        return self.dtype.str if is_known else ""
+
+    @property
+    def _may_be_complex(self) -> bool:
+        return self._known_dtype[1:2] in ("", "c")
 
     @property
     def _is_overwritable(self) -> bool:
         """Whether `+=` could change it in NumPy, which replaces a scalar instead."""
-        value = self._value
-        return bool(self._is_array or value.spec.shape or self._tracer.trace.guess_behind(value))
+        return self._is_array or not self._known_dtype or self.ndim > 0
 
-    def _known_dtype(self) -> str:
-        return "" if self._tracer.trace.guess_behind(self._value, "dtype") else self.dtype.str
-
-    def _read(self, attribute: str) -> Any:
-        if culprit := self._tracer.trace.guess_behind(self._value, attribute):
-            self._not_known(attribute, culprit)
-        return self._tracer.trace.guesses.read(self._value, attribute)
-
-    def _not_known(self, wanted: str, culprit: Operation) -> NoReturn:
-        fix = (
-            f"Declare what that kernel returns, for example returns=rs.{culprit.outputs[0].spec!r}"
-            ", with a tuple of them for several results."
-        )
-        if culprit.traits.dynamic:
-            fix = "Give every length in its returns=, or pass the value to a kernel that reads it."
-        raise TraceError(
-            f"The {wanted} of {self._value.name} is not known until {culprit.name} has run "
-            f"({culprit.source}).\n{fix}"
-        )
-
-    def _refuse(self, what: str, use: str, error: type[TraceError] = TraceError) -> NoReturn:
-        self._tracer.value_of(self)
-        raise error(
-            f"{what} is not available on {self._value.name} ({user_line()}), which is symbolic: "
-            "it has no data while the pipeline is traced.\n"
-            "Wrap that part as a kernel, and call it from the pipeline:\n\n"
-            f"    @rs.kernel\n    def step(x):\n        return {use}"
-        )
+    @property
+    def _is_contiguous(self) -> bool:
+        base = self._storage.version.last.spec.shape
+        layout = layout_of(self._storage, self._views, base) if self._is_known else None
+        return layout is not None and bool(layout.flags.c_contiguous)
 
 
-def _forward(callee: Primitive) -> Callable[..., Any]:
-    def method(self: Symbol, *others: Any) -> Any:
-        if others and is_labelled(others[0]):  # xarray takes it from here.
+def _binary(callee: Primitive, function: Any, *, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        operands = (other, self) if is_reflected else (self, other)
+        if type(other) is Symbol or type(other) in _BARE or dispatch.is_operand(other):
+            return self._tracer.bind(callee, operands, {})
+        if is_labelled(other) or getattr(other, "__array_ufunc__", 0) is None:
             return NotImplemented
-        return self._tracer.call(callee, [self, *others], {})
+        cause = causes.real_array(f"arithmetic with a {type(other).__name__}")
+        return dispatch.on_host(function, operands, {}, cause)
 
     return method
 
 
-def _reflected(callee: Primitive) -> Callable[..., Any]:
-    return lambda self, other: self._tracer.call(callee, [other, self], {})
-
-
-def _in_place(callee: elementwise.Elementwise) -> Callable[..., Any]:
-    """A method such as `__iadd__`. It records a new value, and retires the old one."""
-    storing = replace(callee, in_place=True)
+def _in_place(callee: elementwise.Elementwise, stem: str) -> Callable[..., Any]:
+    storing, function = replace(callee, in_place=True), getattr(operator, f"i{stem}")
 
     def method(self: Symbol, other: Any) -> Any:
-        result = self._tracer.call(storing, [self, other], {})
-        if self._is_array and not self._value.spec.shape:  # The operation took it for a scalar.
-            result._is_array, dtype = True, self._known_dtype()
-            if dtype and result._known_dtype() and np.can_cast(result.dtype, dtype, "same_kind"):
-                result = result.astype(dtype, copy=False)
-        if self._is_overwritable:
-            self._tracer.overwrite(self, result)
-        return result
+        other = other.data if is_labelled(other) else other
+        if not dispatch.is_operand(other):
+            return dispatch.on_host(function, (self, other), {})
+        if not self._is_overwritable:
+            return callee(self, other)
+        result = storing(self, other)
+        if self._is_array and self._known_dtype and not self.ndim:  # It was taken for a scalar.
+            result = result.astype(self.dtype, casting="same_kind", copy=False)
+        self._tracer.write(self, result)
+        return self
 
     return method
+
+
+def _matmul_in_place(self: Symbol, other: Any) -> Any:
+    return dispatch.store(self, MATMUL(self, other))
+
+
+def _unary(callee: Primitive) -> Callable[..., Any]:
+    return lambda self: self._tracer.bind(callee, (self,), {})
+
+
+def _converting(kind: type, cause: Cause) -> Callable[..., Any]:
+    return lambda self: kind(self._tracer.fetch(self, cause))
 
 
 def _method(function: Any) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: self._apply(function, self, *args, **kwargs)
+    return lambda self, *args, **kwargs: dispatch.call(function, (self, *args), kwargs)
 
 
-def _refusal(what: str, use: str) -> Callable[..., Any]:
-    return lambda self, *args: self._refuse(what, use)
+def _set_part(function: Any, self: Symbol, value: Any) -> None:
+    function(self)[...] = value
 
 
 def _add_special_methods() -> None:
-    methods = {stem: _forward(callee) for stem, callee in elementwise.UNREFLECTED.items()}
-    for stem, callee in {**elementwise.ARITHMETIC, "divmod": elementwise.DIVMOD}.items():
-        methods |= {stem: _forward(callee), f"r{stem}": _reflected(callee)}
-    methods |= {f"i{stem}": _in_place(callee) for stem, callee in elementwise.ARITHMETIC.items()}
-    for stem in ("float", "int", "complex", "round"):
-        methods[stem] = _refusal(f"{stem}()", f"{stem}(x)")
-    methods["index"] = _refusal("Use as an integer", "int(x)")
-    methods["bool"] = _refusal("A truth test (if, while, and, or)", "a if x else b")
-    methods["setitem"] = _refusal("Assignment to an index", "changed_copy_of(x)")
-    methods["imatmul"] = _refusal("@= (write x = x @ y)", "x @ y")
-    methods |= {"matmul": _forward(MATMUL), "rmatmul": _reflected(MATMUL)}
+    methods: dict[str, Callable[..., Any]] = {"imatmul": _matmul_in_place}
+    for stem, callee in elementwise.UNREFLECTED.items():
+        is_unary = callee.pattern.count("{}") == 1
+        methods[stem] = _unary(callee) if is_unary else _binary(callee, callee.function)
+    for stem, each in {
+        **elementwise.ARITHMETIC,
+        "divmod": elementwise.DIVMOD,
+        "matmul": MATMUL,
+    }.items():
+        function = getattr(each, "function", operator.matmul)
+        methods[stem] = _binary(each, function)
+        methods[f"r{stem}"] = _binary(each, function, is_reflected=True)
+    methods |= {
+        f"i{stem}": _in_place(callee, stem) for stem, callee in elementwise.ARITHMETIC.items()
+    }
+    for kind in (float, int, complex):
+        methods[kind.__name__] = _converting(kind, causes.number(f"{kind.__name__}()"))
+    methods["bool"] = _converting(bool, causes.TRUTH)
     for stem, method in methods.items():
         setattr(Symbol, f"__{stem}__", method)
-    for name in functions.METHODS:
+    for name in _AS_FUNCTIONS:
         setattr(Symbol, name, _method(getattr(np, name)))
     views = {"T": np.transpose, "mT": np.matrix_transpose, "real": np.real, "imag": np.imag}
     for name, function in views.items():
-        setattr(Symbol, name, property(_method(function)))
+        setattr(Symbol, name, property(_method(function), functools.partial(_set_part, function)))
 
 
 _add_special_methods()

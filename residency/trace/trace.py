@@ -9,20 +9,21 @@ its id.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from residency.core.breaks import Break
 from residency.core.costs import Side
 from residency.core.errors import KernelError, TraceError
-from residency.core.spec import HostArray, Spec
+from residency.core.namespaces import is_on_device
+from residency.core.spec import Spec
 from residency.core.trees import Path, leaves, map_leaves, map_named_leaves
 from residency.introspection.closures import value_key
 from residency.introspection.state import State
-from residency.io.regions import HOSTED, Hosted
+from residency.io.regions import HOSTED, Hosted, Region
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Memory, values_in
 from residency.ir.nodes import Graph, Operation, Traits, Value, ValueId, distinct
@@ -33,7 +34,6 @@ from residency.trace.guesses import Guesses
 from residency.trace.inputs import (
     as_constant,
     is_plain_array,
-    is_unchanged,
     looks_like_array,
     snapshot,
 )
@@ -62,6 +62,15 @@ class TracedCall:
     observed: Observed | None = None
     unpacked: int | None = None
     """How many names the pipeline unpacked the result into."""
+    name: str = ""
+    """That of the user's variable, or of the kernel that it is inlined from."""
+    is_inlined: bool = False
+    description: Description | None = None
+
+    @property
+    def is_unforeseen(self) -> bool:
+        """Whether nothing is known of its result, not even that it is an array."""
+        return self.description is not None and self.description.returns is None
 
     @property
     def arguments(self) -> Arguments:
@@ -80,6 +89,13 @@ class Outcome(NamedTuple):
     kept: list[Any]
     """What each of the trace's kept values turned out to be, with a `Value` for each array."""
     stored: Mapping[ValueId, Stored]
+
+
+class SegmentRunner(Protocol):
+    def run(self, trace: Trace) -> Outcome:
+        """Run a trace that ends at a graph break."""
+
+    def close(self) -> None: ...
 
 
 class _Described(NamedTuple):
@@ -110,6 +126,10 @@ class Trace:
         """Those of the whole call, so far."""
         self.earlier: Trace | None = None
         """The call's first trace, if a graph break has ended that."""
+        self.runner: SegmentRunner | None = None
+        """The one that has run the earlier traces."""
+        self.constant: Callable[[Any], Value] | None = None
+        """While a function is traced, it gives the input for an array that is not symbolic."""
         self.program = Program()
         """Once it is finished, the one that it shares with all traces of the same calls."""
         self.operations: dict[int, Operation] = {}
@@ -130,9 +150,7 @@ class Trace:
         self.shares_state = False
         """Whether tracing again could change what its kernels read."""
         self._calls: list[TracedCall] = []
-        #: By id: the object itself, which keeps that id taken; its snapshot; and its value.
-        self._constants: dict[int, tuple[object, HostArray, Value]] = {}
-        self._names: dict[str, int] = {}
+        self.names: dict[str, int] = {}
         self._errors: dict[int, Mapping[str, Any]] = {}
         self._on_cpu: dict[int, str] = {}
         self._is_revision = is_revision
@@ -156,15 +174,17 @@ class Trace:
         source: str,
         observed: Observed | None = None,
         unpacked: int | None = None,
+        name: str = "",
+        is_inlined: bool = False,
     ) -> Any:
         """Record a call, and give its result with a `Value` in the place of each array."""
         args, kwargs = given
         # In the usual call, every argument is a value or a number, and there is nothing to lift.
         if kwargs or not (Value in (kinds := set(map(type, args))) and kinds <= _BARE):
             if isinstance(callee, Primitive):
-                if not callee.needs_a_plan(args):
-                    return self._evaluated(callee, args, source)
-                args = [_operand(arg) for arg in args]
+                if not callee.needs_a_plan([*args, *kwargs.values()]):
+                    return self._evaluated(callee, args, kwargs, source)
+                args = args if callee.takes_any_arguments else [_operand(arg) for arg in args]
             # In a revision, what is no plain array is a kernel's result, and passes to the next.
             opaque = self._is_revision and callee.is_kernel
 
@@ -175,18 +195,20 @@ class Trace:
             inputs = tuple(values_in((args, kwargs)))
         else:
             inputs = tuple([arg for arg in args if type(arg) is Value])
-        call = TracedCall(callee, args, kwargs, source, None, observed, unpacked)
+        call = TracedCall(callee, args, kwargs, source, None, observed, unpacked, name, is_inlined)
         self._add_operation(call, inputs)
         return call.result
 
-    def _evaluated(self, callee: Primitive, args: Sequence[Any], source: str) -> Any:
+    def _evaluated(
+        self, callee: Primitive, args: Sequence[Any], kwargs: dict[str, Any], source: str
+    ) -> Any:
         try:
-            result = callee.evaluate(*args)
+            result = callee.evaluate(*args, **kwargs)
         except Exception as error:
             kinds = ", ".join(type(arg).__name__ for arg in args)
             error.add_note(f"Raised at {source}, on what kernels returned ({kinds}).")
             raise
-        self._calls.append(TracedCall(callee, args, {}, source, result))
+        self._calls.append(TracedCall(callee, args, kwargs, source, result))
         self._signature.append(None)
         return result
 
@@ -197,7 +219,15 @@ class Trace:
         given = _in_terms_of(now, (call.args, call.kwargs))
         observed = observed or call.observed
         count = len(call.result) if observed is None and isinstance(call.result, tuple) else None
-        return self.add_call(call.callee, given, call.source, observed, call.unpacked or count)
+        return self.add_call(
+            call.callee,
+            given,
+            call.source,
+            observed,
+            call.unpacked or count,
+            call.name,
+            call.is_inlined,
+        )
 
     @property
     def count(self) -> int:
@@ -247,7 +277,8 @@ class Trace:
         return self.inputs[: self.arguments]
 
     def finish(self, result: Any) -> None:
-        self.result = map_leaves(self._lift, result)
+        # A result that is no plain array, such as a table, is returned as it is.
+        self.result = map_leaves(lambda x: self._lift(x) if _is_plain(x) else x, result)
         if None not in self._signature:
             results = [value.id for value in values_in(self.result)]
             kept = self.kept and tuple([value.id for value in values_in(self.kept)])
@@ -304,7 +335,7 @@ class Trace:
         """The same calls, on other arrays of the same specs and sides as its first inputs."""
         new = self._copy()
         # A revision may add constants.
-        new.inputs, new._constants = self.inputs.copy(), self._constants.copy()
+        new.inputs = self.inputs.copy()
         new.on_host, new.on_device = self.on_host.copy(), self.on_device.copy()
         for at, array in enumerate(arrays):
             (new.on_host if isinstance(array, HOSTED) else new.on_device)[-1, at] = array
@@ -314,8 +345,24 @@ class Trace:
 
     def sampled(self, op: Operation, specs: Sequence[Spec]) -> list[Sampled]:
         """The inputs for a sample of an operation, with these specs."""
-        rules = [rule.inputs for rule in op.traits.rules if op.traits.is_kernel]
+        rules = [
+            rule.inputs for rule in op.traits.rules if op.traits.is_kernel or op.traits.unproven
+        ]
         return with_tables(specs, op.inputs, rules, self.on_host)
+
+    def numbered(self, kernel: str) -> str:
+        return numbered(kernel, self.names)
+
+    def successor(self) -> Trace:
+        """An empty trace, for what comes after a graph break."""
+        new = Trace(self.samples)
+        new.breaks, new.earlier, new.runner = self.breaks, self.first, self.runner
+        return new
+
+    def is_unchecked(self, delivery: Side) -> bool:
+        """Whether a sample that it relies on may be stale, and its run could not start again."""
+        remembered = self.remembered
+        return bool(remembered) and not (self.is_pure and remembered <= self.graph(delivery).ids)
 
     def recorded(self, number: int) -> TracedCall:
         return self._calls[number]
@@ -334,7 +381,7 @@ class Trace:
         number = value.id[0]
         operation, call = self.operations[number], self._calls[number]
         used = any(value in later.arguments.values for later in self._calls[number + 1 :])
-        if not operation.traits.guessed or call.unpacked is not None or used:
+        if not call.is_unforeseen or call.unpacked is not None or used:
             return None
         call = self._calls[number] = replace(call, unpacked=count)
         self._signature.append((number, count))
@@ -351,7 +398,7 @@ class Trace:
         observed = {**{at: Observed(returned) for at, returned in specs.items()}, **observed}
         new = Trace(self.samples, is_revision=True)
         new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
-        new.arguments, new._constants = self.arguments, self._constants
+        new.arguments = self.arguments
         new.resident, new.breaks, new.earlier = self.resident, self.breaks, self.earlier
         new.guesses, new.labels = Guesses(self.guesses), self.labels
         now: dict[ValueId, Any] = {}
@@ -385,10 +432,11 @@ class Trace:
     def _add_operation(self, call: TracedCall, inputs: tuple[Value, ...]) -> None:
         number, callee = len(self._calls), call.callee
         described, known, state = self._abstract_eval(call, inputs)
-        name = callee.label(call.args)
-        if callee.is_kernel:
-            name = numbered(name, self._names)
-        traits = described.traits
+        if callee.is_kernel and not call.is_inlined:
+            name = self.numbered(callee.label(call.args))
+        else:
+            name = call.name or callee.label(call.args)
+        call.description, traits = described, described.traits
         returns: Any = described.returns
         if call.observed is not None:
             returns = call.observed.returned
@@ -406,11 +454,13 @@ class Trace:
         else:
             call.result = _values(number, name, returns)
             outputs = tuple(values_in(call.result))
-        operation = Operation(number, name, call.source, inputs, outputs, traits)
+        operation = Operation(number, name, call.source, inputs, outputs, traits, call.is_inlined)
         self._calls.append(call)
         self.operations[number], self.bodies[number] = operation, described.body
         is_alike = known is not None and not self._is_revision
-        self._signature.append((known, call.source, *[x.id for x in inputs]) if is_alike else None)
+        self._signature.append(
+            (known, call.source, call.name, *[x.id for x in inputs]) if is_alike else None
+        )
         is_new = known is None or known in self.samples.described
         if described.remembered if is_new else described.sampled:
             self.remembered.add(number)
@@ -433,7 +483,11 @@ class Trace:
         except TypeError:
             cache = None
         if cache is not None and (known := cache.get(key)) is not None:
-            is_stale = samples.fresh and callee.is_kernel and known.number not in samples.described
+            is_stale = (
+                samples.fresh
+                and known.description.sampled
+                and known.number not in samples.described
+            )
             if not is_stale and (known.state is None or known.state.holds()):
                 return known  # type: ignore[no-any-return]
         samples.arrays = self.on_host
@@ -458,13 +512,9 @@ class Trace:
         """An array that is not symbolic becomes an input. Other leaves stay as they are."""
         if isinstance(leaf, Value | Spec) or not looks_like_array(leaf):
             return leaf
-        name = f"constant{len(self._constants) + 1}"
-        array = as_constant(name, leaf, reads=self.samples.reads_data)
-        known = self._constants.get(id(leaf))
-        if known is None or not is_unchanged(known[1], array):
-            held = snapshot(array)
-            known = self._constants[id(leaf)] = (leaf, held, self.add_input(name, held))
-        return known[2]
+        if self.constant is not None:
+            return self.constant(leaf)
+        return self.add_input("constant", snapshot(as_constant("constant", leaf, reads=True)))
 
 
 def discarded(op: Operation, cause: str) -> str:
@@ -472,6 +522,12 @@ def discarded(op: Operation, cause: str) -> str:
         f"The result of {op.name} ({op.source}) is discarded. {cause} on a copy, and its argument "
         "stays as it was.\nReturn the changed array from the kernel, name the parameter in "
         f"mutates, and use it: x = {op.name}(x)."
+    )
+
+
+def _is_plain(leaf: Any) -> bool:
+    return type(leaf) is not Value and (
+        is_plain_array(leaf) or is_on_device(leaf) or type(leaf) is Region
     )
 
 

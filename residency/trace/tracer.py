@@ -1,101 +1,179 @@
-"""The tracer, which turns calls on symbolic values into a trace."""
+"""The tracer, which turns calls on symbols into a trace, and writes into new versions."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from residency.core.context import IN_KERNEL, active, user_line
+from residency.core.context import IN_KERNEL, active, user_line, user_site
 from residency.core.errors import TraceError, refusals
 from residency.core.namespaces import is_on_device
 from residency.core.trees import leaves, map_leaves
 from residency.io.overlap import footprint, overlap
 from residency.ir.callees import Callee
-from residency.ir.calls import values_in
 from residency.ir.nodes import Value, ValueId
-from residency.ops.indexing import Index
-from residency.ops.primitive import Primitive
-from residency.ops.selection import WHERE
+from residency.ops.assignment import Update, through
+from residency.ops.creation import array
+from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
+from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
+from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.symbolic import Storage, Symbol, SymbolTracer
+from residency.trace.storage import Storage, Version, aliasing
+from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
+#: Between two graph breaks, and on single elements in a row.
+MOST_OPERATIONS, MOST_ON_ELEMENTS = 100_000, 10_000
 _NUMBERS = (int, float)
+_WHOLE_ARRAYS = (
+    "Write the loop with slices of whole arrays, or move it into a kernel with @rs.kernel, which "
+    "gets real arrays."
+)
 
 
 class Tracer:
-    """It traces while it is entered."""
+    """All but the graph breaks, which `BreakingTracer` adds."""
 
-    def __init__(self, trace: Trace, pipeline: Sequence[Any]) -> None:
+    def __init__(self, segments: Segments, pipeline: Sequence[Any]) -> None:
         """`pipeline` has the function and its arguments."""
-        self.trace = trace
+        self.segments = segments
         self.changes: dict[ValueId, Change] = {}
         """By the argument that is changed in place."""
-        self._state_check = StateCheck(pipeline)
-        self._arguments: list[Storage] = []
+        self.arguments: list[Storage] = []
+        self.inlining: tuple[str, int] | None = None
+        """The kernel whose body is being traced, and the count of calls at which that gives up."""
+        self.state_check = StateCheck(pipeline)
+        self.ended: BaseException | bool = False
+        """Once it takes no more calls: True, or the error of a run at a graph break."""
         self._errors = np.geterr()
-        self._is_finished = False
+        self._on_elements = 0
 
-    def __enter__(self) -> Self:
-        self.trace.samples.watch = self._state_check.excusing
-        return self
+    @property
+    def trace(self) -> Trace:
+        return self.segments.trace
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        trace, state_check = self.trace, self._state_check
-        self._is_finished, trace.samples.watch = True, contextlib.nullcontext
-        if kind is None:
-            state_check.check()
-            trace.may_be_skipped &= state_check.may_be_skipped
-            trace.shares_state = state_check.is_watching
+    def add_argument(self, name: str, given: Any) -> Symbol:
+        version = self.segments.add_input(name, given)
+        storage = Storage(version, getattr(getattr(given, "flags", None), "c_contiguous", True))
+        storage.argument = version.last
+        self.arguments.append(storage)
+        return Symbol(self, storage, True)
 
-    def add_argument(self, name: str, array: Any) -> Symbol:
-        symbol = Symbol(self, value := self.trace.add_input(name, array), is_array=True)
-        symbol._storage.argument = symbol._storage.whole = value
-        self._arguments.append(symbol._storage)
+    def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Record a call, and give its result with a symbol in the place of each array."""
+        value_of, given, is_ordered = self.value_of, [], callee.keeps_order
+        for x in args:
+            if type(x) is Symbol:
+                given.append(value_of(x))
+                is_ordered = is_ordered and x._is_ordered
+            elif type(x) in _NUMBERS:
+                given.append(x)
+            else:
+                is_ordered = is_ordered and (type(x) is not np.ndarray or x.flags.c_contiguous)
+                is_nested = type(x) in (list, tuple) and not callee.takes_any_arguments
+                given.append(map_leaves(value_of, array(x) if is_nested and has_symbols(x) else x))
+        number = self.trace.count
+        result = self._record(callee, given, kwargs and map_leaves(value_of, kwargs))
+        if type(result) is not Value:
+            return map_leaves(self._symbol_for, result)
+        if callee.is_view and type(args[0]) is Symbol and type(given[0]) is Value:
+            return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
+        is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
+        symbol = Symbol(
+            self, Storage(self.segments.version(result), is_ordered), callee.gives_an_array
+        )
+        described = self.segments.trace.recorded(number).description
+        symbol._is_array |= bool(described and described.gives_an_array)
+        if described and described.may_alias:
+            symbol._forget_order()
+            for x in (x for x in leaves(args) if type(x) is Symbol):
+                symbol._storage.may_be(x._storage)
         return symbol
 
-    def call(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        value_of, trace = self.value_of, self.trace
-        given = [value_of(x) if type(x) is Symbol else self._values_in(x) for x in args]
-        named = kwargs and map_leaves(value_of, kwargs)
-        number = trace.count
+    def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        trace, (source, name) = self.segments.trace, user_site()
+        number, inlining = trace.count, self.inlining
+        if inlining and (
+            number > inlining[1] or (callee.is_kernel and getattr(callee, "opaque", None))
+        ):
+            raise UnsupportedError
         try:
-            result = trace.add_call(callee, (given, named), user_line())
+            result = trace.add_call(
+                callee,
+                (args, kwargs),
+                source,
+                name=inlining[0] if inlining else name,
+                is_inlined=bool(inlining),
+            )
         except Exception as error:
-            if callee.is_kernel and (caught := refusals.get()) is not None:
+            if callee.is_kernel and not inlining and (caught := refusals.get()) is not None:
                 caught.append(error)  # The kernel has not met its real data.
             raise
         if (errors := np.geterr()) != self._errors:
             trace.set_errors(number, errors)
         if callee.is_kernel:
-            self._state_check.note(
+            self.state_check.note(
                 trace.operations[number].name, trace.bodies[number], trace.states.get(number)
             )
-        if type(result) is Value:
-            return Symbol(self, result)
-        return map_leaves(lambda value: Symbol(self, value), result)
-
-    def record(self, operation: Primitive, /, *operands: Any, view: bool = False) -> Any:
-        result = self.call(operation, operands, {})
-        if isinstance(operation, Index):
-            result._is_array = operation.gives_an_array
-        elif view or operation is WHERE:
-            result._is_array = not view or operands[0]._is_array
-        if (
-            view
-            and result._is_overwritable
-            and (result._value.spec.shape or operands[0]._is_overwritable)
-        ):
-            result._storage = operands[0]._storage
+        if type(result) is Value and not (callee.is_view or type(callee) is Update):
+            self._on_elements *= result.spec.size < 2
+        self._on_elements += 1
+        if number >= MOST_OPERATIONS or self._on_elements > MOST_ON_ELEMENTS:
+            self._refuse_length(source)
         return result
 
-    def _values_in(self, argument: Any) -> Any:
-        return argument if type(argument) in _NUMBERS else map_leaves(self.value_of, argument)
+    def _refuse_length(self, source: str) -> None:
+        is_by_element, self._on_elements = self._on_elements > MOST_ON_ELEMENTS, 0
+        if self.inlining:
+            raise UnsupportedError
+        passed = (
+            f"{MOST_ON_ELEMENTS:,} operations in a row on single elements"
+            if is_by_element
+            else f"{MOST_OPERATIONS:,} operations without a graph break"
+        )
+        raise TraceError(
+            f"The pipeline has passed the limit of {passed} ({source}).\n{_WHOLE_ARRAYS}"
+        )
+
+    def _symbol_for(self, leaf: Any) -> Any:
+        if type(leaf) is Value:
+            leaf = self.segments.version(leaf)
+        if type(leaf) is not Version:
+            return leaf
+        return Symbol(self, Storage(leaf, False), False)
+
+    def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
+        storage, trace, kind = operand._storage, self.trace, "view"
+        is_array = view.gives_an_array or (operand._is_array and type(view) is not Index)
+        if trace.guess_behind(base, "dtype"):
+            kind = "unknown"
+        elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
+            kind = "copy"  # NumPy's scalars share nothing.
+        elif type(view) is Reshape:
+            shapes = storage.version.last.spec.shape, base.spec.shape, result.spec.shape
+            is_sure = not (operand._views and trace.guess_behind(base))
+            kind = aliasing(view, storage, operand._views, shapes) if is_sure else "unknown"
+        if kind == "view":
+            symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
+            symbol._is_ordered = operand._is_ordered and view.keeps_order
+            return symbol
+        symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
+        if kind == "unknown":
+            symbol._storage.may_be(storage)
+        return symbol
+
+    def copy(self, symbol: Symbol, is_contiguous: bool) -> Symbol:
+        """Versions never change, so it takes no operation."""
+        return Symbol(self, Storage(self._version_of(symbol), is_contiguous), symbol._is_array)
+
+    def _version_of(self, symbol: Symbol) -> Version:
+        value = self.value_of(symbol)
+        return self.segments.version(value) if symbol._views else symbol._storage.version
 
     def value_of(self, leaf: Any) -> Any:
         """The value behind a symbol that is still usable. Other leaves stay as they are."""
@@ -104,54 +182,113 @@ class Tracer:
                 is_labelled(leaf) and type(getattr(leaf, "variable", leaf)._data) is Symbol
             )
             return self.value_of(leaf.data) if is_symbolic else leaf
-        name = leaf._value.name
-        if active.get() is IN_KERNEL or self._is_finished or leaf._tracer is not self:
-            raise TraceError(
-                f"{name} is a symbolic value, and is used outside the pipeline call that made it.\n"
-                "Pass it to a kernel as an argument (alone, or in a tuple, list or dict), or "
-                "return it from the pipeline."
-            )
-        if leaf._storage.retired:
-            raise TraceError(f"{name} {leaf._storage.retired}")
-        return leaf._value
+        storage = leaf._storage
+        if storage.retired or self.ended or leaf._tracer is not self or active.get() is IN_KERNEL:
+            self._refuse_use(leaf)
+        if storage.loans:
+            self.take_back(storage)
+        return self.peek(leaf) if leaf._views else storage.version.value or self.peek(leaf)
 
-    def overwrite(self, old: Symbol, new: Symbol) -> None:
-        """NumPy would change the old value too, so that may not be used again."""
-        storage, line = old._storage, user_line()
-        storage.retired = (
-            f"was overwritten in place ({line}), and is used again under another name or through "
-            "a view.\nWrite x = x + y instead of x += y, and use whichever of the two you mean."
+    def peek(self, symbol: Symbol) -> Any:
+        """Its value, for the sake of the spec alone."""
+        version = symbol._storage.version
+        if self.ended:
+            return symbol._value or version.last
+        base = version.value or self.segments.enter(version)
+        if not symbol._views:
+            return base
+        if symbol._base is not base:
+            symbol._value = symbol._base = base
+            for view in symbol._views:
+                symbol._value = self._record(view, [symbol._value], {})
+        return symbol._value
+
+    def _refuse_use(self, symbol: Symbol) -> None:
+        name = symbol._storage.version.last.name
+        if isinstance(self.ended, BaseException):
+            raise self.ended
+        if symbol._storage.retired and not self.ended:
+            raise TraceError(f"{name} {symbol._storage.retired}")
+        raise TraceError(
+            f"{name} is a symbolic value, and is used outside the pipeline call that made it.\n"
+            "Pass it to a kernel as an argument (alone, or in a tuple, list or dict), or "
+            "return it from the pipeline."
         )
-        if (argument := storage.argument) is None:
-            return
-        is_whole = storage.whole == old._value
-        new._storage.argument, new._storage.whole = argument, new._value if is_whole else None
-        change = Change(argument.name, new._value, line, argument if is_whole else None)
-        self.changes[argument.id] = change
-        if len(self._arguments) > 1:
-            self.trace.may_be_skipped = False
-            for other in self._arguments:
-                if other.argument != argument and self._overlap(argument, other.argument):
-                    other.retired = other.retired or storage.retired
 
-    def type_of(self, value: Value) -> type:
+    def take_back(self, storage: Storage) -> None:
+        """Take in what libraries have written to the real arrays that they were given."""
+        raise NotImplementedError
+
+    def is_view(self, value: Any, base: Symbol, index: Any) -> bool:
+        """Whether `value` is just `base[index]`."""
+        is_related = type(value) is Symbol and value._storage is base._storage
+        return is_related and is_basic(index) and value._views == (*base._views, Index(index))
+
+    def write(self, target: Symbol, value: Symbol) -> None:
+        """Give a view a new value, and so its storage a new version."""
+        if target._as_view is not None:
+            target._become(target._as_view())
+        storage, views = target._storage, target._views
+        self.value_of(target)
+        if not all(view.is_writable for view in views):
+            raise ValueError("assignment destination is read-only")
+        for count in reversed(range(len(views))):
+            value = through(views[count], Symbol(self, storage, True, views[:count]), value)
+        storage.version = self._version_of(value)
+        others = [twin for twin in storage.twins or () if twin is not storage]
+        if (argument := storage.argument) is not None:
+            if argument.id not in self.changes and len(self.arguments) > 1:
+                self.trace.may_be_skipped = False
+                others += (x for x in self.arguments if self._overlap(argument, x.argument))
+            self.changes[argument.id] = Change(argument.name, user_line(), storage)
+        for other in others:
+            other.retired = other.retired or (
+                f"may share its memory with an array that was overwritten ({user_line()}), and is "
+                "used again.\nMake one of the two a copy, with .copy()."
+            )
+
+    def _overlap(self, written: Value, other: Value | None) -> bool:
+        first = self.trace.first
+        arrays = first.on_host | first.on_device
+        one, two = arrays.get(written.id), other and arrays.get(other.id)
+        if other == written or one is None or two is None:
+            return False
+        if is_on_device(one) or is_on_device(two):
+            return one is two
+        return overlap(footprint(one), footprint(two))
+
+    def unpack(self, symbol: Symbol, count: int) -> list[Symbol]:
+        """The parts of a kernel's result that is guessed, if it may be taken for a tuple."""
+        value = self.value_of(symbol)
+        is_guess = type(value) is Value and self.trace.guess_behind(value)
+        if not (is_guess and (parts := self.trace.unpack(value, count))):
+            return []
+        symbol._storage.retired = "has been unpacked.\nUse the names that it was unpacked into."
+        symbol._storage.version.value = None
+        return list(map(self._symbol_for, parts))
+
+    def type_of(self, symbol: Symbol) -> type:
         """That of the array which the plain function would have."""
+        if type(value := self.peek(symbol)) is not Value:
+            return type(value)
         trace, wanted = self.trace, {value.id}
+        trace.guesses.read_type(value)
         for op in reversed(trace.operations.values()) if trace.on_device else ():
             if any(output.id in wanted for output in op.outputs):
                 wanted.update(each.id for each in op.inputs)
-        on_device = (type(x) for key, x in trace.on_device.items() if key in wanted)
-        return next(on_device, np.ndarray)
+        kind = next((type(x) for key, x in trace.on_device.items() if key in wanted), np.ndarray)
+        is_scalar = kind is np.ndarray and not (symbol._is_array or value.spec.ndim)
+        return value.spec.dtype.type if is_scalar else kind
 
-    def _overlap(self, *values: Value | None) -> bool:
-        arrays = self.trace.on_host | self.trace.on_device
-        one, other = (arrays.get(value.id) for value in values_in(values))
-        if one is None or other is None or is_on_device(one) or is_on_device(other):
-            return one is not None and one is other
-        return overlap(footprint(one), footprint(other))
+    def shown(self, symbol: Symbol) -> str:
+        with contextlib.suppress(Exception):
+            value = self.peek(symbol)
+            is_known = self.ended or not self.trace.guess_behind(value)
+            return f"<symbolic {value.name}: {value.spec if is_known else 'not yet known'}>"
+        return f"<symbolic {symbol._storage.version.last.name}>"
 
 
-def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> SymbolTracer | None:
+def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The tracer that a call belongs to, or None if it should just run."""
     current = active.get()
     if isinstance(current, Tracer):

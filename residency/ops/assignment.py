@@ -1,0 +1,106 @@
+"""Assignment as a function: it gives a new version of the base, which is left as it was."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import Spec
+from residency.ir.callees import Description
+from residency.ir.calls import Arguments, Body
+from residency.ir.nodes import SliceMap, SplitRule, Value
+from residency.ir.samples import Samples
+from residency.ops.elementwise import Elementwise
+from residency.ops.primitive import Primitive, described, plain_rules
+from residency.ops.views import Index, Reshape, Transpose, for_every_axis
+
+
+@dataclass(frozen=True)
+class Update(Primitive):
+    """Its operands are the base, and an array or a scalar of that dtype to put into the view."""
+
+    view: Primitive
+    pattern = "{}"
+    gives_an_array = True
+
+    def evaluate(self, *operands: Any) -> Any:
+        return _store(self.view, np.array(operands[0]), operands[1])
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        base, new = arguments.values[0], arguments.args[1]
+        shape = self.view.describe(Arguments([base], {}), samples).returns.shape  # type: ignore[union-attr]
+        given = new.spec.shape if isinstance(new, Value) else ()
+        if any(
+            n not in (1, own) for n, own in zip(given[::-1], shape[::-1] + (1,) * 64, strict=False)
+        ):
+            raise ValueError(
+                f"could not broadcast input array from shape {given} into shape {shape}"
+            )
+        rules, on_chunk = [], None
+        if isinstance(self.view, Index):
+            rules = _rules(self.view, base.spec, given, len(shape), len(arguments.values))
+            on_chunk = functools.partial(_on_chunk, self.view, arguments)
+        elif isinstance(self.view, Elementwise) and given == shape:
+            rules = plain_rules(shape, range(len(shape)), 2)
+        body = _storing(self.view, arguments, on_chunk)
+        return described(base.spec, rules, body, allocates=True, updates=True)
+
+
+def through(view: Primitive, base: Any, new: Any) -> Any:
+    """What a symbolic base becomes when this view of it becomes `new`."""
+    if isinstance(view, Transpose):
+        return np.transpose(new, tuple(np.argsort(view.order(base.ndim)).tolist()))
+    return new.reshape(base.shape) if isinstance(view, Reshape) else Update(view)(base, new)
+
+
+def _rules(
+    view: Index, base: Spec, given: tuple[int, ...], rank: int, count: int
+) -> list[SplitRule]:
+    """The new value is cut with the base along each axis on which it is not broadcast."""
+    sliced = {axis: (place, chosen) for place, (axis, chosen) in view.selection(base.shape).items()}
+    rules = []
+    for axis, length in enumerate(base.shape):
+        place, chosen = sliced.get(axis, (None, range(0)))
+        own = -1 if place is None else place - rank + len(given)
+        if own < 0 or given[own] < 2:
+            rules.append(SplitRule(length, (axis, None)[:count], (axis,), length))
+        elif chosen.step > 0:
+            is_all = len(chosen) == length
+            maps = SliceMap(range(length), range(length)), SliceMap(range(len(chosen)), chosen)
+            rules.append(
+                SplitRule(length, (axis, own), (axis,), length, slice_maps=() if is_all else maps)
+            )
+    return [rule for rule in rules if rule.length > 1]
+
+
+def _on_chunk(view: Index, arguments: Arguments, rule: SplitRule, window: range) -> Body:
+    shape, axis = arguments.values[0].spec.shape, rule.outputs[0] or 0
+    items = for_every_axis(view.items, len(shape))
+    at = [at for at, item in enumerate(items) if item is not None][axis]
+    chosen = range(shape[axis])[items[at]]
+    if isinstance(chosen, int):
+        items[at], is_met = chosen - window.start, chosen in window
+    else:
+        rising = chosen if chosen.step > 0 else chosen[::-1]
+        _, own = SliceMap(rising, rising).relative(window, window)
+        items[at], is_met = slice(own.start, own.stop, own.step), bool(own)
+    return _storing(Index(tuple(items)) if is_met else None, arguments, None)
+
+
+def _storing(view: Primitive | None, arguments: Arguments, on_chunk: Any) -> Body:
+    store, mutates = functools.partial(_store, view), (True, False)[: len(arguments.values)]
+    return Body(arguments, store, store, mutates, on_chunk)
+
+
+def _store(view: Primitive | None, base: Any, new: Any) -> Any:
+    if isinstance(view, Index):
+        view = Index((*for_every_axis(view.items, base.ndim), ...))
+    if view is not None:
+        target = view.evaluate(base)
+        target[...] = (
+            new.reshape(new.shape[new.ndim - target.ndim :]) if np.ndim(new) > target.ndim else new
+        )
+    return base

@@ -1,0 +1,225 @@
+"""A call of a library's function, which is NumPy's or SciPy's on the CPU and CuPy's on the GPU.
+
+Its rule is written as for `einsum`: a letter for each axis along which the function works on every
+slice by itself, and a dot for each that it takes whole. With no rule it is an opaque step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from residency.codegen.lowering import cast
+from residency.core.namespaces import cupy_has, is_cupy, is_on_device
+from residency.core.spec import Spec
+from residency.core.trees import leaves, map_leaves
+from residency.ir.callees import Description
+from residency.ir.calls import Arguments, Body, Returns, new_memory
+from residency.ir.nodes import IndexMap, SplitRule, Value
+from residency.ir.samples import Samples, as_tuple
+from residency.ir.splits import Axis
+from residency.ops.creation import symbolic
+from residency.ops.inference import Inferred, infer
+from residency.ops.primitive import Primitive, UnsupportedError, binder, described, is_symbolic
+
+LETTERS = "abcdefghijklmnopqrstuvwxyzαβγδεζηθικλμνξοπρστυφχψω"  # noqa: RUF001
+_LARGEST_TABLE = 2**16
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An operand with the labels of its axes."""
+
+    array: Any
+    dims: str
+
+
+@dataclass(frozen=True)
+class LibraryCall(Primitive):
+    name: str
+    function: Callable[..., Any]
+    dims: tuple[str, ...] | None = None
+    """For each array, or "" for one that is a table. An axis with a capital letter is not cut."""
+    out: tuple[str | int, ...] | None = None
+    """The result's axes, as labels or lengths. A label that it lacks is summed over."""
+    dtype: np.dtype[Any] | None = None
+    """That of `out`. Without the two, calls on small arrays tell."""
+    halos: tuple[tuple[int, int, IndexMap], ...] = ()
+    """More cuts: an axis of the first operand with labels, its place in the result, and its map."""
+    on_gpu: Callable[..., Any] | None = None
+    why_cpu: str = ""
+    shortest: int | None = 16
+    """How short a trial may make the axes that are not cut. None leaves them as they are."""
+    is_view: bool = False
+    """Such a call takes its one array alone."""
+    is_writable: bool = True
+    takes_any_arguments = True
+
+    def label(self, args: Sequence[Any]) -> str:
+        return self.name
+
+    @property
+    def pattern(self) -> str:  # type: ignore[override]
+        return self.name
+
+    def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        values, given = arguments.values, self.dims or [""] * len(arguments.values)
+        dims = [own or "." * value.spec.ndim for own, value in zip(given, values, strict=True)]
+        lengths = self._lengths(dims, values)
+        found: Inferred | None
+        if self.out is not None:
+            shape = [lengths[x] if isinstance(x, str) else x for x in self.out]
+            places = {x: (at,) for at, x in enumerate(self.out) if isinstance(x, str)}
+            found = Inferred(Spec(shape, np.dtype(self.dtype)), places)
+        else:
+            tables = [
+                None if own else samples.arrays.get(v.id)
+                for own, v in zip(given, values, strict=True)
+            ]
+            operands = [
+                x
+                if type(x) is np.ndarray and x.size <= _LARGEST_TABLE and self.dims
+                else value.spec
+                for x, value in zip(tables, values, strict=True)
+            ]
+            call = functools.partial(arguments.call, self.function)
+            found = infer(call, operands, dims, lengths, self.shortest)
+        if found is None:
+            return replace(self.unplanned(arguments), may_alias=True)
+        rules = self._rules(values, dims, lengths, found)
+        on_gpu = functools.partial(_on_device, self.on_gpu or self.function, found.returns)
+        merge = operator.add if any(rule.combine == "merge" for rule in rules) else None
+        body = Body(arguments, self.function, on_gpu, merge=merge)
+        traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
+        description = described(found.returns, rules, body, not_on_gpu=self.why_cpu, **traits)
+        return replace(
+            description,
+            measured=new_memory(),
+            may_alias=found.may_alias,
+            gives_an_array=found.gives_an_array,
+        )
+
+    def _lengths(self, dims: Sequence[str], values: Sequence[Value]) -> dict[str, int]:
+        lengths: dict[str, int] = {}
+        for own, value in zip(dims, values, strict=True):
+            for label, n in zip(own, value.spec.shape, strict=True):
+                if label != "." and lengths.setdefault(label, n) == 1:
+                    lengths[label] = n
+                elif label != "." and n not in (1, lengths[label]):
+                    specs = " and ".join(str(value.spec) for value in values)
+                    raise ValueError(f"The operands of {self.name} do not line up: {specs}.")
+        return lengths
+
+    def _rules(
+        self, values: Sequence[Value], dims: Sequence[str], lengths: dict[str, int], found: Inferred
+    ) -> list[SplitRule]:
+        specs, rules = as_tuple(found.returns), list[SplitRule]()
+        for label, n in lengths.items():
+            if n < 2 or label.isupper() or any(own.count(label) > 1 for own in dims):
+                continue
+            axes = (own.find(label) for own in dims)
+            inputs = tuple(
+                a if a >= 0 and v.spec.shape[a] > 1 else None
+                for a, v in zip(axes, values, strict=True)
+            )
+            if label in found.places:
+                rules.append(SplitRule(n, inputs, found.places[label], n))
+            elif self.out is not None:
+                rules.append(SplitRule(n, inputs, (None,), n, combine="merge"))
+        for axis, place, index_map in self.halos:
+            first = next(at for at, own in enumerate(self.dims or ()) if own)
+            inputs = tuple(axis if at == first else None for at in range(len(values)))
+            cut = Axis(axis, 0, values[first].spec.shape[axis], inputs, (place, place), index_map)
+            rules += cut.rule([place % specs[0].ndim], specs[0].shape[place])
+        if not all(x.size for x in (*specs, *(value.spec for value in values))):
+            return []
+        return sorted(rules, key=lambda rule: (rule.combine == "merge", rule.outputs[0] or 0))
+
+
+def library_call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], **fields: Any
+) -> Any:
+    """Record a call. It has a rule if any argument is a `Cut`."""
+    dims: list[str] = []
+    has_rule = any(type(leaf) is Cut for leaf in leaves((args, kwargs)))
+
+    def bare(leaf: Any) -> Any:
+        if type(leaf) is Cut:
+            dims.append(leaf.dims)
+            return symbolic(leaf.array)
+        if type(leaf) is np.ndarray and not leaf.ndim:
+            return leaf[()]
+        dims.extend(
+            [""] * (is_symbolic(leaf) or isinstance(leaf, np.ndarray) or is_on_device(leaf))
+        )
+        return leaf
+
+    # A library may not destroy its input here, and it need not be told that it may.
+    kwargs = {key: x for key, x in kwargs.items() if not key.startswith("overwrite")}
+    args, kwargs = map_leaves(bare, (tuple(args), kwargs))
+    module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    is_librarys = module.startswith(("numpy", "scipy")) and not fields.get("on_gpu")
+    if is_librarys and not cupy_has(module, name):
+        fields["why_cpu"] = f"CuPy has no {name}"
+    fields.setdefault("name", name)
+    primitive = LibraryCall(function=function, dims=tuple(dims) if has_rule else None, **fields)
+    return binder(*leaves((args, kwargs))).bind(primitive, args, kwargs)
+
+
+def labels(rank: int, whole: Collection[int] = ()) -> str:
+    return "".join("." if axis in whole else LETTERS[axis] for axis in range(rank))
+
+
+def along(
+    function: Callable[..., Any], data: str = "", axis: str = "axis", **fields: Any
+) -> Callable[..., Any]:
+    """The rule for a function that works along the axes in one parameter, and no others.
+
+    `data` names the parameter with the array, if that is not the first.
+    """
+    signature = inspect.signature(function)
+    data = data or next(iter(signature.parameters))
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        given, x = bound.arguments, symbolic(bound.arguments[data])
+        for name, each in given.items():
+            # Any other array must be a table that all slices share.
+            arrays = (
+                leaf for leaf in leaves(each) if is_symbolic(leaf) or type(leaf) is np.ndarray
+            )
+            if name not in (data, "sos") and any(leaf.ndim != 1 for leaf in arrays):
+                raise UnsupportedError
+        axes = given.get(axis, signature.parameters[axis].default)
+        whole = range(x.ndim) if axes is None or not x.ndim else normalize_axis_tuple(axes, x.ndim)
+        given[data] = Cut(x, labels(x.ndim, whole))
+        return library_call(function, bound.args, bound.kwargs, **fields)
+
+    return rule
+
+
+def _on_device(function: Callable[..., Any], returns: Returns, /, *args: Any, **kwargs: Any) -> Any:
+    """With NumPy's dtypes, and its error for a matrix that is singular."""
+    checking: Any = contextlib.nullcontext()
+    if any(map(is_cupy, leaves((args, kwargs)))):
+        checking = importlib.import_module("cupyx").errstate(linalg="raise")
+    with checking:
+        result = function(*args, **kwargs)
+    pairs = zip(leaves(result), as_tuple(returns), strict=True)
+    arrays = [
+        cast(x, spec.dtype) if np.can_cast(x.dtype, spec.dtype, "same_kind") else x
+        for x, spec in pairs
+    ]
+    return getattr(returns, "_make", tuple)(arrays) if isinstance(returns, tuple) else arrays[0]

@@ -1,0 +1,122 @@
+"""The rules for functions that work along an axis: sorts, quantiles and scans."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from residency.core.namespaces import xp
+from residency.core.trees import map_leaves
+from residency.ops.library import along
+from residency.ops.primitive import UnsupportedError, is_symbolic
+
+
+def _sort(function: Callable[..., Any], a: Any, axis: Any = -1, *_: Any, **more: Any) -> Any:
+    """CuPy's is always stable, and takes none of NumPy's options."""
+    if more.get("descending"):
+        raise NotImplementedError
+    return function(a, axis=axis)
+
+
+def _partition(function: Callable[..., Any], a: Any, kth: Any, axis: Any = -1, **_: Any) -> Any:
+    """A sorted line is partitioned at every place."""
+    return function(a, axis=axis)
+
+
+def _median(skips_nan: bool, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    low, high, share = _neighbours(a, 0.5, axis, keepdims, skips_nan)
+    return np.where(share > 0, (low + high) / 2, low)
+
+
+def _quantile(
+    skips_nan: bool,
+    scale: int,
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    **_: Any,
+) -> Any:
+    low, high, share = _neighbours(a, np.divide(q, scale), axis, keepdims, skips_nan)
+    return np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
+
+
+def _neighbours(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> list[Any]:
+    """On a device: the sorted values on either side of each quantile, and its share of the gap."""
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    others = [each for each in range(a.ndim) if each not in axes]
+    shape = [1 if at in axes else n for at, n in enumerate(a.shape) if keepdims or at in others]
+    length = math.prod(a.shape[each] for each in axes)
+    lines = np.sort(a.transpose(*others, *axes).reshape(-1, length), axis=1)
+    known = (lines == lines).sum(axis=1)
+    found: list[list[Any]] = []
+    for each in np.ravel(q).tolist():
+        position = np.maximum(known - 1, 0) * each
+        if not skips_nan:  # A NaN sorts last.
+            position = np.where(known < length, length - 1.0, position)
+        below, rows = np.floor(position), xp(a).arange(len(lines))
+        ends = (np.minimum(below + more, np.maximum(known - 1, below)) for more in (0, 1))
+        found.append([*(lines[rows, x.astype(int)].astype(float) for x in ends), position - below])
+    return [np.stack(parts).reshape(*np.shape(q), *shape) for parts in zip(*found, strict=True)]
+
+
+def _order_statistic(
+    function: Callable[..., Any], on_gpu: Callable[..., Any]
+) -> Callable[..., Any]:
+    there = along(function, on_gpu=on_gpu)
+    here = along(function, why_cpu="only NumPy has this method, or takes this dtype")
+
+    def rule(a: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("weights") is not None:
+            raise UnsupportedError
+        # The quantiles are plain values, so that they need not cross.
+        args, kwargs = map_leaves(_plain, (args, kwargs))
+        is_linear = kwargs.get("method", "linear") == "linear" and a.dtype.kind in "iuf"
+        return (there if is_linear else here)(a, *args, **kwargs)
+
+    return rule
+
+
+def _plain(leaf: Any) -> Any:
+    is_array = is_symbolic(leaf) or type(leaf) is np.ndarray
+    return (tuple(np.array(leaf)) if leaf.ndim else np.array(leaf)[()]) if is_array else leaf
+
+
+def _partitioning(function: Callable[..., Any], sort: Callable[..., Any]) -> Callable[..., Any]:
+    return along(function, on_gpu=functools.partial(_partition, sort), shortest=None)
+
+
+def _cumulative(function: Callable[..., Any], identity: int) -> Callable[..., Any]:
+    def rule(x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False) -> Any:
+        if axis is None and x.ndim > 1:
+            raise UnsupportedError
+        sums = function(x, axis, dtype)
+        widths = [(int(at == (axis or 0) % sums.ndim), 0) for at in range(sums.ndim)]
+        return np.pad(sums, widths, constant_values=identity) if include_initial else sums
+
+    return rule
+
+
+RULES: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{f: along(f, on_gpu=functools.partial(_sort, f)) for f in (np.sort, np.argsort)},
+    np.partition: _partitioning(np.partition, np.sort),
+    np.argpartition: _partitioning(np.argpartition, np.argsort),
+    np.median: _order_statistic(np.median, functools.partial(_median, False)),
+    np.nanmedian: _order_statistic(np.nanmedian, functools.partial(_median, True)),
+    **{
+        (f := getattr(np, nan + name)): _order_statistic(
+            f, functools.partial(_quantile, bool(nan), scale)
+        )
+        for name, scale in (("quantile", 1), ("percentile", 100))
+        for nan in ("", "nan")
+    },
+    **{f: along(f) for f in (np.cumsum, np.cumprod, np.nancumsum, np.nancumprod)},
+    np.cumulative_sum: _cumulative(np.cumsum, 0),
+    np.cumulative_prod: _cumulative(np.cumprod, 1),
+}

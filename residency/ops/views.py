@@ -1,0 +1,227 @@
+"""The primitives whose result is a view in NumPy: indexing, transposes, reshapes and broadcasts.
+
+On the GPU, one that takes a part gives a copy, since a view would keep its whole base there.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from residency.core.spec import Spec, resized
+from residency.ir.callees import Description
+from residency.ir.calls import Arguments, Body
+from residency.ir.nodes import IndexMap, SliceMap, SplitRule, Value
+from residency.ir.samples import Samples
+from residency.ir.splits import is_whole_number
+from residency.ops.primitive import Primitive, described
+
+
+def is_basic(index: Any) -> bool:
+    """Whether an index has only integers, slices of plain integers, None and an ellipsis."""
+
+    def basic(item: Any) -> bool:
+        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+        return item is Ellipsis or all(part is None or is_whole_number(part) for part in parts)
+
+    return all(map(basic, index if isinstance(index, tuple) else [index]))
+
+
+def for_every_axis(items: Sequence[Any], rank: int) -> list[Any]:
+    """An index's items, with slices in the place of its ellipsis."""
+    at = next((at for at, item in enumerate(items) if item is Ellipsis), len(items))
+    missing = rank - sum(item is not None and item is not Ellipsis for item in items)
+    return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
+
+
+@dataclass(frozen=True)
+class Index(Primitive):
+    index: Any
+    is_view = keeps_order = True
+
+    @property
+    def pattern(self) -> str:  # type: ignore[override]
+        shown = ", ".join(map(_show, self.items)).replace("{", "{{").replace("}", "}}")
+        return f"{{}}[{shown}]"
+
+    @property
+    def items(self) -> tuple[Any, ...]:
+        return self.index if isinstance(self.index, tuple) else (self.index,)
+
+    @property
+    def gives_an_array(self) -> bool:  # type: ignore[override]
+        return Ellipsis in self.items
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands[0][self.index]
+
+    def on_stacks(self, shape: tuple[int, ...]) -> tuple[Primitive, tuple[int, ...]]:
+        return Index((slice(None), *self.items)), shape
+
+    def needs_a_plan(self, operands: Sequence[Any]) -> bool:
+        """False if a kernel's result turned out to be a tuple or a table, to be picked from."""
+        return isinstance(operands[0], Value)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        spec = arguments.values[0].spec
+        shape = np.shape(self.evaluate(_without_data(spec)))
+        items = for_every_axis(self.items, spec.ndim)
+        selecting = [at for at, item in enumerate(items) if item is not None]
+        rules = []
+        for axis, (at, length) in enumerate(zip(selecting, spec.shape, strict=True)):
+            chosen = range(length)[items[at]]
+            if length > 1 and isinstance(chosen, int):  # One chunk has the whole result.
+                rules.append(
+                    SplitRule(length, (axis,), (None,), 1, IndexMap(offset=chosen), "merge")
+                )
+            elif length > 1 and chosen:
+                place, span = sum(not is_whole_number(item) for item in items[:at]), len(chosen)
+                if chosen.step > 0:
+                    index_map = IndexMap(take=chosen.step, offset=chosen.start)
+                    rules.append(SplitRule(length, (axis,), (place,), span, index_map))
+                else:
+                    backward = (SliceMap(chosen, range(span)),)
+                    rules.append(SplitRule(span, (axis,), (place,), span, slice_maps=backward))
+
+        def on_chunk(rule: SplitRule, window: range) -> Body:
+            at = selecting[operator.index(rule.inputs[0] or 0)]
+            within = 0 if rule.combine == "merge" else slice(None, None, items[at].step)
+            return _copying(arguments, operator.itemgetter((*items[:at], within, *items[at + 1 :])))
+
+        body = _copying(arguments, self.evaluate, on_chunk)
+        return described(Spec(shape, spec.dtype), rules, body)
+
+    def selection(self, shape: tuple[int, ...]) -> dict[int, tuple[int, range]]:
+        """For each axis of the result that is not new: the operand's axis, and its indices."""
+        items = for_every_axis(self.items, len(shape))
+        kept = [at for at, item in enumerate(items) if not is_whole_number(item)]
+        selecting = [at for at, item in enumerate(items) if item is not None]
+        return {
+            kept.index(at): (axis, range(shape[axis])[items[at]])
+            for axis, at in enumerate(selecting)
+            if at in kept
+        }
+
+
+@dataclass(frozen=True)
+class Transpose(Primitive):
+    function: Callable[..., Any]
+    """Any of NumPy's ways to reorder axes."""
+    pattern: str
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+    is_view = True
+
+    def evaluate(self, *operands: Any) -> Any:
+        return self.function(operands[0], *self.args, **dict(self.kwargs))
+
+    def on_stacks(self, shape: tuple[int, ...]) -> tuple[Primitive, tuple[int, ...]]:
+        order = (0, *(axis + 1 for axis in self.order(len(shape))))
+        return Transpose(np.transpose, self.pattern, (order,)), shape
+
+    def order(self, rank: int) -> Any:
+        return self.evaluate(_without_data(Spec(range(rank), bool))).shape
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        spec = arguments.values[0].spec
+        order = self.order(spec.ndim)
+        rules = [
+            SplitRule(length, (axis,), (order.index(axis),), length)
+            for axis, length in enumerate(spec.shape)
+            if length > 1
+        ]
+        body = _copying(arguments, operator.methodcaller("transpose", order))
+        return described(Spec([spec.shape[axis] for axis in order], spec.dtype), rules, body)
+
+
+@dataclass(frozen=True)
+class Reshape(Primitive):
+    shape: tuple[int, ...]
+    """One length may be -1."""
+    needs_contiguous: bool = False
+    """Whether NumPy copies any operand with gaps, as `ravel` does."""
+    pattern = "{}.reshape(...)"
+    is_view = keeps_order = gives_an_array = True
+
+    def evaluate(self, *operands: Any) -> Any:
+        return operands[0].reshape(self.shape)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        spec = arguments.values[0].spec
+        shape, rules = self.evaluate(_without_data(spec)).shape, []
+        for old, new in regroupings(spec.shape, shape):
+            before, after = spec.shape[old[0]], shape[new[0]]
+            if (parts := math.gcd(before, after)) > 1:
+                index_map = IndexMap(take=before // parts, give=after // parts)
+                rules.append(SplitRule(before, (old[0],), (new[0],), after, index_map))
+
+        def on_chunk(rule: SplitRule, window: range) -> Body:
+            lengths = [-1 if axis == rule.outputs[0] else n for axis, n in enumerate(shape)]
+            return Body(arguments, *[operator.methodcaller("reshape", tuple(lengths))] * 2)  # type: ignore[arg-type]
+
+        body = Body(arguments, self.evaluate, self.evaluate, on_chunk=on_chunk)
+        return described(Spec(shape, spec.dtype), rules, body)
+
+
+def regroupings(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
+    """The runs of axes that hold the same elements in two shapes, without those of length 1."""
+    left = [[axis for axis, n in enumerate(shape) if n > 1] for shape in (old, new)]
+    groups = []
+    while 0 not in old and left[0]:
+        axes, sizes = (list[int](), list[int]()), [1, 1]
+        while not axes[0] or sizes[0] != sizes[1]:
+            side = int(sizes[1] < sizes[0])
+            axes[side].append(left[side].pop(0))
+            sizes[side] *= (old, new)[side][axes[side][-1]]
+        groups.append(axes)
+    return groups
+
+
+@dataclass(frozen=True)
+class Broadcast(Primitive):
+    shape: tuple[int, ...]
+    pattern = "broadcast({})"
+    is_view = gives_an_array = True
+    is_writable = False
+
+    def evaluate(self, *operands: Any) -> Any:
+        return np.broadcast_to(operands[0], self.shape)
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        spec, rules = arguments.values[0].spec, []
+        self.evaluate(_without_data(spec))
+        for axis, length in enumerate(self.shape):
+            own = axis - len(self.shape) + spec.ndim
+            is_cut = own >= 0 and spec.shape[own] > 1
+            rules += [SplitRule(length, (own if is_cut else None,), (axis,), length)] * (length > 1)
+        returns = Spec(self.shape, spec.dtype)
+
+        def on_chunk(rule: SplitRule, window: range) -> Body:
+            part = Broadcast(resized(returns, rule.outputs[0], len(window)).shape)
+            return _copying(arguments, part.evaluate)
+
+        return described(returns, rules, _copying(arguments, self.evaluate, on_chunk))
+
+
+def _copying(
+    arguments: Arguments,
+    view: Callable[[Any], Any],
+    on_chunk: Callable[[SplitRule, range], Body] | None = None,
+) -> Body:
+    return Body(arguments, view, lambda x: view(x).copy(order="C"), on_chunk=on_chunk)
+
+
+def _without_data(spec: Spec) -> Any:
+    return np.broadcast_to(np.zeros((), bool), spec.shape)
+
+
+def _show(item: Any) -> str:
+    if isinstance(item, slice):
+        parts = (item.start, item.stop, item.step)
+        return ":".join("" if part is None else str(part) for part in parts).removesuffix(":")
+    return "..." if item is Ellipsis else repr(item) if isinstance(item, str) else str(item)

@@ -1,0 +1,14 @@
+"""All of the names of `scipy.special`. Its ufuncs take symbolic values as they are."""
+
+from typing import Any as _Any
+
+from residency.ops.library import along as _along
+from residency.trace import drop_ins as _drop_ins
+
+
+def _rule_for(function: _Any) -> _Any:
+    is_along = function.__name__ in ("log_softmax", "logsumexp", "softmax")
+    return _along(function) if is_along else None
+
+
+_drop_ins.mirror(globals(), "scipy.special", _drop_ins.scipys("special", _rule_for))

@@ -1,0 +1,204 @@
+"""Graph breaks: giving Python real data, and taking in what a library then writes to it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from residency.core.breaks import Break
+from residency.core.context import user_line
+from residency.core.errors import TraceError
+from residency.core.lines import users_line
+from residency.core.trees import leaves, map_leaves
+from residency.ir.nodes import Value
+from residency.ops.primitive import UnsupportedError
+from residency.trace import causes
+from residency.trace.causes import Cause
+from residency.trace.mutations import note_reads
+from residency.trace.segments import Segments
+from residency.trace.storage import AN_ARRAY, Loan, Storage
+from residency.trace.symbolic import Symbol
+from residency.trace.tracer import Tracer
+
+#: So many of a storage's loans are compared at each use of it. Older ones are compared at the end.
+_WATCHED = 8
+_ALIASED = (
+    "A library wrote to a real array that it was given for {}, while others for the same memory "
+    "were in use.\nGive each its own copy, with np.array."
+)
+
+
+class StopTracingError(BaseException):
+    """A trace for a plan has reached its first graph break."""
+
+
+class BreakingTracer(Tracer):
+    def __init__(
+        self, segments: Segments, pipeline: Sequence[Any], refusal: str, inlines: bool
+    ) -> None:
+        """With a `refusal`, a break is an error that gives it as the reason."""
+        super().__init__(segments, pipeline)
+        self._refusal, self.inlines = refusal, inlines
+        self._wanted_breaks: int | None = None
+        """Inside `without_breaks`, how many have been refused."""
+        self._old_loans: list[tuple[str, Loan]] = []
+
+    @property
+    def may_break(self) -> bool:
+        is_free = not (self._refusal or self.ended) and self._wanted_breaks is None
+        return is_free and self.segments.new_runner is not None
+
+    @contextlib.contextmanager
+    def without_breaks(self) -> Iterator[None]:
+        """A break in the block is an `UnsupportedError`, even if the block catches that."""
+        outer, self._wanted_breaks = self._wanted_breaks, 0
+        try:
+            yield
+            if self._wanted_breaks:
+                raise UnsupportedError
+        finally:
+            self._wanted_breaks = outer
+
+    def fetch(self, symbol: Symbol, cause: Cause) -> Any:
+        """A symbol's data on the host. Nothing may write to it."""
+        value = self.value_of(symbol)
+        found, is_constant = (type(value) is Value and self.segments.evaluated(value)) or (
+            None,
+            False,
+        )
+        if not is_constant:
+            found = self._break(symbol, value, cause, found)
+            version = symbol._storage.version
+            version.is_constant |= not symbol._views and np.isscalar(found)
+        if not isinstance(found, np.ndarray | np.generic) or found.ndim:
+            return found
+        return np.asarray(found) if symbol._is_array else np.asarray(found)[()]
+
+    def read(self, symbol: Symbol, attribute: str) -> Any:
+        """Part of a symbol's spec."""
+        value = self.peek(symbol)
+        if type(value) is not Value or self.trace.guess_behind(value, attribute):
+            if (settled := self.settled(symbol, f"its {attribute}", attribute)) is not symbol:
+                return getattr(settled, attribute)
+            value = self.peek(symbol)
+        return self.trace.guesses.read(value, attribute)
+
+    def settled(self, symbol: Symbol, wanted: str, attribute: str = "shape") -> Any:
+        """The symbol, once that is known of it, or else what a kernel returned in its place."""
+        value = self.peek(symbol)
+        if type(value) is Value and (culprit := self.trace.guess_behind(value, attribute)):
+            self._break(symbol, None, causes.unknown(wanted, culprit))
+        if (content := symbol._storage.version.content) is AN_ARRAY:
+            return symbol
+        return map_leaves(self._symbol_for, content)
+
+    def as_python_has_it(self, symbol: Symbol) -> Any:
+        """The result of a library's function that may be no array, such as a count or a list."""
+        value = self.peek(symbol)
+        if self._refusal or not self.trace.recorded(value.id[0]).is_unforeseen:
+            return symbol
+        return self.settled(symbol, "its result")
+
+    def _break(self, symbol: Symbol, wanted: Any, cause: Cause, found: Any = None) -> Any:
+        if self._wanted_breaks is not None:
+            self._wanted_breaks += 1
+            raise UnsupportedError
+        if self.ended:
+            self._refuse_use(symbol)
+        line, trace = str(users_line(sys._getframe()) or user_line()), self.trace
+        if self._refusal:
+            raise TraceError(
+                f"{symbol._name} is symbolic, and there is a graph break at {line} for "
+                f"{cause.what}. {self._refusal}\n{cause.remedy}"
+            )
+        nbytes = sum(x.spec.nbytes for x in leaves(wanted) if type(x) is Value)
+        try:
+            if found is None or self.segments.new_runner is None:
+                self.state_check.restart()
+                trace.breaks.append(Break(line, cause.what, nbytes, cause.remedy))
+                found = self._run(wanted)
+                nbytes = sum(getattr(x, "nbytes", 0) for x in leaves(found))
+                trace.breaks.pop()
+            else:
+                note_reads(self.changes.values(), trace, wanted)
+        except BaseException as error:
+            self.ended = error  # The function must not go on, even if it catches this.
+            raise
+        trace.breaks.append(Break(line, cause.what, nbytes, cause.remedy))
+        self.trace.may_be_skipped = False
+        return found
+
+    def _run(self, wanted: Any) -> Any:
+        if self.segments.new_runner is None:
+            self.segments.end(wanted)
+            raise StopTracingError
+        note_reads(self.changes.values(), self.trace, wanted, self.segments.live_values())
+        return self.segments.run(wanted)
+
+    def lend(self, symbol: Symbol, cause: Cause) -> Any:
+        """A real array that stays in step with the symbol, as a view of it would."""
+        self.value_of(symbol)
+        storage, views = symbol._storage, symbol._views
+        if lent := [loan for loan in storage.loans[-_WATCHED:] if loan.views == views]:
+            return lent[0].array
+        if type(before := self.fetch(symbol, cause)) is not np.ndarray:
+            return before
+        storage.loans = [*storage.loans, Loan(views, array := before.copy(), before)]
+        return array
+
+    def lift(self, array: Any, *, shares: bool = False) -> Symbol:
+        version = self.segments.version_of(array)
+        is_real = type(array) is np.ndarray
+        symbol = Symbol(self, Storage(version, not is_real or array.flags.c_contiguous), True)
+        if shares and isinstance(array, np.ndarray):
+            symbol._storage.loans = [Loan((), array, version.held)]
+        return symbol
+
+    def take_back(self, storage: Storage) -> None:
+        name, loans = storage.version.last.name, list(storage.loans)
+        watched, storage.loans = loans[-_WATCHED:], ()
+        changed = [loan for loan in watched if loan.is_changed]
+        for loan in changed:
+            loan.before = loan.array.copy()
+            Tracer.write(self, Symbol(self, storage, True, loan.views), self.lift(loan.before))
+        self._old_loans += [(name, loan) for loan in loans[-_WATCHED - 1 : -_WATCHED]]
+        loans[-_WATCHED:] = [loan for loan in watched if loan.is_held]
+        others = [loan for loan in loans if changed and changed != [loan]]
+        if self._refresh(storage, others):
+            raise TraceError(_ALIASED.format(name))
+        storage.loans = loans
+
+    def write(self, target: Symbol, value: Symbol) -> None:
+        if target._as_view is not None:
+            target._become(target._as_view())
+        self.value_of(target)
+        storage = target._storage
+        loans, storage.loans = storage.loans, ()
+        super().write(target, value)
+        if loans:
+            outer, self._wanted_breaks = self._wanted_breaks, None  # It is too late to go back.
+            try:
+                self._refresh(storage, loans)
+            finally:
+                storage.loans, self._wanted_breaks = loans, outer
+
+    def _refresh(self, storage: Storage, loans: Sequence[Loan]) -> bool:
+        """Bring real arrays up to date, and tell whether any was not."""
+        was_stale = False
+        for loan in loans:
+            loan.before = self.fetch(Symbol(self, storage, True, loan.views), causes.STILL_LENT)
+            if loan.is_changed:
+                was_stale, loan.array[...] = True, loan.before
+        return was_stale
+
+    def settle_loans(self, result: Any) -> None:
+        """Once the function has returned."""
+        returned = [x._storage for x in leaves(result) if type(x) is Symbol]
+        for storage in (storage for storage in (*self.arguments, *returned) if storage.loans):
+            self.take_back(storage)
+        for name, _ in (each for each in dict.fromkeys(self._old_loans) if each[1].is_changed):
+            raise TraceError(_ALIASED.format(name))

@@ -1,0 +1,262 @@
+"""Where a call on symbols goes: to its rule, to an opaque step, or to the host."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from residency.core.errors import ResidencyError
+from residency.core.namespaces import is_on_device
+from residency.core.trees import leaves, map_leaves
+from residency.io.suitability import objection
+from residency.ops import functions
+from residency.ops.creation import symbolic
+from residency.ops.elementwise import ufunc_call
+from residency.ops.library import Cut, labels, library_call
+from residency.ops.primitive import UnsupportedError, has_symbols, is_symbolic
+from residency.trace import causes
+from residency.trace.inputs import looks_like_array
+from residency.trace.labels import is_labelled
+
+Function = Callable[..., Any]
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
+_ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
+#: CuPy's differ, in ways that only their rules make up for.
+_ONLY_BY_RULE = (
+    *(np.take, np.take_along_axis, np.linalg.eigh, np.linalg.qr, np.linalg.svd),
+    *(np.fft.hfft, np.fft.irfft, np.fft.irfft2, np.fft.irfftn),
+)
+
+
+def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """One of NumPy's functions."""
+    if function in functions.OF_SPECS:
+        return _of_specs(function, args, kwargs)
+    if function in functions.OF_REAL_ARRAYS:
+        return on_host(function, args, kwargs)
+    if function in functions.WRITING and not is_symbolic(args[0]):
+        return on_host(function, args, kwargs, causes.IN_REAL_ARRAY)
+    if len(args) > (at := _place_of_out(function)):
+        named = zip(list(inspect.signature(function).parameters)[at:], args[at:], strict=False)
+        args, kwargs = args[:at], dict(named) | kwargs
+    if (out := (kwargs := dict(kwargs)).pop("out", None)) is not None:
+        return store(out, call(function, args, kwargs))
+    return by_rule(function, functions.RULES.get(function), args, kwargs)
+
+
+def by_rule(
+    function: Function, rule: Function | None, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Any library's function. One that has no rule for this call is an opaque step."""
+    given = leaves((args, kwargs))
+    if (symbol := next(filter(is_symbolic, given), None)) is None:
+        return function(*args, **kwargs)
+    if any(map(_is_for_the_host, given)):
+        return on_host(function, args, kwargs)
+    if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
+        return found[0]
+    if function in functions.WRITING:
+        return on_host(function, args, kwargs)
+    why_cpu = "CuPy's is not NumPy's for this call" * (function in _ONLY_BY_RULE)
+    return opaque(function, args, kwargs, why_cpu=why_cpu)
+
+
+def attempted(
+    tracer: Any, rule: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Any]:
+    """A rule's result in a list, which is empty if the rule does not cover the call."""
+    try:
+        with tracer.without_breaks():
+            return [rule(*args, **kwargs)]
+    except ResidencyError:
+        raise
+    except (UnsupportedError, TypeError, AttributeError, KeyError):
+        return []
+
+
+def opaque(function: Function, args: Sequence[Any], kwargs: dict[str, Any], **fields: Any) -> Any:
+    result = library_call(function, args, kwargs, **fields)
+    return result._tracer.as_python_has_it(result) if is_symbolic(result) else result
+
+
+def on_host(
+    function: Function,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    cause: causes.Cause | None = None,
+) -> Any:
+    """Call it on real arrays, at a graph break."""
+    cause = cause or causes.real_array(getattr(function, "__name__", "a call"))
+    args, kwargs = map_leaves(
+        lambda x: x._real(cause) if is_symbolic(x) else x, (tuple(args), kwargs)
+    )
+    return function(*args, **kwargs)
+
+
+def store(out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    """Put a result into the array that was given as `out`."""
+    np.copyto(out, result, casting=casting, where=where)
+    return out
+
+
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    function, outs = getattr(ufunc, method), kwargs.get("out", ())
+    if any(map(is_labelled, inputs)):
+        return NotImplemented
+    if not all(map(is_operand, inputs[:1] if method == "at" else inputs)):
+        return on_host(function, inputs, kwargs)
+    if method == "at":
+        is_real = not is_symbolic(inputs[0])
+        return (
+            on_host(function, inputs, kwargs, causes.IN_REAL_ARRAY)
+            if is_real
+            else functions.writing(function)(*inputs)
+        )
+    if outs:
+        options = {key: x for key, x in kwargs.items() if key != "out"}
+        where = options.pop("where", True) if method == "__call__" else True
+        with np.errstate(**({} if where is True else {"all": "ignore"})):  # type: ignore[arg-type]
+            results = function(*inputs, **options)
+        pairs = zip(outs, results if len(outs) > 1 else [results], strict=True)
+        casting = kwargs.get("casting", "same_kind")
+        stored = [x if out is None else store(out, x, casting, where) for out, x in pairs]
+        return tuple(stored) if len(outs) > 1 else stored[0]
+    if (
+        method == "__call__"
+        and not ufunc.signature
+        and kwargs.keys() <= {"dtype", "order", "subok"}
+    ):
+        dtype = kwargs.get("dtype")
+        return ufunc_call(ufunc, None if dtype is None else np.dtype(dtype))(*inputs)
+    rule = functools.partial(_METHODS[method], ufunc)
+    return by_rule(_Method(ufunc, method), rule, inputs, kwargs)
+
+
+def is_operand(thing: Any) -> bool:
+    """Whether its elements are all that arithmetic sees of it, unlike a table or a masked array."""
+    if is_symbolic(thing) or isinstance(thing, _NUMBERS):
+        return True
+    if type(thing) in (list, tuple, range):
+        return type(thing) is range or all(map(is_operand, thing))
+    return looks_like_array(thing) and not _is_for_the_host(thing)
+
+
+def _is_for_the_host(leaf: Any) -> bool:
+    if is_symbolic(leaf) or is_on_device(leaf):
+        return False
+    if looks_like_array(leaf):
+        return is_labelled(leaf) or bool(objection("", leaf))
+    # It may be the user's own function, which a trial must not call.
+    is_callback = callable(leaf) and not isinstance(leaf, type | np.ufunc)
+    return is_callback or hasattr(type(leaf), "__array_ufunc__")
+
+
+def _of_specs(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def blank(x: Any) -> Any:
+        if not is_symbolic(x):
+            return x
+        if function in (np.can_cast, np.result_type, np.iscomplexobj, np.isrealobj):
+            return np.empty(0, x.dtype)
+        return np.broadcast_to(
+            np.zeros((), x.dtype), [1] * x.ndim if function is np.ndim else x.shape
+        )
+
+    args, kwargs = map_leaves(blank, (tuple(args), kwargs))
+    return function(*args, **kwargs)
+
+
+@functools.cache
+def _place_of_out(function: Function) -> int:
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:
+        return {np.concatenate: 2, np.dot: 2}.get(function, sys.maxsize)
+    out = parameters.get("out")
+    return (
+        list(parameters).index("out") if out and out.kind is not out.KEYWORD_ONLY else sys.maxsize
+    )
+
+
+class _Method(functools.partial[Any]):
+    """A ufunc's method as a library's function, which CuPy is tried with."""
+
+    def __new__(cls, ufunc: np.ufunc, method: str) -> Any:
+        self = super().__new__(cls, ufunc if method == "__call__" else getattr(ufunc, method))
+        vars(self)["__name__"] = f"{ufunc.__name__}.{method}".removesuffix(".__call__")
+        return self
+
+
+def _called(ufunc: np.ufunc, *inputs: Any, casting: Any = None, **options: Any) -> Any:
+    if ufunc.signature and casting is None:
+        return functions.RULES[ufunc](*inputs, **options)
+    tiny = (np.empty(0, x.dtype) if hasattr(x, "dtype") else x for x in inputs)
+    dtype = options.get("dtype")
+    ufunc(*tiny, casting=casting or "same_kind", dtype=dtype)
+    if ufunc.signature or options.keys() - {"dtype", "where"}:
+        raise UnsupportedError
+    return ufunc(*(symbolic(x).astype(dtype) if dtype else x for x in inputs), dtype=dtype)
+
+
+def _reduced(ufunc: np.ufunc, x: Any, axis: Any = 0, **options: Any) -> Any:
+    if ufunc in functions.REDUCING:
+        return functions.REDUCING[ufunc](x, axis=axis, **options)
+    return _along(ufunc, "reduce", x, axis, options)
+
+
+def _accumulated(ufunc: np.ufunc, x: Any, axis: int = 0, **options: Any) -> Any:
+    if ufunc in _ACCUMULATING:
+        return _ACCUMULATING[ufunc](x, axis=axis, **options)
+    return _along(ufunc, "accumulate", x, axis, options)
+
+
+def _along(ufunc: np.ufunc, method: str, x: Any, axis: Any, options: dict[str, Any]) -> Any:
+    if axis is None or has_symbols(options) or "where" in options:
+        raise UnsupportedError
+    function, operand = (
+        _Method(ufunc, method),
+        Cut(x, labels(x.ndim, normalize_axis_tuple(axis, x.ndim))),
+    )
+    why_cpu = f"CuPy has no {ufunc.__name__}.{method}"
+    return library_call(function, [operand], {"axis": axis, **options}, why_cpu=why_cpu)
+
+
+def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:
+    return ufunc(symbolic(a)[(..., *[None] * np.ndim(b))], symbolic(b), **options)
+
+
+def _no_rule(*args: Any, **kwargs: Any) -> Any:
+    raise UnsupportedError
+
+
+_METHODS: dict[str, Any] = {
+    "__call__": _called,
+    "reduce": _reduced,
+    "accumulate": _accumulated,
+    "outer": _outer,
+    "reduceat": _no_rule,
+}
+
+
+def with_output(
+    function: Function, rule: Function | None, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """A function of SciPy's. An array in `output` is given the result, in its own dtype."""
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except ValueError:
+        return by_rule(function, rule, args, kwargs)
+    if any(bound.arguments.get(name) is not None for name in ("out", "distances", "indices")):
+        return on_host(function, args, kwargs)
+    if not looks_like_array(output := bound.arguments.get("output")):
+        return by_rule(function, rule, args, kwargs)
+    if rule is None:  # What it returns may depend on whether it was given an array.
+        return on_host(function, args, kwargs)
+    bound.arguments["output"] = output.dtype  # type: ignore[union-attr]
+    return store(output, by_rule(function, rule, bound.args, bound.kwargs), "unsafe")

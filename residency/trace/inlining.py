@@ -1,0 +1,106 @@
+"""Tracing through the body of a kernel that declares nothing, so that it is cut by what it does.
+
+It is tried only on a body that provably has no effects, since one that cannot be traced runs again,
+on real arrays.
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import refusals
+from residency.core.namespaces import scipy
+from residency.core.trees import is_among, leaves, map_leaves
+from residency.introspection.closures import is_plain_value
+from residency.introspection.purity import is_pure_but_for_locals
+from residency.introspection.state import captured_state
+from residency.ops.primitive import UnsupportedError
+from residency.trace.breaks import BreakingTracer
+from residency.trace.declaration import Declaration
+from residency.trace.inputs import is_plain_array
+from residency.trace.symbolic import Symbol
+
+#: A body with more operations stays opaque.
+MOST_INLINED = 10_000
+_HARMLESS = (all, any, isinstance, map, next, slice, sorted, str, scipy)
+
+
+def inlined_call(
+    tracer: BreakingTracer, kernel: Declaration, args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Any]:
+    """The call's result in a list, which is empty if the kernel must be opaque."""
+    given = leaves((args, kwargs))
+    are_plain = all(
+        type(x) is Symbol or is_plain_array(x) or is_plain_value(x) or type(x) is type
+        for x in given
+    )
+    if not (tracer.inlines and are_plain and any(map(_is_array, given)) and _may_inline(kernel)):
+        return []
+    args, kwargs = map_leaves(lambda x: _own(tracer, x), (tuple(args), kwargs))
+    inputs = [(x._storage, x._storage.version) for x in leaves((args, kwargs)) if type(x) is Symbol]
+    trace, outer, names = tracer.trace, tracer.inlining, dict(tracer.trace.names)
+    tracer.inlining = outer or (trace.numbered(kernel.name), trace.count + MOST_INLINED)
+    start, caught = trace.count, refusals.set([])
+    try:
+        with tracer.without_breaks():
+            result = kernel.fn(*args, **kwargs)
+        is_read_only = all(storage.version is version for storage, version in inputs)
+        if (
+            is_read_only
+            and all(_is_array(x) or is_plain_value(x) for x in leaves(result))
+            and trace.count > start
+        ):
+            return [map_leaves(lambda x: x.copy("K") if type(x) is Symbol else x, result)]
+    except Exception:  # If the fault is real, the body raises it again on real arrays.
+        kernel.may_inline &= trace.count - start < MOST_INLINED // 2
+    finally:
+        tracer.inlining = outer
+        refusals.reset(caught)
+    trace.names = names
+    if outer:
+        raise UnsupportedError
+    return []
+
+
+def _is_array(thing: Any) -> bool:
+    return type(thing) is Symbol or is_plain_array(thing)
+
+
+def _own(tracer: BreakingTracer, leaf: Any) -> Any:
+    """A kernel gets arrays in C order, which are its own, and never a scalar for one."""
+    if not _is_array(leaf):
+        return leaf
+    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy()
+    symbol._is_array = True
+    return symbol
+
+
+def _may_inline(kernel: Declaration) -> bool:
+    if not (kernel.may_inline and kernel.gpu_fn is kernel.fn):
+        return False
+    if (known := kernel.purity.get(None)) is None or not known[0].holds():
+        state = captured_state(
+            {"0": kernel.fn}, kernel.package, contents=False, ends_at=_is_arithmetic
+        )
+        is_pure = "random" not in state.names and is_pure_but_for_locals(state, _is_arithmetic)
+        known = kernel.purity[None] = state, is_pure
+    return known[1]
+
+
+def _is_arithmetic(thing: Any) -> bool:
+    """Whether it is one of NumPy's functions, or of the drop-in modules."""
+    if is_among(thing, _HARMLESS) or thing is np.ndarray:
+        return True
+    if isinstance(thing, type) and issubclass(thing, BaseException):
+        return True
+    module = (
+        thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", "")
+    )
+    parts = str(module).split(".")
+    is_ours = parts[0] == "residency" and parts[1:2] != ["cli"]
+    is_code = callable(thing) or isinstance(thing, types.ModuleType)
+    return is_code and (is_ours or parts[0] in ("numpy", "scipy")) and "random" not in parts

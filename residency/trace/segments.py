@@ -1,0 +1,189 @@
+"""A call's traces, one for each stretch between its graph breaks.
+
+At a break, the trace so far runs. What Python asks for is its result, and every version that is
+still held is kept, on the device if it gets there. Those are inputs of the traces that use them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from residency.core.namespaces import is_on_device
+from residency.core.spec import Spec
+from residency.core.trees import leaves, map_leaves
+from residency.core.units import KIB
+from residency.ir.nodes import Value, ValueId
+from residency.ir.samples import Samples
+from residency.ops.primitive import Primitive
+from residency.trace.inputs import as_constant, is_unchanged, snapshot
+from residency.trace.storage import AN_ARRAY, Version
+from residency.trace.trace import Outcome, SegmentRunner, Trace
+
+#: Work on constants is done at once, with no break, if it is no more than this.
+_FOLDED_OPERATIONS, _FOLDED_ELEMENTS = 256, 2**16
+#: Beyond so many idle arrays on the device, plans leave the tiny ones out.
+_MANY, _TINY = 64, 4 * KIB
+
+
+class RestartError(BaseException):
+    """The trace relies on a remembered sample that its run would not check."""
+
+
+class Segments:
+    def __init__(self, samples: Samples, runner: Callable[[], SegmentRunner] | None) -> None:
+        self.trace = Trace(samples)
+        self.trace.constant = self.constant
+        self.new_runner = runner
+        self._context = contextvars.copy_context()
+        self._live: list[weakref.ref[Version]] = []
+        self._resident: weakref.WeakValueDictionary[int, Version] = weakref.WeakValueDictionary()
+        self._borrowed: set[int] = set()
+        """The ids of the caller's device arrays."""
+        self._constants: dict[int, tuple[object, _Constant]] = {}
+        """By the id of the array, for as long as that lives."""
+        self._known: set[ValueId] = set()
+        self._numbers = itertools.count()
+
+    def close(self) -> None:
+        self.trace.constant = None
+        self._constants.clear()
+        for version in self._resident.values():
+            version.device = None
+
+    def version(self, value: Value) -> Version:
+        self._live.append(weakref.ref(version := Version(value)))
+        return version
+
+    def add_input(self, name: str, array: Any) -> Version:
+        version = self.version(self.trace.add_input(name, array))
+        if type(array) is not np.ndarray and is_on_device(array):
+            self._borrowed.add(id(array))
+        return version
+
+    def constant(self, leaf: Any) -> Value:
+        return self.enter(self.version_of(leaf))  # type: ignore[no-any-return]
+
+    def version_of(self, leaf: Any) -> _Constant:
+        """A real array as it is now. While it is unchanged, it crosses once."""
+        name = f"constant{len(self._known) + 1}"
+        array = as_constant(name, leaf, reads=self.trace.samples.reads_data)
+        _, version = self._constants.get(key := id(leaf), (None, None))
+        if version is None or not is_unchanged(version.held, array):
+            version = _Constant(self.add_input(name, held := snapshot(array)).last, held)
+            self._live.append(weakref.ref(version))
+            self._known.add(version.last.id)
+            with contextlib.suppress(TypeError):
+                forget = weakref.ref(leaf, lambda _, known=self._constants: known.pop(key, None))  # type: ignore[misc]
+                self._constants[key] = forget, version
+        return version
+
+    def enter(self, version: Version) -> Any:
+        """Its value in the current trace."""
+        if version.content is not AN_ARRAY:
+            return map_leaves(lambda x: self.enter(x) if type(x) is Version else x, version.content)
+        if version.value is None:
+            trace, last, device = self.trace, version.last, version.device
+            value = trace.add_input(last.name, last.spec if version.host is None else version.host)
+            if device is not None and id(device) in self._borrowed:
+                trace.on_device[value.id] = device
+            elif device is not None:
+                trace.resident[value.id] = device
+            version.value, version.host, version.device = value, None, None
+            self._known.update([value.id] * version.is_constant)
+            self._live.append(weakref.ref(version))
+        return version.value
+
+    def live_values(self) -> list[Value]:
+        return [value for ref in self._live if (version := ref()) and (value := version.value)]
+
+    def end(self, wanted: Any) -> list[Version]:
+        """Finish the trace at a break, and give the versions that it is to keep."""
+        for version in list(self._resident.values()):  # The planner may need their room.
+            self.enter(version)
+        live = [each for ref in self._live if (each := ref()) and each.value]
+        self.trace.kept = [version.value for version in live]
+        self.trace.finish(wanted)
+        return live
+
+    def run(self, wanted: Any) -> Any:
+        """Run the work so far, start the next trace, and give what is wanted."""
+        live, trace = self.end(wanted), self.trace
+        assert self.new_runner is not None
+        if trace.earlier is None and trace.is_unchecked("cpu"):
+            raise RestartError
+        trace.runner = trace.runner or self.new_runner()
+        outcome = self._context.copy().run(trace.runner.run, trace)
+        # The function cannot start again now, so no sample may be stale.
+        trace.samples.fresh, trace.samples.used_memory = True, False
+        self._live, self._known, trace.constant = [], set(), None
+        self._resident.clear()
+        for version, found in zip(live, outcome.kept, strict=True):
+            if type(found) is Value:
+                self._fill(version, found, outcome)
+            else:
+                version.value = None
+                version.content = map_leaves(lambda x: self._part(x, outcome), found)
+        self.trace = trace.successor()
+        self.trace.constant = self.constant
+        return outcome.result
+
+    def _part(self, leaf: Any, outcome: Outcome) -> Any:
+        return self._fill(Version(leaf), leaf, outcome) if type(leaf) is Value else leaf
+
+    def _fill(self, version: Version, value: Value, outcome: Outcome) -> Version:
+        version.value, version.last = (
+            None,
+            Value(value.id, value.name.partition("#")[0], value.spec),
+        )
+        version.host, version.device = outcome.stored[value.id]
+        is_own = version.device is not None and id(version.device) not in self._borrowed
+        if is_own and (value.spec.nbytes > _TINY or len(self._resident) < _MANY):
+            self._resident[next(self._numbers)] = version
+        return version
+
+    def evaluated(self, value: Value) -> tuple[Any, bool] | None:
+        """A value that takes no run, and whether it follows from constants alone.
+
+        That is a little work on constants, or a view of an array that is in host memory.
+        """
+        trace, numbers, waiting = self.trace, set[int](), [value]
+        arrays: dict[ValueId, Any] = {}
+        is_light = True
+        while waiting:
+            if (number := (each := waiting.pop()).id[0]) < 0:
+                arrays[each.id] = trace.on_host.get(each.id)
+            elif number not in numbers:
+                op, callee = trace.operations[number], trace.recorded(number).callee
+                sizes = (x.spec.size for x in (*op.inputs, *op.outputs))
+                if not isinstance(callee, Primitive) or op.traits.guessed:
+                    return None
+                if not callee.is_view and max(sizes) > _FOLDED_ELEMENTS:
+                    return None
+                is_light &= callee.is_view
+                numbers.add(number)
+                waiting += op.inputs
+            if len(numbers) > _FOLDED_OPERATIONS:
+                return None
+        is_constant = self._known.issuperset(arrays)
+        if not ((is_constant or is_light) and all(type(x) is np.ndarray for x in arrays.values())):
+            return None
+        for op in map(trace.operations.__getitem__, sorted(numbers)):
+            made = leaves(trace.bodies[op.id].call("cpu", [arrays[x.id] for x in op.inputs]))
+            arrays |= {x.id: np.asarray(array) for x, array in zip(op.outputs, made, strict=True)}
+        array = arrays[value.id]
+        return array.astype(Spec.of(array).dtype, copy=False), is_constant
+
+
+class _Constant(Version):
+    __slots__ = ("held",)
+
+    def __init__(self, value: Value, held: Any) -> None:
+        super().__init__(value)
+        self.held, self.is_constant = held, True

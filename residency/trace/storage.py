@@ -1,0 +1,107 @@
+"""What stands for an array's memory in a trace, so that views and writes work as in NumPy.
+
+A write makes a new version of the storage, and a view is computed from the latest.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from residency.core.spec import HostArray, same_bits
+from residency.ir.nodes import Value
+from residency.ops.primitive import Primitive
+from residency.ops.views import Index, Reshape, Transpose, regroupings
+
+Views = tuple[Primitive, ...]
+"""The way from a storage to one view of it."""
+
+AN_ARRAY: Any = object()
+
+
+class Version:
+    """An array that never changes. It is computed at a graph break if something still holds it."""
+
+    __slots__ = ("__weakref__", "content", "device", "host", "is_constant", "last", "value")
+
+    def __init__(self, value: Value) -> None:
+        self.value: Value | None = value
+        """None while the current trace has not used it."""
+        self.last = value
+        self.host: Any = None
+        self.device: Any = None
+        self.content = AN_ARRAY
+        """What a kernel really returned in its place, with a `Version` for each array."""
+        self.is_constant = False
+        """Whether Python has had it all along, so that looking at it is no graph break."""
+
+
+class Storage:
+    __slots__ = ("__weakref__", "argument", "is_contiguous", "loans", "retired", "twins", "version")
+
+    def __init__(self, version: Version, is_contiguous: bool) -> None:
+        self.version = version
+        self.is_contiguous = is_contiguous
+        """Whether NumPy's array is sure to be in C order, without gaps."""
+        self.argument: Value | None = None
+        """The caller's array that it stands for."""
+        self.loans: Sequence[Loan] = ()
+        self.twins: weakref.WeakSet[Storage] | None = None
+        """Those, itself included, that may or may not be the same memory in NumPy."""
+        self.retired = ""
+        """Why it may not be used any more."""
+
+    def may_be(self, other: Storage) -> None:
+        self.twins = other.twins = other.twins or weakref.WeakSet([other])
+        self.twins.add(self)
+
+
+class Loan:
+    """A real array that a library was given for a view. A write to either must reach the other."""
+
+    def __init__(self, views: Views, array: HostArray, before: HostArray) -> None:
+        self.views, self.array, self.before = views, array, before
+        self._unheld = object()
+
+    @property
+    def is_held(self) -> bool:
+        """Whether anything else can still reach its memory."""
+        is_view = self.array.base is not None
+        return is_view or sys.getrefcount(self.array) > sys.getrefcount(self._unheld)
+
+    @property
+    def is_changed(self) -> bool:
+        return not same_bits(self.array, self.before)
+
+
+def aliasing(
+    reshape: Reshape, storage: Storage, views: Views, shapes: Sequence[tuple[int, ...]]
+) -> Literal["view", "copy", "unknown"]:
+    """What NumPy's reshape gives. `shapes` has those of the base, the operand and the result."""
+    base, old, new = shapes
+    merges = any(len(axes) > 1 for axes, _ in regroupings(old, new))
+    if not (merges or reshape.needs_contiguous) or (storage.is_contiguous and not views):
+        return "view"
+    if (layout := layout_of(storage, views, base)) is None:
+        return "unknown"
+    try:
+        layout.reshape(new, copy=False)
+    except ValueError:
+        return "copy"
+    return "copy" if reshape.needs_contiguous and not layout.flags.c_contiguous else "view"
+
+
+def layout_of(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:
+    """An array with NumPy's strides, if those are known. It has no memory, and must not be read."""
+    if not (storage.is_contiguous and all(type(x) in (Index, Transpose, Reshape) for x in views)):
+        return None
+    strides = [*np.cumprod(base[:0:-1])[::-1], 1][: len(base)]
+    layout = as_strided(np.empty(1, np.uint8), base, strides)
+    for view in views:
+        layout = view.evaluate(layout)
+    return layout

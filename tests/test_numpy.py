@@ -1,0 +1,49 @@
+"""NumPy's functions on symbolic values: every rule is held to NumPy, in chunks."""
+
+import re
+
+import numpy as np
+import pytest
+
+import residency as rs
+import residency.numpy
+from residency.ops.creation import CREATORS
+from residency.ops.functions import RULES
+from tests.helpers import assert_close
+from tests.numpy_calls import STREAMING, WHOLE, WHOLE_WRITES, WRITES, program
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+def run_as_numpy(source, **options):
+    plain, arrays = program(source, np)
+    run = rs.pipeline(program(source, residency.numpy)[0], strict=True, **options).run(*arrays)
+    assert_close(run.result, plain(*arrays), rtol=2e-5)
+    return run
+
+
+def has_a_rule(run):
+    return not any(op.traits.guessed for op in run.plan._operations)
+
+
+@pytest.mark.parametrize("source", STREAMING + WRITES)
+def test_each_rule_is_cut_and_gives_numpys_result(source, chunked):
+    for chunk_bytes in (1, 150):
+        run = run_as_numpy(source, chunk_bytes=chunk_bytes, **chunked)
+        assert has_a_rule(run) and not any(
+            "failed" in x.reason for x in run.plan._schedule.placement
+        )
+        stages = [stage for stage in run.plan._schedule.stages if stage.operations]
+        assert chunk_bytes > 1 or not stages or max(len(stage.chunks) for stage in stages) > 1
+    run_as_numpy(source, **chunked)
+
+
+@pytest.mark.parametrize("source", WHOLE + WHOLE_WRITES)
+def test_the_rest_is_a_step_on_whole_arrays(source, chunked):
+    run_as_numpy(source, chunk_bytes=64, **chunked)
+
+
+def test_every_function_in_the_table_is_called_here():
+    sources = " ".join(STREAMING + WRITES + WHOLE + WHOLE_WRITES)
+    called = {eval(name) for name in re.findall(r"(np\.[\w.]+)\(", sources)}
+    assert not [each.__name__ for each in (*RULES, *CREATORS) if each not in called]
