@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import residency as rs
-from tests.helpers import STRATEGIES, add_one, check, numbers
+from tests.helpers import STRATEGIES, add_one, assert_same, check, numbers
 
 s_ = np.s_
 INDICES = [

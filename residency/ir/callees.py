@@ -32,7 +32,8 @@ class Description:
     may_alias: bool = False
     """Whether NumPy's result may be a view, though its primitive is none."""
     gives_an_array: bool = False
-    """As for a callee, where only the call can tell."""
+    keeps_order: bool = False
+    """Both are as for a callee, where only the call can tell."""
 
 
 class Callee(ABC):

@@ -48,10 +48,8 @@ class Create(Primitive):
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         def body(spec: Spec, start: int, **more: Any) -> Body:
-            def on_gpu() -> Any:
-                return self._made(device_library.get()(), spec, start)
-
-            return Body(arguments, functools.partial(self._made, np, spec, start), on_gpu, **more)
+            sides = (functools.partial(self._made, x, spec, start) for x in (np, None))
+            return Body(arguments, next(sides), next(sides), **more)
 
         def on_chunk(rule: SplitRule, window: range) -> Body:
             return body(resized(self.spec, rule.outputs[0], len(window)), window.start)
@@ -60,6 +58,7 @@ class Create(Primitive):
         return described(self.spec, rules, body(self.spec, 0, on_chunk=on_chunk), allocates=True)
 
     def _made(self, library: Any, spec: Spec, start: int) -> Any:
+        library = library or device_library.get()()
         if self.fill is None:
             return library.arange(start, start + spec.size, dtype=spec.dtype)
         return library.full(spec.shape, self.fill, spec.dtype)

@@ -27,6 +27,9 @@ class Inferred(NamedTuple):
     """For each label whose axis every result keeps, its place in each."""
     may_alias: bool = False
     gives_an_array: bool = False
+    keeps_order: bool = False
+    trial: Callable[[], tuple[Any, list[HostArray]]] | None = None
+    """Makes the smallest call again, and gives its result and its operands."""
 
 
 def infer(
@@ -83,7 +86,8 @@ def infer(
     except Exception:  # If the fault is real, the call raises it again on the real data.
         return None
     may_alias = any(np.may_share_memory(x, y) for x in parts for y in arrays)
-    return Inferred(shaped_like(result, specs), places, may_alias, type(result) is np.ndarray)
+    traits = may_alias, type(result) is np.ndarray, all(x.flags.c_contiguous for x in parts)
+    return Inferred(shaped_like(result, specs), places, *traits, lambda: attempt(small))
 
 
 def _filled(spec: Spec, shape: Sequence[int]) -> HostArray:

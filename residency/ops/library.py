@@ -19,7 +19,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from residency.codegen.lowering import cast
-from residency.core.namespaces import cupy_has, is_cupy, is_on_device
+from residency.core.copies import copy_log
+from residency.core.namespaces import cupy_has, device_library, is_cupy, is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.ir.callees import Description
@@ -33,6 +34,9 @@ from residency.ops.primitive import Primitive, UnsupportedError, binder, describ
 
 LETTERS = "abcdefghijklmnopqrstuvwxyzαβγδεζηθικλμνξοπρστυφχψω"  # noqa: RUF001
 _LARGEST_TABLE = 2**16
+
+#: The functions whose twins in CuPy have failed their trial.
+_differing: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,11 @@ class LibraryCall(Primitive):
         if found is None:
             return replace(self.unplanned(arguments), may_alias=True)
         rules = self._rules(values, dims, lengths, found)
-        on_gpu = functools.partial(_on_device, self.on_gpu or self.function, found.returns)
+        on_gpu: Callable[..., Any] = functools.partial(
+            _on_device, self.on_gpu or self.function, found.returns
+        )
+        if self.dims is None and found.trial is not None:
+            on_gpu = _Compared(repr(self.function), arguments, on_gpu, found.trial)
         merge = operator.add if any(rule.combine == "merge" for rule in rules) else None
         body = Body(arguments, self.function, on_gpu, merge=merge)
         traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
@@ -109,6 +117,7 @@ class LibraryCall(Primitive):
             measured=new_memory(),
             may_alias=found.may_alias,
             gives_an_array=found.gives_an_array,
+            keeps_order=found.keeps_order,
         )
 
     def _lengths(self, dims: Sequence[str], values: Sequence[Value]) -> dict[str, int]:
@@ -173,6 +182,8 @@ def library_call(
     is_librarys = module.startswith(("numpy", "scipy")) and not fields.get("on_gpu")
     if is_librarys and not cupy_has(module, name):
         fields["why_cpu"] = f"CuPy has no {name}"
+    elif not has_rule and repr(function) in _differing:
+        fields["why_cpu"] = f"CuPy's {name} gave another result on a trial"
     fields.setdefault("name", name)
     primitive = LibraryCall(function=function, dims=tuple(dims) if has_rule else None, **fields)
     return binder(*leaves((args, kwargs))).bind(primitive, args, kwargs)
@@ -208,6 +219,33 @@ def along(
         return library_call(function, bound.args, bound.kwargs, **fields)
 
     return rule
+
+
+@dataclass
+class _Compared:
+    """A function of CuPy's that no rule vouches for. Its first call is on a trial's arrays."""
+
+    name: str
+    arguments: Arguments
+    function: Callable[..., Any]
+    trial: Callable[[], tuple[Any, list[Any]]]
+    has_passed: bool = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.has_passed:
+            expected, arrays = self.trial()
+            _differing.add(self.name)
+            audited = copy_log.set(None)  # Like a sample's, these copies are no part of the run.
+            try:
+                library = device_library.get()()
+                found = self.arguments.call(self.function, list(map(library.array, arrays)))
+                for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
+                    np.testing.assert_allclose(ours.get(), theirs, 1e-4, 1e-5, strict=True)
+            finally:
+                copy_log.reset(audited)
+            _differing.discard(self.name)
+            self.has_passed = True
+        return self.function(*args, **kwargs)
 
 
 def _on_device(function: Callable[..., Any], returns: Returns, /, *args: Any, **kwargs: Any) -> Any:

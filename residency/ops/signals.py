@@ -22,6 +22,8 @@ Given = dict[str, Any]
 
 #: A trial of a filter has a line of this length, which is more than it pads by.
 _LINE = 4096
+#: A convolution with more weights goes by FFT.
+_DIRECT = 128
 _COEFFICIENTS = ("a", "b", "h", "sos")
 
 
@@ -48,6 +50,13 @@ def _convolved(function: Function, given: Given) -> Any:
     x, weights, axes = given.pop("in1"), given.pop("in2"), given.get("axes")
     if given.pop("boundary", "fill") != "fill" or given.pop("fillvalue", 0):
         raise UnsupportedError
+    if function.__name__ in ("convolve", "correlate") and given.get("method", "auto") == "auto":
+        # CuPy cannot always choose, and every chunk is to be computed in the same way.
+        is_long = (
+            np.size(weights) > _DIRECT
+            and np.result_type(symbolic(x), symbolic(weights)).kind in "fc"
+        )
+        given["method"] = "fft" if is_long else "direct"
     over = None if axes is None else normalize_axis_tuple(axes, np.ndim(x))
     return convolution(function, x, weights, given.pop("mode", "full"), over, **given)
 

@@ -66,7 +66,7 @@ class Tracer:
 
     def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and give its result with a symbol in the place of each array."""
-        value_of, given, is_ordered = self.value_of, [], callee.keeps_order
+        value_of, given, is_ordered = self.value_of, [], True
         for x in args:
             if type(x) is Symbol:
                 given.append(value_of(x))
@@ -74,7 +74,7 @@ class Tracer:
             elif type(x) in _NUMBERS:
                 given.append(x)
             else:
-                is_ordered = is_ordered and (type(x) is not np.ndarray or x.flags.c_contiguous)
+                is_ordered = is_ordered and _are_ordered(x)
                 is_nested = type(x) in (list, tuple) and not callee.takes_any_arguments
                 given.append(map_leaves(value_of, array(x) if is_nested and has_symbols(x) else x))
         number = self.trace.count
@@ -83,13 +83,15 @@ class Tracer:
             return map_leaves(self._symbol_for, result)
         if callee.is_view and type(args[0]) is Symbol and type(given[0]) is Value:
             return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
+        described = self.segments.trace.recorded(number).description
+        assert described is not None
+        is_ordered &= callee.keeps_order or (described.keeps_order and _are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
         symbol = Symbol(
             self, Storage(self.segments.version(result), is_ordered), callee.gives_an_array
         )
-        described = self.segments.trace.recorded(number).description
-        symbol._is_array |= bool(described and described.gives_an_array)
-        if described and described.may_alias:
+        symbol._is_array |= described.gives_an_array
+        if described.may_alias:
             symbol._forget_order()
             for x in (x for x in leaves(args) if type(x) is Symbol):
                 symbol._storage.may_be(x._storage)
@@ -150,7 +152,9 @@ class Tracer:
     def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
         storage, trace, kind = operand._storage, self.trace, "view"
         is_array = view.gives_an_array or (operand._is_array and type(view) is not Index)
-        if trace.guess_behind(base, "dtype"):
+        if (culprit := trace.guess_behind(base, "dtype")) and trace.recorded(
+            culprit.id
+        ).is_unforeseen:
             kind = "unknown"
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
             kind = "copy"  # NumPy's scalars share nothing.
@@ -286,6 +290,11 @@ class Tracer:
             is_known = self.ended or not self.trace.guess_behind(value)
             return f"<symbolic {value.name}: {value.spec if is_known else 'not yet known'}>"
         return f"<symbolic {symbol._storage.version.last.name}>"
+
+
+def _are_ordered(tree: Any) -> bool:
+    arrays = (x for x in leaves(tree) if type(x) in (Symbol, np.ndarray))
+    return all(x._is_ordered if type(x) is Symbol else x.flags.c_contiguous for x in arrays)
 
 
 def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
