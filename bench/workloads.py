@@ -12,7 +12,6 @@ import scipy.ndimage
 
 import residency as rs
 from examples import deconvolution as deblurring
-from examples import tomography as scanning
 from residency.cli import demo
 
 ROW = 4096
@@ -170,9 +169,37 @@ def stack(nbytes):
     return (random_floats((nbytes // 2**22, 1024, 1024)),)
 
 
+@rs.kernel(split=0, whole=("darks", "flats"))
+def flat_field(frames, darks, flats):
+    dark, flat = darks.mean(axis=0, dtype=np.float32), flats.mean(axis=0, dtype=np.float32)
+    return -np.log(np.maximum((frames - dark) / (flat - dark), 1e-6))
+
+
+@rs.kernel(split=(0, 1))
+def ramp_filter(sinograms):
+    width = sinograms.shape[-1]
+    ramp = rs.xp(sinograms).fft.rfftfreq(2 * width).astype(np.float32)
+    return np.fft.irfft(np.fft.rfft(sinograms, 2 * width) * ramp)[..., :width]
+
+
+@rs.kernel(split={1: 0}, whole="angles")  # detector rows become slices
+def back_project(sinograms, angles):
+    xp = rs.xp(sinograms)
+    _, rows, width = sinograms.shape
+    offsets = xp.arange(width, dtype=np.float32) - width // 2
+    slices = xp.zeros((rows, width, width), np.float32)
+    for projection, angle in zip(sinograms, angles, strict=True):
+        across = offsets * np.cos(angle) - offsets[:, None] * np.sin(angle) + width // 2
+        across = np.clip(across, 0, width - 1)
+        left = np.minimum(np.floor(across), width - 2)
+        share, left = across - left, left.astype(np.int32)
+        slices += projection[:, left] * (1 - share) + projection[:, left + 1] * share
+    return slices * (np.pi / len(angles))
+
+
 def tomography(apply, frames, darks, flats, angles):
-    sinograms = apply(scanning.ramp_filter, apply(scanning.flat_field, frames, darks, flats))
-    return apply(scanning.back_project, sinograms, angles)
+    sinograms = apply(ramp_filter, apply(flat_field, frames, darks, flats))
+    return apply(back_project, sinograms, angles)
 
 
 def scan(nbytes):
@@ -235,9 +262,7 @@ WORKLOADS = {
         Workload("spectra", spectra, spectra_arguments, by_rows(spectra)),
         Workload("volume", volume, stack, volume_reference, halo=8),
         Workload("standardize", standardize, counts, standardize_reference, overlaps=False),
-        Workload(
-            "tomography", tomography, scan, tomography_reference, declared=scanning.reconstruct
-        ),
+        Workload("tomography", tomography, scan, tomography_reference),
         Workload(
             "deconvolution",
             functools.partial(richardson_lucy, rs.ndimage),

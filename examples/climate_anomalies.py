@@ -8,35 +8,19 @@ device if it fits, and otherwise goes up a second time.
 The record is simulated: 40 years of monthly means, with seasons, warming, weather and gaps.
 """
 
-import numpy as np
-
 import residency as rs
+import residency.numpy as np
 
 WARMING = 0.02  # kelvin a year
 
 
-def add_pairs(a, b):
-    return a[0] + b[0], a[1] + b[1]
-
-
-@rs.kernel(split=0, along={"month": 0}, reduce=add_pairs)
-def sum_by_month(temperature, month):
-    known = ~np.isnan(temperature)
-    members = (month == rs.xp(month).arange(12)[:, None]).astype(np.float64)
-    return np.tensordot(members, np.where(known, temperature, 0), 1), np.tensordot(
-        members, known, 1
-    )
-
-
-@rs.kernel(split=0, along={"month": 0}, whole="climatology")
-def subtract_month(temperature, month, climatology):
-    return temperature - climatology[month]
-
-
 @rs.pipeline
 def anomalies(temperature, month, latitude):
-    totals, counts = sum_by_month(temperature, month)
-    anomaly = subtract_month(temperature, month, (totals / counts).astype(np.float32))
+    known = ~np.isnan(temperature)
+    members = (month == np.arange(12)[:, None]).astype(np.float64)
+    totals = np.tensordot(members, np.where(known, temperature, 0), 1)
+    climatology = (totals / np.tensordot(members, known, 1)).astype(np.float32)
+    anomaly = temperature - climatology[month]
     area = np.cos(np.radians(latitude))
     return {"anomaly": anomaly, "global": np.nanmean(anomaly, axis=2) @ area / area.sum()}
 

@@ -1,7 +1,7 @@
 """Demodulate a broadcast FM signal: filter, decimate, discriminate, and decimate again.
 
-Three halos and two strides chain inside one streamed stage. Each sample goes up once, and what
-comes down is a hundredth of the size.
+The halos and strides of all three steps chain inside one streamed stage. Each sample goes up once,
+and what comes down is a hundredth of the size.
 
     python examples/fm_radio.py
 
@@ -12,34 +12,19 @@ import numpy as np
 import scipy.signal
 
 import residency as rs
+from residency import signal
 
 RATE, DEVIATION = 2_400_000, 75_000
 TO_CHANNEL, TO_AUDIO = 10, 5
 TONES = (440, 1000)
 
 
-@rs.kernel(split=0, whole="taps", halo=lambda taps: taps.shape[0] // 2, stride=lambda by: by)
-def decimate(x, taps, by):
-    """A low-pass filter, evaluated only at the samples that are kept."""
-    padded = np.pad(x, len(taps) // 2)
-    total = np.zeros_like(x[::by])
-    for lag, tap in enumerate(taps[::-1]):
-        total += tap * padded[lag : lag + len(x) : by]
-    return total
-
-
-@rs.kernel(split=0, halo={0: (1, 0)}, trim=False)
-def discriminate(x):
-    """The change of phase from each sample to the next."""
-    return np.angle(x[1:] * x[:-1].conj())
-
-
 @rs.pipeline
 def demodulate(iq, channel_taps, audio_taps):
-    phase_steps = discriminate(decimate(iq, channel_taps, TO_CHANNEL))
-    return decimate(
-        phase_steps * (RATE / TO_CHANNEL / (2 * np.pi * DEVIATION)), audio_taps, TO_AUDIO
-    )
+    channel = signal.resample_poly(iq, 1, TO_CHANNEL, window=channel_taps)
+    phase_steps = np.angle(channel[1:] * channel[:-1].conj())
+    sound = phase_steps * (RATE / TO_CHANNEL / (2 * np.pi * DEVIATION))
+    return signal.resample_poly(sound, 1, TO_AUDIO, window=audio_taps)
 
 
 def inputs(seconds=0.5):
@@ -65,5 +50,5 @@ def check(audio, iq, channel_taps, audio_taps):
 
 
 if __name__ == "__main__":
-    signal = inputs()
-    print(check(demodulate(*signal), *signal), demodulate.compare(*signal), sep="\n\n")
+    radio = inputs()
+    print(check(demodulate(*radio), *radio), demodulate.compare(*radio), sep="\n\n")

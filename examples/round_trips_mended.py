@@ -1,15 +1,9 @@
 """The functions of round_trips.py, unchanged, as one pipeline: 2 crossings in the place of 10."""
 
 import numpy as np
-import round_trips
+from round_trips import center, compress, root, scale, signal, squash
 
 import residency as rs
-
-scale = rs.kernel(round_trips.scale, split=True)
-root = rs.kernel(round_trips.root, split=True)
-compress = rs.kernel(round_trips.compress, split=True)
-squash = rs.kernel(round_trips.squash, split=True)
-center = rs.kernel(round_trips.center, split=True)
 
 
 @rs.pipeline
@@ -18,7 +12,7 @@ def process(x):
 
 
 if __name__ == "__main__":
-    x = round_trips.signal()
+    x = signal()
     np.testing.assert_allclose(process(x), process.__wrapped__(x), atol=1e-5)
     print("The results match NumPy's.\n")
     print(process.compare(x))

@@ -1,7 +1,7 @@
 """Find and measure the galaxies in a real image: blur, threshold, label, tabulate.
 
 The threshold depends on the whole image, so the blurred image waits on the device for its own
-histogram. Labelling runs on the CPU, and only the mask comes down for it.
+histogram. Labelling is SciPy's, on the CPU, and only the mask comes down for it.
 
     python examples/segmentation.py
 
@@ -16,7 +16,6 @@ import residency as rs
 from residency import ndimage
 
 
-@rs.kernel(returns=lambda edges: rs.Spec((), edges.dtype))
 def otsu(counts, edges):
     """The level that best separates a histogram into two classes."""
     centres = (edges[:-1] + edges[1:]) / 2
@@ -25,12 +24,6 @@ def otsu(counts, edges):
     return centres[np.argmax(separation / (below[:-1] * (below[-1] - below[:-1])))]
 
 
-@rs.kernel(where="cpu")
-def label(mask):
-    return scipy.ndimage.label(mask)
-
-
-@rs.kernel(where="cpu")
 def measure(labels, count, rgb):
     objects = np.arange(1, count + 1)
     return {
@@ -44,7 +37,7 @@ def measure(labels, count, rgb):
 def find_objects(rgb):
     smooth = ndimage.gaussian_filter(rgb.sum(axis=-1, dtype=np.float32), sigma=2)
     mask = smooth > otsu(*np.histogram(smooth, bins=256))
-    labels, count = label(ndimage.binary_erosion(mask))
+    labels, count = scipy.ndimage.label(ndimage.binary_erosion(mask))
     return measure(labels, count, rgb)
 
 

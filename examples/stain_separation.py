@@ -17,13 +17,11 @@ from skimage import color, data
 import residency as rs
 
 
-@rs.kernel(split=True)
 def optical_density(rgb):
     light = np.maximum(rgb.astype(np.float32) / 255, 1e-6)
     return np.log(light) / np.float32(np.log(1e-6))
 
 
-@rs.kernel(split=(0, 1), whole="unmixing")
 def separate(density, unmixing):
     stains = np.maximum(density @ unmixing, 0)
     return stains[..., 0], stains[..., 2]

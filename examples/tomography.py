@@ -1,39 +1,35 @@
 """Reconstruct a volume from X-ray projections, by filtered back-projection.
 
-Projections arrive one angle at a time, and each slice needs every angle. So the flat field is cut
-along the angles, and the back-projection along the detector's rows. The sinograms stay on the
-device across that change of axis.
+Projections arrive one angle at a time, and each slice needs every angle. The plan finds that the
+detector's rows are independent throughout, and cuts along them. The volume stays on the device
+while the angles are added to it.
 
     python examples/tomography.py
 
 The object is scikit-image's Shepp-Logan phantom, which fades from slice to slice.
 """
 
-import numpy as np
 from skimage import data, transform
 
 import residency as rs
+import residency.numpy as np
 
 
-@rs.kernel(split=0, whole=("darks", "flats"))
 def flat_field(frames, darks, flats):
     dark, flat = darks.mean(axis=0, dtype=np.float32), flats.mean(axis=0, dtype=np.float32)
     return -np.log(np.maximum((frames - dark) / (flat - dark), 1e-6))
 
 
-@rs.kernel(split=(0, 1))
 def ramp_filter(sinograms):
     width = sinograms.shape[-1]
-    ramp = rs.xp(sinograms).fft.rfftfreq(2 * width).astype(np.float32)
+    ramp = np.fft.rfftfreq(2 * width).astype(np.float32)
     return np.fft.irfft(np.fft.rfft(sinograms, 2 * width) * ramp)[..., :width]
 
 
-@rs.kernel(split={1: 0}, whole="angles")  # detector rows become slices
 def back_project(sinograms, angles):
-    xp = rs.xp(sinograms)
     _, rows, width = sinograms.shape
-    offsets = xp.arange(width, dtype=np.float32) - width // 2
-    slices = xp.zeros((rows, width, width), np.float32)
+    offsets = np.arange(width, dtype=np.float32) - width // 2
+    slices = np.zeros((rows, width, width), np.float32)
     for projection, angle in zip(sinograms, angles, strict=True):
         across = offsets * np.cos(angle) - offsets[:, None] * np.sin(angle) + width // 2
         across = np.clip(across, 0, width - 1)

@@ -40,7 +40,7 @@ def row_sums(x):
     return x.sum(axis=1, keepdims=True)
 
 
-@rs.kernel
+@rs.kernel(split=False)
 def flip(x):
     return x[::-1, ::-1]
 
@@ -50,7 +50,7 @@ def sort_on_cpu(x):
     return np.sort(x, axis=0)
 
 
-@rs.kernel
+@rs.kernel(split=False)
 def column_maxima(x):
     return x.max(axis=0)
 

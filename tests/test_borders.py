@@ -227,7 +227,7 @@ def test_a_ragged_result_is_held_to_what_is_declared(chunked):
     with pytest.raises(rs.KernelError, match=r"expects float32\[None\]"):
         rs.pipeline(wrong, chunk_bytes=16, **chunked)(numbers(20))
     with pytest.raises(rs.TraceError, match="not known until"):
-        rs.pipeline(lambda x: wrong(x).shape).plan(numbers(20))
+        rs.pipeline(lambda x: wrong(x).shape, strict=True).plan(numbers(20))
 
 
 @pytest.mark.parametrize(

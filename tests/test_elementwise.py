@@ -4,7 +4,6 @@ import operator
 
 import numpy as np
 import pytest
-import scipy.special
 
 import residency as rs
 from tests.helpers import assert_same, check, numbers
@@ -115,7 +114,6 @@ def test_broadcasting(device):
 @pytest.mark.parametrize(
     ("function", "x", "reason"),
     [
-        (scipy.special.erfi, numbers(4), "erfi is not among"),
         (np.spacing, numbers(4), "spacing is not among"),
         (lambda x: x + 1, numbers(4, dtype=np.longdouble), "no dtype"),
         (lambda x: x + np.timedelta64(1, "D"), np.arange(4).astype("M8[D]"), "no dtype"),

@@ -167,7 +167,7 @@ def test_lengths_that_depend_on_the_data_are_unknown():
 
 def test_a_wrong_guess_is_an_error_only_if_it_leaves_its_task():
     x = da.from_array(X, (20, 10))
-    tiled = rs.kernel(lambda top: np.tile(top, (60, 1)))
+    tiled = rs.kernel(lambda top: np.tile(top, (60, 1)), split=False)
     assert_same(rs.pipeline(lambda x: tiled(column_maxima(x)))(x).compute(), tiled(X.max(0)))
     with pytest.raises(rs.KernelError, match=r"(?s)column_maxima turned out.*returns="):
         rs.pipeline(column_maxima)(x).compute()

@@ -91,7 +91,7 @@ def test_the_default_limit_is_what_is_free():
 
 
 def test_what_still_runs_out_names_the_kernel_and_the_way_out(device):
-    uncut = rs.pipeline(rs.kernel(wasteful), device=device, memory_limit=3 * MIB)
+    uncut = rs.pipeline(rs.kernel(wasteful, split=False), device=device, memory_limit=3 * MIB)
     with pytest.raises(rs.OutOfMemoryError, match=r"(?s)wasteful ran out.*3.0 MiB.*split=0"):
         uncut.options(strategy="streamed")(X)
     assert_same(uncut.options(strategy="streamed", memory_limit=None)(X), wasteful(X))
@@ -110,7 +110,7 @@ def test_auto_moves_what_runs_out_to_the_cpu(device):
 def test_what_cannot_fit_is_refused_before_any_work(streamed):
     calls = []
     first = rs.kernel(lambda x: calls.append(1) or x + 1, split=True, returns=lambda x: x)
-    ordered = rs.kernel(np.sort)
+    ordered = rs.kernel(np.sort, split=False)
     message = r"(?s)^sort needs 2.0 MiB on the device, and memory_limit is 1.5 MiB.*add split=0"
     with pytest.raises(rs.PlanError, match=message):
         rs.pipeline(lambda x: ordered(first(x)), memory_limit="1.5MiB", **streamed)(X)
@@ -133,7 +133,7 @@ def widen_and_centre(x):
 @pytest.mark.parametrize(
     ("limit", "uploads", "remark"),
     [
-        (None, 1, "Kept on the device for a later stage: (x.astype(float64) * 2) + 1"),
+        (None, 1, "Kept on the device for a later stage: wide"),
         ("1MiB", 1, "so it is computed again"),
         ("200KiB", 2, "no room to keep x (256.0 KiB), so it goes up again"),
     ],
@@ -261,7 +261,7 @@ def test_another_axis_is_cut_when_one_slices_scratch_is_too_large(returns, strea
 
 
 def test_what_follows_a_right_guess_is_still_refused_before_it_runs(streamed):
-    calls, same = [], rs.kernel(lambda x: x + 0)
+    calls, same = [], rs.kernel(lambda x: x + 0, split=False)
     tripled = rs.kernel(
         lambda x: calls.append(1) or np.concatenate([x, x, x]),
         pure=False,

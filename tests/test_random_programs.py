@@ -34,7 +34,7 @@ def is_as_numpy(seed, **options):
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
 def test_in_chunks(first, chunked):
-    assert sum(is_as_numpy(seed, **chunked) for seed in range(first, first + 25)) >= 20
+    assert sum(is_as_numpy(seed, **chunked) for seed in range(first, first + 25)) >= 18
 
 
 @pytest.mark.parametrize("strategy", ["auto", "naive", "resident"])

@@ -151,7 +151,7 @@ def test_a_kernel_cannot_ask_for_more_either(unified, monkeypatch):
 
     device = open_context(unified["device"].replace("cuda", "cuda:0")).device
     monkeypatch.setattr(device.managed, "free_bytes", lambda: 3 * MIB)
-    greedy = rs.kernel(lambda x: np.tile(x, 8)[:, :512].copy())
+    greedy = rs.kernel(lambda x: np.tile(x, 8)[:, :512].copy(), split=False)
     with pytest.raises(rs.OutOfMemoryError, match=r"of its 3\.0 MiB"):
         rs.pipeline(greedy, **unified)(X)
 

@@ -24,6 +24,7 @@ active: ContextVar[object] = ContextVar("active", default=None)
 stopping: ContextVar[Event | None] = ContextVar("stopping", default=None)
 
 _COMMAND = os.path.join(PACKAGE, "cli")
+_TRACED_THROUGH = [f"{os.sep}{name}{os.sep}" for name in ("numpy", "xarray")]
 _STORING = ("STORE_FAST", "STORE_DEREF", "STORE_NAME", "STORE_GLOBAL")
 #: By the id of the code, which the entry keeps alive, and the instruction.
 _sites: Cache[tuple[int, int], tuple[CodeType, tuple[str, str]]] = Cache(8192)
@@ -73,4 +74,5 @@ def users_package() -> str:
 @functools.lru_cache(maxsize=1024)
 def _users_file(path: str) -> str | None:
     is_ours = is_in_package(path) and not path.startswith(_COMMAND)
-    return None if is_ours else os.path.basename(path)
+    is_traced_through = is_installed(path) and any(each in path for each in _TRACED_THROUGH)
+    return None if is_ours or is_traced_through else os.path.basename(path)

@@ -142,6 +142,8 @@ class Traits:
     """Whether it is a reduction that can compute a fused input as it goes."""
     allocates: bool = False
     """Whether its outputs are sure to be no views."""
+    is_step: bool = False
+    """Whether it is a step by itself though it is no kernel, as a library's function is."""
     unproven: bool = False
     """Whether it is to go to the CPU if it fails on the GPU, as a call of CuPy's twin may."""
     updates: bool = False
@@ -212,6 +214,7 @@ class Graph:
     """Where the results must end up."""
     kept: tuple[Value, ...] = ()
     """What a later run may read. Each stays on the device if it gets there, and has room."""
+    ends_at_break: bool = False
 
     def __hash__(self) -> int:
         return self._hash

@@ -33,7 +33,7 @@ def _needed_for(results: Sequence[Value], operations: Sequence[Operation]) -> li
 
 
 def _runs(operations: Sequence[Operation]) -> list[list[Operation]]:
-    """Each kernel alone; consecutive expressions together, where they share values."""
+    """A kernel or a library's function alone; runs of expressions that share values together."""
     stretches: list[list[Operation]] = []
     for operation in operations:
         if stretches and _may_join(stretches[-1][-1], operation):
@@ -47,7 +47,10 @@ def _may_join(first: Operation, second: Operation) -> bool:
     one, other = first.traits, second.traits
     if first.is_inlined or second.is_inlined:
         return (first.name, one.only) == (second.name, other.only)
-    return not (one.is_kernel or other.is_kernel) and one.only == other.only
+    return (
+        not (one.is_kernel or other.is_kernel or one.is_step or other.is_step)
+        and one.only == other.only
+    )
 
 
 def _connected(operations: list[Operation]) -> list[list[Operation]]:

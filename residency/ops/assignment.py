@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +24,12 @@ class Update(Primitive):
     """Its operands are the base, and an array or a scalar of that dtype to put into the view."""
 
     view: Primitive
-    pattern = "{}"
+    pattern = "an assignment"
     gives_an_array = True
+
+    def label(self, args: Sequence[Any]) -> str:
+        """An argument's own name is kept for what the caller gave."""
+        return "" if args[0].id[0] < 0 else str(args[0].name)
 
     def evaluate(self, *operands: Any) -> Any:
         return _store(self.view, np.array(operands[0]), operands[1])

@@ -57,7 +57,7 @@ class Elementwise(Primitive):
         return descriptions, self
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
-        axes = ELEMENTWISE.align(self.label(arguments.args), arguments.values)
+        axes = ELEMENTWISE.align(self.label(arguments.args) or "this operation", arguments.values)
         shape = tuple(axis.length for axis in axes)
         first = arguments.args[0]
         if self.in_place and isinstance(first, Value) and first.spec.shape:

@@ -180,7 +180,9 @@ def _average(
         ]
     dtype = np.result_type(a.dtype, weights.dtype, *["f8"] * (a.dtype.kind in "biu"))
     total = weights.sum(axis, dtype, keepdims=keepdims)
-    total = library_call(_divisor, [Cut(total, labels(total.ndim))], {}, name="sum(weights)")
+    total = library_call(
+        _divisor, [Cut(total, labels(total.ndim))], {}, name="sum(weights)", is_step=False
+    )
     mean = np.multiply(a, weights, dtype=dtype).sum(axis, keepdims=keepdims) / total
     return (mean, np.broadcast_to(total, mean.shape).copy()[()]) if returned else mean
 

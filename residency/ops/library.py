@@ -66,6 +66,8 @@ class LibraryCall(Primitive):
     is_view: bool = False
     """Such a call takes its one array alone."""
     is_writable: bool = True
+    is_step: bool = True
+    """False for what is part of an expression, as an index is."""
     takes_any_arguments = True
 
     def label(self, args: Sequence[Any]) -> str:
@@ -111,6 +113,7 @@ class LibraryCall(Primitive):
         merge = operator.add if any(rule.combine == "merge" for rule in rules) else None
         body = Body(arguments, self.function, on_gpu, merge=merge)
         traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
+        traits["is_step"] = self.is_step and not self.is_view
         description = described(found.returns, rules, body, not_on_gpu=self.why_cpu, **traits)
         return replace(
             description,

@@ -30,7 +30,7 @@ class Matmul(Primitive):
         return np.matmul(*operands)
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
-        name, values = self.label(arguments.args), arguments.values
+        name, values = self.label(arguments.args) or "a matrix product", arguments.values
         if len(values) < 2 or not all(value.spec.ndim for value in values):
             raise PlanError(f"{name} has a scalar operand.\nUse * to scale an array.")
         a, b = (value.spec for value in values)

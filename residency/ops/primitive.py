@@ -80,6 +80,7 @@ class Primitive(Callee):
         return None
 
     def label(self, args: Sequence[Any]) -> str:
+        """Empty if it would be too long to read."""
         names = [arg.name if type(arg) is Value else _show(arg) for arg in args]
         return _label(self.pattern, *names)
 
@@ -125,12 +126,7 @@ def plain_rules(shape: Sequence[int], axes: Sequence[int], operands: int = 1) ->
 @functools.lru_cache(maxsize=8192)
 def _label(pattern: str, *operands: str) -> str:
     names = [f"({x})" if "({" not in pattern and _is_compound(x) else x for x in operands]
-    while len(label := pattern.format(*names)) > _LONGEST_LABEL:
-        longest = max(names, key=len)
-        if len(longest) <= len("..."):
-            break
-        names[names.index(longest)] = "..."
-    return label
+    return label if len(label := pattern.format(*names)) <= _LONGEST_LABEL else ""
 
 
 def _show(scalar: Any) -> str:

@@ -29,6 +29,8 @@ def normalized(index: Any) -> tuple[Any, ...]:
         if type(each) is slice:
             ends = (each.start, each.stop, each.step)
             return slice(*(None if x is None else operator.index(x) for x in ends))
+        if isinstance(each, str):
+            raise IndexError(f"{each!r} is no valid index: this array has no named fields.")
         if type(each) in (list, tuple, range):
             return (
                 array(each) if has_symbols(each) else np.asarray(each, None if len(each) else int)
@@ -58,7 +60,7 @@ def getitem(x: Any, index: tuple[Any, ...]) -> Any:
     first = dims.index(".") if chosen[-1] - chosen[0] < len(chosen) else 0
     out = dims[:first] + theirs + dims[first:].replace(".", "")
     given = [Cut(each, theirs[rank - each.ndim :]) if _is_array(each) else each for each in items]
-    rule = {"name": f"{x._name}[...]", "out": tuple(out), "dtype": x.dtype}
+    rule = {"name": f"{x._name}[...]", "out": tuple(out), "dtype": x.dtype, "is_step": False}
     return library_call(gather, [Cut(x, dims), *map(spelled, given)], {}, **rule)
 
 
@@ -92,7 +94,7 @@ def changed(function: Any, x: Any, /, *args: Any, **fields: Any) -> Any:
     """A call, on whole arrays, whose result has the spec of its first operand."""
     dims = LETTERS[: x.ndim].upper()
     return library_call(
-        function, [Cut(x, dims), *args], {}, out=tuple(dims), dtype=x.dtype, **fields
+        function, [Cut(x, dims), *args], {}, out=tuple(dims), dtype=x.dtype, is_step=False, **fields
     )
 
 

@@ -64,6 +64,7 @@ class _TransferInserter:
         self.stages: list[Stage] = []
         self.shortfalls: list[Shortfall] = []
         self._request, self._evicted = request, evicted
+        self._result_reason = "graph break" if graph.ends_at_break else RESULT_REASON
         self._naive = request.strategy == "naive"
         self._scratch = dict(request.scratch)
         self._granule = request.machine.gpu.granule if request.machine.gpu else 1
@@ -235,7 +236,7 @@ class _TransferInserter:
             value = access.value
             on_gpu_later = self._read_later(value, position, "gpu")
             if value.id in self._results and value.id not in self._staying:
-                reason = RESULT_REASON
+                reason = self._result_reason
             elif self._read_later(value, position, "cpu"):
                 reason = f"input of {self._first_step['cpu', value.id]}, on the CPU"
             elif value.id in self._staying or value.id in self._borrowed:

@@ -11,7 +11,7 @@ from residency.core.costs import Side
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes, format_seconds
 from residency.core.words import abridged, printable
-from residency.ir.nodes import Graph, Operation, Value
+from residency.ir.nodes import Graph, Operation, Step, Value
 from residency.planner.request import Request
 from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
@@ -183,14 +183,19 @@ class Plan(Shown):
         return table([head, *rows], wrap=2) if rows else ""
 
     def _named(self, steps: Sequence[str], operations: Iterable[Operation]) -> str:
-        """A step is named after its last operation, which may not be among these."""
-        own = {None, *(op.id for op in operations)}
-        named = [s if self._last_of.get(s) in own else f"part of {s}" for s in steps]
+        """A step is named after its last operation. If that is not here, variables stand for it."""
+        own, named = {op.id for op in operations}, list[str]()
+        for name in steps:
+            if (step := self._steps.get(name)) is None or step.operations[-1].id in own:
+                named.append(name)
+                continue
+            here = (op.name for op in step.operations if op.id in own and not op.is_inlined)
+            named += dict.fromkeys(filter(str.isidentifier, here)) or [f"part of {name}"]
         return abridged(folded_names(named))
 
     @functools.cached_property
-    def _last_of(self) -> dict[str, int]:
-        return {step.name: step.operations[-1].id for step in self._graph.steps}
+    def _steps(self) -> dict[str, Step]:
+        return {step.name: step for step in self._graph.steps}
 
     @functools.cached_property
     def _guessed(self) -> set[str]:

@@ -109,6 +109,7 @@ class Segments:
             self.enter(version)
         live = [each for ref in self._live if (each := ref()) and each.value]
         self.trace.kept = [version.value for version in live]
+        self.trace.ends_at_break = True
         self.trace.finish(wanted)
         return live
 

@@ -122,6 +122,7 @@ class Trace:
         """The inputs that an earlier stretch has left on the device. The run takes them over."""
         self.kept: list[Any] = []
         """The values that are wanted after the run, on either side."""
+        self.ends_at_break = False
         self.breaks: list[Break] = []
         """Those of the whole call, so far."""
         self.earlier: Trace | None = None
@@ -311,6 +312,7 @@ class Trace:
             on_device,
             on_device and on_device.intersection(self.on_host),
             kept,
+            self.ends_at_break,
         )
         if (graph := graphs.get(key)) is None:
             results = tuple(distinct(values_in(self.result)))
@@ -323,6 +325,7 @@ class Trace:
                 on_device=tuple(value for value in read if value.id in on_device),
                 borrowed=borrowed,
                 delivery=delivery,
+                ends_at_break=self.ends_at_break,
                 kept=tuple(v for v in kept if v.id[0] >= 0 or v in read),
             )
         return graph
@@ -398,7 +401,7 @@ class Trace:
         observed = {**{at: Observed(returned) for at, returned in specs.items()}, **observed}
         new = Trace(self.samples, is_revision=True)
         new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
-        new.arguments = self.arguments
+        new.arguments, new.ends_at_break = self.arguments, self.ends_at_break
         new.resident, new.breaks, new.earlier = self.resident, self.breaks, self.earlier
         new.guesses, new.labels = Guesses(self.guesses), self.labels
         now: dict[ValueId, Any] = {}
@@ -435,7 +438,7 @@ class Trace:
         if callee.is_kernel and not call.is_inlined:
             name = self.numbered(callee.label(call.args))
         else:
-            name = call.name or callee.label(call.args)
+            name = call.name or callee.label(call.args) or call.source
         call.description, traits = described, described.traits
         returns: Any = described.returns
         if call.observed is not None:

@@ -1,7 +1,8 @@
 """A graph, with each step coloured by its side and its crossings marked.
 
 Each step has a row of its own, in the order of the graph, so two plans of one graph line up and
-any number of steps can be read. Edges that skip rows run in tracks on the left.
+any number of steps can be read. Inputs and results stand to the right of the line from one step to
+the next. Other edges that skip rows run in tracks on the left.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ from residency.planner.transfer_insertion import upload_reason
 from residency.report.pictures.markup import Markup, cut_short, svg, tag, text
 from residency.report.pictures.parts import Part, legend
 
-_ROW, _BOX_HEIGHT, _BOX_WIDTH, _LETTERS = 36, 22, 200, 25
-_GUTTER, _TRACK, _MARK = 72, 9, 108
+_ROW, _BOX_HEIGHT, _BOX_WIDTH, _LETTER = 36, 22, 200, 8
+_GUTTER, _TRACK, _MARK, _INDENT = 72, 9, 108, 48
 _ARROWS = {"up": "↑", "down": "↓"}
 
 
@@ -73,9 +74,11 @@ def _panel(rows: Sequence[_Row], placing: Placing) -> Markup:
     sides = [placing.sides.get(row.name, "cpu") if row.is_step else None for row in rows]
     drawn = list(_edges(rows, sides, marks))
     for at, (row, side) in enumerate(zip(rows, sides, strict=True)):
-        box = {"x": _GUTTER, "y": _y(at) - _BOX_HEIGHT / 2, "width": _BOX_WIDTH}
+        left = _left(row)
+        width = _GUTTER + _BOX_WIDTH - left
+        box = {"x": left, "y": _y(at) - _BOX_HEIGHT / 2, "width": width}
         shape = tag("rect", **box, height=_BOX_HEIGHT, rx=4 if side else 11)
-        name = text(_GUTTER + _BOX_WIDTH / 2, _y(at), cut_short(row.name, _LETTERS), "middle")
+        name = text(left + width / 2, _y(at), cut_short(row.name, width // _LETTER), "middle")
         tip = tag("title", f"{row.name} ({row.about})")
         drawn.append(tag("g", tip, shape, name, kind=f"node {side or 'data'}"))
         for column, way in enumerate(_ARROWS):
@@ -117,16 +120,32 @@ def _edges(
 
     makers = {value: at for at, row in enumerate(rows) for value in row.makes}
     links = [(v, makers[v], at) for at, row in enumerate(rows) for v in row.reads]
-    tracks = _tracks({v: (maker, reader) for v, maker, reader in links if reader > maker + 1})
+    straight = {link: _straight(rows[link[1] : link[2] + 1]) for link in links}
+    tracks = _tracks({link[0]: link[1:] for link in links if not straight[link]})
     gap = min(_TRACK, (_GUTTER - 16) / (max(tracks.values(), default=0) + 1))
     for value, maker, reader in sorted(links, key=lambda link: crosses(*link)):
-        if reader == maker + 1:
-            path = f"M{_GUTTER + _BOX_WIDTH / 2:g} {_y(maker):g}V{_y(reader):g}"
+        if x := straight[value, maker, reader]:
+            path = f"M{x:g} {_y(maker):g}V{_y(reader):g}"
         else:
-            x = _GUTTER - 12 - gap * tracks[value]
-            path = f"M{_GUTTER + 4} {_y(maker) + 4:g}H{x:.1f}V{_y(reader) - 4:g}H{_GUTTER + 4}"
+            x, start, end = (
+                _GUTTER - 12 - gap * tracks[value],
+                _left(rows[maker]),
+                _left(rows[reader]),
+            )
+            path = f"M{start + 4} {_y(maker) + 4:g}H{x:.1f}V{_y(reader) - 4:g}H{end + 4}"
         kind = "edge crossing" if crosses(value, maker, reader) else "edge"
         yield tag("path", tag("title", f"{value.name}: {value.spec}"), d=path, kind=kind)
+
+
+def _left(row: _Row) -> int:
+    return _GUTTER + (0 if row.is_step else _INDENT)
+
+
+def _straight(rows: Sequence[_Row]) -> float:
+    """Where a line can run straight down from the first row to the last, or 0."""
+    if rows[0].is_step and rows[-1].is_step and not any(row.is_step for row in rows[1:-1]):
+        return _GUTTER + _INDENT / 2
+    return _GUTTER + (_INDENT + _BOX_WIDTH) / 2 if len(rows) == 2 else 0
 
 
 def _tracks(spans: Mapping[Value, tuple[int, int]]) -> dict[Value, int]:
