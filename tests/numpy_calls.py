@@ -43,7 +43,8 @@ STREAMING = [
     x.reshape(2, 7, 30); a.reshape(-1, 9, order="F"); x.flatten(); np.squeeze(x[:, :1])
     np.expand_dims(x, (0, 2)); np.atleast_1d(v); np.atleast_2d(v); np.atleast_3d(a)
     np.broadcast_to(v, (9, 40)); np.broadcast_arrays(v[:, None], k); np.meshgrid(v, k)
-    np.flip(x); np.flip(x, 1); np.fliplr(x); np.flipud(x); np.rot90(a); np.roll(x, 3, 0)
+    np.flip(x); np.flip(x, 1); np.fliplr(x); np.flipud(x); np.rot90(a);
+    np.full_like(np.rot90(a * 2), 0.5) + np.rot90(a); np.roll(x, 3, 0)
     np.roll(v, -11); np.roll(a, (2, -1), (0, 1)); np.repeat(x, 3, 0); np.repeat(v, 2)
     np.tile(a, (2, 3)); np.tile(v, (2, 1)); np.diagonal(s, 1, 1, 2); np.trace(s, 0, 1, 2)
     np.lib.stride_tricks.sliding_window_view(v, 5).mean(-1); x.view("i4"); z.view("f4")
@@ -130,6 +131,7 @@ WHOLE = """
 """.replace("\n", ";").split(";")
 WHOLE = [call.strip() for call in WHOLE if call.strip()]
 WHOLE_WRITES = """
+    np.einsum("ii->i", t[:3, :3, 0])[:] = -1
     t[i] = 1; t[i, 0, 0] = v; t[m] = y[m]; t[m] *= 2; t[[1, 1], :, 2] += 1; np.add.at(t, i, 1)
     np.put(t, [3, 70], [1, 2]); np.putmask(t, y > 0, -x); np.place(t, y > 0, k[:1].astype("f4"))
     np.fill_diagonal(t[0], 5); np.put_along_axis(t, i[:14, None, None] % 5, 8, 2)

@@ -4,7 +4,9 @@ import collections
 import gc
 import logging
 import math
+import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import dask.array
 import numpy as np
@@ -120,7 +122,37 @@ def into_real_array(x):
     return alias
 
 
+def is_definite(x):
+    try:
+        with np.errstate(all="ignore"):
+            np.linalg.cholesky(-x[:3, :3])
+    except np.linalg.LinAlgError:
+        return x - 1
+    return x + 1
+
+
+def looked_up(x):
+    try:
+        return x[x[0].astype(int) * 100]
+    except IndexError:
+        return x[0]
+
+
+def divided(x):
+    try:
+        with np.errstate(divide="raise"):
+            return 1 / (x - x.max())
+    except FloatingPointError:
+        return x
+
+
 NEEDING_DATA = [
+    is_definite,
+    looked_up,
+    divided,
+    lambda x: np.array([0] * np.count_nonzero(x > 3)),
+    lambda x: np.lib.stride_tricks.as_strided((x + 1)[:1], (3, 3), (x.itemsize,) * 2) + 0,
+    lambda x: pandas.Series(range(32))[x[0] > 3].to_numpy(),
     lambda x: x + 1 if x.sum() > 0 else x,
     lambda x: x / float(x.max()) + int(x[0, 0]) + complex(x[1, 1]) + round(x.mean()),
     lambda x: math.sqrt(x.sum()) + x.sum().item() + sum(x[0].tolist()),
@@ -205,9 +237,33 @@ def shared_with_asarray(x, np=rnp):
     return first, real
 
 
+def overlapping(x):
+    y = x + 1
+    first, second, across = np.asarray(y[:3]), np.asarray(y[2:]), np.asarray(y.T)
+    first[2] = 0
+    return second.sum(), across.sum(), np.shares_memory(y, y[1:]), y.T.strides, y
+
+
+def reordered(x):
+    y, z = x + 1, x + 2
+    np.ascontiguousarray(y.T)[...] = 0
+    np.asfortranarray(z.T)[0] = 0
+    return y, z
+
+
+def shuffled_itself(x):
+    y = x + 1
+    with warnings.catch_warnings(action="ignore"):
+        np.random.default_rng(0).shuffle(y)
+    return y
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        overlapping,
+        reordered,
+        shuffled_itself,
         shuffled,
         filtered_into,
         solved_in_place,
@@ -232,7 +288,9 @@ def test_a_library_changes_an_argument_only_with_mutates():
     assert not x[0].any() and x[1:].all()
 
 
-def test_real_arrays_that_should_share_memory_are_right_or_refused():
+def test_real_arrays_that_cannot_share_memory_are_refused(monkeypatch):
+    monkeypatch.setattr("residency.trace.storage._SPARE_BYTES", 0)
+
     def stale(x):
         y = x + 1
         row, everything = np.asarray(y[0]), np.asarray(y)
@@ -397,3 +455,34 @@ def test_a_loop_over_elements_meets_its_limit(monkeypatch):
     monkeypatch.setattr(tracer, "MOST_OPERATIONS", 500)
     with pytest.raises(rs.TraceError, match="500 operations without a graph break"):
         rs.pipeline(by_row)(X)
+
+
+def test_a_try_outside_the_function_or_with_no_handler_is_no_break():
+    def inverse(x):
+        try:
+            return np.linalg.inv(x)
+        finally:
+            x = None
+
+    try:
+        assert_close(rs.pipeline(inverse, strict=True)(np.eye(3)), np.eye(3))
+    except np.linalg.LinAlgError:
+        pytest.fail("It is not singular.")
+
+
+def test_a_scalars_repr_is_its_values():
+    assert rs.pipeline(lambda x: f"{x.max()=}")(X) == f"x.max()={X.max()!r}"
+
+
+def test_a_comparison_of_whole_arrays_is_a_bool():
+    assert rs.pipeline(lambda x: np.allclose(x, x) + np.array_equal(x, x))(X) == 2
+
+
+def test_a_table_of_symbolic_cells_is_refused():
+    with pytest.raises(rs.TraceError, match=r"(?s)DataFrame that holds symbolic.*float\(x\)"):
+        rs.pipeline(lambda x: pandas.DataFrame([{"mean": row.mean()} for row in x]))(X)
+
+
+def test_another_thread_is_refused():
+    with ThreadPoolExecutor(2) as pool, pytest.raises(rs.TraceError, match="another thread"):
+        rs.pipeline(lambda x: list(pool.map(lambda row: float(row.sum()), x)))(X)

@@ -65,6 +65,7 @@ OPAQUE = [
     "ndimage.sum_labels(a, n, [1, 2])",
     "ndimage.label(m, output=(t := np.zeros(m.shape, 'i4'))), t",
     "signal.find_peaks(v, height=0)",
+    "signal.find_peaks(v, height=v.min())",
     "signal.medfilt(v)",
     "signal.lfilter(*ba, v, zi=np.zeros(2))",
     "signal.sosfilt(signal.butter(2, np.array([0.1, 0.3]), 'band', output='sos'), v)",

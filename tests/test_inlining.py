@@ -88,3 +88,13 @@ def test_the_manuals_model_is_a_step_that_copies_nothing():
         np.testing.assert_allclose(run.result, expected, atol=1e-3, strict=True)
     assert is_cut(run) and run.crossings.count == 2 and not run.audit.hidden
     assert run.audit.bytes_up == x.nbytes
+
+
+def test_a_write_to_a_view_that_it_returned_is_not_lost():
+    def clear(x):
+        y = x + 1
+        rs.kernel(lambda y: y[1:])(y)[:] = 0
+        return y
+
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(clear)(X)

@@ -15,6 +15,8 @@ import residency as rs
 from residency.cli import main
 from residency.cli.parser import _parsers, parse
 from residency.executor.options import PipelineOptions
+from residency.ndimage import filters, rules
+from residency.ops import signals
 from residency.trace.options import KernelOptions
 from tests.helpers import ROOT
 
@@ -154,8 +156,10 @@ def test_the_api_page_names_every_field_of_a_comparisons_row(instances):
     assert fields - names_in(section(DOCS / "api.md", "Comparison")) == set()
 
 
-def test_the_filters_page_has_exactly_the_filters():
-    assert names_in(first_column(prose(DOCS / "ndimage.md"))) == set(rs.ndimage.__all__)
+def test_the_scipy_page_has_exactly_the_functions_that_are_cut():
+    page = DOCS / "scipy.md"
+    assert names_in(first_column(section(page, "signal"))) == set(signals._HANDLERS)
+    assert names_in(first_column(section(page, "ndimage"))) == {*rules._HANDLERS, *filters.__all__}
 
 
 def test_the_command_line_page_has_every_command_and_exactly_the_flags():

@@ -36,6 +36,23 @@ class Code(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
+def is_in_try(code: types.CodeType, offset: int) -> bool:
+    """Whether an except clause may catch what an instruction raises."""
+    steps, entries = list(dis.get_instructions(code)), dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    while entry := next((each for each in entries if each.start <= offset < each.end), None):
+        names = [step.opname for step in steps if step.offset >= entry.target]
+        clause = itertools.takewhile(lambda name: name != "RERAISE", names)
+        if names[1] == "POP_TOP" or (
+            names[1] != "WITH_EXCEPT_START" and "CHECK_EXC_MATCH" in clause
+        ):
+            return True
+        offset = (
+            entry.target
+        )  # It is a with or a finally, whose own code lies in the next block out.
+    return False
+
+
+@functools.lru_cache(maxsize=1024)
 def read_code(code: types.CodeType) -> Code:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 

@@ -46,6 +46,8 @@ class Callee(ABC):
     """Whether NumPy's result is in C order if the operands are."""
     gives_an_array = False
     """Whether NumPy's result is one, and no scalar, even if it has no axes."""
+    checks_values = False
+    """Whether some values make it raise, as a singular matrix does."""
     takes_any_arguments = True
     """False if it takes only arrays and numbers."""
 

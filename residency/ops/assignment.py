@@ -28,8 +28,8 @@ class Update(Primitive):
     gives_an_array = True
 
     def label(self, args: Sequence[Any]) -> str:
-        """An argument's own name is kept for what the caller gave."""
-        return "" if args[0].id[0] < 0 else str(args[0].name)
+        """That of its base's variable, unless that is an input's."""
+        return str(args[0].name) * (args[0].id[0] >= 0 and args[0].name.isidentifier())
 
     def evaluate(self, *operands: Any) -> Any:
         return _store(self.view, np.array(operands[0]), operands[1])

@@ -69,6 +69,7 @@ _SYNONYMS = {"correction": "ddof"}
 
 
 def _by_value(axes: Any) -> Any:
+    axes = np.array(axes).tolist() if has_symbols(axes) else axes
     return tuple(axes) if isinstance(axes, list | np.ndarray) and np.ndim(axes) else axes
 
 

@@ -77,7 +77,14 @@ class LibraryCall(Primitive):
     def pattern(self) -> str:  # type: ignore[override]
         return self.name
 
+    @property
+    def checks_values(self) -> bool:  # type: ignore[override]
+        is_linalg = "linalg" in str(getattr(self.function, "__module__", ""))
+        return not self.is_view and (self.dims is None or is_linalg or not self.is_step)
+
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.dims is None:  # It may tell a scalar from an array with no axes.
+            args, kwargs = map_leaves(_as_scalar, (args, kwargs))
         return self.function(*args, **kwargs)
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
@@ -100,7 +107,7 @@ class LibraryCall(Primitive):
                 else value.spec
                 for x, value in zip(tables, values, strict=True)
             ]
-            call = functools.partial(arguments.call, self.function)
+            call = functools.partial(arguments.call, self.evaluate)
             found = infer(call, operands, dims, lengths, self.shortest)
         if found is None:
             return replace(self.unplanned(arguments), may_alias=True)
@@ -111,7 +118,7 @@ class LibraryCall(Primitive):
         if self.dims is None and found.trial is not None:
             on_gpu = _Compared(repr(self.function), arguments, on_gpu, found.trial)
         merge = operator.add if any(rule.combine == "merge" for rule in rules) else None
-        body = Body(arguments, self.function, on_gpu, merge=merge)
+        body = Body(arguments, self.evaluate, on_gpu, merge=merge)
         traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
         traits["is_step"] = self.is_step and not self.is_view
         description = described(found.returns, rules, body, not_on_gpu=self.why_cpu, **traits)
@@ -190,6 +197,10 @@ def library_call(
     fields.setdefault("name", name)
     primitive = LibraryCall(function=function, dims=tuple(dims) if has_rule else None, **fields)
     return binder(*leaves((args, kwargs))).bind(primitive, args, kwargs)
+
+
+def _as_scalar(x: Any) -> Any:
+    return x[()] if type(x) is np.ndarray and not x.ndim else x
 
 
 def labels(rank: int, whole: Collection[int] = ()) -> str:

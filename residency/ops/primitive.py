@@ -73,7 +73,9 @@ class Primitive(Callee):
         return bool(Arguments(operands, {}).values)
 
     def cache(self) -> tuple[Cache[Hashable, Any], Hashable]:
-        return descriptions, repr(self)
+        if "<symbolic " in (key := repr(self)):  # A parameter must be known before the work runs.
+            raise UnsupportedError
+        return descriptions, key
 
     def on_stacks(self, shape: tuple[int, ...]) -> tuple[Primitive, tuple[int, ...]] | None:
         """The same for each item along a new first axis, and the shape that items must have."""

@@ -56,6 +56,10 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = None, dtype: Any = N
     cuts = [Cut(x.astype(dtype, copy=False), own) for x, own in zip(arrays, dims, strict=True)]
     if len(cuts) == 1 and sorted(dims[0]) == sorted(out):
         return np.transpose(cuts[0].array, [dims[0].index(label) for label in out])
+    if len(cuts) == 1 and set(dims[0]) == set(out):  # A diagonal, which NumPy lets one write to.
+        diagonal = functools.partial(np.einsum, f"{dims[0]}->{out}")
+        rule = {"out": tuple(out), "dtype": dtype, "why_cpu": "only NumPy's is sure to be a view"}
+        return library_call(diagonal, cuts, {}, name="einsum", is_view=True, **rule)
     options = {"optimize": len(cuts) > 1}
     return library_call(
         np.einsum, [f"{','.join(dims)}->{out}", *cuts], options, out=tuple(out), dtype=dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,18 @@ import numpy as np
 from residency.core.breaks import Break
 from residency.core.context import user_line
 from residency.core.errors import TraceError
-from residency.core.lines import users_line
+from residency.core.lines import is_installed, users_line
 from residency.core.trees import leaves, map_leaves
+from residency.introspection.bytecode import is_in_try
+from residency.ir.callees import Callee
 from residency.ir.nodes import Value
-from residency.ops.primitive import UnsupportedError
+from residency.ops.primitive import Primitive, UnsupportedError
 from residency.trace import causes
 from residency.trace.causes import Cause
+from residency.trace.dispatch import on_host
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
-from residency.trace.storage import AN_ARRAY, Loan, Storage
+from residency.trace.storage import AN_ARRAY, Loan, Storage, new_loan
 from residency.trace.symbolic import Symbol
 from residency.trace.tracer import Tracer
 
@@ -34,6 +38,15 @@ _ALIASED = (
 
 class StopTracingError(BaseException):
     """A trace for a plan has reached its first graph break."""
+
+
+def _is_handled(frame: FrameType | None) -> bool:
+    """Whether the user's code has a try around this frame, inside the pipeline's function."""
+    while frame is not None and frame.f_globals.get("__name__") != "residency.trace.tracing":
+        if not is_installed(frame.f_code.co_filename) and is_in_try(frame.f_code, frame.f_lasti):
+            return True
+        frame = frame.f_back
+    return False
 
 
 class BreakingTracer(Tracer):
@@ -62,6 +75,11 @@ class BreakingTracer(Tracer):
                 raise UnsupportedError
         finally:
             self._wanted_breaks = outer
+
+    def at_once(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        if isinstance(callee, Primitive) and not callee.is_view and _is_handled(sys._getframe()):
+            return [on_host(callee.evaluate, args, kwargs, causes.HANDLED)]
+        return []
 
     def fetch(self, symbol: Symbol, cause: Cause) -> Any:
         """A symbol's data on the host. Nothing may write to it."""
@@ -147,15 +165,15 @@ class BreakingTracer(Tracer):
             return lent[0].array
         if type(before := self.fetch(symbol, cause)) is not np.ndarray:
             return before
-        storage.loans = [*storage.loans, Loan(views, array := before.copy(), before)]
-        return array
+        storage.loans = [*storage.loans, loan := new_loan(storage, views, before)]
+        return loan.array
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
         is_real = type(array) is np.ndarray
         symbol = Symbol(self, Storage(version, not is_real or array.flags.c_contiguous), True)
         if shares and isinstance(array, np.ndarray):
-            symbol._storage.loans = [Loan((), array, version.held)]
+            symbol._storage.loans = [Loan((), array, version.held, array)]
         return symbol
 
     def take_back(self, storage: Storage) -> None:

@@ -18,7 +18,7 @@ class Cause(NamedTuple):
 
 TRUTH = Cause(
     "a truth test (if, while, and, or)",
-    "That is as it should be for a test of convergence. To choose between values, use np.where.",
+    "To choose between values, use np.where. A test of convergence needs its break.",
 )
 STILL_LENT = Cause(
     "a write that a real array must see too",
@@ -27,6 +27,12 @@ STILL_LENT = Cause(
 IN_REAL_ARRAY = Cause(
     "storing in a real array",
     "Make that array symbolic: import residency.numpy as np, or make it with np.zeros_like.",
+)
+
+
+HANDLED = Cause(
+    "a call whose error the function may catch",
+    "Move the try outside the pipeline, unless its handler is for this call.",
 )
 
 

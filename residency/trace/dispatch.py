@@ -48,7 +48,9 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         args, kwargs = args[:at], dict(named) | kwargs
     if (out := (kwargs := dict(kwargs)).pop("out", None)) is not None:
         return store(out, call(function, args, kwargs))
-    return by_rule(function, functions.RULES.get(function), args, kwargs)
+    result = by_rule(function, functions.RULES.get(function), args, kwargs)
+    gives_bool = function in (np.allclose, np.array_equal) and is_symbolic(result)
+    return bool(result) if gives_bool and result._tracer.may_break else result
 
 
 def by_rule(

@@ -22,6 +22,7 @@ from residency.ops.primitive import UnsupportedError
 from residency.trace.breaks import BreakingTracer
 from residency.trace.declaration import Declaration
 from residency.trace.inputs import is_plain_array
+from residency.trace.storage import Storage
 from residency.trace.symbolic import Symbol
 
 #: A body with more operations stays opaque.
@@ -42,6 +43,8 @@ def inlined_call(
         return []
     args, kwargs = map_leaves(lambda x: _own(tracer, x), (tuple(args), kwargs))
     inputs = [(x._storage, x._storage.version) for x in leaves((args, kwargs)) if type(x) is Symbol]
+    own = (x._storage for x in leaves((args, kwargs)) if type(x) is Symbol)
+    sources = dict(zip(own, filter(_is_array, given), strict=True))
     trace, outer, names = tracer.trace, tracer.inlining, dict(tracer.trace.names)
     tracer.inlining = outer or (trace.numbered(kernel.name), trace.count + MOST_INLINED)
     start, caught = trace.count, refusals.set([])
@@ -54,7 +57,7 @@ def inlined_call(
             and all(_is_array(x) or is_plain_value(x) for x in leaves(result))
             and trace.count > start
         ):
-            return [map_leaves(lambda x: x.copy("K") if type(x) is Symbol else x, result)]
+            return [map_leaves(lambda x: _returned(x, sources), result)]
     except Exception:  # If the fault is real, the body raises it again on real arrays.
         kernel.may_inline &= trace.count - start < MOST_INLINED // 2
     finally:
@@ -64,6 +67,16 @@ def inlined_call(
     if outer:
         raise UnsupportedError
     return []
+
+
+def _returned(leaf: Any, sources: dict[Storage, Any]) -> Any:
+    """A new array. If it is a view in the plain function, a write must not pass unnoticed."""
+    if type(leaf) is not Symbol:
+        return leaf
+    result = leaf.copy("K")
+    if type(source := sources.get(leaf._storage)) is Symbol:
+        result._storage.may_be(source._storage)
+    return result
 
 
 def _is_array(thing: Any) -> bool:

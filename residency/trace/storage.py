@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from residency.core.spec import HostArray, same_bits
+from residency.core.units import MIB
 from residency.ir.nodes import Value
 from residency.ops.primitive import Primitive
 from residency.ops.views import Index, Reshape, Transpose, regroupings
@@ -22,6 +23,7 @@ Views = tuple[Primitive, ...]
 """The way from a storage to one view of it."""
 
 AN_ARRAY: Any = object()
+_SPARE_BYTES = 256 * MIB
 
 
 class Version:
@@ -42,12 +44,22 @@ class Version:
 
 
 class Storage:
-    __slots__ = ("__weakref__", "argument", "is_contiguous", "loans", "retired", "twins", "version")
+    __slots__ = (
+        "__weakref__",
+        "argument",
+        "is_contiguous",
+        "is_fortran",
+        "loans",
+        "retired",
+        "twins",
+        "version",
+    )
 
     def __init__(self, version: Version, is_contiguous: bool) -> None:
         self.version = version
         self.is_contiguous = is_contiguous
         """Whether NumPy's array is sure to be in C order, without gaps."""
+        self.is_fortran = False
         self.argument: Value | None = None
         """The caller's array that it stands for."""
         self.loans: Sequence[Loan] = ()
@@ -64,19 +76,46 @@ class Storage:
 class Loan:
     """A real array that a library was given for a view. A write to either must reach the other."""
 
-    def __init__(self, views: Views, array: HostArray, before: HostArray) -> None:
+    def __init__(
+        self, views: Views, array: HostArray, before: HostArray, memory: HostArray | None
+    ) -> None:
         self.views, self.array, self.before = views, array, before
+        self.memory = memory
+        """The real array for the whole storage, if this is a view of one."""
         self._unheld = object()
 
     @property
     def is_held(self) -> bool:
         """Whether anything else can still reach its memory."""
-        is_view = self.array.base is not None
+        is_view = isinstance(self.array.base, np.ndarray)
         return is_view or sys.getrefcount(self.array) > sys.getrefcount(self._unheld)
 
     @property
     def is_changed(self) -> bool:
         return not same_bits(self.array, self.before)
+
+
+def new_loan(storage: Storage, views: Views, content: HostArray) -> Loan:
+    """Loans are views of one array, so they overlap and have their strides as in NumPy.
+
+    Only the part that is lent is filled in. A small part of a huge array is a copy instead.
+    """
+    spec = storage.version.last.spec
+    memory = next((loan.memory for loan in storage.loans if loan.memory is not None), None)
+    is_bearable = memory is not None or spec.nbytes <= max(_SPARE_BYTES, 4 * content.nbytes)
+    if not (is_bearable and all(type(view) in (Index, Transpose, Reshape) for view in views)):
+        return Loan(views, content.copy(), content, None)
+    if memory is None:
+        whole = content.shape if not views else spec.shape
+        memory = np.zeros(whole, content.dtype, "F" if storage.is_fortran else "C")
+    view = memory
+    for each in views:
+        view = each.evaluate(view)
+    if not (isinstance(view, np.ndarray) and view.flags.writeable and view.shape == content.shape):
+        return Loan(views, content.copy(), content, None)
+    view[...] = content
+    # Views of a plain view would refer to `memory`, and `is_held` could not tell of them.
+    return Loan(views, as_strided(view), content, memory)
 
 
 def aliasing(

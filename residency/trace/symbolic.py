@@ -9,11 +9,13 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
 from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
@@ -28,6 +30,8 @@ from residency.trace.storage import Storage, Views, layout_of
 
 #: Packages that must know a symbolic value for what it is.
 _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
+#: These parts of them index by, or into, other kinds of array only in a few ways.
+_INDEXING = ("xarray.core.indexing", "pandas.core.common", "pandas.core.groupby.grouper")
 #: The methods that are one of NumPy's functions, with the array as its first argument.
 _AS_FUNCTIONS = """
     all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
@@ -104,8 +108,7 @@ class Symbol:
         frame = sys._getframe(1)
         while (module := frame.f_globals.get("__name__", "")) == "abc" and frame.f_back:
             frame = frame.f_back
-        # xarray indexes other kinds of array only in the few ways that the Array API has.
-        if module.partition(".")[0] in _SEEING_SYMBOLS and module != "xarray.core.indexing":
+        if module.partition(".")[0] in _SEEING_SYMBOLS and module not in _INDEXING:
             return Symbol
         return self._tracer.type_of(self)  # type: ignore[no-any-return]
 
@@ -195,7 +198,9 @@ class Symbol:
         return importlib.import_module("residency.numpy")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        cause = causes.conversion(sys._getframe(1))
+        cause = causes.conversion(frame := sys._getframe(1))
+        if frame.f_code.co_name == "as_strided":  # It may reach beyond the view.
+            Symbol(self._tracer, self._storage, True)._real(cause)
         if copy:
             return np.array(self._tracer.fetch(self, cause), dtype)
         return np.asarray(self._real(cause), dtype)
@@ -223,6 +228,8 @@ class Symbol:
         raise AttributeError(f"A symbolic value has no attribute {name!r}.")
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and _is_shuffling(sys._getframe(1)):
+            return Index(index)(self).copy()
         if is_basic(index) or (isinstance(index, str) and not self._known_dtype):
             return Index(index)(self)
         if is_basic(items := subscripts.normalized(index)):
@@ -272,7 +279,7 @@ class Symbol:
             return iter(parts)
         if (settled := self._tracer.settled(self, "its number of items")) is not self:
             return iter(settled)
-        return map(self.__getitem__, range(len(self)))
+        return (self[at] for at in range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
         settled = self._tracer.settled(self, "its items", "dtype")
@@ -295,8 +302,7 @@ class Symbol:
 
     def __format__(self, spec: str) -> str:
         """Without a format, a large array, or one in a trace that cannot break, gives its name."""
-        is_small = not self._is_known or self.size <= _PRINTED
-        if not (spec or (self._tracer.may_break and is_small)):
+        if not (spec or self._is_printed):
             return repr(self)
         return format(self._tracer.fetch(self, causes.number("formatting")), spec)
 
@@ -304,6 +310,9 @@ class Symbol:
         return format(self)
 
     def __repr__(self) -> str:
+        """Only in the user's own code is it a graph break, and not in a debugger or a logger."""
+        if self._is_printed and not is_installed(sys._getframe(1).f_code.co_filename):
+            return repr(self._tracer.fetch(self, causes.number("formatting")))
         return self._tracer.shown(self)  # type: ignore[no-any-return]
 
     def _real(self, cause: Cause) -> Any:
@@ -316,6 +325,10 @@ class Symbol:
 
     def _forget_order(self) -> None:
         self._is_ordered = self._storage.is_contiguous = False
+
+    @property
+    def _is_printed(self) -> bool:
+        return self._tracer.may_break and (not self._is_known or self.size <= _PRINTED)
 
     @property
     def _name(self) -> str:
@@ -348,10 +361,20 @@ class Symbol:
         return layout is not None and bool(layout.flags.c_contiguous)
 
 
+def _is_shuffling(frame: FrameType) -> bool:
+    """NumPy's shuffle swaps the items of what is no true array, and takes them to be copies."""
+    is_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return is_call and "shuffle" in (*frame.f_code.co_names, *frame.f_code.co_varnames)
+
+
 def _binary(callee: Primitive, function: Any, *, is_reflected: bool = False) -> Callable[..., Any]:
     def method(self: Symbol, other: Any) -> Any:
         operands = (other, self) if is_reflected else (self, other)
-        if type(other) is Symbol or type(other) in _BARE or dispatch.is_operand(other):
+        if type(other) is Symbol or type(other) in _BARE:
+            return self._tracer.bind(callee, operands, {})
+        if function is operator.mul and type(other) in (list, tuple) and not self._is_overwritable:
+            return other * operator.index(self)
+        if dispatch.is_operand(other):
             return self._tracer.bind(callee, operands, {})
         if is_labelled(other) or getattr(other, "__array_ufunc__", 0) is None:
             return NotImplemented

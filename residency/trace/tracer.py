@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Tracer:
         self.ended: BaseException | bool = False
         """Once it takes no more calls: True, or the error of a run at a graph break."""
         self._errors = np.geterr()
-        self._on_elements = 0
+        self._on_elements, self._thread = 0, get_ident()
 
     @property
     def trace(self) -> Trace:
@@ -61,11 +62,16 @@ class Tracer:
         version = self.segments.add_input(name, given)
         storage = Storage(version, getattr(getattr(given, "flags", None), "c_contiguous", True))
         storage.argument = version.last
+        storage.is_fortran = not storage.is_contiguous and given.flags.f_contiguous
         self.arguments.append(storage)
         return Symbol(self, storage, True)
 
     def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and give its result with a symbol in the place of each array."""
+        errors = np.geterr()
+        may_raise = callee.checks_values or "raise" in errors.values()
+        if may_raise and (found := self.at_once(callee, args, kwargs)):
+            return found[0]
         value_of, given, is_ordered = self.value_of, [], True
         for x in args:
             if type(x) is Symbol:
@@ -79,6 +85,8 @@ class Tracer:
                 given.append(map_leaves(value_of, array(x) if is_nested and has_symbols(x) else x))
         number = self.trace.count
         result = self._record(callee, given, kwargs and map_leaves(value_of, kwargs))
+        if errors != self._errors:
+            self.trace.set_errors(number, errors)
         if type(result) is not Value:
             return map_leaves(self._symbol_for, result)
         if callee.is_view and type(args[0]) is Symbol and type(given[0]) is Value:
@@ -116,8 +124,6 @@ class Tracer:
             if callee.is_kernel and not inlining and (caught := refusals.get()) is not None:
                 caught.append(error)  # The kernel has not met its real data.
             raise
-        if (errors := np.geterr()) != self._errors:
-            trace.set_errors(number, errors)
         if callee.is_kernel:
             self.state_check.note(
                 trace.operations[number].name, trace.bodies[number], trace.states.get(number)
@@ -187,7 +193,8 @@ class Tracer:
             )
             return self.value_of(leaf.data) if is_symbolic else leaf
         storage = leaf._storage
-        if storage.retired or self.ended or leaf._tracer is not self or active.get() is IN_KERNEL:
+        is_foreign = leaf._tracer is not self or active.get() is IN_KERNEL
+        if storage.retired or self.ended or is_foreign or get_ident() != self._thread:
             self._refuse_use(leaf)
         if storage.loans:
             self.take_back(storage)
@@ -213,11 +220,21 @@ class Tracer:
             raise self.ended
         if symbol._storage.retired and not self.ended:
             raise TraceError(f"{name} {symbol._storage.retired}")
+        if not self.ended and active.get() is not IN_KERNEL and get_ident() != self._thread:
+            raise TraceError(
+                f"{name} is a symbolic value, and is used on another thread than the pipeline's "
+                "function.\nWrite a plain loop: the run uses all cores by itself."
+            )
         raise TraceError(
             f"{name} is a symbolic value, and is used outside the pipeline call that made it.\n"
-            "Pass it to a kernel as an argument (alone, or in a tuple, list or dict), or "
-            "return it from the pipeline."
+            "Pass it to a kernel as an argument (alone, or in a tuple, list or dict), or return it "
+            "from the pipeline. Only a real array, from numpy.array(x), may be kept in an "
+            "attribute, a global or a cache."
         )
+
+    def at_once(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        """In a list, the real result of a call whose error the function may catch."""
+        raise NotImplementedError
 
     def take_back(self, storage: Storage) -> None:
         """Take in what libraries have written to the real arrays that they were given."""
@@ -248,7 +265,8 @@ class Tracer:
         for other in others:
             other.retired = other.retired or (
                 f"may share its memory with an array that was overwritten ({user_line()}), and is "
-                "used again.\nMake one of the two a copy, with .copy()."
+                "used again.\nTo keep the two apart, make one a .copy(). To let them share, "
+                "write to a plain slice of the array that they come from."
             )
 
     def _overlap(self, written: Value, other: Value | None) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import re
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from residency.core.context import context_with
 from residency.core.errors import TraceError, refusals
+from residency.core.namespaces import is_a
 from residency.core.spec import Spec
 from residency.core.trees import is_among, leaves, map_named_leaves, named_leaves
 from residency.ir.samples import Samples
@@ -99,7 +101,8 @@ def trace_function(
         if type(leaf) is not Symbol and _holds_symbols(leaf, _HOLDERS_DEEP):
             raise TraceError(
                 f"The pipeline's {name} is a {type(leaf).__name__} that holds symbolic values.\n"
-                "Return a value, or a tuple, list or dict of values."
+                "Return a value, or a tuple, list or dict of values. Or fill it with real ones, "
+                "from float(x) or numpy.array(x)."
             )
         return tracer.value_of(leaf)
 
@@ -116,8 +119,11 @@ def trace_function(
     except BaseException as error:
         if tracer.trace.runner is not None:
             tracer.trace.runner.close()
-        if isinstance(error, TypeError) and "Symbol" in str(error):
-            error.add_note("Compiled code that takes only a real array needs np.asarray(x).")
+        is_about_type = isinstance(error, TypeError | AttributeError) and not isinstance(
+            error, TraceError
+        )
+        if is_about_type and re.search("Symbol|JSON", str(error)):
+            error.add_note("Code that takes only real data needs numpy.asarray(x) or float(x).")
         raise
     finally:
         tracer.ended, samples.watch = True, contextlib.nullcontext
@@ -138,6 +144,9 @@ def _raise_if_any(caught: Sequence[BaseException]) -> None:
 def _holds_symbols(thing: Any, depth: int) -> bool:
     if type(thing) is Symbol or not depth or isinstance(thing, type | types.ModuleType):
         return type(thing) is Symbol
+    if is_a(thing, "pandas", "DataFrame") or is_a(thing, "pandas", "Series"):
+        columns = (thing.to_frame() if thing.ndim == 1 else thing).select_dtypes(object)
+        return _holds_symbols(columns.to_numpy(), depth)
     holds_objects = isinstance(thing, np.ndarray) and thing.dtype == object
     parts = thing.flat if holds_objects else gc.get_referents(thing)
     return any(_holds_symbols(part, depth - 1) for part in parts)
