@@ -144,3 +144,14 @@ def test_a_rank_filter_has_a_nan_just_where_its_window_has(chunked):
     x[17] = np.nan
     found = rs.pipeline(lambda x: rs.ndimage.rank_filter(x, 1, 5), chunk_bytes=24, **chunked)(x)
     assert np.flatnonzero(np.isnan(found)).tolist() == [15, 16, 17, 18, 19]
+
+
+def test_a_halo_wraps_around_work_that_depends_on_position(chunked):
+    def blurred(x):
+        y = x + rs.numpy.arange(len(x), dtype=x.dtype)[:, None]
+        z = x + 1
+        z[0], z[-3:] = 7, 2
+        return [rs.ndimage.uniform_filter(each, 5, mode="wrap") for each in (y, z)]
+
+    x = np.ones((40, 3))
+    assert_close(rs.pipeline(blurred, chunk_bytes=200, **chunked)(x), blurred(x))

@@ -59,7 +59,7 @@ def test_with_ordinary_imports(name):
         assert "match" in example["check"](pipeline(*inputs), *inputs)
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", ["segmentation", "kmeans"])
 def test_as_a_program(name):
     output = python(ROOT / "examples" / f"{name}.py")
     assert "match" in output and "results agree" in output

@@ -1,6 +1,5 @@
 """The array libraries that go with an array, so that one kernel body serves both sides."""
 
-import functools
 import importlib
 import importlib.util
 import sys
@@ -49,10 +48,12 @@ class _SymbolicScipy:
         return importlib.import_module(f"{package}.{name}")
 
 
-@functools.cache
-def cupy_has(module: str, name: str) -> bool:
-    """Whether CuPy has a function of NumPy's or SciPy's. Without CuPy, it is taken to."""
-    if importlib.util.find_spec("cupy") is None:
+def cupy_has(module: str, name: str, nbytes: int) -> bool:
+    """Whether CuPy has a function of NumPy's or SciPy's.
+
+    It is taken to if there is no CuPy, or if work of so few bytes is not worth importing it.
+    """
+    if "cupy" not in sys.modules and (nbytes < 2**20 or not importlib.util.find_spec("cupy")):
         return True
     twin = module.replace("numpy", "cupy", 1) if module.startswith("numpy") else f"cupyx.{module}"
     try:

@@ -89,6 +89,8 @@ class SplitRule:
     combine: Combine = "place"
     slice_maps: tuple[SliceMap | None, ...] = ()
     """In the place of `index_map`, one for each input. The operation makes just what is asked."""
+    by_position: bool = False
+    """Whether a slice of the result depends on where it lies, as in `arange`."""
 
     def reads(self, window: range) -> list[range]:
         """The range of each input that a window takes, if that input is cut."""

@@ -29,7 +29,7 @@ class Update(Primitive):
 
     def label(self, args: Sequence[Any]) -> str:
         """That of its base's variable, unless that is an input's."""
-        return str(args[0].name) * (args[0].id[0] >= 0 and args[0].name.isidentifier())
+        return str(args[0].name) if args[0].id[0] >= 0 and args[0].name.isidentifier() else ""
 
     def evaluate(self, *operands: Any) -> Any:
         return _store(self.view, np.array(operands[0]), operands[1])
@@ -71,7 +71,8 @@ def _rules(
         place, chosen = sliced.get(axis, (None, range(0)))
         own = -1 if place is None else place - rank + len(given)
         if own < 0 or given[own] < 2:
-            rules.append(SplitRule(length, (axis, None)[:count], (axis,), length))
+            inputs, is_part = (axis, None)[:count], len(chosen) < length
+            rules.append(SplitRule(length, inputs, (axis,), length, by_position=is_part))
         elif chosen.step > 0:
             is_all = len(chosen) == length
             maps = SliceMap(range(length), range(length)), SliceMap(range(len(chosen)), chosen)

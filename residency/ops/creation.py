@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -55,6 +55,7 @@ class Create(Primitive):
             return body(resized(self.spec, rule.outputs[0], len(window)), window.start)
 
         rules = plain_rules(self.spec.shape, range(self.spec.ndim), 0)
+        rules = [replace(rule, by_position=self.fill is None) for rule in rules]
         return described(self.spec, rules, body(self.spec, 0, on_chunk=on_chunk), allocates=True)
 
     def _made(self, library: Any, spec: Spec, start: int) -> Any:

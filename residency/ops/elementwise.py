@@ -106,7 +106,7 @@ class Elementwise(Primitive):
             return ""  # `described` names the dtype.
         if ufunc is None:
             return "only NumPy takes these operands"
-        if ufunc in _NOT_IN_CUPY or not (_is_numpys(ufunc) or _is_special(ufunc)):
+        if ufunc in _NOT_IN_CUPY or not (_is_numpys(ufunc) or _is_special(ufunc, operands)):
             return f"{ufunc.__name__} is not among the ufuncs that CuPy has"
         is_power = ufunc is np.power and isinstance(operands[1], Spec)
         if is_power and may_be_negative(tuple(self._loop(operands)), operands[1]):
@@ -183,9 +183,11 @@ def _is_numpys(ufunc: np.ufunc) -> bool:
     return getattr(np, ufunc.__name__, None) is ufunc
 
 
-def _is_special(ufunc: np.ufunc) -> bool:
+def _is_special(ufunc: np.ufunc, operands: Sequence[Any]) -> bool:
     is_scipys = getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
-    return is_scipys and cupy_has("scipy.special", ufunc.__name__)
+    return is_scipys and cupy_has(
+        "scipy.special", ufunc.__name__, sum(getattr(x, "nbytes", 0) for x in operands)
+    )
 
 
 def _check_storable(shape: tuple[int, ...], target: tuple[int, ...]) -> None:

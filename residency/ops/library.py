@@ -121,7 +121,9 @@ class LibraryCall(Primitive):
         body = Body(arguments, self.evaluate, on_gpu, merge=merge)
         traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
         traits["is_step"] = self.is_step and not self.is_view
-        description = described(found.returns, rules, body, not_on_gpu=self.why_cpu, **traits)
+        description = described(
+            found.returns, rules, body, not_on_gpu=self._why_cpu(values), **traits
+        )
         return replace(
             description,
             measured=new_memory(),
@@ -129,6 +131,12 @@ class LibraryCall(Primitive):
             gives_an_array=found.gives_an_array,
             keeps_order=found.keeps_order,
         )
+
+    def _why_cpu(self, values: Sequence[Value]) -> str:
+        module, name = (str(getattr(self.function, x, "")) for x in ("__module__", "__name__"))
+        is_librarys = module.startswith(("numpy", "scipy")) and not self.on_gpu
+        is_lacking = is_librarys and not cupy_has(module, name, sum(x.spec.nbytes for x in values))
+        return f"CuPy has no {name}" if is_lacking else self.why_cpu
 
     def _lengths(self, dims: Sequence[str], values: Sequence[Value]) -> dict[str, int]:
         lengths: dict[str, int] = {}
@@ -188,11 +196,8 @@ def library_call(
     # A library may not destroy its input here, and it need not be told that it may.
     kwargs = {key: x for key, x in kwargs.items() if not key.startswith("overwrite")}
     args, kwargs = map_leaves(bare, (tuple(args), kwargs))
-    module, name = str(getattr(function, "__module__", "")), getattr(function, "__name__", "")
-    is_librarys = module.startswith(("numpy", "scipy")) and not fields.get("on_gpu")
-    if is_librarys and not cupy_has(module, name):
-        fields["why_cpu"] = f"CuPy has no {name}"
-    elif not has_rule and repr(function) in _differing:
+    name = getattr(function, "__name__", "")
+    if not has_rule and repr(function) in _differing:
         fields["why_cpu"] = f"CuPy's {name} gave another result on a trial"
     fields.setdefault("name", name)
     primitive = LibraryCall(function=function, dims=tuple(dims) if has_rule else None, **fields)

@@ -43,7 +43,8 @@ def rule_for(function: Function) -> Function | None:
 
 def _along(function: Function, given: Given) -> Any:
     data = "data" if "data" in given else "x"
-    return along(function, data, shortest=_LINE)(**given)
+    why_cpu = "CuPy's state is not SciPy's" * (given.get("zi") is not None)
+    return along(function, data, shortest=_LINE, why_cpu=why_cpu)(**given)
 
 
 def _convolved(function: Function, given: Given) -> Any:

@@ -232,7 +232,7 @@ def _checked(x: Any, given: Sequence[Any]) -> tuple[Any, ...]:
     items: list[Any] = [
         slice(*i) if type(i) is tuple else ... if type(i) is str else i for i in given
     ]
-    if not isinstance(x, np.ndarray):
+    if not isinstance(x, np.ndarray | np.generic):
         flat = [each for i in items for each in ([_ALL] * i.ndim if _is_mask(i) else [i])]
         for item, n in zip(
             (i for i in for_every_axis(flat, x.ndim) if i is not None), x.shape, strict=True

@@ -79,7 +79,8 @@ def cropped(rule: SplitRule) -> int:
 def stops_at_edges(rule: SplitRule) -> bool:
     """Whether an operation could not make a window that wraps around."""
     index_map = rule.index_map
-    return not rule.plain and not (index_map.periodic and index_map.take == index_map.give == 1)
+    wraps = index_map.periodic and index_map.take == index_map.give == 1
+    return rule.by_position or not (rule.plain or wraps)
 
 
 @dataclass(frozen=True, slots=True)
