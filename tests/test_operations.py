@@ -39,7 +39,7 @@ def test_mistakes_in_an_index_are_numpys():
         with pytest.raises(IndexError):
             rs.pipeline(lambda x, index=index: x[index]).plan(numbers(3, 3))
     for index in (1.0, "a", s_[0.5:], [3], [[0, 1], [0.5, 1]], [True, False]):
-        with pytest.raises((IndexError, TypeError), match="ind|integer"):
+        with pytest.raises((IndexError, TypeError), match=r"ind|integer"):
             rs.pipeline(lambda x, index=index: x[index])(numbers(3, 3))
 
 

@@ -1,1 +1,1 @@
-"""Runs of elementwise operations as one GPU kernel: their tracing, source and launch."""
+"""Several operations as one GPU kernel: their tracing, source and launch."""

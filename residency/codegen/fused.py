@@ -1,8 +1,9 @@
-"""A scalar graph with its arguments: elementwise work that has yet to be launched."""
+"""A scalar graph with its arguments: work that has yet to be launched."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,10 +11,37 @@ from typing import Any
 
 import numpy as np
 
-from residency.codegen.nvrtc import launch
-from residency.codegen.scalar_graph import Node, ScalarGraph, kind_of, with_numpy
-from residency.codegen.source import WIDTH, Broadcast, broadcast_of, mapping_source
-from residency.core.namespaces import beside, is_cupy, xp
+from residency.codegen import nvrtc
+from residency.codegen.interpreter import OutOfBoundsError, Start, with_numpy
+from residency.codegen.kernels import Kernel, kernel_for
+from residency.codegen.scalar_graph import Node, ScalarGraph, kind_of
+from residency.codegen.scalar_tracer import Shape
+from residency.codegen.source import Layout, strided
+from residency.core.namespaces import beside, device_library, is_cupy, xp
+
+#: Positions beyond this take 64 bits. Sums of two or three smaller ones still fit 32.
+_LARGEST_SHORT = 2**31 - 2**20
+
+
+class Bounds:
+    """A flag in pinned memory, which kernels set for an index that is out of range."""
+
+    def __init__(self) -> None:
+        self._flag: Any = None
+
+    def address(self, cupy: Any) -> int:
+        if self._flag is None:
+            self._cupy, memory = cupy, cupy.cuda.alloc_pinned_memory(4)
+            self._flag = np.frombuffer(memory, np.int32, 1)
+            self._flag[0] = 0
+        return int(self._flag.ctypes.data)
+
+    def check(self) -> None:
+        """It waits for the kernels, if any of them gathers."""
+        if self._flag is not None:
+            self._cupy.cuda.get_current_stream().synchronize()
+            if self._flag[0]:
+                raise OutOfBoundsError
 
 
 @dataclass(slots=True)
@@ -24,56 +52,96 @@ class Fused:
     scalars: Sequence[Any]
     arrays: Sequence[Any]
     """Contiguous, and on the device."""
-    shape: tuple[int, ...]
+    own_shape: Shape
+    shape: Shape
+    """As its reader sees it."""
+    starts: tuple[Start, ...] = ()
+    """For each array and then the outputs. Empty if the graph is elementwise."""
+    bounds: Bounds | None = None
 
     @classmethod
     def of(cls, graph: ScalarGraph, scalars: Sequence[Any], arrays: Sequence[Any]) -> Fused:
-        return cls(graph, scalars, arrays, broadcast_of(*[x.shape for x in arrays])[0])
+        shape = _merged(*[x.shape for x in arrays])[0]
+        return cls(graph, scalars, arrays, shape, shape)
 
     @classmethod
     def reading(cls, array: Any) -> Fused:
         """The scalar graph that is just this array."""
-        graph = ScalarGraph((Node("array", (0,), kind_of(array.dtype)),), (0,))
-        return cls(graph, (), [array.ravel()], array.shape)
+        graph = ScalarGraph((Node("array", (), kind_of(array.dtype), 0),), (0,))
+        return cls(graph, (), [array.ravel()], (array.size,), array.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.graph.output_kinds[0])
 
-    def reshape(self, shape: tuple[int, ...]) -> Fused:
+    @property
+    def on_device(self) -> Any:
+        """An array that tells which device it is for."""
+        return self.arrays[0] if self.arrays else device_library.get()().empty(0)
+
+    def reshape(self, shape: Shape) -> Fused:
         return replace(self, shape=shape)
 
     def outputs(self) -> list[Any]:
         """Launch it, and store each output."""
-        if not is_cupy(self.arrays[0]):
+        if not is_cupy(sample := self.on_device):
             return list(self.simulated(lambda outputs: outputs))
-        cupy, size = xp(self.arrays[0]), math.prod(self.shape)
-        outputs = [cupy.empty(self.shape, kind) for kind in self.graph.output_kinds]
-        self.launch(mapping_source, (), -(-size // WIDTH), *outputs, size)
+        outputs = [xp(sample).empty(self.shape, kind) for kind in self.graph.output_kinds]
+        if outputs[0].size:
+            layout, space, _ = self.laid_out()
+            kernel, threads = kernel_for(self.graph, layout, space)
+            self.launch(kernel, threads, *outputs, threads)
         return outputs
 
     def simulated(self, then: Callable[..., Any], *more: Any) -> Any:
         """`then` of the outputs and `more`, as one operation of the simulated device."""
 
         def work(arrays: Any, *more: Any) -> Any:
-            outputs = with_numpy(self.graph, self.scalars, arrays)
+            outputs = with_numpy(self.graph, self.scalars, arrays, self.own_shape, self.starts)
             return then([output.reshape(self.shape) for output in outputs], *more)
 
-        return beside(self.arrays[0], work)(list(self.arrays), *more)
+        return beside(self.on_device, work)(list(self.arrays), *more)
 
-    def launch(
-        self, source: Callable[..., str], variant: tuple[Any, ...], threads: int, *more: Any
-    ) -> None:
-        """Start the kernel that `source` writes. It takes the graph's arguments, then `more`."""
-        _, broadcast, lengths = broadcast_of(*[x.shape for x in self.arrays])
-        code, name = _written(source, self.graph, broadcast, variant)
+    def laid_out(self) -> tuple[Layout, Shape, tuple[int, ...]]:
+        """With the shape that its kernel goes through, and the kernel's integer arguments."""
+        return _laid_out(tuple([x.shape for x in self.arrays]), self.own_shape, self.starts)
+
+    def launch(self, kernel: Kernel, threads: int, *more: Any) -> None:
+        cupy, integers = xp(self.on_device), self.laid_out()[2]
+        if "checked" in self.graph.operations:
+            assert self.bounds is not None
+            integers += (self.bounds.address(cupy),)
         scalars = [np.float32(s) if type(s) is np.float16 else s for s in self.scalars]
-        launch(xp(self.arrays[0]), code, name, threads, *self.arrays, *scalars, *lengths, *more)
+        arguments = (*self.arrays, *scalars, *integers, *more)
+        nvrtc.launch(cupy, kernel.source, kernel.name, threads, *arguments)
+
+
+@functools.lru_cache(maxsize=4096)
+def _laid_out(
+    shapes: tuple[Shape, ...], space: Shape, starts: tuple[Start, ...]
+) -> tuple[Layout, Shape, tuple[int, ...]]:
+    if not starts:
+        _, space, shapes = _merged(*shapes)
+    space = space or (1,)
+    covers = tuple(tuple(n != 1 for n in shape) for shape in shapes)
+    pairs = zip(shapes, covers, strict=True)
+    strides = [math.prod(shape[axis + 1 :]) for shape, own in pairs for axis in strided(own)]
+    furthest = max((start for _, start in starts), default=0) + max(space)
+    long = max(furthest, *map(math.prod, (space, *shapes))) > _LARGEST_SHORT
+    layout = Layout(covers, len(space), tuple(axis for axis, _ in starts), long)
+    return layout, space, (*space, *strides, *(start for _, start in starts))
 
 
 @functools.lru_cache(maxsize=1024)
-def _written(
-    source: Callable[..., str], graph: ScalarGraph, broadcast: Broadcast, variant: tuple[Any, ...]
-) -> tuple[str, str]:
-    name = f"residency_{source.__name__.strip('_').removesuffix('_source')}"
-    return source(name, graph, broadcast, *variant), name
+def _merged(*shapes: Shape) -> tuple[Shape, Shape, tuple[Shape, ...]]:
+    """The shape of an elementwise result. Then that and the operands' with fewer axes.
+
+    Neighbouring axes that all operands treat alike count as one.
+    """
+    shape = np.broadcast_shapes(*shapes)
+    padded = [(1,) * (len(shape) - len(each)) + each for each in shapes]
+    axes = [(tuple(s[at] != 1 for s in padded), n) for at, n in enumerate(shape) if n != 1]
+    runs = itertools.groupby(axes, key=lambda axis: axis[0])
+    merged = [(covered, math.prod(length for _, length in run)) for covered, run in runs]
+    own = [tuple(n if covered[at] else 1 for covered, n in merged) for at in range(len(shapes))]
+    return shape, tuple(n for _, n in merged), tuple(own)

@@ -38,14 +38,16 @@ class Tape:
         self.scalars: list[Any] = []
         self.arrays: list[int] = []
         """The caller's number for each array that is used."""
-        self.shape: Shape = ()
+        self.shapes: list[Shape] = []
+        self.is_indexed = False
+        """Whether it is more than elementwise work."""
 
     def input(self, number: int, spec: Spec) -> ScalarExpr:
         return ScalarExpr(self, ~number, spec.dtype, spec.shape, owned=False)
 
     def graph(self, outputs: list[ScalarExpr]) -> ScalarGraph:
         numbers = tuple([self.node(term, term.dtype) for term in outputs])
-        return ScalarGraph(tuple(self.nodes), numbers)
+        return _shared(ScalarGraph(tuple(self.nodes), numbers))
 
     def refuse(self) -> NoReturn:
         raise NotElementwiseError
@@ -59,17 +61,17 @@ class Tape:
                 self.scalars.append(dtype.type(operand))
             except OverflowError:
                 self.refuse()
-            return self._add("scalar", (len(self.scalars) - 1,), kind)
+            return self.add("scalar", (), kind, len(self.scalars) - 1)
         if operand._node < 0:
             self.arrays.append(~operand._node)
-            self.shape = _broadcast(self.shape, operand._shape)
+            self.shapes.append(operand._shape)
             given = _kind(operand.dtype) or self.refuse()
-            operand._node = self._add("array", (len(self.arrays) - 1,), given)
+            operand._node = self.add("array", (), given, len(self.arrays) - 1)
         if operand.dtype == dtype:
             return operand._node
         if operand.dtype.kind == "c" and dtype.kind not in "cb":
             return self.node(operand.real, dtype)
-        return self._add("cast", (operand._node,), kind)
+        return self.add("cast", (operand._node,), kind)
 
     def apply(self, name: str, operands: Any, dtypes: Any) -> ScalarExpr:
         """An operation on operands in these dtypes. The last dtype is the result's."""
@@ -82,7 +84,7 @@ class Tape:
             if type(operand) is ScalarExpr:
                 shape = _broadcast(shape, operand._shape)
         kind = _kind(dtypes[-1]) or self.refuse()
-        return ScalarExpr(self, self._add(name, tuple(nodes), kind), dtypes[-1], shape)
+        return ScalarExpr(self, self.add(name, tuple(nodes), kind), dtypes[-1], shape)
 
     def ufunc(self, ufunc: np.ufunc, operands: Any, dtype: Any = None) -> Any:
         if ufunc is np.divmod:
@@ -104,8 +106,8 @@ class Tape:
             if type(operand) is not ScalarExpr and not isinstance(operand, _SCALARS):
                 self.refuse()
 
-    def _add(self, operation: str, operands: tuple[int, ...], kind: Kind) -> int:
-        self.nodes.append(Node(operation, operands, kind))
+    def add(self, operation: str, operands: tuple[int, ...], kind: Kind, detail: Any = None) -> int:
+        self.nodes.append(Node(operation, operands, kind, detail))
         return len(self.nodes) - 1
 
 
@@ -255,6 +257,12 @@ def sealed(result: Any, spec: Spec) -> bool:
         return False
     result._owned = False
     return (result.dtype, result._shape) == (spec.dtype, spec.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(graph: ScalarGraph) -> ScalarGraph:
+    """One object for all that are equal, such as a loop's turns, so that lookups are quick."""
+    return graph
 
 
 def _common(*operands: Any) -> np.dtype[Any]:

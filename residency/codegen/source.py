@@ -1,124 +1,194 @@
-"""The source of a scalar graph's kernels. It depends only on dtypes and on broadcasting."""
+"""The CUDA statements that compute a scalar graph at an index, with no expression written twice."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
-import math
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from residency.codegen.scalar_graph import ScalarGraph
+from residency.codegen.scalar_graph import INDEX, Evaluator, Index, Kind, Node, ScalarGraph, Step
 from residency.codegen.templates import PRELUDE, computed_as, expression
 
-#: Each thread takes so many neighbouring elements, in one wide load where they are aligned.
-WIDTH = 4
-
-_MAPPING = """
-template <class T> struct alignas({width} * sizeof(T) < 16 ? {width} * sizeof(T) : 16) Wide {{
-    T at[{width}];
-}};
-extern "C" __global__ void {name}({parameters}, i8 size) {{
-    const i8 first = (i8(blockIdx.x) * blockDim.x + threadIdx.x) * {width};
-    if (first + {width} <= size && ({addresses}) % 16 == 0) {{
-        {wide_loads}
-        #pragma unroll
-        for (int k = 0; k < {width}; ++k) {{
-            const i8 i = first + k;
-            {wide_body}
-        }}
-        {wide_stores}
-    }} else {{
-        #pragma unroll 1
-        for (i8 i = first; i < size && i < first + {width}; ++i) {{
-            {body}
-        }}
-    }}
-}}
-"""
+_SHORT_LOOP = 64
+_ON_POSITIONS = {
+    "multiply": "{0} * {1}",
+    "floor_divide": "ix(ux({0}) / ux({1}))",
+    "remainder": "ix(ux({0}) % ux({1}))",
+    "minimum": "min({0}, {1})",
+    "maximum": "max({0}, {1})",
+}
 
 
-class Broadcast(NamedTuple):
-    """How arrays cover a result. Neighbouring axes that all of them treat alike count as one."""
+class Layout(NamedTuple):
+    """All that a kernel's source has to know of its arrays' shapes."""
 
     covers: tuple[tuple[bool, ...], ...]
-    """For each array, whether it runs along each axis."""
+    """For each array, whether it runs along each of its axes, and is not broadcast."""
+    rank: int
+    cuts: tuple[int, ...]
+    """For each array and then the result, the axis of which it may be only a part. Or empty."""
     long: bool
-    """Whether positions along those axes need 64 bits."""
+    """Whether positions need 64 bits."""
 
 
-@functools.lru_cache(maxsize=1024)
-def broadcast_of(*shapes: tuple[int, ...]) -> tuple[tuple[int, ...], Broadcast, tuple[int, ...]]:
-    """The result's shape, how the arrays cover it, and the lengths of all axes but the first."""
-    shape = np.broadcast_shapes(*shapes)
-    padded = [(1,) * (len(shape) - len(each)) + each for each in shapes]
-    axes = [(tuple(s[at] > 1 for s in padded), n) for at, n in enumerate(shape) if n > 1]
-    merged = [
-        (covered, math.prod(length for _, length in run))
-        for covered, run in itertools.groupby(axes, key=lambda axis: axis[0])
-    ] or [((True,) * len(shapes), 1)]
-    covers = tuple(zip(*(covered for covered, _ in merged), strict=True))
-    long = len(merged) > 1 and math.prod(shape) >= 2**32
-    return shape, Broadcast(covers, long), tuple(length for _, length in merged[1:])
+class Sum(NamedTuple):
+    """A position. Its constant is kept apart, so that a neighbour's is seen to be the same."""
+
+    variable: str = ""
+    constant: int = 0
+
+    def __str__(self) -> str:
+        if self.variable and self.constant:
+            return f"({self.variable} + {self.constant})"
+        return self.variable or f"ix({self.constant})"
 
 
-def parameters_of(graph: ScalarGraph, broadcast: Broadcast) -> list[str]:
-    arrays, scalars = (graph.kinds_of(leaf) for leaf in ("array", "scalar"))
-    return [
-        *(f"const {kind}* __restrict__ x{at}" for at, kind in enumerate(arrays)),
-        *(f"{computed_as(kind)} s{at}" for at, kind in enumerate(scalars)),
-        *(f"i8 n{axis}" for axis in range(1, len(broadcast.covers[0]))),
-    ]
+class Writer(Evaluator):
+    def __init__(self, graph: ScalarGraph, layout: Layout) -> None:
+        super().__init__(graph)
+        self.lines: list[str] = []
+        self.reduced: dict[Node, str] = {}
+        """The variable for each reduction along the rows, which its kernel works out first."""
+        self._layout, self._numbers = layout, itertools.count()
+        self._names: dict[tuple[str, str], str] = {}
+        self._tables: dict[tuple[float, ...], str] = {}
 
+    def kernel(self, name: str, more: list[str], body: str, heading: str = "") -> str:
+        """Its arguments are the arrays, the scalars, the layout's integers, and then `more`."""
+        graph, layout = self.graph, self._layout
+        arrays, scalars = (enumerate(graph.kinds_of(leaf)) for leaf in ("array", "scalar"))
+        parameters = [
+            *(f"const {kind}* __restrict__ x{at}" for at, kind in arrays),
+            *(f"{'i8' if kind == INDEX else computed_as(kind)} s{at}" for at, kind in scalars),
+            *(f"i8 n{axis}" for axis in range(layout.rank)),
+            *(f"i8 t{at}_{a}" for at, each in enumerate(layout.covers) for a in strided(each)),
+            *(f"i8 o{at}" for at in range(len(layout.cuts))),
+            *["i4* fault"] * ("checked" in graph.operations),
+            *more,
+        ]
+        tables = (
+            f"__device__ const f8 {table}[] = {{{', '.join(map(repr, numbers))}}};"
+            for numbers, table in self._tables.items()
+        )
+        size = 8 if layout.long else 4
+        return (
+            f"{PRELUDE}typedef i{size} ix; typedef u{size} ux;\n{''.join(tables)}{heading}\n"
+            f'extern "C" __global__ void {name}({", ".join(parameters)}) {{\n'
+            f"const i8 thread = i8(blockIdx.x) * blockDim.x + threadIdx.x;\n{body}\n}}\n"
+        )
 
-def statements(graph: ScalarGraph, broadcast: Broadcast, *, wide: bool = False) -> str:
-    """Code that computes each node's value, `v0` and so on, for the result's element `i`."""
-    index = "u8" if broadcast.long else "u4"
-    lines = [f"{index} p0 = i;"]
-    for axis in range(len(broadcast.covers[0]) - 1, 0, -1):
-        lines.append(f"const {index} p{axis} = p0 % {index}(n{axis}); p0 /= {index}(n{axis});")
-    for number, (operation, operands, kind) in enumerate(graph.nodes):
+    def split(self, flat: str, lengths: list[str]) -> list[Sum]:
+        """The positions in a block of these lengths, from one in C order."""
+        found = []
+        for length in lengths[:0:-1]:
+            found.append(self.position(f"ix(ux({flat}) % ux({length}))"))
+            flat = self.named(INDEX, f"ix(ux({flat}) / ux({length}))")
+        return [self.position(f"ix({flat})"), *reversed(found)][: len(lengths)]
+
+    def in_whole(self, index: list[Sum]) -> Index:
+        """From an index into the result's part."""
+        if not (cuts := self._layout.cuts):
+            return tuple(index)
+        start = self.position(f"ix(o{len(cuts) - 1})")
+        return tuple(self._add(p, start) if at == cuts[-1] else p for at, p in enumerate(index))
+
+    def named(self, kind: str, text: str) -> str:
+        if (name := self._names.get((kind, text))) is None:
+            name = self._names[kind, text] = self.new_name()
+            self.lines.append(f"const {kind} {name} = {text};")
+        return name
+
+    def position(self, text: str) -> Sum:
+        return Sum(self.named(INDEX, text))
+
+    def new_name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    @contextlib.contextmanager
+    def loop(self, start: str, stop: str, step: int) -> Iterator[Sum]:
+        """Gives the counter. What is named inside is not known after it."""
+        outer, counter = (self._names, self.known), self.new_name()
+        self._names, self.known = dict(self._names), {}
+        first = len(self.lines)
+        self.lines.append(
+            f"for (ix {counter} = {start}; {counter} < {stop}; {counter} += {step}) {{"
+        )
+        yield Sum(counter)
+        self.lines.insert(
+            first, f"#pragma unroll {4 if len(self.lines) - first < _SHORT_LOOP else 1}"
+        )
+        self.lines.append("}")
+        self._names, self.known = outer
+
+    def key(self, *values: Any) -> Hashable:
+        return values
+
+    def repeat(self, step: Step, starts: list[Any], turns: range) -> list[Any]:
+        totals = [self.new_name() for _ in starts]
+        self.lines += map("auto {} = {};".format, totals, starts)
+        with self.loop(str(turns.start), str(turns.stop), 1) as turn:
+            results = [self.named("auto", f"({each})") for each in step(turn, totals)]
+            self.lines += map("{} = {};".format, totals, results)
+        return totals
+
+    def both(self, one: Any, other: Any) -> str:
+        return self.named("b1", f"{one} && {other}")
+
+    def apply(self, node: Node, given: list[Any], index: Index, guard: Any) -> Any:
+        operation, operands, kind, detail = node
         if operation == "array":
-            value = _element(operands[0], broadcast.covers[operands[0]], wide)
-        elif operation == "scalar":
-            value = f"s{operands[0]}"
-        else:
-            last = graph.nodes[operands[-1]]
-            value = expression(operation, [f"v{operand}" for operand in operands], last, kind)
-        lines.append(f"const {computed_as(kind)} v{number} = {value};")
-    return "\n".join(lines)
+            return self._load(detail, kind, index, guard)
+        if operation == "scalar":
+            return self.position(f"ix(s{detail})") if kind == INDEX else f"s{detail}"
+        if operation == "reduce":
+            return self.reduced[node]
+        if operation == "table":
+            table = self._tables.setdefault(detail, f"table{len(self._tables)}")
+            return self.named(kind, f"{table}[{given[0]}]")
+        if operation == "checked":
+            return self._checked(given[0], self.graph.nodes[operands[0]].kind, given[1], guard)
+        if kind == INDEX:
+            return Sum("", detail) if operation == "constant" else self._on_positions(node, *given)
+        last = self.graph.nodes[operands[-1]]
+        return self.named(computed_as(kind), expression(operation, [*map(str, given)], last, kind))
+
+    def _on_positions(self, node: Node, one: Sum, other: Sum) -> Sum:
+        if node.operation == "add":
+            return self._add(one, other)
+        if node.operation == "multiply" and other == Sum("", 1):
+            return one
+        return self.position(_ON_POSITIONS[node.operation].format(one, other))
+
+    def _add(self, one: Sum, other: Sum) -> Sum:
+        variable = one.variable or other.variable
+        if one.variable and other.variable:
+            variable = self.named(INDEX, f"{one.variable} + {other.variable}")
+        return Sum(variable, one.constant + other.constant)
+
+    def _checked(self, chosen: str, kind: Kind, length: Sum, guard: Any) -> Sum:
+        wide = "i8" if kind in ("u4", "i8", "u8") else INDEX
+        given = self.named(wide, f"{wide}({chosen})")
+        wrapped = self.named(wide, f"{given} < 0 ? {given} + {length} : {given}")
+        is_bad = self.named("b1", f"{wrapped} < 0 || {wrapped} >= {length}")
+        is_fault = is_bad if guard is None else self.both(guard, is_bad)
+        self.named("b1", f"{is_fault} && (*fault = 1)")
+        return self.position(f"{is_bad} ? 0 : ix({wrapped})")
+
+    def _load(self, place: int, kind: Kind, index: Index, guard: Any) -> str:
+        covers, cuts = self._layout.covers[place], self._layout.cuts
+        own = {a: index[a - len(covers)] for a, is_covered in enumerate(covers) if is_covered}
+        if cuts and cuts[place] in own:
+            own[cuts[place]] = self._add(own[cuts[place]], self.position(f"-ix(o{place})"))
+        last = own[max(own)] if own else Sum()
+        rows = " + ".join(f"{own[axis]} * ix(t{place}_{axis})" for axis in strided(covers))
+        offset = self._add(self.position(rows) if rows else Sum(), last)
+        pointer = self.named("auto", f"x{place} + {offset.variable or 0}")
+        computed = computed_as(kind)
+        text = f"{computed}({pointer}[{offset.constant}])"
+        return self.named(computed, text if guard is None else f"{guard} ? {text} : {computed}(0)")
 
 
-def mapping_source(name: str, graph: ScalarGraph, broadcast: Broadcast) -> str:
-    """A kernel that stores each of the scalar graph's outputs."""
-    arrays = list(enumerate(graph.kinds_of("array")))
-    full = [(f"x{at}", kind) for at, kind in arrays if all(broadcast.covers[at])]
-    outputs = [(f"y{at}", kind) for at, kind in enumerate(graph.output_kinds)]
-
-    def body(wide: bool) -> str:
-        place = "wy{}.at[k]" if wide else "y{}[i]"
-        stores = (f"{place.format(at)} = v{node};" for at, node in enumerate(graph.outputs))
-        return "\n".join([statements(graph, broadcast, wide=wide), *stores])
-
-    loads = [f"const Wide<{k}> w{x} = *(const Wide<{k}>*)({x} + first);" for x, k in full]
-    targets = [f"{kind}* __restrict__ {y}" for y, kind in outputs]
-    return PRELUDE + _MAPPING.format(
-        name=name,
-        width=WIDTH,
-        parameters=", ".join([*parameters_of(graph, broadcast), *targets]),
-        addresses=" | ".join(f"u8({array})" for array, _ in (*full, *outputs)),
-        wide_loads=" ".join([*loads, *(f"Wide<{kind}> w{y};" for y, kind in outputs)]),
-        wide_body=body(wide=True),
-        wide_stores=" ".join(f"*(Wide<{kind}>*)({y} + first) = w{y};" for y, kind in outputs),
-        body=body(wide=False),
-    )
-
-
-def _element(array: int, covers: tuple[bool, ...], wide: bool) -> str:
-    if all(covers):
-        return f"wx{array}.at[k]" if wide else f"x{array}[i]"
-    offset = ""
-    for axis in itertools.compress(itertools.count(), covers):
-        offset = f"({offset}) * n{axis} + p{axis}" if offset else f"p{axis}"
-    return f"x{array}[{offset or 0}]"
+def strided(covers: tuple[bool, ...]) -> list[int]:
+    """The axes of an array that have a stride among the arguments. That of the last is 1."""
+    return list(itertools.compress(itertools.count(), covers))[:-1]

@@ -186,6 +186,7 @@ _GROUPS: dict[str, dict[str, str]] = {
         **dict.fromkeys(("power", "float_power"), "pow{f}({0}, {1})"),
         **dict.fromkeys(("deg2rad", "radians"), "{0} * {T}(0.017453292519943295)"),
         **dict.fromkeys(("rad2deg", "degrees"), "{0} * {T}(57.29577951308232)"),
+        "fma": "fma{f}({0}, {1}, {2})",
         "arctan2": "atan2{f}({0}, {1})",
         "absolute": "fabs{f}({0})",
         "negative": "-{0}",

@@ -72,7 +72,7 @@ def slab_call_for(task: SlabStep, program: WorkerProgram) -> tuple[SlabCall, Pac
     if rule is not None:
         body, traits = _on_slab(body, rule, task.window), replace(traits, rules=_rule_of(task))
         if not all(task.reads):
-            body = _without_unread(body, task.reads)
+            body, traits = _without_unread(body, task.reads), replace(traits, inline=None)
     if rule is not None and rule.combine == "join":
         pairs = zip(body.declared, rule.outputs, strict=True)
         body = replace(body, declared=tuple(resized(s, axis, None) for s, axis in pairs))  # type: ignore[arg-type]
@@ -82,7 +82,7 @@ def slab_call_for(task: SlabStep, program: WorkerProgram) -> tuple[SlabCall, Pac
             packing = Packing(body.partials())
             returns = tuple(packing.specs) if len(packing.specs) > 1 else packing.specs[0]
             body = replace(_then(body, packing.pack), finish=packing.pack)
-        outputs = (None,) * len(leaves(returns))
+        outputs, traits = (None,) * len(leaves(returns)), replace(traits, inline=None)
         rules = tuple(replace(own, outputs=outputs) for own in traits.rules)
         # Only all of a kernel's partial results together need be as it declares.
         traits = replace(
@@ -131,7 +131,9 @@ def _on_slab(body: Body, rule: SplitRule, window: range) -> Body:
         return on_chunk(rule, range(window.start + inside.start, window.start + inside.stop))
 
     whole = on_chunk(rule, window)
-    return replace(body, cpu=whole.cpu, gpu=whole.gpu, on_chunk=shifted, slab=slab)
+    return replace(
+        body, cpu=whole.cpu, gpu=whole.gpu, traceable=whole.traceable, on_chunk=shifted, slab=slab
+    )
 
 
 def _without_unread(body: Body, reads: Sequence[range]) -> Body:

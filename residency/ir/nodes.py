@@ -118,6 +118,19 @@ class Scratch:
     """Like `per_input`, for what outlives the call, such as an FFT plan's work area."""
 
 
+class Inline(NamedTuple):
+    """How an operation that is not elementwise can be computed inside a generated kernel."""
+
+    taps: tuple[int, ...]
+    """For each input, at how many places it is read for one output. 0 is the output's own."""
+    terms: int = 0
+    """The arithmetic for one output. A view has none."""
+    is_along_rows: bool = False
+    """Whether it reduces the last axis, for readers that have its input's shape."""
+    is_free_alone: bool = False
+    """Whether it takes no kernel at all if it runs as it is, as a reshape does."""
+
+
 @dataclass(frozen=True, slots=True)
 class Traits:
     """What planning must know of an operation, be it a kernel or one of NumPy's."""
@@ -138,6 +151,7 @@ class Traits:
     scratch: Scratch = Scratch()
     terms: int = 0
     """The size of its scalar graph, if it is elementwise and can be fused."""
+    inline: Inline | None = None
     unused: bool = False
     """Whether it is a kernel that runs only for its effects."""
     folds: bool = False
@@ -168,6 +182,8 @@ class Operation:
     traits: Traits
     is_inlined: bool = False
     """Whether it is part of the body of the kernel that it is named after."""
+    parts: tuple[Operation, ...] = ()
+    """While it is planned: operations that each chunk computes whole for it, and then itself."""
 
     @property
     def scaling(self) -> list[bool]:

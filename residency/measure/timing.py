@@ -83,7 +83,8 @@ def time_on_gpu(
     figures: Figures = {}
     for instruction in instructions:
         operations = [part.operation for part in instruction.parts]
-        if instruction.deferred or not all(may_be_timed(op, trace) for op in operations):
+        is_plain = not (instruction.deferred or instruction.is_indexed)
+        if not (is_plain and all(may_be_timed(op, trace) for op in operations)):
             continue
         subject = _alone(operations[0], trace, "gpu")
         if instruction.members:

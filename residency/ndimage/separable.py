@@ -1,77 +1,30 @@
-"""The filters that are a series of passes along one axis each, and their CUDA kernel.
+"""The filters that are a series of passes along one axis each, on the GPU.
 
-It does SciPy's arithmetic in SciPy's order, in float64, so both sides round alike. That matters
+A pass does SciPy's arithmetic in SciPy's order, in float64, so both sides round alike. That matters
 most for integers, where each pass truncates and CuPy's own filters are off by one.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from residency.codegen.lowering import cast
-from residency.codegen.nvrtc import launch
-from residency.codegen.scalar_graph import Kind, kind_of
-from residency.codegen.templates import PRELUDE, converted
+from residency.codegen.indexing import entry, repeated
+from residency.codegen.lowering import cast, stencil
+from residency.codegen.scalar_tracer import ScalarExpr
 from residency.core.errors import OptionError
 from residency.core.namespaces import scipy, xp
-from residency.ndimage.arguments import WRAPPING, Given, by_axis, delivered, modes_of, output_dtype
+from residency.ndimage.arguments import Given, by_axis, delivered, modes_of, output_dtype
+from residency.ndimage.neighbours import Neighbours, stored
 
 _LEAST_SIGMA = 1e-15
 
-#: For a short filter, each thread makes several neighbouring outputs from inputs in registers.
-_STRIP = 4
-_MOST_IN_REGISTERS = 40
-
-_CODE = """
-__device__ const double weight[] = {{{weights}}};
-extern "C" __global__ void residency_pass(
-    const {T}* __restrict__ x, {Y}* y, i8 threads, i8 length, i8 inner,
-    bool filled, f8 fill, i8 below, i8 above, i8 sign
-) {{
-const i8 i = i8(blockIdx.x) * blockDim.x + threadIdx.x;
-if (i >= threads) return;
-const {index} line = ({index})i / ({index})inner, strips = (length + {strip} - 1) / {strip};
-const long long position = (long long)(line % strips) * {strip};
-const long long start = (line / strips * length + position) * inner + (i - line * inner);
-const {T}* here = x + start;
-auto load = [&](int k) {{
-    long long q = position + k;
-    const bool outside = q < 0 || q >= length;
-    {folds} (q < 0 || q >= length) q = (q < 0 ? below : above) + sign * q;
-    const double value = here[(q - position) * inner];
-    return filled && outside ? (double)fill : value;
-}};
-{reading}
-{Y}* out = y + start;
-#pragma unroll
-for (int r = 0; r < {strip}; ++r) {{
-    double sum = at(r + {first}) * weight[{first} + {before}];
-    #pragma unroll {unrolled}
-    for (int k = -{before}; k < {first}; ++k)
-        sum += ({term}) * weight[k + {before}];
-    if (position + r < length) out[r * inner] = {result};
-}}
-}}
-"""
-_FROM_MEMORY = "auto at = load;"
-_FROM_REGISTERS = """
-double held[{count}];
-if (position >= {before} && position - {before} + {count} <= length) {{
-    #pragma unroll
-    for (int k = 0; k < {count}; ++k) held[k] = (double)here[(k - {before}) * inner];
-}} else {{
-    #pragma unroll
-    for (int k = 0; k < {count}; ++k) held[k] = load(k - {before});
-}}
-auto at = [&](int k) {{ return held[k + {before}]; }};
-"""
+_MOST_UNROLLED = 40
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,68 +109,43 @@ def _filtered(
 ) -> Any:
     if not passes or not x.size:
         return cast(x, dtype).copy()
-    cupy = xp(x)
-    result = x = cupy.ascontiguousarray(x)
+    result = x
     for each in passes:
-        source, result = (x, result) if each.adds else (result, cupy.empty(x.shape, dtype))
-        length, inner = x.shape[each.axis], math.prod(x.shape[each.axis + 1 :])
-        strip = _STRIP if len(each.weights) <= _MOST_IN_REGISTERS else 1
-        is_short = length <= len(each.weights) + strip
-        kinds = kind_of(source.dtype), kind_of(dtype)
-        code = _source(replace(each, axis=0), kinds, strip, is_short, x.size < 2**31)
-        mode, threads = modes[each.axis], x.size // length * -(-length // strip)
-        boundary = (np.bool_(mode == "constant"), np.float64(fill), *folding(mode, length))
-        launch(
-            cupy, code, "residency_pass", threads, source, result, threads, length, inner, *boundary
-        )
-        del source
+        one = _OnePass(each, modes[each.axis], fill, dtype.str)
+        result = stencil(one, x, result) if each.adds else stencil(one, result)
     return result
 
 
-@functools.lru_cache(maxsize=256)
-def _source(
-    each: Pass, kinds: tuple[Kind, Kind], strip: int, is_short: bool, is_small: bool
-) -> str:
-    """The weights are part of the code: an upload would queue behind the chunks on the link."""
-    weights, origin, divisor, adds = each.weights, each.origin, each.divisor, each.adds
-    before = len(weights) // 2 + origin
-    after = len(weights) - 1 - before
-    first, term = after, "at(r + k)"
-    for sign in "+-" if before == after and divisor == 1 else "":
-        if weights[:before] == tuple(w if sign == "+" else -w for w in weights[:before:-1]):
-            first, term = 0, f"at(r + k) {sign} at(r - k)"
-    value = "sum" if divisor == 1 else f"sum / {divisor}.0"
-    value = stored(value, "f8", kinds[1])
-    fits = len(weights) <= _MOST_IN_REGISTERS
-    in_registers = _FROM_REGISTERS.format(count=len(weights) + strip - 1, before=before)
-    return PRELUDE + _CODE.format(
-        T=kinds[0],
-        Y=kinds[1],
-        weights=", ".join(map(repr, weights)),
-        index="unsigned" if is_small else "long long",
-        strip=strip,
-        reading=in_registers if fits else _FROM_MEMORY,
-        unrolled="" if fits else 4,
-        folds="while" if is_short else "if",
-        before=before,
-        first=first,
-        term=term,
-        result=f"{kinds[1]}(out[r * inner] + {value})" if adds else value,
-    )
+@dataclass(frozen=True, slots=True)
+class _OnePass:
+    along: Pass
+    mode: str
+    fill: float
+    dtype: str
 
+    def __call__(self, x: ScalarExpr, earlier: ScalarExpr | None = None) -> Any:
+        weights, axis, divisor = self.along.weights, self.along.axis, self.along.divisor
+        before = len(weights) // 2 + self.along.origin
+        after, sign = len(weights) - 1 - before, 0
+        if before == after and divisor == 1:
+            mirrored = (tuple(s * w for w in weights[:before:-1]) for s in (1, -1))
+            sign = next(
+                (s for s, each in zip((1, -1), mirrored, strict=True) if each == weights[:before]),
+                0,
+            )
+        near = Neighbours(x, {axis: len(weights)}, {axis: self.mode}, np.float64(self.fill))
 
-def stored(text: str, given: Kind, kind: Kind) -> str:
-    """A value as SciPy stores it: through float64, and to booleans through a byte."""
-    if given == kind and kind not in ("i8", "u8"):
-        return text
-    return f"{kind}({converted(f'f8({text})', 'f8', {'b1': 'u1', 'u4': 'i8'}.get(kind, kind))})"
+        def step(turn: Any, total: Any) -> list[Any]:
+            term = near.at({axis: turn + -before})
+            if sign:
+                other = near.at({axis: turn * -1 + before})
+                term = term + other if sign > 0 else term - other
+            return [total + term * entry(weights, turn)]
 
-
-def folding(mode: str, length: int) -> tuple[int, int, int]:
-    """A position q outside the axis moves to `below + sign * q` or `above + sign * q`."""
-    rules = {
-        WRAPPING: (length, -length, 1),
-        "reflect": (-1, 2 * length - 1, -1),
-        "mirror": (0, 2 * length - 2, -1),
-    }
-    return rules[mode] if mode in rules and length > 1 else (0, length - 1, 0)
+        first = 0 if sign else after
+        start = near.at({axis: first}) * entry(weights, first + before)
+        (total,) = repeated(
+            step, [start], range(before + first), is_unrolled=before + first <= _MOST_UNROLLED
+        )
+        result = stored(total if divisor == 1 else total / divisor, np.dtype(self.dtype))
+        return result if earlier is None else earlier + result

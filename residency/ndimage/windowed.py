@@ -1,22 +1,21 @@
 """The filters with a footprint, on the GPU.
 
-Sums and extremes have a CUDA kernel here, which takes a window's elements in SciPy's order. Medians
+Sums and extremes are generated kernels, which take a window's elements in SciPy's order. Medians
 and binary morphology are CuPy's. Their arguments are first spelled out for every axis, because CuPy
 reads `axes` and `iterations` differently from SciPy.
 """
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
-from residency.codegen.lowering import cast, generated
-from residency.codegen.nvrtc import launch
-from residency.codegen.scalar_graph import Kind, kind_of
-from residency.codegen.templates import PRELUDE
+from residency.codegen.indexing import at, filled, repeated
+from residency.codegen.lowering import cast, generated, stencil
+from residency.codegen.scalar_tracer import ScalarExpr
 from residency.core.namespaces import scipy, xp
 from residency.ndimage.arguments import (
     MIRRORED,
@@ -28,56 +27,14 @@ from residency.ndimage.arguments import (
     output_dtype,
     sizes_of,
 )
-from residency.ndimage.separable import folding, stored
+from residency.ndimage.neighbours import Neighbours, stored
 
 How = Literal["sum", "minimum", "maximum", "nan"]
 """What is taken of a window. "nan" leaves the result as it is, unless the window holds a NaN."""
 
-_CODE = """
-typedef {T} T;
-typedef {A} A;
-typedef {I} I;
-extern "C" __global__ void residency_window(
-    const T* __restrict__ x, {Y}* y, const bool* __restrict__ footprint,
-    const A* __restrict__ table, f8 fill, bool filled, i8 size{lengths}
-) {{
-    const i8 i = i8(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (i >= size) return;
-    I rest = i, stride = 1;
-    {positions}
-    A a = 0;
-    bool is_first = true;
-    const auto take = [&](int k, A v) {{ {step} }};
-    if ({is_inside}) {{
-        {inside} take({entry}, x[i{offsets}]);
-    }} else {{
-        {outside} take({entry}, filled && ({is_out}) ? A(fill) : A(x[i{folded}])); {closing}
-    }}
-    {store}
-}}
-"""
-_STEPS = {
-    "sum": "const A w = table[k]; if (!(fabs(w) <= A(2.220446049250313e-16))) a = {add};",
-    "minimum": "if (is_first || v < a || v != v) a = v; is_first = false;",
-    "maximum": "if (is_first || v > a || v != v) a = v; is_first = false;",
-    "nan": "if (v != v) a = v;",
-}
-_MOST_UNROLLED = 16
-
-
-class _Window(NamedTuple):
-    """All that a kernel's source depends on."""
-
-    how: How
-    shape: tuple[int, ...]
-    before: tuple[int, ...]
-    """How many of its elements lie before the centre."""
-    is_mirrored: bool
-    has_footprint: bool
-    has_table: bool
-    kinds: tuple[Kind, Kind, Kind]
-    """Those of the input, of the arithmetic and of the result."""
-    is_small: bool
+_MOST_UNROLLED = 64
+#: SciPy leaves out smaller weights, so that they spread no NaN.
+_LEAST_WEIGHT = np.finfo(np.float64).eps
 
 
 def on_gpu(name: str, given: Given) -> Any:
@@ -152,93 +109,83 @@ def _filtered(
     arrays: dict[str, Any],
     result: Any = None,
 ) -> Any:
-    cupy, origins, modes = xp(x), by_axis(given, "origin"), modes_of(given)
-    result = cupy.empty(x.shape, output_dtype(name, given)) if result is None else result
-    working = x.dtype
-    if how == "sum" and not working == result.dtype == np.float32:
-        working = np.dtype(np.float64)
+    origins, modes = by_axis(given, "origin"), modes_of(given)
+    dtype = output_dtype(name, given) if result is None else result.dtype
+    if not x.size:
+        return cast(x, dtype)
     before = [n // 2 + origins.get(axis, 0) * (n > 1) for axis, n in enumerate(shape)]
     if name in MIRRORED:
         before = [n - 1 - count for n, count in zip(shape, before, strict=True)]
-    footprint, table = arrays.get("footprint"), arrays.get("weights", arrays.get("structure"))
-    kinds = kind_of(x.dtype), kind_of(working), kind_of(result.dtype)
-    window = _Window(
-        how,
-        shape,
-        tuple(before),
-        name in MIRRORED,
-        footprint is not None,
-        table is not None,
-        kinds,
-        x.size < 2**30,
+    others = {
+        "footprint": arrays.get("footprint"),
+        "table": arrays.get("weights", arrays.get("structure")),
+        "result": result,
+    }
+    others = {key: each for key, each in others.items() if each is not None}
+    axes = tuple((a, n, before[a], modes.get(a, "nearest")) for a, n in enumerate(shape) if n > 1)
+    fill = float(np.real(given["cval"]))
+    return stencil(
+        _Window(how, axes, name in MIRRORED, fill, dtype.str, tuple(others)), x, *others.values()
     )
-    x = cupy.ascontiguousarray(x)
-    tables = (
-        x if each is None else cupy.ascontiguousarray(cast(each, dtype))
-        for each, dtype in [(footprint, np.dtype(bool)), (table, working)]
-    )
-    used = [modes.get(axis, "nearest") if n > 1 else "nearest" for axis, n in enumerate(shape)]
-    axes = (
-        int(n)
-        for mode, length in zip(used, x.shape, strict=True)
-        for n in (length, *folding(mode, length))
-    )
-    fill = np.float64(np.real(given["cval"])), np.bool_("constant" in used)
-    launch(
-        cupy, _source(window), "residency_window", x.size, x, result, *tables, *fill, x.size, *axes
-    )
-    return result
 
 
-@functools.lru_cache(maxsize=256)
-def _source(window: _Window) -> str:
-    shape, before, (given, working, result) = window.shape, window.before, window.kinds
-    axes = [axis for axis, n in enumerate(shape) if n > 1]
-    entry = " + ".join(["0", *(f"k{axis} * {math.prod(shape[axis + 1 :])}" for axis in axes)])
-    step = _STEPS[window.how].format(add="fmaf(v, w, a)" if working == "f4" else "a + v * w")
-    if window.has_table and window.how != "sum":
-        step = f"v {'-' if window.how == 'minimum' else '+'}= table[k]; {step}"
-    unrolling = {
-        axis: math.prod(shape[axis:]) <= _MOST_UNROLLED or axis == axes[-1] for axis in axes
-    }
-    loops = {
-        d: f"\n#pragma unroll {min(shape[d], _MOST_UNROLLED) if unrolling[d] else 1}\n"
-        f"for (int k{d} = 0; k{d} < {shape[d]}; ++k{d})"
-        for d in axes
-    }
-    return PRELUDE + _CODE.format(
-        T=given,
-        A=working,
-        Y=result,
-        I="i4" if window.is_small else "i8",
-        lengths="".join(
-            f", i8 n{d}, i8 below{d}, i8 above{d}, i8 sign{d}" for d in range(len(shape))
-        ),
-        positions=" ".join(
-            f"const I p{d} = rest % I(n{d}), s{d} = stride; rest /= I(n{d}); stride *= I(n{d});"
-            for d in reversed(range(len(shape)))
-        ),
-        step=f"if (footprint[k]) {{ {step} }}" if window.has_footprint else step,
-        entry=f"{math.prod(shape) - 1} - ({entry})" if window.is_mirrored else entry,
-        is_inside=" && ".join(
-            [
-                "true",
-                *(f"p{d} >= {before[d]} && p{d} + {shape[d] - before[d]} <= n{d}" for d in axes),
-            ]
-        ),
-        inside="".join(loops.values()),
-        offsets="".join(f" + (k{d} - {before[d]}) * s{d}" for d in axes),
-        outside="".join(
-            f"\n#pragma unroll 1\nfor (int k{d} = 0; k{d} < {shape[d]}; ++k{d}) {{"
-            f" i8 q{d} = p{d} + k{d} - {before[d]}; const bool out{d} = q{d} < 0 || q{d} >= n{d};"
-            f" while (q{d} < 0 || q{d} >= n{d})"
-            f" q{d} = (q{d} < 0 ? below{d} : above{d}) + sign{d} * q{d};"
-            for d in axes
-        ),
-        is_out=" || ".join(["false", *(f"out{d}" for d in axes)]),
-        folded="".join(f" + (q{d} - p{d}) * s{d}" for d in axes),
-        closing="}" * len(axes),
-        store="if (a != a) y[i] = a;"
-        if window.how == "nan"
-        else f"y[i] = {stored('a', working, result)};",
-    )
+@dataclass(frozen=True, slots=True)
+class _Window:
+    how: How
+    axes: tuple[tuple[int, int, int, str], ...]
+    """Each one's number, its length, how much of that lies before the centre, and its mode."""
+    is_mirrored: bool
+    fill: float
+    dtype: str
+    names: tuple[str, ...]
+    """Those of the arrays that follow the input."""
+
+    def __call__(self, x: ScalarExpr, *others: ScalarExpr) -> Any:
+        given, dtype, working = (
+            dict(zip(self.names, others, strict=True)),
+            np.dtype(self.dtype),
+            x.dtype,
+        )
+        if self.how == "sum" and not working == dtype == np.float32:
+            working = np.dtype(np.float64)
+        reaches = {axis: length for axis, length, _, _ in self.axes}
+        modes = {axis: mode for axis, _, _, mode in self.axes}
+        near = Neighbours(x, reaches, modes, np.float64(self.fill).astype(working))
+
+        def step(turn: Any, total: Any) -> list[Any]:
+            offsets, place = {}, [0] * len(x._shape)
+            for axis, length, before, _ in reversed(self.axes):
+                turn, own = turn // length, turn % length
+                offsets[axis] = own + -before
+                place[axis] = own * -1 + (length - 1) if self.is_mirrored else own
+            table = at(given["table"], place, ()).astype(working) if "table" in given else None
+            new = self._with(total, near.at(offsets), table)
+            is_used = "footprint" not in given or at(given["footprint"], place, ())
+            return [new if is_used is True else np.where(is_used, new, total)]
+
+        start = filled(x._tape, _start(self.how, working), x._shape)
+        turns = range(math.prod(reaches.values()))
+        (total,) = repeated(step, [start], turns, is_unrolled=len(turns) <= _MOST_UNROLLED)
+        if self.how == "nan":
+            return np.where(total != total, total, given["result"]).astype(dtype)
+        return stored(total, dtype)
+
+    def _with(self, total: Any, value: Any, table: Any) -> Any:
+        if self.how == "nan":
+            return np.where(value != value, value, total)
+        if self.how != "sum":
+            if table is not None:
+                value = value - table if self.how == "minimum" else value + table
+            return getattr(np, self.how)(value, total)
+        if total.dtype == np.float32:
+            added = total._tape.apply("fma", (value, table, total), [total.dtype] * 4)
+        else:
+            added = total + value * table
+        return np.where(abs(table) <= total.dtype.type(_LEAST_WEIGHT), total, added)
+
+
+def _start(how: How, dtype: np.dtype[Any]) -> Any:
+    if how in ("sum", "nan"):
+        return dtype.type(0)
+    ends = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
+    return dtype.type(((0, 1) if dtype.kind == "b" else ends)[how == "minimum"])

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from residency.codegen.indexing import updated
 from residency.core.spec import Spec
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import SliceMap, SplitRule, Value
+from residency.ir.nodes import Inline, SliceMap, SplitRule, Value
 from residency.ir.samples import Samples
+from residency.ir.splits import is_whole_number
 from residency.ops.elementwise import Elementwise
 from residency.ops.primitive import Primitive, described, plain_rules
 from residency.ops.views import Index, Reshape, Transpose, for_every_axis
@@ -51,7 +54,10 @@ class Update(Primitive):
         elif isinstance(self.view, Elementwise) and given == shape:
             rules = plain_rules(shape, range(len(shape)), 2)
         body = _storing(self.view, arguments, on_chunk)
-        return described(base.spec, rules, body, allocates=True, updates=True)
+        # A small part is quicker to write in place.
+        is_fused = _is_box(self.view) and 2 * math.prod(shape) >= base.spec.size
+        inline = Inline((0, 1)[: len(arguments.values)], 1) if is_fused else None
+        return described(base.spec, rules, body, allocates=True, updates=True, inline=inline)
 
 
 def through(view: Primitive, base: Any, new: Any) -> Any:
@@ -98,7 +104,24 @@ def _on_chunk(view: Index, arguments: Arguments, rule: SplitRule, window: range)
 
 def _storing(view: Primitive | None, arguments: Arguments, on_chunk: Any) -> Body:
     store, mutates = functools.partial(_store, view), (True, False)[: len(arguments.values)]
-    return Body(arguments, store, store, mutates, on_chunk)
+    return Body(
+        arguments, store, store, mutates, on_chunk, traceable=functools.partial(_fused, view)
+    )
+
+
+def _is_box(view: Primitive) -> bool:
+    return isinstance(view, Index) and all(getattr(x, "step", 1) in (None, 1) for x in view.items)
+
+
+def _fused(view: Any, base: Any, new: Any) -> Any:
+    if view is None:
+        return base
+    shape, items = base._shape, for_every_axis(view.items, len(base._shape))
+    chosen = [range(n)[x] for n, x in zip(shape, (x for x in items if x is not None), strict=True)]
+    region = [range(part, part + 1) if isinstance(part, int) else part for part in chosen]
+    selection, rank = view.selection(shape), sum(not is_whole_number(x) for x in items)
+    axes = [selection[place][0] if place in selection else None for place in range(rank)]
+    return updated(region, axes, base, new)
 
 
 def _store(view: Primitive | None, base: Any, new: Any) -> Any:

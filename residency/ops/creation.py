@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from residency.codegen.indexing import argument, filled, positions, shaped
+from residency.codegen.scalar_tracer import ScalarExpr, Tape
 from residency.core.namespaces import device_library, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, resized
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import SplitRule
+from residency.ir.nodes import Inline, SplitRule
 from residency.ir.samples import Samples
 from residency.ops.joining import concatenated
 from residency.ops.primitive import (
@@ -49,14 +51,22 @@ class Create(Primitive):
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         def body(spec: Spec, start: int, **more: Any) -> Body:
             sides = (functools.partial(self._made, x, spec, start) for x in (np, None))
-            return Body(arguments, next(sides), next(sides), **more)
+            traceable = functools.partial(self._on_tape, spec, start)
+            return Body(arguments, next(sides), next(sides), traceable=lambda: traceable, **more)
 
         def on_chunk(rule: SplitRule, window: range) -> Body:
             return body(resized(self.spec, rule.outputs[0], len(window)), window.start)
 
         rules = plain_rules(self.spec.shape, range(self.spec.ndim), 0)
         rules = [replace(rule, by_position=self.fill is None) for rule in rules]
-        return described(self.spec, rules, body(self.spec, 0, on_chunk=on_chunk), allocates=True)
+        whole = body(self.spec, 0, on_chunk=on_chunk)
+        return described(self.spec, rules, whole, allocates=True, inline=Inline(()))
+
+    def _on_tape(self, spec: Spec, start: int, tape: Tape) -> ScalarExpr:
+        if self.fill is not None:
+            return filled(tape, self.fill, spec.shape)
+        position = argument(tape, start) + positions(tape, spec.shape)[0]
+        return shaped(position.astype(spec.dtype), spec.shape)
 
     def _made(self, library: Any, spec: Spec, start: int) -> Any:
         library = library or device_library.get()()

@@ -8,15 +8,17 @@ The order depends on the shape alone, so results repeat bit for bit.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Literal
 
 import numpy as np
 
 from residency.codegen.fused import Fused
+from residency.codegen.kernels import Kernel
 from residency.codegen.lowering import cast
 from residency.codegen.scalar_graph import Kind, ScalarGraph, kind_of
-from residency.codegen.source import Broadcast, parameters_of, statements
-from residency.codegen.templates import PRELUDE, computed_as
+from residency.codegen.source import Layout, Writer
+from residency.codegen.templates import computed_as
 from residency.core.namespaces import beside, is_cupy, xp
 
 How = Literal["add", "multiply", "minimum", "maximum", "fmin", "fmax"]
@@ -46,19 +48,13 @@ _STEPS = {
     "fmax": "(t > a || a != a) ? t : a",
 }
 _CODE = """
-typedef {A} A;
-typedef {C} C;
-extern "C" __global__ void {name}(
-    {parameters}, const C* centres, A* y, i8 count, i8 lanes, i8 inner, i8 threads
-) {{
-    const i8 thread = i8(blockIdx.x) * blockDim.x + threadIdx.x;
     if (thread >= threads) return;
     const i8 outer = thread / (lanes * inner), column = thread % inner;
     {centre}
     const auto term = [&](i8 j) {{
         const i8 i = (outer * count + j) * inner + column;
         {statements}
-        const auto v = v{output};
+        const auto v = {output};
         return {term};
     }};
     i8 j = thread / inner % lanes;
@@ -69,7 +65,6 @@ extern "C" __global__ void {name}(
         a = {step};
     }}
     y[thread] = a;
-}}
 """
 
 
@@ -95,7 +90,7 @@ def fold(
     if not isinstance(x, Fused):
         function = _with_cupy if is_cupy(x) else beside(x, _with_numpy)
         return function(x, how, dtype, term, centre, nan)
-    if is_cupy(x.arrays[0]):
+    if is_cupy(x.on_device):
         return _with_cupy(x, how, dtype, term, centre, nan)
     return x.simulated(lambda xs, centre: _with_numpy(xs[0], how, dtype, term, centre, nan), centre)
 
@@ -126,38 +121,41 @@ def _with_cupy(
     x: Any, how: How, dtype: np.dtype[Any], term: ScalarExpr, centre: Any, nan: int | None
 ) -> Any:
     fused, (outer, n, inner) = x if isinstance(x, Fused) else Fused.reading(x), x.shape
-    cupy, working = xp(fused.arrays[0]), computed_as(kind_of(dtype))
+    cupy, working = xp(fused.on_device), computed_as(kind_of(dtype))
     centres = working if centre is None else computed_as(kind_of(centre.dtype))
     centre = None if centre is None else cast(centre, np.dtype(centres)).ravel()
     while True:
         lanes = lanes_for(outer, n, inner)
         folded = cupy.empty(outer * lanes * inner, working)
         arguments = (folded if centre is None else centre, folded, n, lanes, inner, folded.size)
-        fused.launch(_folding_source, (how, term, nan, working, centres), folded.size, *arguments)
+        kernel = _folding(fused.graph, fused.laid_out()[0], how, term, nan, working, centres)
+        fused.launch(kernel, folded.size, *arguments)
         if lanes == 1:
             return cast(folded.reshape(outer, inner), dtype)
         fused, n, term, centre, centres = Fused.reading(folded), lanes, "value", None, working
         nan = None
 
 
-def _folding_source(
-    name: str,
+@functools.lru_cache(maxsize=1024)
+def _folding(
     graph: ScalarGraph,
-    broadcast: Broadcast,
+    layout: Layout,
     how: How,
     term: ScalarExpr,
     nan: int | None,
     working: Kind,
     centres: Kind,
-) -> str:
-    return PRELUDE + _CODE.format(
-        name=name,
-        A=working,
-        C=centres,
-        parameters=", ".join(parameters_of(graph, broadcast)),
+) -> Kernel:
+    writer, name = Writer(graph, layout), "residency_folding"
+    index = writer.split("i", [f"n{axis}" for axis in range(layout.rank)])
+    output = writer.value(graph.outputs[0], writer.in_whole(index))
+    body = _CODE.format(
         centre="const C c = centres[outer * inner + column];" * (term in ("square", "position")),
-        statements=statements(graph, broadcast),
-        output=graph.outputs[0],
+        statements="\n".join(writer.lines),
+        output=output,
         term=_TERMS[term] if nan is None else f"v != v ? A({nan}) : {_TERMS[term]}",
         step=_STEPS[how],
     )
+    more = ["const C* centres", "A* y", "i8 count", "i8 lanes", "i8 inner", "i8 threads"]
+    heading = f"typedef {working} A; typedef {centres} C;"
+    return Kernel(name, writer.kernel(name, more, body, heading))

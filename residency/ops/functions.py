@@ -288,7 +288,7 @@ def _histogram(
 _INLINED = """
     angle append array_split atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
     diff dsplit dstack fix flatnonzero flip fliplr flipud gradient hsplit hstack isclose
-    iscomplex isneginf isposinf isreal meshgrid nan_to_num outer polyval roll rollaxis rot90
+    iscomplex isneginf isposinf isreal meshgrid nan_to_num outer polyval rollaxis rot90
     select sinc split stack tensordot trapezoid tril triu unstack unwrap vsplit vstack
 """.split()
 
@@ -325,6 +325,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.imag: selection.IMAG,
     np.concatenate: _concatenate,
     np.pad: joining.pad,
+    np.roll: joining.roll,
     np.repeat: joining.repeat,
     np.tile: joining.tile,
     np.take: subscripts.take,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -11,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from residency.codegen import indexing
 from residency.core.spec import Spec, resized
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import SliceMap, SplitRule
+from residency.ir.nodes import Inline, SliceMap, SplitRule
 from residency.ir.samples import Samples
 from residency.ops.primitive import Primitive, UnsupportedError, described, plain_rules
 
@@ -45,8 +47,10 @@ class Concatenate(Primitive):
             maps = tuple(SliceMap(range(b - a), range(a, b)) for a, b in itertools.pairwise(edges))
             rules.append(SplitRule(span, (axis,) * len(specs), (axis,), span, slice_maps=maps))
         rules.sort(key=lambda rule: rule.outputs[0] or 0)
-        body = Body(arguments, self.evaluate, self.evaluate)
-        return described(returns, rules, body, allocates=True)
+        traceable = functools.partial(indexing.concatenated, axis)
+        body = Body(arguments, self.evaluate, self.evaluate, traceable=traceable)
+        inline = Inline((1,) * len(specs)) if len(specs) <= _MOST_PLACED else None
+        return described(returns, rules, body, allocates=True, inline=inline)
 
 
 def concatenated(parts: Sequence[Any], axis: int, dtype: Any = None) -> Any:
@@ -82,6 +86,17 @@ def _border(x: Any, axis: int, width: int, mode: Any, side: int, fill: Any) -> A
         raise UnsupportedError
     part = x[(*[slice(None)] * axis, slice(start := starts[mode][side], start + taken))]
     return np.broadcast_to(np.flip(part, axis) if mode in ("symmetric", "reflect") else part, shape)
+
+
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    x = a
+    if axis is None:
+        return roll(x.reshape(-1), np.sum(shift), 0).reshape(x.shape).copy()
+    for by, each in np.broadcast(shift, axis):
+        before = [slice(None)] * (each := normalize_axis_index(each, x.ndim))
+        if cut := -operator.index(by) % max(x.shape[each], 1):
+            x = concatenated([x[(*before, slice(cut, None))], x[(*before, slice(cut))]], each)
+    return x.copy("K")
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:

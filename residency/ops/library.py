@@ -25,7 +25,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body, Returns, new_memory
-from residency.ir.nodes import IndexMap, SplitRule, Value
+from residency.ir.nodes import IndexMap, Inline, SplitRule, Value
 from residency.ir.samples import Samples, as_tuple
 from residency.ir.splits import Axis
 from residency.ops.creation import symbolic
@@ -68,6 +68,8 @@ class LibraryCall(Primitive):
     is_writable: bool = True
     is_step: bool = True
     """False for what is part of an expression, as an index is."""
+    inline: Inline | None = None
+    traceable: Callable[..., Any] | None = None
     takes_any_arguments = True
 
     def label(self, args: Sequence[Any]) -> str:
@@ -118,9 +120,9 @@ class LibraryCall(Primitive):
         if self.dims is None and found.trial is not None:
             on_gpu = _Compared(repr(self.function), arguments, on_gpu, found.trial)
         merge = operator.add if any(rule.combine == "merge" for rule in rules) else None
-        body = Body(arguments, self.evaluate, on_gpu, merge=merge)
+        body = Body(arguments, self.evaluate, on_gpu, merge=merge, traceable=self.traceable)
         traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
-        traits["is_step"] = self.is_step and not self.is_view
+        traits |= {"is_step": self.is_step and not self.is_view, "inline": self.inline}
         description = described(
             found.returns, rules, body, not_on_gpu=self._why_cpu(values), **traits
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from residency.core.namespaces import xp
+from residency.core.spec import Spec
 from residency.core.trees import map_leaves
+from residency.ops.fused_reductions import fused_quantile
 from residency.ops.library import along
 from residency.ops.primitive import UnsupportedError, is_symbolic
 
@@ -67,8 +70,9 @@ def _neighbours(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> l
 
 
 def _order_statistic(
-    function: Callable[..., Any], on_gpu: Callable[..., Any]
+    function: Callable[..., Any], on_gpu: Callable[..., Any], scale: int = 0
 ) -> Callable[..., Any]:
+    """With the `scale` of its quantiles, short axes are sorted in registers."""
     there = along(function, on_gpu=on_gpu)
     here = along(function, why_cpu="only NumPy has this method, or takes this dtype")
 
@@ -78,6 +82,22 @@ def _order_statistic(
         # The quantiles are plain values, so that they need not cross.
         args, kwargs = map_leaves(_plain, (args, kwargs))
         is_linear = kwargs.get("method", "linear") == "linear" and a.dtype.kind in "iuf"
+        given = inspect.signature(function).bind(a, *args, **kwargs).arguments
+        axis, q = given.get("axis"), given.get("q")
+        if (
+            is_linear
+            and scale
+            and a._is_known
+            and axis is not None
+            and not np.ndim(0 if q is None else q)
+        ):
+            dtype = function(np.ones(1, a.dtype), *[q] * (q is not None)).dtype
+            axes, keepdims = sorted(normalize_axis_tuple(axis, a.ndim)), bool(given.get("keepdims"))
+            share = None if q is None else float(q) / scale
+            inline, traceable = fused_quantile(Spec.of(a), share, axes, keepdims, dtype)
+            return along(function, on_gpu=on_gpu, inline=inline, traceable=traceable)(
+                a, *args, **kwargs
+            )
         return (there if is_linear else here)(a, *args, **kwargs)
 
     return rule
@@ -107,11 +127,11 @@ RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     **{f: along(f, on_gpu=functools.partial(_sort, f)) for f in (np.sort, np.argsort)},
     np.partition: _partitioning(np.partition, np.sort),
     np.argpartition: _partitioning(np.argpartition, np.argsort),
-    np.median: _order_statistic(np.median, functools.partial(_median, False)),
+    np.median: _order_statistic(np.median, functools.partial(_median, False), 1),
     np.nanmedian: _order_statistic(np.nanmedian, functools.partial(_median, True)),
     **{
         (f := getattr(np, nan + name)): _order_statistic(
-            f, functools.partial(_quantile, bool(nan), scale)
+            f, functools.partial(_quantile, bool(nan), scale), 0 if nan else scale
         )
         for name, scale in (("quantile", 1), ("percentile", 100))
         for nan in ("", "nan")

@@ -108,11 +108,14 @@ def described(
 ) -> Description:
     """A call's description. It stays on the CPU for the given reason, or for its dtypes."""
     arguments = body.arguments
-    dtypes = [spec.dtype for spec in (*(v.spec for v in arguments.values), *as_tuple(returns))]
+    specs = (*(v.spec for v in arguments.values), *as_tuple(returns))
+    dtypes = [spec.dtype for spec in specs]
     dtypes += [arg.dtype for arg in arguments.args if isinstance(arg, np.generic)]
     lacking = (f"the GPU has no dtype {dtype}" for dtype in dtypes if not gpu_holds(dtype))
     if reason := not_on_gpu or next(lacking, ""):
         traits |= {"only": "cpu", "only_reason": reason}
+    if not all(spec.size for spec in specs):
+        traits["inline"] = None
     return Description(returns, Traits(False, tuple(rules), scratch=scratch, **traits), body)
 
 

@@ -20,6 +20,7 @@ from residency.ir.calls import Arguments, Body
 from residency.ir.nodes import Scratch, SplitRule
 from residency.ir.samples import Samples
 from residency.ops.fold import lanes_for
+from residency.ops.fused_reductions import fused_reduction
 from residency.ops.primitive import Primitive, described
 from residency.ops.statistics import Position, Statistic, statistic
 
@@ -70,9 +71,12 @@ class Reduction(Primitive):
             reason = f"only NumPy takes the {self.name} of {spec} as {dtype}"
             placed = [rule for rule in rules if rule.combine == "place"]
             return described(returns, placed, body, not_on_gpu=reason)
-        body = _body(arguments, method, shapes, dtype)
+        inline, traceable = fused_reduction(method, spec, axes, shapes.keepdims, dtype)
+        body = _body(arguments, method, shapes, dtype, traceable)
         folds = shapes.adjacent and not (isinstance(method, Position) and method.skips_nan)
-        return described(returns, rules, body, _scratch(method, shapes, spec, dtype), folds=folds)
+        return described(
+            returns, rules, body, _scratch(method, shapes, spec, dtype), folds=folds, inline=inline
+        )
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,9 @@ class _Shapes:
         return positions + window.start * inner
 
 
-def _body(arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dtype[Any]) -> Body:
+def _body(
+    arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dtype[Any], traceable: Any
+) -> Body:
     def finish(partial: Any, shape: tuple[int, ...] = shapes.whole) -> Any:
         with np.errstate(invalid="ignore", divide="ignore"):  # No elements give a NaN.
             result = method.finish(partial)
@@ -136,7 +142,7 @@ def _body(arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dt
         function = (
             functools.partial(partial, renumber=renumber) if rule.combine == "merge" else whole
         )
-        return Body(arguments, function, function)
+        return Body(arguments, function, function, traceable=traceable)
 
     def partials() -> list[Spec]:
         one = method.partial(np.ones((1, 1, 1), arguments.values[0].spec.dtype), lambda at: at)
@@ -144,7 +150,7 @@ def _body(arguments: Arguments, method: Statistic, shapes: _Shapes, dtype: np.dt
         return [Spec(shape, x.dtype) for x in leaves(one) if isinstance(x, np.ndarray)]
 
     merging: dict[str, Any] = {"merge": method.merge, "finish": finish, "partials": partials}
-    return Body(arguments, whole, whole, on_chunk=on_chunk, **merging)
+    return Body(arguments, whole, whole, on_chunk=on_chunk, traceable=traceable, **merging)
 
 
 def _scratch(method: Statistic, shapes: _Shapes, spec: Spec, dtype: np.dtype[Any]) -> Scratch:

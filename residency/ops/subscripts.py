@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from residency.codegen.indexing import gathered
 from residency.core.spec import Spec
+from residency.ir.nodes import Inline
 from residency.ops.assignment import Update
 from residency.ops.creation import Create, array, symbolic
 from residency.ops.library import LETTERS, Cut, labels, library_call
@@ -61,7 +64,8 @@ def getitem(x: Any, index: tuple[Any, ...]) -> Any:
     out = dims[:first] + theirs + dims[first:].replace(".", "")
     given = [Cut(each, theirs[rank - each.ndim :]) if _is_array(each) else each for each in items]
     rule = {"name": f"{x._name}[...]", "out": tuple(out), "dtype": x.dtype, "is_step": False}
-    return library_call(gather, [Cut(x, dims), *map(spelled, given)], {}, **rule)
+    fused = {"inline": Inline((1,) * (1 + len(arrays)), 4), "traceable": partial(gathered, first)}
+    return library_call(gather, [Cut(x, dims), *map(spelled, given)], {}, **rule, **fused)
 
 
 def setitem(x: Any, index: tuple[Any, ...], value: Any) -> None:

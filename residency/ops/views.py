@@ -1,10 +1,12 @@
 """The primitives whose result is a view in NumPy: indexing, transposes, reshapes and broadcasts.
 
-On the GPU, one that takes a part gives a copy, since a view would keep its whole base there.
+On the GPU they are fused into their readers. For any other reader, one that takes a part gives a
+copy, since a view would keep its whole base there.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -13,13 +15,17 @@ from typing import Any
 
 import numpy as np
 
+from residency.codegen.indexing import regroupings, reshaped, viewed
 from residency.core.spec import Spec, resized
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import IndexMap, SliceMap, SplitRule, Value
+from residency.ir.nodes import IndexMap, Inline, SliceMap, SplitRule, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import is_whole_number
 from residency.ops.primitive import Primitive, described
+
+VIEW = Inline((1,))
+RESHAPE = Inline((1,), is_free_alone=True)
 
 
 def is_basic(index: Any) -> bool:
@@ -91,10 +97,11 @@ class Index(Primitive):
         def on_chunk(rule: SplitRule, window: range) -> Body:
             at = selecting[operator.index(rule.inputs[0] or 0)]
             within = 0 if rule.combine == "merge" else slice(None, None, items[at].step)
-            return _copying(arguments, operator.itemgetter((*items[:at], within, *items[at + 1 :])))
+            index = (*items[:at], within, *items[at + 1 :], ...)
+            return _copying(arguments, operator.itemgetter(index))
 
-        body = _copying(arguments, self.evaluate, on_chunk)
-        return described(Spec(shape, spec.dtype), rules, body)
+        body = _copying(arguments, operator.itemgetter((*items, ...)), on_chunk)
+        return described(Spec(shape, spec.dtype), rules, body, inline=VIEW)
 
     def selection(self, shape: tuple[int, ...]) -> dict[int, tuple[int, range]]:
         """For each axis of the result that is not new: the operand's axis, and its indices."""
@@ -136,7 +143,9 @@ class Transpose(Primitive):
             if length > 1
         ]
         body = _copying(arguments, operator.methodcaller("transpose", order))
-        return described(Spec([spec.shape[axis] for axis in order], spec.dtype), rules, body)
+        return described(
+            Spec([spec.shape[axis] for axis in order], spec.dtype), rules, body, inline=VIEW
+        )
 
 
 @dataclass(frozen=True)
@@ -162,24 +171,14 @@ class Reshape(Primitive):
 
         def on_chunk(rule: SplitRule, window: range) -> Body:
             lengths = [-1 if axis == rule.outputs[0] else n for axis, n in enumerate(shape)]
-            return Body(arguments, *[operator.methodcaller("reshape", tuple(lengths))] * 2)  # type: ignore[arg-type]
+            return body(tuple(lengths))
 
-        body = Body(arguments, self.evaluate, self.evaluate, on_chunk=on_chunk)
-        return described(Spec(shape, spec.dtype), rules, body)
+        def body(lengths: tuple[int, ...], **more: Any) -> Body:
+            view, traceable = Reshape(lengths).evaluate, functools.partial(reshaped, lengths)
+            return Body(arguments, view, view, traceable=traceable, **more)
 
-
-def regroupings(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """The runs of axes that hold the same elements in two shapes, without those of length 1."""
-    left = [[axis for axis, n in enumerate(shape) if n > 1] for shape in (old, new)]
-    groups = []
-    while 0 not in old and left[0]:
-        axes, sizes = (list[int](), list[int]()), [1, 1]
-        while not axes[0] or sizes[0] != sizes[1]:
-            side = int(sizes[1] < sizes[0])
-            axes[side].append(left[side].pop(0))
-            sizes[side] *= (old, new)[side][axes[side][-1]]
-        groups.append(axes)
-    return groups
+        returns = Spec(shape, spec.dtype)
+        return described(returns, rules, body(shape, on_chunk=on_chunk), inline=RESHAPE)
 
 
 @dataclass(frozen=True)
@@ -205,7 +204,7 @@ class Broadcast(Primitive):
             part = Broadcast(resized(returns, rule.outputs[0], len(window)).shape)
             return _copying(arguments, part.evaluate)
 
-        return described(returns, rules, _copying(arguments, self.evaluate, on_chunk))
+        return described(returns, rules, _copying(arguments, self.evaluate, on_chunk), inline=VIEW)
 
 
 def _copying(
@@ -213,7 +212,8 @@ def _copying(
     view: Callable[[Any], Any],
     on_chunk: Callable[[SplitRule, range], Body] | None = None,
 ) -> Body:
-    return Body(arguments, view, lambda x: view(x).copy(order="C"), on_chunk=on_chunk)
+    copy, traceable = lambda x: view(x).copy(order="C"), functools.partial(viewed, view)
+    return Body(arguments, view, copy, on_chunk=on_chunk, traceable=traceable)
 
 
 def _without_data(spec: Spec) -> Any:

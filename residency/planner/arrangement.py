@@ -16,6 +16,7 @@ from residency.ir.nodes import Graph, SplitRule
 from residency.planner.capacity import too_large
 from residency.planner.grouping import Group, cropped, group_operations, halo_share
 from residency.planner.placement import Placement, sides_of
+from residency.planner.replication import with_replicas
 from residency.planner.request import Request
 from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule
 from residency.planner.spilling import stages_within_limit
@@ -101,6 +102,9 @@ def _groups(
     if request.strategy == "naive":
         return naive_groups(graph, sides)
     operations = list(graph.operations)
+    if request.fuse and not request.forced:
+        operations, rules = with_replicas(graph, sides, rules)
+        sides = {op.id: sides[op.id] for op in operations}
     uncut = [op for op in operations if op.id not in rules]
     alone = {op.id for op in uncut if op.traits.unsure or not op.traits.pure}
     if request.strategy not in ON_WHOLE_ARRAYS:

@@ -24,6 +24,8 @@ _SMALLEST_WORTHWHILE = 16 * MIB
 _LARGEST_CHUNK = 64 * MIB
 #: How much larger than that a chunk of an intermediate value may be.
 _WIDENING = 4
+#: With no copy to hide, chunks only bound the memory, and more of them only add launches.
+_IF_NOTHING_CROSSES = 8
 #: On the CPU, a chunk's temporaries should stay in cache. But one such chunk keeps only so many
 #: threads from queueing for the GIL, and with more it grows, up to a point.
 _CPU_CHUNK, _THREADS_FOR_A_CHUNK, _LARGEST_CACHED = 1 * MIB, 4, 4 * MIB
@@ -72,13 +74,14 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling
         largest = max(value.spec.nbytes for value in chunked)
         slices = _default_slices(group, request, chunked, largest)
         is_chunked_on_gpu = group.side == "gpu" and slices < length
-        is_fused = all(op.traits.terms or op.traits.folds for op in group.operations)
-        if (
-            is_chunked_on_gpu
-            and is_fused
-            and _gains_nothing(draft(Tiling.even(length, max(slices, 1)), 1))
-        ):
-            slices = length
+        is_fused = not any(op.traits.is_kernel and op.traits.opaque for op in group.operations)
+        stage = (
+            draft(Tiling.even(length, max(slices, 1)), 1)
+            if is_chunked_on_gpu and is_fused
+            else None
+        )
+        if stage and not any(t.access.axis is not None for t in (*stage.uploads, *stage.downloads)):
+            slices = length if not stage.is_opaque else slices * _IF_NOTHING_CROSSES
         elif largest and request.machine.costs.timings is not NO_TIMINGS:
             slices = _fastest_slices(group, request, draft, slices)
     elements = max(1, *(value.spec.size for value in chunked))
@@ -147,14 +150,6 @@ def _default_slices(group: Group, request: Request, chunked: list[Value], larges
         least = _SMALLEST_WORTHWHILE if request.strategy == "auto" else _PRICE_OF_A_CHUNK
         size = min(max(balanced, least), _LARGEST_CHUNK)
     return max(size * length // max(largest, 1), for_halos)
-
-
-def _gains_nothing(stage: Stage) -> bool:
-    """Whether chunks would hide no copy and spare no intermediate, and only add launches."""
-    streams = any(each.access.axis is not None for each in (*stage.uploads, *stage.downloads))
-    fused = (i for i in stage.instructions if i.members and not i.deferred)
-    stored = all(access in stage.keeps for i in fused for access in i.outputs)
-    return stored and not (streams or stage.is_opaque)
 
 
 def _fastest_slices(group: Group, request: Request, draft: _StageFor, default: int) -> int:

@@ -17,6 +17,8 @@ from residency.planner.windows import redundancy
 
 #: A kernel's body that is neither timed nor traced is taken to be this many operations.
 _PASSES_IN_A_KERNEL = 3
+#: A GPU evaluates about so many terms of a scalar graph in the time that it moves a byte.
+_TERMS_FOR_A_BYTE = 16
 #: The allocator recycles smaller blocks, and asks the system for each larger one.
 _FRESH_FROM = 32 * MIB
 
@@ -32,6 +34,8 @@ def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
     if side == "cpu":
         passes = max(passes, traits.terms // 2) if traits.is_kernel else 1
         return Timing(passes * costs.cpu_overhead, passes * nbytes / costs.cpu_rate)
+    if traits.inline and not traits.folds and not traits.inline.terms:
+        return Timing(0.0, 0.0)
     if traits.terms:  # It shares its launch, and its reads and writes, with its neighbours.
         return Timing(0.0, nbytes / costs.gpu_rate / _PASSES_IN_A_KERNEL)
     return Timing(passes * costs.launch_overhead, passes * nbytes / costs.gpu_rate)
@@ -70,10 +74,20 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
 def _timing(instruction: Instruction, side: Side, costs: Costs) -> Timing:
     if not instruction.members:
         return timing_of(instruction.operation, side, costs)
-    parts = [timing_of(member.operation, side, costs) for member in instruction.members]
     traffic = _nbytes(instruction.operation) / costs.gpu_rate
+    if instruction.is_indexed:
+        terms = sum(_arithmetic(member.operation) for member in instruction.members)
+        return Timing(
+            costs.launch_overhead, max(traffic, terms / _TERMS_FOR_A_BYTE / costs.gpu_rate)
+        )
+    parts = [timing_of(member.operation, side, costs) for member in instruction.members]
     per_call = max(sum(part.per_call for part in parts), costs.launch_overhead)
     return Timing(per_call, max(sum(part.seconds for part in parts), traffic))
+
+
+def _arithmetic(operation: Operation) -> int:
+    traits = operation.traits
+    return (traits.inline.terms if traits.inline else traits.terms) * operation.outputs[0].spec.size
 
 
 def _on_cpu(stage: Stage, machine: Machine, calls: float) -> _Model:

@@ -1,10 +1,13 @@
 """Which of a GPU stage's operations share a launch.
 
-Going backward, an elementwise operation joins the first bundle that reads it, or, if nothing in the
-stage does, the bundle that follows it. A bundle runs in the place of its last member, so every
-other reader comes later still. With halos, a bundle has one result, since it has one window.
+Going backward, an operation joins the bundle that reads it, unless that would repeat too much of
+its work. A view, or light work on small arrays, joins every bundle that reads it. Elementwise work
+whose result is stored anyway joins the first bundle that reads it, or else the one that follows it.
+A bundle runs in the place of its last member, so every other reader comes later still. With halos,
+a bundle has one result, since it has one window.
 
-A result that only reductions read is deferred: each of them computes it as it goes.
+A long chain is cut going forward, so that a loop's turns give equal kernels. A result that only
+reductions read is deferred: each of them computes it as it goes.
 """
 
 from __future__ import annotations
@@ -14,10 +17,21 @@ from dataclasses import dataclass, field, replace
 
 from residency.codegen.lowering import MOST_ARRAYS, MOST_TERMS
 from residency.ir.nodes import SplitRule, Traits
+from residency.planner.replication import SPREAD, from_little
 from residency.planner.schedule import Access, Key, Wired
 
 #: Of the stage's own intermediates. They all stay alive until the bundle runs.
 _MOST_HELD = 4
+#: The terms that a thread evaluates for one output, with all that is unrolled or read again.
+_MOST_EVALUATED = 16 * MOST_TERMS
+#: How often each element may be computed, if it is light work, and otherwise.
+_LIGHT, _REPEATS_IF_LIGHT, _REPEATS = 16, 2.1, 1.1
+#: At so many places a concatenation may be read, since each tests all of its parts.
+_MOST_JOINED_READS = 9
+
+_Reads = dict[object, int]
+"""The ways by which a bundle gets to a value, and at how many places each reads it."""
+_IN_PLACE: _Reads = {(): 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,62 +46,193 @@ class Launch:
 @dataclass(slots=True)
 class _Bundle:
     last: int
+    is_open: bool
     members: list[Wired] = field(default_factory=list)
     """The last first."""
     inputs: dict[Key, Access] = field(default_factory=dict)
     outputs: list[Access] = field(default_factory=list)
+    reads: dict[Key, _Reads] = field(default_factory=dict)
     terms: int = 0
+    evaluated: int = 0
+
+    def add(self, each: Wired, reads: _Reads) -> None:
+        self.members.append(each)
+        self.terms += _terms(each)
+        self.evaluated += _terms(each) * sum(reads.values())
+        self.inputs = _inputs_with(self, each)
+        inline = each.operation.traits.inline
+        for access, taps in zip(
+            each.inputs, inline.taps if inline else (0,) * MOST_ARRAYS, strict=False
+        ):
+            own: _Reads = (
+                {(way, each.operation.id): n * taps for way, n in reads.items()} if taps else reads
+            )
+            known = self.reads.get(access.key, own)
+            self.reads[access.key] = own if known is own else known | own
+
+    @property
+    def is_fused(self) -> bool:
+        """A lone view or copy is CuPy's, and a lone reduction of rows has a kernel of its own."""
+        traits = self.members[0].operation.traits
+        is_worth = (
+            len(self.members) > 1 or traits.terms or (traits.inline and traits.inline.terms > 1)
+        )
+        return self.is_open and bool(is_worth)
 
 
 def launches(wired: Sequence[Wired], outliving: Collection[Key], *, plain: bool) -> list[Launch]:
-    made = {access.key for each in wired for access in each.outputs}
-    readers: dict[Key, set[int]] = {}
-    bundles: dict[int, _Bundle] = {}
-    following = None
+    bundler = _Bundler(wired, outliving, plain)
     for position, each in reversed(list(enumerate(wired))):
-        read_by = {last for access in each.outputs for last in readers.get(access.key, ())}
-        bundle = bundles[min(read_by)] if read_by else following
-        alone = read_by and len(read_by) == 1 and not any(a.key in outliving for a in each.outputs)
-        if bundle is None or not (plain or alone) or not _has_room(bundle, each, made):
-            bundle = bundles[position] = _Bundle(position)
-        bundle.members.append(each)
-        bundle.terms += each.operation.traits.terms
-        bundle.inputs = _inputs_with(bundle, each)
-        bundle.outputs[:0] = [
-            access
-            for access in each.outputs
-            if access.key in outliving or readers.get(access.key) != {bundle.last}
-        ]
-        for access in each.inputs:
-            readers.setdefault(access.key, set()).add(bundle.last)
-        following = bundle
+        bundler.place(position, each)
 
     def is_deferred(bundle: _Bundle) -> bool:
         key = bundle.outputs[0].key
-        read_by = readers.get(key, set())
-        folded = all(wired[last].operation.traits.folds for last in read_by)
+        read_by = [bundler.bundles[last] for last in bundler.readers.get(key, ())]
+        folded = all(not b.is_fused and b.members[0].operation.traits.folds for b in read_by)
         few = len(read_by) == 1 or (plain and len(read_by) > 1)
-        return len(bundle.outputs) == 1 and key not in outliving and folded and few
+        by_rows = any(map(_is_along_rows, bundle.members))
+        return len(bundle.outputs) == 1 and key not in outliving and folded and few and not by_rows
 
     return [
         Launch(_as_one(bundle), tuple(reversed(bundle.members)), is_deferred(bundle))
-        if bundle.terms
+        if bundle.is_fused
         else Launch(bundle.members[0])
-        for _, bundle in sorted(bundles.items())
+        for _, bundle in sorted(bundler.bundles.items())
     ]
 
 
-def _has_room(bundle: _Bundle, each: Wired, made: Collection[Key]) -> bool:
-    terms = each.operation.traits.terms
-    if not (terms and bundle.terms) or bundle.terms + terms > MOST_TERMS:
-        return False
-    ours, theirs = each.outputs[0], bundle.members[0].outputs[0]
-    if (ours.value.spec.shape, ours.axis) != (theirs.value.spec.shape, theirs.axis):
-        return False
-    inputs = _inputs_with(bundle, each)
-    arrays = len(inputs) + len(bundle.outputs) + len(each.outputs)
-    one_way = len({value for value, _ in inputs}) == len(inputs)
-    return one_way and arrays <= MOST_ARRAYS and sum(key in made for key in inputs) <= _MOST_HELD
+class _Bundler:
+    def __init__(self, wired: Sequence[Wired], outliving: Collection[Key], plain: bool) -> None:
+        self.bundles: dict[int, _Bundle] = {}
+        self.readers: dict[Key, set[int]] = {}
+        self._outliving, self._plain = outliving, plain
+        self._following: _Bundle | None = None
+        self._little = from_little(each.operation for each in wired)
+        is_small = (x for x in wired if not (_is_view(x) or x.operation.id in self._little))
+        self._large = {access.key for each in is_small for access in each.outputs}
+        self._ends = _ends_of_chains(wired, self._little)
+        self._of_rows = set[Key]()
+        """The reductions along rows, and the elementwise work on them alone."""
+        for each in wired:
+            keys = (access.key for access in each.inputs)
+            follows = each.operation.traits.terms and not self._of_rows.isdisjoint(keys)
+            if _is_along_rows(each) or (follows and _shape(each)[-1] == 1):
+                self._of_rows.add(each.outputs[0].key)
+
+    def place(self, position: int, each: Wired) -> None:
+        keys = [access.key for access in each.outputs]
+        read_by = sorted({last for key in keys for last in self.readers.get(key, ())})
+        joined = self._to_join(each, [self.bundles[last] for last in read_by])
+        if not joined:
+            inline = each.operation.traits.inline
+            is_open = _terms(each) > 0 and not (
+                inline and (inline.is_along_rows or inline.is_free_alone)
+            )
+            joined = [self.bundles.setdefault(position, _Bundle(position, is_open))]
+        lasts = {bundle.last for bundle in joined}
+        for bundle in joined:
+            bundle.add(each, _reads_of(bundle, each))
+            bundle.outputs[:0] = [
+                access
+                for access in each.outputs
+                if access.key in self._outliving or not self.readers.get(access.key, {-1}) <= lasts
+            ]
+        for access in each.inputs:
+            self.readers.setdefault(access.key, set()).update(lasts)
+        self._following = joined[0]
+
+    def _to_join(self, each: Wired, readers: list[_Bundle]) -> list[_Bundle]:
+        if not _terms(each) or each.operation.id in self._ends:
+            return []
+        is_kept = any(access.key in self._outliving for access in each.outputs)
+        if (
+            readers
+            and not is_kept
+            and all(self._may_inline(each, b, len(readers)) for b in readers)
+        ):
+            return readers
+        bundle = readers[0] if readers else self._following
+        if not (
+            bundle and self._plain and each.operation.traits.terms and self._has_room(bundle, each)
+        ):
+            return []
+        last = bundle.members[0]
+        is_alike = (_shape(each), each.outputs[0].axis) == (_shape(last), last.outputs[0].axis)
+        return [bundle] * (is_alike and _reads_of(bundle, each) == _IN_PLACE)
+
+    def _may_inline(self, each: Wired, bundle: _Bundle, bundles: int) -> bool:
+        """Whether the bundle can compute it where it reads it, so that it is never stored."""
+        if not self._has_room(bundle, each):
+            return False
+        reads, output, shape = _reads_of(bundle, each), each.outputs[0], _shape(bundle.members[0])
+        places, size = sum(reads.values()), bundle.members[0].outputs[0].value.spec.size
+        if _is_view(each):
+            return len(each.inputs) < 2 or places <= _MOST_JOINED_READS
+        if output.key in self._of_rows:
+            rows = each.inputs[0].value.spec.shape if _is_along_rows(each) else shape
+            is_aligned = rows == shape and _shape(each) == (*shape[:-1], 1)
+            if bundles == 1 and reads == _IN_PLACE and is_aligned:
+                return True
+        if each.operation.id in self._little and output.value.spec.size * SPREAD <= size:
+            return True
+        is_light = _terms(each) <= _LIGHT and len(each.outputs) == 1
+        most = (_REPEATS_IF_LIGHT if is_light else _REPEATS) * output.value.spec.size
+        return bundles == 1 and not _is_along_rows(each) and 0 < places * size <= most
+
+    def _has_room(self, bundle: _Bundle, each: Wired) -> bool:
+        evaluated = bundle.evaluated + _terms(each) * sum(_reads_of(bundle, each).values())
+        is_short = (
+            len(bundle.members) < 2 or bundle.terms + min(_terms(each), _LIGHT) <= 1.5 * MOST_TERMS
+        )
+        if not (bundle.is_open and is_short) or evaluated > _MOST_EVALUATED:
+            return False
+        inputs = _inputs_with(bundle, each)
+        arrays = len(inputs) + len(bundle.outputs) + len(each.outputs)
+        one_way = len({value for value, _ in inputs}) == len(inputs)
+        return one_way and arrays <= MOST_ARRAYS and len(self._large & inputs.keys()) <= _MOST_HELD
+
+
+def _ends_of_chains(wired: Sequence[Wired], little: Collection[int]) -> set[int]:
+    """The operations at which the work that leads to them has grown too long for one kernel."""
+    shifted = dict[Key, int]()
+    for each in (each for each in wired if each.operation.traits.inline):
+        shifted.update({access.key: shifted.get(access.key, 0) + 1 for access in each.inputs})
+    behind, ends = dict[Key, int](), set[int]()
+    for each in filter(_terms, wired):
+        total = _terms(each) + sum(behind.pop(access.key, 0) for access in each.inputs)
+        key, number = each.outputs[0].key, each.operation.id
+        if total > MOST_TERMS and not (_is_view(each) or number in little):
+            ends.add(number)
+        elif shifted.get(key, 0) < 3 or _is_view(each):  # Otherwise it is stored anyway.
+            behind[key] = total
+    return ends
+
+
+def _terms(each: Wired) -> int:
+    """0 if it cannot be fused."""
+    traits = each.operation.traits
+    if traits.inline is None or (each.rule is not None and each.rule.combine != "place"):
+        return traits.terms
+    return traits.inline.terms + 2 * len(each.inputs) + 2
+
+
+def _is_view(each: Wired) -> bool:
+    inline = each.operation.traits.inline
+    return inline is not None and not inline.terms
+
+
+def _is_along_rows(each: Wired) -> bool:
+    inline = each.operation.traits.inline
+    return inline is not None and inline.is_along_rows
+
+
+def _shape(each: Wired) -> tuple[int, ...]:
+    return each.outputs[0].value.spec.shape
+
+
+def _reads_of(bundle: _Bundle, each: Wired) -> _Reads:
+    found = [bundle.reads[access.key] for access in each.outputs if access.key in bundle.reads]
+    return found[0] if len(found) == 1 else {k: n for r in found for k, n in r.items()} or _IN_PLACE
 
 
 def _inputs_with(bundle: _Bundle, each: Wired) -> dict[Key, Access]:
@@ -97,11 +242,12 @@ def _inputs_with(bundle: _Bundle, each: Wired) -> dict[Key, Access]:
 
 
 def _as_one(bundle: _Bundle) -> Wired:
+    """It makes just what is asked of it."""
     last, inputs, outputs = bundle.members[0], tuple(bundle.inputs.values()), tuple(bundle.outputs)
     rule: SplitRule | None = None
     if last.rule is not None:
         axes = [tuple(access.axis for access in each) for each in (inputs, outputs)]
-        rule = replace(last.rule, inputs=axes[0], outputs=axes[1])
+        rule = SplitRule(last.rule.span, axes[0], axes[1], last.rule.span)
     operation = replace(
         last.operation,
         inputs=tuple(access.value for access in inputs),

@@ -34,7 +34,12 @@ class Group:
 
     @functools.cached_property
     def ids(self) -> set[int]:
-        return {op.id for op in self.operations}
+        return {op.id for op in self.operations} | self.replicated
+
+    @functools.cached_property
+    def replicated(self) -> set[int]:
+        """The operations that it computes for itself alone, whole in each chunk."""
+        return {part.id for op in self.operations for part in op.parts[:-1]}
 
     @functools.cached_property
     def length(self) -> int:

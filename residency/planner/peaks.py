@@ -122,7 +122,8 @@ class _Peak:
         copied = [
             access
             for access, at_risk in zip(instruction.inputs, instruction.at_risk, strict=True)
-            if at_risk or (access.axis and layout.held(access) != window)
+            if at_risk
+            or (access.axis and not instruction.is_indexed and layout.held(access) != window)
         ]
         scaling = self._total(_scaling(instruction), len(window)) if scratch.per_input else 0
         needed = scratch.fixed + scratch.per_input * scaling + scratch.per_output * made

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from residency.core.copies import Advice
 from residency.core.costs import Side
@@ -64,7 +64,7 @@ class Instruction:
 
     operation: Operation
     rule: SplitRule | None
-    """None in a stage on whole arrays."""
+    """None if it works on whole arrays."""
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     at_risk: tuple[bool, ...]
@@ -87,6 +87,11 @@ class Instruction:
     @property
     def parts(self) -> tuple[Wired, ...]:
         return self.members or (Wired(self.operation, self.rule, self.inputs, self.outputs),)
+
+    @functools.cached_property
+    def is_indexed(self) -> bool:
+        """Whether it is fused, and more than elementwise. It gets all that is held of an input."""
+        return any(member.operation.traits.inline for member in self.members)
 
     @functools.cached_property
     def merges(self) -> bool:
@@ -189,6 +194,11 @@ class Stage:
     @functools.cached_property
     def operations(self) -> list[Operation]:
         return [part.operation for i in self.instructions for part in i.parts]
+
+    @functools.cached_property
+    def windows(self) -> dict[int, Any]:
+        """What `ChunkWindows` has worked out, by the chunk's number."""
+        return {}
 
     @functools.cached_property
     def title(self) -> str:

@@ -139,8 +139,9 @@ class _TransferInserter:
         """The stage, but for what follows from the length of its chunks."""
         wired = wire(group, chunked=len(chunks) > 1)
         # A value that is recomputed here has been handed on by the stage that first made it.
-        made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
         own = group.ids
+        made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
+        made = [access for access in made if access.value.id[0] not in group.replicated]
         needed = {a.key: a for _, _, inputs, _ in wired for a in inputs if a.value.id[0] not in own}
         values = distinct(access.value for access in needed.values())
         after = {self._made_in[value.id] for value in values if value.id in self._made_in}

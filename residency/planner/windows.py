@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from residency.core.pieces import wrapped
 from residency.core.units import rounded_up
 from residency.ir.nodes import SplitRule
-from residency.planner.schedule import Access, Key, Stage, Tiling
+from residency.planner.schedule import Access, Instruction, Key, Stage, Tiling
 
 _NOTHING = range(0)
-_MOST_PROBES = 16
+_MOST_PROBES, _MOST_KEPT = 16, 64
 
 
 class ChunkWindows:
@@ -32,8 +32,12 @@ class ChunkWindows:
         self._stage = stage
         self._windows = [self.chunk] * len(stage.instructions)
         self._held: dict[Key, range] = {}
-        if not stage.plain:
+        if not stage.plain and (known := stage.windows.get(index)):
+            self._windows, self._held = known
+        elif not stage.plain:
             self._propagate()
+            if index < _MOST_KEPT:
+                stage.windows[index] = self._windows, self._held
 
     def window(self, position: int) -> range:
         """What the stage's operation at this position gets of its cut inputs."""
@@ -54,15 +58,28 @@ class ChunkWindows:
         held.update({a.key: self.owned(a) for a in stage.outliving if a.axis is not None})
         for position in reversed(range(len(stage.instructions))):
             instruction = stage.instructions[position]
-            rule = instruction.rule
-            assert rule is not None
+            if (rule := instruction.rule) is None:
+                continue
             wanted = hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
             window, made = pushed_back(rule, wanted, stage.chunks, self.index)
             self._windows[position] = window
             held.update({a.key: made for a in instruction.outputs})
-            for access, read in zip(instruction.inputs, rule.reads(window), strict=True):
+            is_indexed = instruction.is_indexed
+            reads = self._reads(instruction, wanted) if is_indexed else rule.reads(window)
+            for access, read in zip(instruction.inputs, reads, strict=True):
                 if access.axis is not None:
                     held[access.key] = hull(held.get(access.key, _NOTHING), read)
+
+    def _reads(self, instruction: Instruction, wanted: range) -> list[range]:
+        """A fused kernel's range of each input, by way of its members."""
+        needed = {access.key: wanted for access in instruction.outputs}
+        for _, rule, inputs, outputs in reversed(instruction.members):
+            own = hull(*(needed.get(access.key, _NOTHING) for access in outputs))
+            if rule is not None and own:
+                window, _ = pushed_back(rule, own, self._stage.chunks, self.index)
+                for access, read in zip(inputs, rule.reads(window), strict=True):
+                    needed[access.key] = hull(needed.get(access.key, _NOTHING), read)
+        return [needed.get(access.key, _NOTHING) for access in instruction.inputs]
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +112,8 @@ def probes(stage: Stage) -> list[ChunkWindows]:
     """A few chunks that stand for all: at the ends, in the middle, and where an operand starts."""
     count = len(stage.chunks)
     indices = {0} if stage.plain else {0, 1, count // 2, count - 2, count - 1}
-    for rule in () if stage.plain else (i.rule for i in stage.instructions if i.rule):
+    parts = () if stage.plain else (part for i in stage.instructions for part in i.parts)
+    for rule in (part.rule for part in parts if part.rule):
         starts = (x.target.start * count // rule.span for x in rule.slice_maps[1:] if x)
         indices.update(itertools.islice((n + more for n in starts for more in (0, 1)), 4))
         if len(indices) > _MOST_PROBES:

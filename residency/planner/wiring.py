@@ -6,13 +6,17 @@ from collections.abc import Collection, Sequence
 from residency.ir.nodes import Graph, Operation, SplitRule, ValueId
 from residency.planner.fusion import Launch, launches
 from residency.planner.grouping import Group
+from residency.planner.replication import expanded
 from residency.planner.schedule import Access, Instruction, Key, Wired
 
 
 def wire(group: Group, *, chunked: bool) -> list[Wired]:
     rules = group.rules if chunked else [None] * len(group.operations)
-    pairs = zip(group.operations, rules, strict=True)
-    return [Wired(op, rule, *accesses_of(op, rule)) for op, rule in pairs]
+    pairs = (pair for each in zip(group.operations, rules, strict=True) for pair in expanded(*each))
+    return [
+        Wired(op, rule, *accesses_of(op, rule))
+        for op, rule in {op.id: (op, rule) for op, rule in pairs}.values()
+    ]
 
 
 def accesses_of(

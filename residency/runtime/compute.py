@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from residency.checks.seams import SeamCheck, seam_check
-from residency.codegen.fused import Fused
+from residency.codegen.fused import Bounds, Fused
 from residency.codegen.lowering import Traced, traced
 from residency.core.copies import running_kernel
 from residency.core.costs import Side
 from residency.core.errors import DeclarationError, KernelError
+from residency.core.namespaces import device_library
 from residency.core.pieces import part_of
 from residency.core.spec import same_bits
 from residency.core.trees import map_leaves
@@ -58,6 +59,7 @@ class Computation:
             for i in stage.instructions
             if i.operation.traits.opaque and (check := _check_of(i, store, arrays.side))
         }
+        self._bounds = Bounds()
         self._ignores_flags: dict[int, bool] = {}
         self._private: dict[tuple[int, Key], Any] = {}
         """On the host, each kernel's own copy of the inputs that all chunks read whole."""
@@ -69,7 +71,7 @@ class Computation:
             self._store.scope.check()
             if window := layout.window(position):
                 inputs = self._inputs(instruction, layout, window, live)
-                result = self._call(instruction, window, inputs)
+                result = self._call(instruction, layout, window, inputs)
                 if instruction.merges:
                     partials[position] = self._owned(instruction.operation, result)
                 elif instruction.deferred:
@@ -109,6 +111,7 @@ class Computation:
         self._checks.clear()
 
     def finish_checks(self) -> None:
+        self._bounds.check()
         for op in self._stage.operations if self._checks else ():
             if check := self._checks.pop(op.id, None):
                 self._noting(op, lambda: _IN_CHECK, check.finish)
@@ -118,20 +121,39 @@ class Computation:
     ) -> list[Any]:
         """None stands for an input of which the window takes nothing."""
         inputs = [live.get(access.key) for access in instruction.inputs]
-        reads = () if self._stage.plain or not instruction.rule else instruction.rule.reads(window)
+        rule = None if self._stage.plain or instruction.is_indexed else instruction.rule
+        reads = rule.reads(window) if rule else ()
         for at, (access, read) in enumerate(zip(instruction.inputs, reads, strict=False)):
             if access.axis is not None and not isinstance(x := inputs[at], Fused):
                 held = layout.held(access)
                 inputs[at] = self._arrays.own(part_of(x, access.axis, held, read)) if read else None
         return inputs
 
-    def _call(self, instruction: Instruction, window: range, inputs: list[Any]) -> Any:
+    def _fused(self, instruction: Instruction, layout: ChunkWindows, inputs: list[Any]) -> Fused:
+        graph, output = self._graphs[instruction.operation.id], instruction.outputs[0]
+        if not instruction.is_indexed:
+            return graph.on(inputs)
+        starts = [
+            (0, 0) if access.axis is None else (access.axis, layout.held(access).start)
+            for access in (*instruction.inputs, output)
+        ]
+        arrays = [
+            device_library.get()().empty(access.shape(0), access.value.spec.dtype)
+            if x is None
+            else x
+            for access, x in zip(instruction.inputs, inputs, strict=True)
+        ]
+        return graph.on_parts(arrays, starts, output.shape(len(layout.held(output))), self._bounds)
+
+    def _call(
+        self, instruction: Instruction, layout: ChunkWindows, window: range, inputs: list[Any]
+    ) -> Any:
         arrays, operation = self._arrays, instruction.operation
         body = self._store.bodies[operation.id]
 
         where = functools.partial(place, instruction, window, arrays.side, body)
         if instruction.members:
-            fused = self._noting(operation, where, self._graphs[operation.id].on, inputs)
+            fused = self._noting(operation, where, self._fused, instruction, layout, inputs)
             if instruction.deferred:
                 return fused
             outputs = self._noting(operation, where, fused.outputs)

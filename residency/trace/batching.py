@@ -97,7 +97,13 @@ class Stacked(Callee):
         axes = tuple(0 if differs else None for differs in self.differs)
         rules = (SplitRule(self.count, axes, (0,) * len(specs), self.count),)
         traits = replace(
-            op.traits, rules=rules, guessed=False, dynamic=False, terms=0, updates=False
+            op.traits,
+            rules=rules,
+            guessed=False,
+            dynamic=False,
+            terms=0,
+            inline=None,
+            updates=False,
         )
         callee = self.trace.recorded(op.id).callee
         if op.traits.terms or isinstance(callee, Elementwise):

@@ -13,11 +13,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from residency.codegen.indexing import regroupings
 from residency.core.spec import HostArray, same_bits
 from residency.core.units import MIB
 from residency.ir.nodes import Value
 from residency.ops.primitive import Primitive
-from residency.ops.views import Index, Reshape, Transpose, regroupings
+from residency.ops.views import Index, Reshape, Transpose
 
 Views = tuple[Primitive, ...]
 """The way from a storage to one view of it."""

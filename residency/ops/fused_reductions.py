@@ -1,0 +1,110 @@
+"""The reductions that a generated kernel computes inside itself: of short axes, and of rows."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from residency.codegen.indexing import along_rows, element, filled, ordered, repeated
+from residency.core.spec import Spec
+from residency.ir.nodes import Inline
+from residency.ops.statistics import Folded, Mean, Position, Statistic, Variance
+
+#: One thread takes up to so many elements. Threads that share a row keep it in cache.
+_LONGEST_SHORT, _LONGEST_ROW = 63, 2**15
+#: In terms. Longer source takes far longer to compile.
+_LONGEST_UNROLLED = 1024
+_PLACE = np.dtype(np.int32)
+#: Fewer outputs would leave the card idle, and are not worth a kernel of their own.
+FEWEST_OUTPUTS, FEWEST_ROWS = 2**12, 2**7
+
+Fusing = tuple[Inline | None, Callable[..., Any] | None]
+
+
+def fused_reduction(
+    method: Statistic, spec: Spec, axes: Sequence[int], keepdims: bool, dtype: np.dtype[Any]
+) -> Fusing:
+    n = math.prod(spec.shape[axis] for axis in axes)
+    if spec.dtype.kind == "c" or getattr(method, "skips_nan", False):
+        return None, None
+    if _is_short(spec, axes):
+        return Inline((n,), 3 * n), functools.partial(_in_a_thread, method, axes, keepdims, dtype)
+    is_of_rows = keepdims and axes == [spec.ndim - 1] and spec.size // n >= FEWEST_ROWS
+    is_real = spec.dtype.char in "fd" and dtype.char in "fd"
+    if is_of_rows and is_real and _LONGEST_SHORT < n <= _LONGEST_ROW:
+        return Inline((0,), 4, is_along_rows=True), functools.partial(_of_rows, method, dtype)
+    return None, None
+
+
+def fused_quantile(
+    spec: Spec, q: float | None, axes: Sequence[int], keepdims: bool, dtype: np.dtype[Any]
+) -> Fusing:
+    """With no `q`, it is the median."""
+    if not (spec.size and _is_short(spec, axes)):
+        return None, None
+    n = math.prod(spec.shape[axis] for axis in axes)
+    return Inline((n,), n * n // 2), functools.partial(_quantile, q, axes, keepdims, dtype)
+
+
+def _is_short(spec: Spec, axes: Sequence[int]) -> bool:
+    n = math.prod(spec.shape[axis] for axis in axes)
+    return n <= _LONGEST_SHORT and spec.size // n >= FEWEST_OUTPUTS
+
+
+def _in_a_thread(method: Any, axes: Sequence[int], keepdims: bool, dtype: Any, x: Any) -> Any:
+    n, item = (
+        math.prod(x._shape[axis] for axis in axes),
+        functools.partial(element, x, axes, keepdims),
+    )
+    over = functools.partial(
+        repeated, turns=range(1, n), is_unrolled=n * len(x._tape.nodes) < _LONGEST_UNROLLED
+    )
+
+    def fold(how: str, term: Callable[[Any], Any]) -> Any:
+        return over(lambda at, total: [getattr(np, how)(total, term(item(at)))], [term(item(0))])[0]
+
+    def better(at: Any, extreme: Any, place: Any) -> tuple[Any, Any]:
+        new = getattr(np, method.how)(extreme, item(at))
+        number = at.astype(_PLACE) if hasattr(at, "astype") else _PLACE.type(at)
+        return new, np.where((new == extreme) | (extreme != extreme), place, number)
+
+    if not isinstance(method, Position):
+        return _by_folds(method, fold, n).astype(dtype)
+    first = item(0)
+    return over(better, [first, filled(x._tape, _PLACE.type(0), first._shape)])[1].astype(dtype)
+
+
+def _of_rows(method: Statistic, dtype: np.dtype[Any], x: Any) -> Any:
+    result = _by_folds(method, lambda how, term: along_rows(how, term(x)), x._shape[-1])
+    return result.astype(dtype)
+
+
+def _by_folds(method: Statistic, fold: Callable[[str, Callable[[Any], Any]], Any], n: int) -> Any:
+    """With the arithmetic of `statistics`. `fold` takes a ufunc's name, and an element's term."""
+    if isinstance(method, Folded):
+        if method.nan is None:
+            return fold(method.how, lambda x: x.astype(method.dtype))
+        return fold(method.how, lambda x: np.where(x != x, method.nan, x).astype(method.dtype))
+    mean = fold("add", lambda x: x.astype(np.float64)) / n
+    if isinstance(method, Mean):
+        return mean
+    assert isinstance(method, Variance)
+    variance = fold("add", lambda x: np.square(x - mean)) / max(n - method.ddof, 0)
+    return np.sqrt(variance) if method.root else variance
+
+
+def _quantile(
+    q: float | None, axes: Sequence[int], keepdims: bool, dtype: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    n = math.prod(args[0]._shape[axis] for axis in axes)
+    items = ordered([element(args[0], axes, keepdims, at) for at in range(n)])
+    below, share = divmod((n - 1) * (0.5 if q is None else q), 1)
+    low, high = (items[min(int(below) + more, n - 1)].astype(np.float64) for more in (0, 1))
+    if q is None:
+        return ((low + high) / 2 if share else low).astype(dtype)
+    gap = high - low
+    return (low + gap * share if share < 0.5 else high - gap * (1 - share)).astype(dtype)

@@ -1,0 +1,93 @@
+"""Generated kernels without a GPU: run through the host's compiler, and compiled by NVRTC."""
+
+import ctypes
+import functools
+import importlib.util
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from residency.codegen import fused, kernels, nvrtc, templates
+from residency.codegen.interpreter import OutOfBoundsError
+
+#: Each thread is a block of its own, and they take turns.
+AS_CUDA = """
+#include <math.h>
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __shared__
+#define __syncthreads()
+#define __shfl_xor_sync(mask, x, gap) (x)
+struct { long long x; } blockIdx, blockDim = {1}, threadIdx;
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+"""
+HALF = "typedef _Float16 f2;"
+
+
+@functools.cache
+def built(kernel):
+    parameters = kernel.source.partition(f"void {kernel.name}(")[2].partition(")")[0]
+    names = ", ".join(each.split()[-1] for each in parameters.split(","))
+    driver = f"""extern "C" void run({parameters}) {{
+        for (blockIdx.x = 0; blockIdx.x < threads; ++blockIdx.x) {kernel.name}({names});
+    }}"""
+    source = AS_CUDA + kernel.source.replace(templates.HALF, HALF) + driver
+    with tempfile.TemporaryDirectory() as folder:
+        command = "g++ -std=c++17 -w -shared -fPIC -Wl,-Bsymbolic -x c++ - -o".split()
+        subprocess.run([*command, f"{folder}/k.so"], input=source, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/k.so").run
+
+
+def as_argument(x):
+    if isinstance(x, np.ndarray):
+        return ctypes.c_void_p(x.ctypes.data)
+    if not isinstance(x, np.generic):
+        return ctypes.c_longlong(x)
+    if x.dtype.kind != "c":
+        return np.ctypeslib.as_ctypes_type("f4" if x.dtype == "f2" else x.dtype)(x)
+    part = np.ctypeslib.as_ctypes_type(x.real.dtype)
+    fields = {"_fields_": [("re", part), ("im", part)]}
+    return type("Complex", (ctypes.Structure,), fields)(x.real, x.imag)
+
+
+def on_the_host(monkeypatch):
+    """Make the simulated device run the generated source. Gives the set of what it has run."""
+    sources = set()
+
+    def outputs(graph, scalars, arrays, shape, starts):
+        arrays = [np.ascontiguousarray(x).reshape(x.shape) for x in arrays]
+        work = fused.Fused(graph, scalars, arrays, shape, shape, starts)
+        layout, space, integers = work.laid_out()
+        results = [np.empty(shape, kind) for kind in graph.output_kinds]
+        if not results[0].size:
+            return results
+        kernel, threads = kernels.kernel_for(graph, layout, space)
+        sources.add(kernel.source)
+        if "reduce" in graph.operations:  # One thread takes each row.
+            kernel, threads = kernels._by_rows(graph, layout, 1), results[0].size // space[-1]
+        fault = [np.zeros(1, "i4")] * ("checked" in graph.operations)
+        built(kernel)(*map(as_argument, (*arrays, *scalars, *integers, *fault, *results, threads)))
+        if np.any(fault):
+            raise OutOfBoundsError
+        return results
+
+    monkeypatch.setattr(fused, "with_numpy", outputs)
+    return sources
+
+
+def nvrtcs_complaint(source):
+    """Empty if it compiles."""
+    folders = importlib.util.find_spec("nvidia").submodule_search_locations
+    path = next(path for each in folders for path in Path(each).glob("*/lib/libnvrtc.so.*"))
+    library, program = ctypes.CDLL(path), ctypes.c_void_p()
+    library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"", 0, None, None)
+    options = [each.encode() for each in (*nvrtc.OPTIONS, "-arch=compute_90", "-w")]
+    failed = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 9)(*options))
+    library.nvrtcGetProgramLogSize(program, ctypes.byref(size := ctypes.c_size_t()))
+    library.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))
+    library.nvrtcDestroyProgram(ctypes.byref(program))
+    return f"{failed}: {log.value.decode()}" if failed else ""

@@ -1,0 +1,184 @@
+"""Views, gathers, joins and reductions inside generated kernels, and those kernels' source."""
+
+import importlib.util
+import shutil
+
+import numpy as np
+import pytest
+import scipy.ndimage
+
+import residency as rs
+import residency.numpy
+from residency.codegen import nvrtc
+from residency.codegen.indexing import ordered
+from residency.ndimage import ready
+from residency.ops import fused_reductions
+from tests.compilers import nvrtcs_complaint, on_the_host
+from tests.helpers import assert_close, assert_same
+from tests.test_random_programs import is_as_numpy
+
+RNG = np.random.default_rng(0)
+ARRAYS = RNG.random((24, 10, 9), "f4"), RNG.random((12, 300)), RNG.integers(-9, 9, (24, 5))
+#: Each is one kernel.
+FUSED = """
+    x[2:, 1:-1] - 2 * x[1:-1, :-2] + x[:-2, 2:]
+    (x + 1)[::2, ::-1].T * x[3, :, 2, None]
+    np.pad(x, 1)[2:] + np.pad(x, 1)[:-2]
+    np.roll(x, 3, 1) * np.concatenate([x[:, :4], -x[:, 4:]], 1)
+    (x * 2).reshape(24, 6, 15)[:, 1:] + x.reshape(24, 90)[:, None, :15]
+    np.arange(24)[:, None] * np.ones(5, "i2") + i
+    smoothed(a)
+    x[:, i[0], i[1].astype("i1")] + 1
+    a[:, 7][i].astype("f2") * (1 + 2j)
+    ((x[:, :, None] - x[0, :4]) ** 2).sum(3).argmin(2)
+    np.tanh(a[:, None, :30] - a[:, :30]).sum(2).argmax(1) + np.sin(a[:, :60] * 3).std(1)
+    (i * 3).max(1) + i.sum(1) + i.mean(1) + i.std(1) + (i > 7).any(1)
+    np.median(x, axis=1)
+    np.median(i, axis=1, keepdims=True) + np.percentile(i, 30, axis=-1)[:, None]
+    (e := np.exp(a - a.max(1, keepdims=True))) / e.sum(1, keepdims=True)
+    (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
+""".strip().splitlines()
+FILTERS = (
+    """
+    gaussian_filter(x, 1.0); gaussian_filter(a, (0, 11), order=1, mode="mirror")
+    uniform_filter(i, 4, mode="wrap"); laplace(x, mode="constant", cval=2)
+    convolve(a, a[:3, :4], origin=-1); correlate(x, x[:7, :5, :4], mode="nearest")
+    maximum_filter(i, footprint=i[:3, :3] > 0); grey_erosion(x, structure=x[:2, :3, :1])
+""".replace(";", "\n")
+    .strip()
+    .splitlines()
+)
+
+
+def smoothed(a):
+    u = a.copy()
+    u[1:-1, 1:-1] += 0.2 * (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:])
+    return u
+
+
+@pytest.fixture(autouse=True)
+def _small_reductions_are_fused(monkeypatch):
+    monkeypatch.setattr(fused_reductions, "FEWEST_OUTPUTS", 1)
+    monkeypatch.setattr(fused_reductions, "FEWEST_ROWS", 1)
+    residency.ops.primitive.descriptions.clear()
+    yield
+    residency.ops.primitive.descriptions.clear()
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The simulated device runs the source, and afterwards NVRTC must accept all of it."""
+    if not (shutil.which("g++") and importlib.util.find_spec("nvidia")):
+        pytest.skip("needs g++ and NVRTC")
+    yield (sources := on_the_host(monkeypatch))
+    assert sources and not list(filter(None, map(nvrtcs_complaint, sources)))
+
+
+def run_as_numpy(source, **options):
+    ours, plain = (
+        eval(f"lambda x, a, i: ({source})", {"np": each, "smoothed": smoothed})
+        for each in (residency.numpy, np)
+    )
+    run = rs.pipeline(ours, strict=True, **options).run(*ARRAYS)
+    assert_close(run.result, plain(*ARRAYS), 1e-6)
+    return run
+
+
+def instructions(plan):
+    return [each for stage in plan._schedule.stages for each in stage.instructions]
+
+
+@pytest.mark.parametrize("source", FUSED)
+def test_it_is_one_kernel_and_may_be_cut(source, device):
+    (only,) = instructions(run_as_numpy(source, strategy="resident", device=device).plan)
+    assert only.is_indexed
+    for chunk_bytes in (1, 3000):
+        run_as_numpy(source, strategy="streamed", device=device, chunk_bytes=chunk_bytes)
+
+
+@pytest.mark.parametrize("source", FUSED)
+def test_its_source_gives_the_same(source, compiled):
+    run_as_numpy(source, strategy="streamed", device="simulated", chunk_bytes=5000)
+
+
+@pytest.mark.parametrize("call", FILTERS)
+def test_a_filters_source_gives_scipys_result(call, compiled, monkeypatch):
+    monkeypatch.setattr(ready, "is_cupy", lambda x: type(x) is not np.ndarray)
+    ours, plain = (
+        eval(f"lambda x, a, i: m.{call.strip()}", {"m": m}) for m in (rs.ndimage, scipy.ndimage)
+    )
+    found = rs.pipeline(ours, strategy="resident", device="simulated")(*ARRAYS)
+    assert_close(found, plain(*ARRAYS), 1e-6 if "correlate" in call else 0)
+
+
+def test_the_source_of_random_programs(compiled):
+    assert sum(is_as_numpy(seed, strategy="resident", device="simulated") for seed in range(4)) > 1
+
+
+@pytest.mark.parametrize("first", [300, 320])
+def test_random_programs_fused_and_unfused(first, device):
+    for seed in range(first, first + 20):
+        options = {"strategy": "streamed", "device": device}
+        assert is_as_numpy(seed, **options) == is_as_numpy(seed, fuse=False, **options)
+
+
+@pytest.mark.parametrize("wrong", [9, -10, 2**40])
+def test_a_gather_out_of_range_raises(wrong, device):
+    pipeline = rs.pipeline(lambda x, i: x[:, :, i] + 1, strategy="streamed", device=device)
+    for each in (pipeline, pipeline.options(chunk_bytes=1000)):
+        with pytest.raises(IndexError, match="out of bounds"):
+            each(ARRAYS[0], np.array([0, wrong]))
+        assert_same(each(ARRAYS[0], np.array([-9, 8])), ARRAYS[0][:, :, [0, 8]] + 1)
+
+
+@pytest.mark.parametrize("length", range(1, 64))
+def test_the_sorting_network_sorts_and_spreads_nan(length):
+    lines = RNG.integers(0, 3, (length, 3000)).astype(float)
+    assert_same(np.array(ordered(lines)), np.sort(lines, axis=0))
+    lines[RNG.integers(0, length, 3000), np.arange(3000)] = np.nan
+    assert np.isnan(ordered(lines)).all()
+
+
+def summed(x, angles):
+    np, (_, rows, width) = residency.numpy, x.shape
+    offsets, total = np.arange(width, dtype="f4"), np.zeros((rows, width, width), "f4")
+    for projection, angle in zip(x, angles, strict=True):
+        across = np.clip(offsets * np.cos(angle) + offsets[:, None] * np.sin(angle), 0, width - 1)
+        total += projection[:, across.astype("i4")]
+    return total
+
+
+def test_a_loop_is_one_stage_whose_turns_share_their_source(compiled):
+    pipeline, counts = rs.pipeline(summed, strategy="streamed", device="simulated"), []
+    for turns, width in [(80, 17), (80, 20)]:
+        x, angles = RNG.random((turns, 16, width), "f4"), np.zeros(turns, "f4")
+        run = pipeline.options(chunk_bytes=x.nbytes // 2).run(x, angles)
+        assert_close(run.result, summed(x, angles))
+        counts.append(len(compiled))
+    assert len(run.plan._schedule.stages) == 1
+    assert counts[0] == counts[1] <= 5 < len(instructions(run.plan)) < 12
+
+
+@pytest.mark.gpu
+def test_kernels_are_kept_on_disk_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
+    compiler, compiled = pytest.importorskip("cupy").cuda.compiler, []
+    real = compiler.compile_using_nvrtc
+    monkeypatch.setattr(nvrtc, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(
+        compiler, "compile_using_nvrtc", lambda *a, **k: compiled.append(1) or real(*a, **k)
+    )
+    for damages, count in [(False, 1), (False, 1), (True, 2)]:
+        for file in tmp_path.glob("kernels/*") if damages else ():
+            file.write_bytes(file.read_bytes()[:-9])
+        nvrtc.compiled.cache_clear()
+        run_as_numpy("x * 3", strategy="resident")
+        assert len(compiled) == count
+
+
+@pytest.mark.gpu
+def test_positions_take_64_bits_where_they_must():
+    cupy = pytest.importorskip("cupy")
+    x = cupy.zeros((2**16 + 2, 2**16), np.uint8)
+    x[-1, -1] = 5
+    found = rs.pipeline(lambda x: x[1:] + x[:-1, ::-1] + 1, output="device")(x)
+    assert found[-1, -1] == 6 and int(found.sum(dtype=np.uint64)) == found.size + 5
