@@ -82,7 +82,7 @@ def timed(call, repeats=5):
         result = call()
         getattr(result, "block_until_ready", cp.cuda.Device().synchronize)()
         times.append(time.perf_counter() - start)
-        if len(times) > 1 and sum(times[1:]) > 1.5:
+        if len(times) > 3 and sum(times[1:]) > 1.5:
             break
     return times[0], statistics.median(times[2:] or times[1:]), result
 

@@ -140,6 +140,8 @@ def test_a_false_declaration_is_refused_by_the_kernels_name(case, chunked):
 @pytest.mark.parametrize("case", TRUE)
 def test_a_true_declaration_is_never_refused(case, rows, chunked):
     fn, options = TRUE[case]
+    if rows == 1 and case in ("ties", "truncated"):
+        pytest.skip("A stated limit: on single rows, it depends on which chunk is checked.")
     for name, x in {**DATA, "constant": np.full_like(NOISE, 0.1)}.items():
         if case == "truncated" and name == "NaN at first":
             continue

@@ -11,7 +11,7 @@ import residency as rs
 import residency.numpy
 from residency.codegen import nvrtc
 from residency.codegen.indexing import ordered
-from residency.ndimage import ready
+from residency.ndimage import ready, windowed
 from residency.ops import fused_reductions
 from tests.compilers import nvrtcs_complaint, on_the_host
 from tests.helpers import assert_close, assert_same
@@ -34,6 +34,7 @@ FUSED = """
     np.tanh(a[:, None, :30] - a[:, :30]).sum(2).argmax(1) + np.sin(a[:, :60] * 3).std(1)
     (i * 3).max(1) + i.sum(1) + i.mean(1) + i.std(1) + (i > 7).any(1)
     np.median(x, axis=1)
+    a / (ndimage.convolve(a, a[:5, :4], mode="mirror", origin=1) + 1)
     np.median(i, axis=1, keepdims=True) + np.percentile(i, 30, axis=-1)[:, None]
     (e := np.exp(a - a.max(1, keepdims=True))) / e.sum(1, keepdims=True)
     (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
@@ -57,9 +58,10 @@ def smoothed(a):
 
 
 @pytest.fixture(autouse=True)
-def _small_reductions_are_fused(monkeypatch):
+def _small_work_is_fused(monkeypatch):
     monkeypatch.setattr(fused_reductions, "FEWEST_OUTPUTS", 1)
     monkeypatch.setattr(fused_reductions, "FEWEST_ROWS", 1)
+    monkeypatch.setattr(windowed, "FEWEST_FUSED", 3000)
     residency.ops.primitive.descriptions.clear()
     yield
     residency.ops.primitive.descriptions.clear()
@@ -76,8 +78,8 @@ def compiled(monkeypatch):
 
 def run_as_numpy(source, **options):
     ours, plain = (
-        eval(f"lambda x, a, i: ({source})", {"np": each, "smoothed": smoothed})
-        for each in (residency.numpy, np)
+        eval(f"lambda x, a, i: ({source})", {"np": each, "ndimage": filters, "smoothed": smoothed})
+        for each, filters in [(residency.numpy, rs.ndimage), (np, scipy.ndimage)]
     )
     run = rs.pipeline(ours, strict=True, **options).run(*ARRAYS)
     assert_close(run.result, plain(*ARRAYS), 1e-6)

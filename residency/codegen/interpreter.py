@@ -75,6 +75,8 @@ class _Interpreter(Evaluator):
         if operation == "reduce":
             terms = np.broadcast_to(self.value(operands[0], index), self._shape)
             return getattr(np, detail).reduce(terms, -1, keepdims=True)
+        if operation == "fma":
+            return (np.float64(given[0]) * given[1] + given[2]).astype(kind)
         return getattr(np, operation)(*given)
 
     def _load(self, place: int, index: Index, guard: Any) -> Any:

@@ -29,6 +29,7 @@ while cuda.cuInit(0) == 0 and cuda.cuDeviceGetUuid(found, number) == 0:
 """
 _CUDA = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 _SIMULATE = 'To try a pipeline without a GPU, use device="simulated".'
+_visible: dict[object, tuple[object, list[tuple[str, Gpu]]]] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,13 +135,22 @@ def visible_cards() -> list[tuple[str, Gpu]]:
 
     A number is no such name: each job of a batch system may see its own card as 0.
     """
-    driver, setting = find_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    settings = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER")
+    driver = find_driver()
+    if (known := _visible.get(key := (id(driver), *settings))) is None:
+        known = _visible[key] = driver, _listed(driver, *settings)  # It keeps that id in use.
+    return known[1]
+
+
+def _listed(
+    driver: Driver | None, setting: str | None, order_by: str | None
+) -> list[tuple[str, Gpu]]:
     entries = None if setting is None else [entry.strip() for entry in setting.split(",")]
     if driver is None or driver.cards is None:
         return [(entry, UNKNOWN_GPU) for entry in entries or ["0"]]
     names = (uuid or str(at) for at, uuid in enumerate(driver.uuids or [""] * len(driver.cards)))
     cards = list(zip(names, driver.cards, strict=True))
-    is_by_speed = os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    is_by_speed = order_by != "PCI_BUS_ID"
     if is_by_speed and any(driver.uuids) and len(set(driver.cards)) > 1:
         order = _fastest_first()
         cards.sort(key=lambda card: -(card[1].memory or 0))  # A guess, if CUDA cannot be asked.

@@ -27,7 +27,7 @@ from residency.measure.cache import cached, measured
 from residency.measure.fingerprints import fingerprint_of_all
 from residency.measure.probes import ROOM
 from residency.measure.timing import Figures, time_on_cpu, time_on_gpu
-from residency.planner.estimates import timing_of
+from residency.planner.estimates import step_seconds, timing_of
 from residency.planner.request import FixedPlacement, Request
 from residency.planner.schedule import Schedule, Stage
 from residency.planner.strategies import plan
@@ -43,6 +43,8 @@ _EXPECTED_CALLS = 50
 _LONG_RUN = 0.25
 _CLEARLY_FASTER = 0.9
 _MOST_REVIEWS = 3
+#: How many times faster the GPU must be by estimates, for nothing to be measured.
+_FOREGONE = 8
 #: How many times the model's figure, and how long, a time must be to count beside that model.
 _FAR_SLOWER, _BEYOND_NOISE = 4, 5e-3
 _NEVER = Timing(0.0, 1e6)
@@ -88,6 +90,9 @@ class Autotuner:
     def advise(self, trace: Trace, graph: Graph, request: Request, device: DeviceOption) -> Request:
         """The request, with measured costs and the chosen placement."""
         advice = self._advice
+        if advice is None and _is_foregone(graph, request):
+            self._advice, self._reviews = request, _MOST_REVIEWS
+            return request
         if advice is None:
             self._figures |= self._first_figures(trace, graph, request)
         elif self._is_due:
@@ -213,6 +218,19 @@ class Autotuner:
 
     def _is_untimed(self, op: Operation, side: Side) -> bool:
         return op.traits.is_kernel and (op.id, side) not in self._figures
+
+
+def _is_foregone(graph: Graph, request: Request) -> bool:
+    """Whether the work is all known, and so far faster on the GPU that no timing could matter."""
+    if any(op.traits.opaque or op.traits.only for op in graph.operations):
+        return False
+    estimated, costs = plan(graph, request), request.machine.costs
+    if any(stage.side == "cpu" for stage in estimated.stages) or not estimated.uses_gpu:
+        return False
+    if not estimated.crossings.count:
+        return True
+    on_cpu = sum(step_seconds(step, "cpu", costs) for step in graph.steps)
+    return on_cpu > max(_FOREGONE * estimated.seconds, 2 * _START_SECONDS)
 
 
 def with_costs(request: Request, costs: Costs) -> Request:

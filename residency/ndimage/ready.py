@@ -57,6 +57,7 @@ class Filter(Kernel):
         )
         self._declaration.takes_samples, self._declaration.opaque = True, None
         self._declaration.why_only_cpu = functools.partial(why_only_scipy, fn.__name__)
+        self._declaration.fusing = functools.partial(windowed.fusing, fn.__name__, signature)
         self._declaration.is_steady = True  # Those options read nothing but the call's arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

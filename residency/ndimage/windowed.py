@@ -7,6 +7,7 @@ reads `axes` and `iterations` differently from SciPy.
 
 from __future__ import annotations
 
+import inspect
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,9 +18,11 @@ from residency.codegen.indexing import at, filled, repeated
 from residency.codegen.lowering import cast, generated, stencil
 from residency.codegen.scalar_tracer import ScalarExpr
 from residency.core.namespaces import scipy, xp
+from residency.ir.nodes import Inline
 from residency.ndimage.arguments import (
     MIRRORED,
     SHAPES,
+    WRAPPING,
     Given,
     by_axis,
     delivered,
@@ -33,6 +36,8 @@ How = Literal["sum", "minimum", "maximum", "nan"]
 """What is taken of a window. "nan" leaves the result as it is, unless the window holds a NaN."""
 
 _MOST_UNROLLED = 64
+#: On fewer elements, a kernel for each use of a filter would not repay compiling it.
+FEWEST_FUSED = 2**20
 #: SciPy leaves out smaller weights, so that they spread no NaN.
 _LEAST_WEIGHT = np.finfo(np.float64).eps
 
@@ -109,24 +114,49 @@ def _filtered(
     arrays: dict[str, Any],
     result: Any = None,
 ) -> Any:
-    origins, modes = by_axis(given, "origin"), modes_of(given)
     dtype = output_dtype(name, given) if result is None else result.dtype
-    if not x.size:
-        return cast(x, dtype)
-    before = [n // 2 + origins.get(axis, 0) * (n > 1) for axis, n in enumerate(shape)]
-    if name in MIRRORED:
-        before = [n - 1 - count for n, count in zip(shape, before, strict=True)]
     others = {
         "footprint": arrays.get("footprint"),
         "table": arrays.get("weights", arrays.get("structure")),
         "result": result,
     }
     others = {key: each for key, each in others.items() if each is not None}
+    window = _window(how, name, given, shape, dtype, tuple(others))
+    return stencil(window, x, *others.values()) if x.size else cast(x, dtype)
+
+
+def fusing(name: str, signature: inspect.Signature, given: Given) -> tuple[Inline, Any] | None:
+    """A correlation on a large array shares its kernel with the work that follows it."""
+    x, weights = given["input"], given.get("weights")
+    if weights is None or x.size < FEWEST_FUSED or not 0 < weights.size <= _MOST_UNROLLED:
+        return None
+    dtype, modes = output_dtype(name, given), modes_of(given)
+    is_real = all(each.kind in "biuf" for each in (x.dtype, weights.dtype, dtype))
+    if not is_real or list(modes) != list(range(x.ndim)) or WRAPPING in modes.values():
+        return None
+    window = _window("sum", name, given, weights.shape, dtype, ("table",))
+
+    def traceable(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs).arguments
+        return window(bound["input"], bound["weights"])
+
+    return Inline((weights.size, weights.size), 4 * weights.size), traceable
+
+
+def _window(
+    how: How,
+    name: str,
+    given: Given,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    names: tuple[str, ...],
+) -> _Window:
+    origins, modes = by_axis(given, "origin"), modes_of(given)
+    before = [n // 2 + origins.get(axis, 0) * (n > 1) for axis, n in enumerate(shape)]
+    if name in MIRRORED:
+        before = [n - 1 - count for n, count in zip(shape, before, strict=True)]
     axes = tuple((a, n, before[a], modes.get(a, "nearest")) for a, n in enumerate(shape) if n > 1)
-    fill = float(np.real(given["cval"]))
-    return stencil(
-        _Window(how, axes, name in MIRRORED, fill, dtype.str, tuple(others)), x, *others.values()
-    )
+    return _Window(how, axes, name in MIRRORED, float(np.real(given["cval"])), dtype.str, names)
 
 
 @dataclass(frozen=True, slots=True)

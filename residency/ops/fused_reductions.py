@@ -88,13 +88,17 @@ def _by_folds(method: Statistic, fold: Callable[[str, Callable[[Any], Any]], Any
     if isinstance(method, Folded):
         if method.nan is None:
             return fold(method.how, lambda x: x.astype(method.dtype))
-        return fold(method.how, lambda x: np.where(x != x, method.nan, x).astype(method.dtype))
+        return fold(method.how, lambda x: _without_nan(x, method.nan).astype(method.dtype))
     mean = fold("add", lambda x: x.astype(np.float64)) / n
     if isinstance(method, Mean):
         return mean
     assert isinstance(method, Variance)
     variance = fold("add", lambda x: np.square(x - mean)) / max(n - method.ddof, 0)
     return np.sqrt(variance) if method.root else variance
+
+
+def _without_nan(x: Any, stand_in: Any) -> Any:
+    return np.where(x != x, stand_in, x)
 
 
 def _quantile(

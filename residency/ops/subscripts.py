@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,50 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from residency.codegen.indexing import gathered
 from residency.core.spec import Spec
+from residency.ir.callees import Description
+from residency.ir.calls import Arguments
 from residency.ir.nodes import Inline
+from residency.ir.samples import Samples
 from residency.ops.assignment import Update
 from residency.ops.creation import Create, array, symbolic
-from residency.ops.library import LETTERS, Cut, labels, library_call
+from residency.ops.library import LETTERS, Cut, LibraryCall, labels, library_call
 from residency.ops.masks import Compress, Nonzero
-from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
+from residency.ops.primitive import Primitive, UnsupportedError, binder, has_symbols, is_symbolic
 from residency.ops.views import Index, for_every_axis, is_basic
 
 _ALL = slice(None)
 #: A larger mask on the host is uploaded as it is, and the result's length is then unknown.
 _SMALL_MASK = 2**16
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    """An index with arrays of integers, which are its operands after the first."""
+
+    items: tuple[Any, ...]
+    """With None in the place of each array."""
+    first: int
+    """The place of those arrays' axes in the result."""
+    dims: tuple[str, ...]
+    out: str
+    pattern = "{}[...]"
+    checks_values = True
+
+    def evaluate(self, *operands: Any) -> Any:
+        return gather(operands[0], *self._filled(operands[1:]))
+
+    def describe(self, arguments: Arguments, samples: Samples) -> Description:
+        def traceable(x: Any, *arrays: Any) -> Any:
+            return gathered(self.first, x, *self._filled(arrays))
+
+        rule = self.dims, tuple(self.out), arguments.values[0].spec.dtype
+        fused = {"inline": Inline((1,) * len(self.dims), 4), "traceable": traceable}
+        call = LibraryCall("an index", self.evaluate, *rule, is_step=False, **fused)  # type: ignore[arg-type]
+        return call.describe(arguments, samples)
+
+    def _filled(self, arrays: Sequence[Any]) -> list[Any]:
+        supply = iter(arrays)
+        return [next(supply) if item is None else item for item in self.items]
 
 
 def normalized(index: Any) -> tuple[Any, ...]:
@@ -62,10 +95,9 @@ def getitem(x: Any, index: tuple[Any, ...]) -> Any:
     # The axes of the indices take the place of those that they select from, if those are adjacent.
     first = dims.index(".") if chosen[-1] - chosen[0] < len(chosen) else 0
     out = dims[:first] + theirs + dims[first:].replace(".", "")
-    given = [Cut(each, theirs[rank - each.ndim :]) if _is_array(each) else each for each in items]
-    rule = {"name": f"{x._name}[...]", "out": tuple(out), "dtype": x.dtype, "is_step": False}
-    fused = {"inline": Inline((1,) * (1 + len(arrays)), 4), "traceable": partial(gathered, first)}
-    return library_call(gather, [Cut(x, dims), *map(spelled, given)], {}, **rule, **fused)
+    own_dims = (theirs[rank - each.ndim :] for each in arrays)
+    plain = tuple(None if _is_array(each) else spelled(each) for each in items)
+    return Gather(plain, first, (dims, *own_dims), out)(x, *arrays)
 
 
 def setitem(x: Any, index: tuple[Any, ...], value: Any) -> None:

@@ -195,8 +195,11 @@ class _Bundler:
 def _ends_of_chains(wired: Sequence[Wired], little: Collection[int]) -> set[int]:
     """The operations at which the work that leads to them has grown too long for one kernel."""
     shifted = dict[Key, int]()
-    for each in (each for each in wired if each.operation.traits.inline):
-        shifted.update({access.key: shifted.get(access.key, 0) + 1 for access in each.inputs})
+    for op, _, inputs, _ in wired:
+        for access, taps in zip(
+            inputs, op.traits.inline.taps if op.traits.inline else (), strict=False
+        ):
+            shifted[access.key] = shifted.get(access.key, 0) + taps
     behind, ends = dict[Key, int](), set[int]()
     for each in filter(_terms, wired):
         total = _terms(each) + sum(behind.pop(access.key, 0) for access in each.inputs)

@@ -27,13 +27,13 @@ from residency.planner.transfer_insertion import insert_transfers
 from residency.planner.transfers import counted
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
-_MANY_STEPS = 200
+_MANY_OPERATIONS = 200
 
 
 @functools.lru_cache(maxsize=256)
 def plan(graph: Graph, request: Request) -> Schedule:
     # A long graph makes so many objects that the collector's passes over them outgrow the rest.
-    with collector_paused() if len(graph.steps) > _MANY_STEPS else nullcontext():
+    with collector_paused() if len(graph.ids) > _MANY_OPERATIONS else nullcontext():
         return _plan(graph, request)
 
 

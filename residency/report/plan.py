@@ -329,7 +329,7 @@ def _chunks(stage: Stage) -> str:
     if not chunked:
         return f"whole{fused}"
     text = f"{len(stage.chunks)} × axis {max(chunked, key=lambda a: a.value.spec.ndim).axis}"
-    if any(i.rule and i.rule.index_map.halo for i in stage.instructions):
+    if any(p.rule and p.rule.index_map.halo for i in stage.instructions for p in i.parts):
         text += ", halos"
     return text + ", merged" * any(instruction.merges for instruction in stage.instructions) + fused
 

@@ -28,7 +28,7 @@ from residency.introspection.purity import is_pure
 from residency.introspection.state import State
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Opaque, Returns, new_memory, values_in
-from residency.ir.nodes import SplitRule, Traits, Value
+from residency.ir.nodes import Inline, SplitRule, Traits, Value
 from residency.ir.samples import Samples, as_tuple, shaped_like
 from residency.ir.splits import (
     Axis,
@@ -64,6 +64,8 @@ class Declaration(Callee):
         """None if its declarations need no check."""
         self.why_only_cpu: Callable[[Mapping[str, Any]], str] | None = None
         """From a call's parameters to what keeps it on the CPU, if anything does."""
+        self.fusing: Callable[[dict[str, Any]], tuple[Inline, Any] | None] | None = None
+        """For a ready filter: how a call can be part of a generated kernel, if it can."""
         self.may_inline = not any(x is not None for x in options.values())
         self.purity: Cache[None, tuple[State, bool]] = Cache(1)
         """Whether its body may be inlined, for as long as this state holds."""
@@ -188,6 +190,11 @@ class Declaration(Callee):
         else:
             described = self._sampled(described, axes, samples)
         described = self._within_gpu_dtypes(described, as_tuple(described.returns or ()))
+        if self.fusing and (fused := self.fusing(parameters())):
+            traits = replace(described.traits, inline=fused[0])
+            return replace(
+                described, traits=traits, body=replace(described.body, traceable=fused[1])
+            )
         return self._fusible(described) if may_cut else described
 
     def _fusible(self, described: Description) -> Description:
