@@ -12,8 +12,8 @@ from residency.codegen.source import Layout, Sum, Writer
 from residency.codegen.templates import expression
 
 #: A thread makes several outputs. So it has several loads in flight, and works out just once what
-#: those outputs have in common. It makes the most if they have much, or if elements are narrow.
-_USUAL, _MOST = 4, 8
+#: those outputs have in common. It makes more if they have much, or if elements are narrow.
+_USUAL, _MOST = 4, 16
 _LONGEST_SOURCE = 3000
 #: Along the last axis, a thread's outputs lie far apart, so that neighbouring threads' adjoin.
 _SHORTEST_LAST = 256
@@ -68,7 +68,8 @@ def _by_elements(
         axis, alone = min(sizes, key=sizes.__getitem__), lines(0, 1)
         each_more = lines(axis, 3) - sizes[axis]
         is_narrow = all(kind[1:] in "12" for kind in graph.kinds_of("array"))
-        count = _MOST if is_narrow or (layout.cuts and each_more < 0.6 * alone) else _USUAL
+        own_share = each_more / alone if layout.cuts else 1
+        count = _MOST if own_share < 0.25 else 2 * _USUAL if is_narrow or own_share < 0.6 else _USUAL
         while count > 1 and alone + each_more * (count - 1) > _LONGEST_SOURCE:
             count //= 2
     return _kernel("residency_mapping", _unrolled(graph, layout, axis, count)), axis, count

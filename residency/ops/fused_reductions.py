@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,8 @@ def _in_a_thread(method: Any, axes: Sequence[int], keepdims: bool, dtype: Any, x
         number = at.astype(_PLACE) if hasattr(at, "astype") else _PLACE.type(at)
         return new, np.where((new == extreme) | (extreme != extreme), place, number)
 
+    if isinstance(method, Folded) and dtype == x.dtype == np.float32:
+        method = replace(method, dtype=dtype)  # As in NumPy. Widening would take most of the time.
     if not isinstance(method, Position):
         return _by_folds(method, fold, n).astype(dtype)
     first = item(0)

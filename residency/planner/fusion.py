@@ -58,7 +58,7 @@ class _Bundle:
     def add(self, each: Wired, reads: _Reads) -> None:
         self.members.append(each)
         self.terms += _terms(each)
-        self.evaluated += _terms(each) * sum(reads.values())
+        self.evaluated += 0 if _is_view(each) else _terms(each) * sum(reads.values())
         self.inputs = _inputs_with(self, each)
         inline = each.operation.traits.inline
         for access, taps in zip(
@@ -184,7 +184,9 @@ class _Bundler:
         is_short = (
             len(bundle.members) < 2 or bundle.terms + min(_terms(each), _LIGHT) <= 1.5 * MOST_TERMS
         )
-        if not (bundle.is_open and is_short) or evaluated > _MOST_EVALUATED:
+        if not (bundle.is_open and is_short) or (
+            evaluated > _MOST_EVALUATED and not _is_view(each)
+        ):
             return False
         inputs = _inputs_with(bundle, each)
         arrays = len(inputs) + len(bundle.outputs) + len(each.outputs)
