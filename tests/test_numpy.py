@@ -47,3 +47,7 @@ def test_every_function_in_the_table_is_called_here():
     sources = " ".join(STREAMING + WRITES + WHOLE + WHOLE_WRITES)
     called = {eval(name) for name in re.findall(r"(np\.[\w.]+)\(", sources)}
     assert not [each.__name__ for each in (*RULES, *CREATORS) if each not in called]
+
+
+def test_a_squeezed_scalar_stays_a_scalar():
+    assert rs.pipeline(lambda x: np.isscalar(np.squeeze(x.sum())))(np.ones(3))

@@ -14,7 +14,7 @@ from residency.codegen.templates import expression
 #: A thread makes several outputs. So it has several loads in flight, and works out just once what
 #: those outputs have in common. It makes more if they have much, or if elements are narrow.
 _USUAL, _MOST = 4, 16
-_LONGEST_SOURCE = 3000
+_LONGEST_SOURCE = 2000
 #: Along the last axis, a thread's outputs lie far apart, so that neighbouring threads' adjoin.
 _SHORTEST_LAST = 256
 #: The threads that share a row: a block's for a long one, and otherwise a warp's.
@@ -69,7 +69,7 @@ def _by_elements(
         each_more = lines(axis, 3) - sizes[axis]
         is_narrow = all(kind[1:] in "12" for kind in graph.kinds_of("array"))
         own_share = each_more / alone if layout.cuts else 1
-        count = _MOST if own_share < 0.25 else 2 * _USUAL if is_narrow or own_share < 0.6 else _USUAL
+        count = _MOST if own_share < 0.33 else 2 * _USUAL if is_narrow or own_share < 0.6 else _USUAL
         while count > 1 and alone + each_more * (count - 1) > _LONGEST_SOURCE:
             count //= 2
     return _kernel("residency_mapping", _unrolled(graph, layout, axis, count)), axis, count

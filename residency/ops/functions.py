@@ -104,7 +104,8 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
     axes = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
     if not set(axes) <= set(ones):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return a[(*(0 if at in axes else slice(None) for at in range(a.ndim)), ...)]
+    index = (0 if at in axes else slice(None) for at in range(a.ndim))
+    return a[(*index, ...)] if a._is_overwritable else a
 
 
 def _expand_dims(a: Any, axis: Any) -> Any:
