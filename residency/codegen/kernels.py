@@ -69,7 +69,9 @@ def _by_elements(
         each_more = lines(axis, 3) - sizes[axis]
         is_narrow = all(kind[1:] in "12" for kind in graph.kinds_of("array"))
         own_share = each_more / alone if layout.cuts else 1
-        count = _MOST if own_share < 0.33 else 2 * _USUAL if is_narrow or own_share < 0.6 else _USUAL
+        count = (
+            _MOST if own_share < 0.33 else 2 * _USUAL if is_narrow or own_share < 0.6 else _USUAL
+        )
         while count > 1 and alone + each_more * (count - 1) > _LONGEST_SOURCE:
             count //= 2
     return _kernel("residency_mapping", _unrolled(graph, layout, axis, count)), axis, count
