@@ -301,3 +301,9 @@ def test_a_full_host_is_not_blamed_on_the_device(monkeypatch):
     with pytest.raises(MemoryError, match="Unable to allocate") as caught:
         rs.pipeline(add_one, strategy="streamed", device="simulated")(huge)
     assert not isinstance(caught.value, rs.OutOfMemoryError)
+
+
+@pytest.mark.parametrize("limit", [None, "512KiB"])
+def test_an_array_that_is_read_backward_and_forward(limit, streamed):
+    run = check(lambda x: x[::-1] * 2 + x, X, memory_limit=limit, chunk_bytes="16KiB", **streamed)
+    assert run.peak_device_bytes < 2.5 * X.nbytes

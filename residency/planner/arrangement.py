@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from residency.core.costs import Side
 from residency.ir.nodes import Graph, SplitRule
 from residency.planner.capacity import too_large
-from residency.planner.grouping import Group, cropped, group_operations, halo_share
+from residency.planner.grouping import Group, group_operations, reaches_far
 from residency.planner.placement import Placement, sides_of
 from residency.planner.replication import with_replicas
 from residency.planner.request import Request
@@ -27,8 +27,6 @@ from residency.planner.windows import redundancy
 _MOST_HALO = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
 #: Work done twice for halos that is not worth a barrier.
 _BEARABLE_REDUNDANCY = 1.5
-#: An index that crops more of an axis would stretch its neighbours' windows, so it stands alone.
-_FAR = 1 / 4
 
 
 def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
@@ -109,8 +107,5 @@ def _groups(
     alone = {op.id for op in uncut if op.traits.unsure or not op.traits.pure}
     if request.strategy not in ON_WHOLE_ARRAYS:
         alone.update(op.id for op in uncut if op.traits.is_kernel)
-    far = min(most_halo, _FAR)
-    alone.update(
-        number for number, rule in rules.items() if cropped(rule) and halo_share(rule) > far
-    )
+    alone.update(number for number, rule in rules.items() if reaches_far(rule, most_halo))
     return group_operations(operations, sides, rules, alone, most_halo)

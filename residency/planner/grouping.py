@@ -23,6 +23,7 @@ from residency.ir.steps import leaders
 
 _Stream = tuple[Value, int, Side]
 """A value as it is read in chunks: along one axis, on one side."""
+_FAR = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Group:
     @functools.cached_property
     def halo_share(self) -> float:
         """The most that halos add to a chunk, as a share of the axis."""
-        if all(rule.plain for rule in self.rules):
+        is_lone_index = len(self.rules) == 1 and not self.rules[0].index_map.halo
+        if is_lone_index or all(rule.plain for rule in self.rules):
             return 0.0
         behind: dict[int, float] = {}
         for op, rule in zip(self.operations, self.rules, strict=False):
@@ -79,6 +81,11 @@ def cropped(rule: SplitRule) -> int:
         else -(-rule.span // rule.index_map.give) * rule.index_map.take
     )
     return max(rule.length - covered, 0)
+
+
+def reaches_far(rule: SplitRule, most: float = _FAR) -> bool:
+    """Whether an index would stretch its neighbours' windows, so that it must stand alone."""
+    return bool(cropped(rule)) and halo_share(rule) > min(most, _FAR)
 
 
 def stops_at_edges(rule: SplitRule) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from residency.core.units import format_bytes, format_seconds
 from residency.ir.nodes import Graph, Operation, SplitRule, Value, ValueId, distinct
 from residency.planner.estimates import timing_of
-from residency.planner.grouping import Group, stops_at_edges
+from residency.planner.grouping import Group, reaches_far, stops_at_edges
 from residency.planner.request import Request
 from residency.planner.schedule import Stage
 from residency.planner.transfer_insertion import insert_transfers
@@ -139,6 +139,7 @@ def _rule_for(op: Operation, axes: dict[ValueId, set[int | None]]) -> SplitRule 
     """A cut that makes the operation's outputs along the axes that they are read along."""
     for rule in op.traits.rules:
         made = zip(op.outputs, rule.outputs, strict=True)
-        if rule.combine == "place" and all(axes.get(v.id, {axis}) == {axis} for v, axis in made):
+        is_near = rule.combine == "place" and not reaches_far(rule)
+        if is_near and all(axes.get(v.id, {axis}) == {axis} for v, axis in made):
             return rule
     return None

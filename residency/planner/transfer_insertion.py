@@ -16,7 +16,7 @@ from residency.core.crossings import Crossing, Direction
 from residency.ir.nodes import Graph, Operation, Value, ValueId, distinct
 from residency.planner.chunks import fitted, preferred_chunks
 from residency.planner.estimates import forecast
-from residency.planner.grouping import Group
+from residency.planner.grouping import Group, reaches_far
 from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Stage, Tiling, Transfer, Wired
@@ -155,7 +155,7 @@ class _TransferInserter:
             keeps = [a for a in made if self._wanted(a.value, position, "cpu", "gpu")]
         else:
             after.update(self._last_gpu_stage)
-            uploads = self._uploads(wired, list(needed.values()))
+            uploads = self._uploads(wired, list(needed.values()), position)
             streamed = [up.access for up in uploads if up.access.axis is not None]
             downloads = self._downloads(made, position, group.operations)
             keeps = [a for a in (*streamed, *made) if self._stays(a.value, position)]
@@ -213,10 +213,15 @@ class _TransferInserter:
     def _spent(self, values: Iterable[Value], position: int) -> tuple[Value, ...]:
         return tuple(value for value in values if not self._stays(value, position))
 
-    def _uploads(self, wired: Sequence[Wired], needed: Sequence[Access]) -> tuple[Transfer, ...]:
+    def _uploads(
+        self, wired: Sequence[Wired], needed: Sequence[Access], position: int
+    ) -> tuple[Transfer, ...]:
         reader = {a.value.id: op.id for op, _, inputs, _ in reversed(wired) for a in inputs}
         ways = Counter(access.value.id for access in needed)
         whole = {access.value.id for access in needed if access.axis is None}
+        # Each chunk would have to hold both its own share and the far part that it reads.
+        far = (a.value for x in wired if x.rule and reaches_far(x.rule) for a in x.inputs)
+        whole.update(value.id for value in far if self._stays(value, position))
         uploads: dict[Access, Transfer] = {}
         for access in needed:
             value = access.value
