@@ -5,7 +5,6 @@ Each workload gets a process with empty caches, so that every first call has to 
 
 import importlib.util
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -161,8 +160,8 @@ def measure(nbytes):
     targets.append(("1,800 angles: no slower for each update", pace, pace <= 1))
     rows = [["ms; first call", *races]]
     for key in ("the link", ON_HOST, ON_DEVICE, "by hand", *PEERS):
-        times = (figures.get(key, (math.nan,) * 2) for figures in races.values())
-        rows.append([key, *(f"{1e3 * warm:.1f}; {1e3 * first:,.0f}" for first, warm in times)])
+        times = (figures.get(key) for figures in races.values())
+        rows.append([key, *(f"{1e3 * t[1]:.1f}; {1e3 * t[0]:,.0f}" if t else "" for t in times)])
     print("\nWork that its kernels bound\n")
     return judged(rows, targets)
 
