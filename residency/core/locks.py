@@ -1,7 +1,7 @@
 """The locks that outlast a call, and releasing those that Ctrl-C has left held.
 
 An interrupt can land between taking a lock and arranging its release. On Python 3.14 that is so
-even for `with lock:` (CPython issue 148874). Every later call would then hang.
+even for `with lock:`. Every later call would then hang.
 """
 
 from __future__ import annotations

@@ -188,8 +188,7 @@ def library_call(
         if type(leaf) is Cut:
             dims.append(leaf.dims)
             return symbolic(leaf.array)
-        if type(leaf) is np.ndarray and not leaf.ndim:
-            return leaf[()]
+        leaf = _as_scalar(leaf)
         dims.extend(
             [""] * (is_symbolic(leaf) or isinstance(leaf, np.ndarray) or is_on_device(leaf))
         )

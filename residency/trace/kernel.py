@@ -27,7 +27,8 @@ def kernel(fn: Callable[..., Any] | None = None, /, **options: Unpack[KernelOpti
 
     Args:
         split: The axes that may be cut: True (any), an axis, a tuple of axes, or a dict from
-            input axis to output axis. By default the kernel is never cut.
+            input axis to output axis. A kernel with no options is inlined if it can be, and
+            otherwise never cut.
         whole: The names of array parameters that are never cut.
         along: For parameters that do not line up from the right, the axis that each of their
             axes follows, as in {"labels": 0, "darks": (None, 1, 2)}.
