@@ -96,6 +96,7 @@ TRUE = {
     "threshold": (lambda x: by_fft(x) > 0.1, {"split": 0, "halo": 4}),
     "ties": (lambda x: by_fft(np.round(x % 4).astype("f8")) > 2, {"split": 0, "halo": 4}),
     "truncated": (lambda x: by_fft(9.0 * np.round(x)).astype("i4"), {"split": 0, "halo": 4}),
+    "signs": (lambda x: np.sign(by_fft(np.round(x).astype("f8"))), {"split": 0, "halo": 4}),
     "product": (projected, {"split": 0}),
     "grey": (
         lambda x: (
@@ -140,8 +141,6 @@ def test_a_false_declaration_is_refused_by_the_kernels_name(case, chunked):
 @pytest.mark.parametrize("case", TRUE)
 def test_a_true_declaration_is_never_refused(case, rows, chunked):
     fn, options = TRUE[case]
-    if rows == 1 and case in ("ties", "truncated"):
-        pytest.skip("A stated limit: on single rows, it depends on which chunk is checked.")
     for name, x in {**DATA, "constant": np.full_like(NOISE, 0.1)}.items():
         if case == "truncated" and name == "NaN at first":
             continue
@@ -194,6 +193,14 @@ def test_one_feature_in_blank_data_is_enough(shape, place, chunked):
         assert is_close(in_chunks(kernel, x, 32, chunked)(x), kernel(x))
     except rs.KernelError as error:
         assert "gives another result in chunks" in str(error)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("case", ["cumsum", "centred", "median"])
+def test_the_first_slice_after_blank_ones_is_no_pass(case, rows, chunked):
+    kernel, x = rs.kernel(lambda x: FALSE[case][0](x), **FALSE[case][1]), DATA["NaN at first"]
+    with pytest.raises(rs.KernelError, match="another result"), np.errstate(all="ignore"):
+        in_chunks(kernel, x, rows, chunked)(np.nan_to_num(x[190:]))
 
 
 def test_blank_data_is_no_pass_for_later_calls(chunked):

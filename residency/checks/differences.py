@@ -22,6 +22,11 @@ from residency.core.trees import attributes_of
 
 Pair = tuple[HostArray, HostArray]
 """The same slices of the whole's result and of a piece's, along their first axis."""
+Control = tuple[HostArray, HostArray, int]
+"""A piece's slices of the whole's result, and of one with other data around the piece.
+
+The count is of the elements among them that rounding alone is known to move.
+"""
 
 #: Units in the last place that a result's largest value may move by.
 _ULPS = 8
@@ -31,7 +36,7 @@ _SINGLE = 1e-4
 _MOST_TIPPED = 0.25
 #: The log of the odds against chance at which differences count as gathered, or as one-sided.
 _SIGNIFICANT = 14
-#: Of the noise that one other call shows. Its size depends on the length.
+#: Of the noise that a few other calls show. Its size depends on the length.
 _MOST_NOISE = 10
 _SAMPLED = 2**16
 
@@ -68,7 +73,7 @@ class Bounds:
     """By the rounding of the result's own dtype."""
     loose: float
     """By cancellation and lower precision inside the kernel too."""
-    has_halo: bool
+    deviation: float
 
     @classmethod
     def of(
@@ -79,7 +84,7 @@ class Bounds:
         if not own.epsilon:  # A filter's result may be cast from just below a whole number.
             is_blank = not any(x.spread for x in inputs)  # Then every element may be a tie.
             step = float(has_halo and (is_blank or result.dtype.kind in "iu"))
-            return cls(max(declared, step * is_blank), max(declared, step), has_halo)
+            return cls(max(declared, step * is_blank), max(declared, step), own.deviation)
         # Half precision stores data. A kernel that computes in it also returns it.
         epsilon = max([own.epsilon, *(x.epsilon for x in inputs if x.epsilon < _SINGLE)])
         tight = _ULPS * epsilon * own.largest + epsilon**0.7 * own.deviation
@@ -90,24 +95,19 @@ class Bounds:
             offset = x.largest / x.deviation if x.deviation else 0.0
             squared = min(epsilon * offset * offset, 0.01) * own.deviation
             loose += 4 * _ULPS * epsilon * x.largest * gain + squared
-        return cls(max(tight, declared), max(loose, declared), has_halo)
+        return cls(max(tight, declared), max(loose, declared), own.deviation)
 
 
 def beyond(whole: HostArray, piece: HostArray, bound: float) -> HostArray:
     """Which elements differ by more than `bound`. NaNs are equal."""
     differs: HostArray = (whole != piece) & ((whole == whole) | (piece == piece))
     if bound and whole.dtype.kind not in "mM":
-        differs[differs] = ~(_distance(whole[differs], piece[differs]) <= bound)
+        differs[differs] = ~(distance(whole[differs], piece[differs]) <= bound)
     return differs
 
 
-def placed_fault(
-    pairs: Sequence[Pair], bounds: Bounds, control: Callable[[], tuple[HostArray, ...]]
-) -> str:
-    """How pieces contradict the whole, or "".
-
-    `control` costs a call. It gives one pair, and those slices with other data around the piece.
-    """
+def placed_fault(pairs: Sequence[Pair], bounds: Bounds, control: Callable[[], Control]) -> str:
+    """How pieces contradict the whole, or "". `control` costs a call."""
     tight = [beyond(whole, piece, bounds.tight) for whole, piece in pairs]
     if not any(mask.any() for mask in tight):
         return ""
@@ -133,16 +133,16 @@ def placed_fault(
         return fault
     if not (far.any() or is_patterned):
         return ""
-    whole, piece, again = control()
-    moved, before = (np.count_nonzero(beyond(whole, x, bounds.tight)) for x in (again, piece))
-    # A threshold has two outcomes only. Nor does other data nearby tip many more elements over it.
-    is_new = beyond(piece, again, bounds.loose) & beyond(whole, again, bounds.loose)
-    if is_new.any() and 4 * np.count_nonzero(far) >= sum(map(np.count_nonzero, tight)):
-        return fault
-    least = 1 if is_gathered else 2
-    if bounds.has_halo and not is_gathered:
-        least = max(4 * int(before) + 4, whole.size // 8)
-    return fault if moved >= least else ""
+    whole, again, unstable = control()
+    moved = np.count_nonzero(beyond(whole, again, bounds.tight))
+    return fault if moved > (0 if is_gathered else unstable) else ""
+
+
+def without_noise(pair: Pair, noise: HostArray, bounds: Bounds) -> Pair:
+    """The piece takes the whole's value wherever rounding is known to move an element so far."""
+    whole, piece = pair
+    allowed = noise + np.minimum(_MOST_NOISE * noise, bounds.deviation / 100)
+    return whole, np.where(distance(whole, piece) <= allowed, whole, piece)
 
 
 def exact_fault(whole: HostArray, again: HostArray, bounds: Bounds) -> str:
@@ -150,19 +150,6 @@ def exact_fault(whole: HostArray, again: HostArray, bounds: Bounds) -> str:
     far = beyond(whole, again, bounds.loose)
     is_many = np.count_nonzero(far) > far.size // 10_000
     return _described(whole[far], again[far], far.size) if is_many else ""
-
-
-def is_noise(pairs: Sequence[Pair], shifted: Pair, bounds: Bounds) -> bool:
-    """Whether pieces differ from the whole by little more than a mere shift of the data causes."""
-    one, other = shifted
-    if one.dtype.kind in "mM":
-        return False
-    distances = (_distance(*pair)[beyond(*pair, bounds.tight)] for pair in pairs)
-    found = sum(float(np.nansum(each)) for each in distances) / sum(w.size for w, _ in pairs)
-    moved = (one.astype(np.complex128) - other).real
-    # What a sum from the start gains by a shift is the same all along the axis.
-    noise = float(np.nansum(np.abs(moved - np.median(moved, axis=0)))) / moved.size
-    return found < _MOST_NOISE * noise and found < Scale.of(one).deviation / 4
 
 
 def merged_fault(whole: Any, merged: Any, partials: Sequence[Any], rounding: Merging) -> str:
@@ -259,14 +246,14 @@ def _is_one_sided(whole: HostArray, piece: HostArray) -> bool:
     return max(ups, downs) > 2 * _SIGNIFICANT + 100 * min(ups, downs)
 
 
-def _distance(one: HostArray, other: HostArray) -> HostArray:
+def distance(one: HostArray, other: HostArray) -> HostArray:
     wide = np.promote_types(one.dtype, np.longdouble if one.dtype.kind in "iu" else np.float64)
-    distance: HostArray = np.abs(one.astype(wide) - other.astype(wide))
-    return distance
+    found: HostArray = np.abs(one.astype(wide) - other.astype(wide))
+    return found
 
 
 def _described(whole: HostArray, pieced: HostArray, size: int) -> str:
-    worst = 0 if whole.dtype.kind in "mM" else int(np.argmax(_distance(whole, pieced)))
+    worst = 0 if whole.dtype.kind in "mM" else int(np.argmax(distance(whole, pieced)))
     example = f"{pieced[worst]!s} for {whole[worst]!s}"
     return f"{whole.size:,} of {size:,} elements differ, such as {example}"
 

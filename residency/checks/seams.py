@@ -45,6 +45,8 @@ _Held = tuple[range, Window]
 
 _Evidence = frozenset[str]
 """Which of a window's inputs and results vary along the axis."""
+#: Part of it, unless the window is only the rim of data that begins or ends blank.
+_FILLED = "filled"
 _Tokens = dict[tuple[str, str], object]
 
 #: By kind of call: the tokens of the captured state, and the evidence on which it was checked.
@@ -87,9 +89,8 @@ class SeamCheck:
             (f"input {at}", at, axis) for at, axis in enumerate(rule.inputs) if axis is not None
         ]
         results = len(rule.outputs) if rule.combine == "place" else 1
-        self.full = frozenset(
-            [*(name for name, _, _ in self._inputs), *(f"result {at}" for at in range(results))]
-        )
+        names = (name for name, _, _ in self._inputs)
+        self.full = frozenset([*names, *(f"result {at}" for at in range(results)), _FILLED])
         """The evidence for a pass."""
         self._trial, self._rule, self._kind, self._state = trial, trial.rule, kind, state
         self._lock = threading.Lock()
@@ -140,10 +141,11 @@ class SeamCheck:
         trial, take = self._trial, self._rule.index_map.take
         shortest, length = trial.shortest, trial.length_of(window.inputs)
         changes = np.array([shortest, (length - shortest) // take * take])
+        filled = self._filled(window.inputs, varying)
         if varying:
             varying = varying | self._result_changes(window.result, _common(varying.values(), 0))
             changes = _common(varying.values(), self._rule.index_map.halo + take - 1)
-        evidence = frozenset(varying)
+        evidence = filled.union(varying)
         if self._rule.combine != "place":
             tiles = trial.tiles(length, [take, length // 5, *_spread(changes, 1), length * 3 // 4])
             self._consider(_Candidate(window, _WAYS, lambda _: tiles, {}), evidence)
@@ -179,7 +181,7 @@ class SeamCheck:
             b if axis is None else np.concatenate([a, chunk_of(b, axis, rest)], axis)
             for a, b, axis in zip(one.inputs, other.inputs, axes, strict=True)
         ]
-        evidence = frozenset(self._changes(joined))
+        evidence = self._filled(joined, varying := self._changes(joined)).union(varying)
         if evidence and are_whole and one.result is not None and other.result is not None:
             pairs = zip(leaves(one.result), leaves(other.result), strict=False)
             differing = (at for at, pair in enumerate(pairs) if not np.array_equal(*pair))
@@ -205,6 +207,15 @@ class SeamCheck:
         """For each input that varies, the slices that differ from the one before."""
         found = {name: _changes_in(inputs[at], axis) for name, at, axis in self._inputs}
         return {name: changes for name, changes in found.items() if changes.size}
+
+    def _filled(self, inputs: Sequence[Any], varying: dict[str, HostArray]) -> _Evidence:
+        for name, at, axis in self._inputs:
+            if name in varying and varying[name].size <= self._trial.shortest:
+                x, length = inputs[at], inputs[at].shape[axis]
+                ends = (on_host(chunk_of(x, axis, range(n, n + 1))) for n in (0, length - 1))
+                if not all((end.astype(bool) & (end == end)).any() for end in ends):
+                    return frozenset()
+        return frozenset([_FILLED] if varying else [])
 
     def _result_changes(self, result: Any, changes: HostArray) -> dict[str, HostArray]:
         rule, index_map = self._rule, self._rule.index_map

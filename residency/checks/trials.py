@@ -14,14 +14,16 @@ import numpy as np
 
 from residency.checks.differences import (
     Bounds,
+    Control,
     Merging,
     Pair,
     Scale,
     beyond,
+    distance,
     exact_fault,
-    is_noise,
     merged_fault,
     placed_fault,
+    without_noise,
 )
 from residency.core.costs import Side
 from residency.core.namespaces import is_on_device
@@ -32,8 +34,8 @@ from residency.core.units import MIB, rounded_up
 from residency.ir.calls import Body
 from residency.ir.nodes import SplitRule
 
-#: In shortest windows: the length of one whose middle no halo that is nearly right can reach.
-_FAR_FROM_ENDS = 16
+#: Rounding is measured by shuffles of slices this far from a window, at up to so many lengths.
+_SHUFFLES, _FAR_SLICES, _MOST_LENGTHS = 3, 64, 16
 #: The search for a halo that matches repeats the window up to these sizes.
 _LONGEST_SEARCH, _LARGEST_SEARCH = 4096, 16 * MIB
 
@@ -147,7 +149,9 @@ class Trial:
             if fault := (
                 _joined_fault(*pairs[range(length)], bounds)
                 if rule.combine == "join"
-                else self._placed_fault(inputs, pairs, at, bounds)
+                else self._placed_fault(
+                    inputs, ours, dict(zip(spans, theirs, strict=True)), at, bounds
+                )
             ):
                 return fault
         is_independent = (
@@ -241,54 +245,88 @@ class Trial:
 
     def _replaced(self, inputs: Sequence[Any], kept: HostArray) -> list[Any]:
         """With the slice that holds the greatest value in the place of all that are not kept."""
-        pairs = [
-            (x if a is None else _read(x), a) for x, a in zip(inputs, self.rule.inputs, strict=True)
-        ]
-        first, axis = next((x, a) for x, a in pairs if a is not None)
-        greatest = np.unravel_index(np.argmax(first), first.shape)[axis]
-        chosen = np.where(kept, np.arange(len(kept)), greatest)
-        return [x if a is None else x.take(chosen, a) for x, a in pairs]
+        pairs = zip(inputs, self.rule.inputs, strict=True)
+        first = next(np.moveaxis(_read(x), axis, 0) for x, axis in pairs if axis is not None)
+        greatest = np.unravel_index(np.argmax(first), first.shape)[0]
+        if np.count_nonzero(~kept) == 1 and not kept[greatest]:  # That would change nothing.
+            greatest = np.argmax(kept)
+        return self._taken(inputs, np.where(kept, np.arange(len(kept)), greatest))
+
+    def _taken(self, inputs: Sequence[Any], order: HostArray) -> list[Any]:
+        pairs = zip(inputs, self.rule.inputs, strict=True)
+        return [x if axis is None else _read(x).take(order, axis) for x, axis in pairs]
 
     def _placed_fault(
-        self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bounds: Bounds
+        self,
+        inputs: Sequence[Any],
+        whole: HostArray,
+        pieces: Mapping[range, HostArray],
+        output: int,
+        bounds: Bounds,
     ) -> str:
-        filled = [pair for pair in pairs.values() if pair[0].size]
-        control = functools.cache(lambda: self._control(inputs, pairs, output, bounds.tight))
-        fault = placed_fault(filled, bounds, control)
-        # With a halo, an FFT or a running sum may mix all of the window into the rounding.
-        if fault and bounds.has_halo and is_noise(filled, self._shifted(inputs, output), bounds):
-            whole, _, again = control()  # Otherwise it is the positions that matter.
-            return "" if beyond(whole, again, 0).any() else fault
-        return fault
+        """A fault stands unless rounding is shown to move the elements that differ."""
+        length = self.length_of(inputs)
+        surrounded = functools.cache(lambda span: self._surrounded(inputs, span, output))
 
-    def _shifted(self, inputs: Sequence[Any], output: int) -> Pair:
-        """The same slices from two calls, on repeats of the window that start a stride apart.
+        def fault(noise: HostArray | None) -> str:
+            def paired(piece: HostArray, span: range) -> Pair:
+                pair = self._paired(whole, piece, span, length)
+                own = noise is not None and self._paired(noise, piece, span, length)[0]
+                return pair if own is False else without_noise(pair, own, bounds)
 
-        They lie so far from the ends that only rounding can tell them apart.
+            def control() -> Control:
+                span = max(pairs, key=lambda x: np.count_nonzero(beyond(*pairs[x], bounds.tight)))
+                own = 0 if noise is None else self._paired(noise, pieces[span], span, length)[0]
+                return *paired(surrounded(span), span), int(np.count_nonzero(own > bounds.tight))
+
+            pairs = {span: paired(piece, span) for span, piece in pieces.items()}
+            return placed_fault([pair for pair in pairs.values() if pair[0].size], bounds, control)
+
+        found = fault(None)
+        may_mix = found and self.rule.index_map.halo and whole.dtype.kind not in "mM"
+        for noise in self._noise(inputs, len(whole), output) if may_mix else ():
+            if not fault(noise):
+                return ""
+        return found
+
+    def _noise(self, inputs: Sequence[Any], count: int, output: int) -> Iterator[HostArray]:
+        """Ever better bounds on how far rounding moves each element of the window's result.
+
+        An FFT or a running sum mixes all of its input into the rounding. So the window is
+        lengthened at one end with repeats of itself, and the middle third of those is shuffled.
+        That leaves its neighbours, its position, the far end and any total as they were.
         """
         index_map, length = self.rule.index_map, self.length_of(inputs)
-        length *= -(-_FAR_FROM_ENDS * self.shortest // length)
-        results = (self.call(self.part(inputs, range(n, n + length))) for n in (0, index_map.take))
-        axis = self.rule.outputs[output] or 0
-        one, other = (np.moveaxis(_read(leaves(each)[output]), axis, 0) for each in results)
-        start, stop = len(one) * 3 // 8, len(one) * 5 // 8
-        return one[start + index_map.give : stop + index_map.give], other[start:stop]
+        ample = min(_FAR_SLICES, _LARGEST_SEARCH * length // max(x.nbytes for x in inputs))
+        least = rounded_up(max(ample, 2 * self.shortest), index_map.take)
+        random, noise = np.random.default_rng(0), np.zeros(())
+        for third in range(least, least + _MOST_LENGTHS * index_map.take, index_map.take):
+            for before in (0, 3 * third):
+                order, results = np.arange(length + 3 * third) - before, []
+                start = before // index_map.take * index_map.give
+                for _ in range(_SHUFFLES):
+                    random.shuffle(order[third if before else length + third :][:third])
+                    result = self._result_on(self._taken(inputs, order % length), output)
+                    results.append(result[start : start + count])
+                    noise = np.fmax(noise, distance(results[0], results[-1]))
+            if not noise.any():
+                return
+            yield noise
 
-    def _control(
-        self, inputs: Sequence[Any], pairs: Mapping[range, Pair], output: int, bound: float
-    ) -> tuple[HostArray, HostArray, HostArray]:
-        """The worst pair, and the same slices if all around the piece is one slice, repeated.
+    def _surrounded(self, inputs: Sequence[Any], span: range, output: int) -> HostArray:
+        """A piece's result if all around it is one slice, repeated.
 
-        The length stays the same, and so does the order of a library's sums.
+        The length stays the window's, and so does the order of a library's sums.
         """
-        span = max(pairs, key=lambda span: np.count_nonzero(beyond(*pairs[span], bound)))
         length, index_map = self.length_of(inputs), self.rule.index_map
         kept = np.isin(np.arange(length), np.arange(span.start, span.stop) % length)
-        result = _read(leaves(self.call(self._replaced(inputs, kept)))[output])
-        result = np.moveaxis(result, self.rule.outputs[output] or 0, 0)
+        result = self._result_on(self._replaced(inputs, kept), output)
         start = span.start // index_map.take * index_map.give
-        piece = np.roll(result, -start, axis=0)[: len(result) - max(start, 0)]
-        return *pairs[span], self._paired(result, piece, span, length)[1]
+        return np.roll(result, -start, axis=0)[: len(result) - max(start, 0)]
+
+    def _result_on(self, inputs: Sequence[Any], output: int) -> HostArray:
+        result = _read(leaves(self.call(inputs))[output])
+        return np.moveaxis(result, self.rule.outputs[output] or 0, 0)
 
     def _halo_advice(self, window: Window, axis: int) -> str:
         for inputs in self._repeated(window.inputs):
@@ -356,7 +394,9 @@ class Trial:
 def _joined_fault(whole: HostArray, joined: HostArray, bounds: Bounds) -> str:
     """Rounding at a threshold may add or drop a few elements, and so move all the rest."""
     if whole.shape == joined.shape:
-        return placed_fault([(whole, joined)] if whole.size else [], bounds, lambda: (whole,) * 3)
+        return placed_fault(
+            [(whole, joined)] if whole.size else [], bounds, lambda: (whole, whole, 0)
+        )
     if abs(len(whole) - len(joined)) <= (len(whole) + 9_000) // 10_000:
         return ""
     return f"its pieces come to {len(joined):,} slices against {len(whole):,}"
