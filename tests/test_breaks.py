@@ -251,6 +251,15 @@ def reordered(x):
     return y, z
 
 
+def computed_in_another_order(x):
+    made = [x.T * 2, (x.T + x.T).astype("f8"), np.copy(x.T), x.T + x.T.copy(), x.T[::2] - 1]
+    made += [(x[:, None].T * x.T[:, :, None]).sum(1), np.where(x.T > 0, x.T, 0).T.T]
+    for y in made:
+        np.ascontiguousarray(y)[0] = 0
+        np.asfortranarray(y)[1] = 1
+    return made, [np.asarray(y).ravel("K") for y in made], made[0].T.reshape(-1)
+
+
 def shuffled_itself(x):
     y = x + 1
     with warnings.catch_warnings(action="ignore"):
@@ -263,6 +272,7 @@ def shuffled_itself(x):
     [
         overlapping,
         reordered,
+        computed_in_another_order,
         shuffled_itself,
         shuffled,
         filtered_into,
@@ -274,6 +284,16 @@ def shuffled_itself(x):
 )
 def test_a_write_to_a_real_array_reaches_its_symbol(function, chunked):
     assert_close(rs.pipeline(function, **chunked)(X), function(X))
+
+
+@pytest.mark.parametrize("made", [rs.kernel(lambda x: x.T * 2, where="cpu"), lambda x: x])
+def test_a_write_that_depends_on_an_unknown_order_is_refused(made):
+    def clear(x):
+        np.ascontiguousarray(y := made(x))[0] = 0
+        return y
+
+    with pytest.raises(rs.TraceError, match="whose order in memory is not known"):
+        rs.pipeline(clear, mutates=True)(X.copy()[:, ::2])
 
 
 def test_a_library_changes_an_argument_only_with_mutates():

@@ -11,7 +11,7 @@ from tests.helpers import assert_same
 from tests.random_programs import random_program
 
 #: The refusals that the manual states, where NumPy's own result depends on an order in memory.
-AMBIGUOUS = "may share its memory|others for the same memory"
+AMBIGUOUS = "may share its memory|others for the same memory|whose order in memory"
 
 
 def is_as_numpy(seed, **options):

@@ -34,6 +34,11 @@ _ALIASED = (
     "A library wrote to a real array that it was given for {}, while others for the same memory "
     "were in use.\nGive each its own copy, with np.array."
 )
+_UNORDERED = (
+    "A library wrote to the real array that it was given for {}, whose order in memory is not "
+    "known. With NumPy's own order, it might have made a copy first.\nGive it a .copy() if the "
+    "write is to count, and else np.array(x)."
+)
 
 
 class StopTracingError(BaseException):
@@ -173,13 +178,15 @@ class BreakingTracer(Tracer):
         is_real = type(array) is np.ndarray
         symbol = Symbol(self, Storage(version, not is_real or array.flags.c_contiguous), True)
         if shares and isinstance(array, np.ndarray):
-            symbol._storage.loans = [Loan((), array, version.held, array)]
+            symbol._storage.loans = [Loan((), array, version.held, array, is_real=True)]
         return symbol
 
     def take_back(self, storage: Storage) -> None:
         name, loans = storage.version.last.name, list(storage.loans)
         watched, storage.loans = loans[-_WATCHED:], ()
         changed = [loan for loan in watched if loan.is_changed]
+        if not (all(loan.is_real for loan in changed) or storage.has_known_order):
+            raise TraceError(_UNORDERED.format(name))
         for loan in changed:
             loan.before = loan.array.copy()
             Tracer.write(self, Symbol(self, storage, True, loan.views), self.lift(loan.before))

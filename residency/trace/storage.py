@@ -23,6 +23,9 @@ from residency.ops.views import Index, Reshape, Transpose
 Views = tuple[Primitive, ...]
 """The way from a storage to one view of it."""
 
+Order = tuple[int, ...]
+"""An array's axes as they lie in memory, the slowest first."""
+
 AN_ARRAY: Any = object()
 _SPARE_BYTES = 256 * MIB
 
@@ -49,8 +52,8 @@ class Storage:
         "__weakref__",
         "argument",
         "is_contiguous",
-        "is_fortran",
         "loans",
+        "order",
         "retired",
         "twins",
         "version",
@@ -60,7 +63,8 @@ class Storage:
         self.version = version
         self.is_contiguous = is_contiguous
         """Whether NumPy's array is sure to be in C order, without gaps."""
-        self.is_fortran = False
+        self.order: Order | None = None
+        """That of NumPy's array, if it is known to have another order and no gaps."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
         self.loans: Sequence[Loan] = ()
@@ -68,6 +72,11 @@ class Storage:
         """Those, itself included, that may or may not be the same memory in NumPy."""
         self.retired = ""
         """Why it may not be used any more."""
+
+    @property
+    def has_known_order(self) -> bool:
+        is_flat = sum(n > 1 for n in self.version.last.spec.shape) < 2 and not self.argument
+        return bool(self.is_contiguous or self.order or is_flat)
 
     def may_be(self, other: Storage) -> None:
         self.twins = other.twins = other.twins or weakref.WeakSet([other])
@@ -78,9 +87,16 @@ class Loan:
     """A real array that a library was given for a view. A write to either must reach the other."""
 
     def __init__(
-        self, views: Views, array: HostArray, before: HostArray, memory: HostArray | None
+        self,
+        views: Views,
+        array: HostArray,
+        before: HostArray,
+        memory: HostArray | None,
+        *,
+        is_real: bool = False,
     ) -> None:
-        self.views, self.array, self.before = views, array, before
+        """With `is_real`, the array came first, and is the one that the plain function has."""
+        self.views, self.array, self.before, self.is_real = views, array, before, is_real
         self.memory = memory
         """The real array for the whole storage, if this is a view of one."""
         self._unheld = object()
@@ -108,7 +124,8 @@ def new_loan(storage: Storage, views: Views, content: HostArray) -> Loan:
         return Loan(views, content.copy(), content, None)
     if memory is None:
         whole = content.shape if not views else spec.shape
-        memory = np.zeros(whole, content.dtype, "F" if storage.is_fortran else "C")
+        order = storage.order or range(len(whole))
+        memory = np.zeros([whole[at] for at in order], content.dtype).transpose(np.argsort(order))
     view = memory
     for each in views:
         view = each.evaluate(view)
@@ -138,10 +155,19 @@ def aliasing(
 
 def layout_of(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:
     """An array with NumPy's strides, if those are known. It has no memory, and must not be read."""
-    if not (storage.is_contiguous and all(type(x) in (Index, Transpose, Reshape) for x in views)):
+    is_known = storage.is_contiguous or storage.order
+    if not (is_known and all(type(x) in (Index, Transpose, Reshape) for x in views)):
         return None
-    strides = [*np.cumprod(base[:0:-1])[::-1], 1][: len(base)]
-    layout = as_strided(np.empty(1, np.uint8), base, strides)
+    order = storage.order or range(len(base))
+    shape = [base[at] for at in order]
+    strides = [*np.cumprod(shape[:0:-1])[::-1], 1][: len(base)]
+    layout = as_strided(np.empty(1, np.uint8), shape, strides).transpose(np.argsort(order))
     for view in views:
         layout = view.evaluate(layout)
     return layout
+
+
+def order_of(array: HostArray) -> Order | None:
+    """None if it has gaps, or runs backward."""
+    order = tuple(np.argsort(np.negative(array.strides), stable=True).tolist())
+    return order if array.transpose(order).flags.c_contiguous else None

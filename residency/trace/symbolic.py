@@ -135,7 +135,7 @@ class Symbol:
     def copy(self, order: str = "C") -> Any:
         if order == "F":
             return self.T.copy().T
-        return self._tracer.copy(self, order == "C" or self._is_ordered)
+        return self._tracer.copy(self, order)
 
     def __copy__(self, memo: object = None) -> Any:
         return self.copy("K")
@@ -325,6 +325,7 @@ class Symbol:
 
     def _forget_order(self) -> None:
         self._is_ordered = self._storage.is_contiguous = False
+        self._storage.order = None
 
     @property
     def _is_printed(self) -> bool:

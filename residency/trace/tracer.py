@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -24,7 +24,7 @@ from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.storage import Storage, Version, aliasing
+from residency.trace.storage import Storage, Version, aliasing, layout_of, order_of
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
@@ -62,7 +62,7 @@ class Tracer:
         version = self.segments.add_input(name, given)
         storage = Storage(version, getattr(getattr(given, "flags", None), "c_contiguous", True))
         storage.argument = version.last
-        storage.is_fortran = not storage.is_contiguous and given.flags.f_contiguous
+        storage.order = None if storage.is_contiguous else order_of(given)
         self.arguments.append(storage)
         return Symbol(self, storage, True)
 
@@ -99,6 +99,8 @@ class Tracer:
             self, Storage(self.segments.version(result), is_ordered), callee.gives_an_array
         )
         symbol._is_array |= described.gives_an_array
+        if not is_ordered and callee.keeps_order and not kwargs:
+            _follow_order(symbol, callee.evaluate, args)  # type: ignore[attr-defined]
         if described.may_alias:
             symbol._forget_order()
             for x in (x for x in leaves(args) if type(x) is Symbol):
@@ -177,9 +179,13 @@ class Tracer:
             symbol._storage.may_be(storage)
         return symbol
 
-    def copy(self, symbol: Symbol, is_contiguous: bool) -> Symbol:
+    def copy(self, symbol: Symbol, order: Any = "C") -> Symbol:
         """Versions never change, so it takes no operation."""
-        return Symbol(self, Storage(self._version_of(symbol), is_contiguous), symbol._is_array)
+        is_ordered = order == "C" or symbol._is_ordered
+        copy = Symbol(self, Storage(self._version_of(symbol), is_ordered), symbol._is_array)
+        if not is_ordered:
+            _follow_order(copy, lambda x: x.copy(order), [symbol])
+        return copy
 
     def _version_of(self, symbol: Symbol) -> Version:
         value = self.value_of(symbol)
@@ -308,6 +314,25 @@ class Tracer:
             is_known = self.ended or not self.trace.guess_behind(value)
             return f"<symbolic {value.name}: {value.spec if is_known else 'not yet known'}>"
         return f"<symbolic {symbol._storage.version.last.name}>"
+
+
+def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[Any]) -> None:
+    """NumPy lays a result out after its operands. Tiny ones with the same strides show how."""
+
+    def tiny(x: Any) -> Any:
+        layout = x
+        if type(x) is Symbol:
+            base = x._storage.version.last.spec.shape
+            layout = layout_of(x._storage, x._views, base) if x._is_known else None
+        elif type(x) is not np.ndarray:
+            return x
+        return np.ones_like(layout[(*[slice(2)] * layout.ndim, ...)], x.dtype)
+
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        found, shape = function(*map(tiny, args)), result._storage.version.last.spec.shape
+        if found.shape == tuple(min(n, 2) for n in shape):
+            result._storage.order = order_of(found)
+            result._is_ordered = result._storage.is_contiguous = found.flags.c_contiguous
 
 
 def _are_ordered(tree: Any) -> bool:

@@ -176,7 +176,7 @@ def _without_labels(result: Any) -> tuple[Any, Any]:
 def _stored_in(containers: list[tuple[str, Any, list[Any]]]) -> list[Change]:
     """What the function has put into its copies of the caller's lists and dicts."""
     return [
-        Change(name, "an assignment", leaf._tracer.copy(leaf, True)._storage)
+        Change(name, "an assignment", leaf._tracer.copy(leaf)._storage)
         for argument, container, before in containers
         for name, leaf in named_leaves(argument, container)
         if type(leaf) is Symbol and not is_among(leaf, before)
