@@ -25,7 +25,7 @@ from residency.core.copies import copy_log
 from residency.core.costs import Side
 from residency.core.errors import DeclarationError
 from residency.core.namespaces import is_on_device, xp
-from residency.core.pieces import chunk_of
+from residency.core.pieces import Box, chunk_of
 from residency.core.spec import HostArray
 from residency.core.trees import leaves
 from residency.introspection.state import State
@@ -111,13 +111,26 @@ class SeamCheck:
     def is_pending(self) -> bool:
         return bool(self._unclaimed)
 
-    def observe(self, start: int, inputs: Sequence[Any], result: Any) -> None:
-        """Raise if the chunk that starts there shows the declaration to be false."""
+    def observe(
+        self,
+        start: int,
+        inputs: Sequence[Any],
+        result: Any,
+        line: Box = (),
+        body: Body | None = None,
+    ) -> None:
+        """Raise if the chunk that starts there shows the declaration to be false.
+
+        Tiles are neighbours only in the same `line`. A scan gives the `body` that has its state.
+        """
         if not self.is_pending or self.full in self.earlier:  # As in an earlier turn of a loop.
             return
         self._trial = trial = replace(self._trial, library=xp(inputs[0]))
-        span, window = range(start, start + trial.length_of(inputs)), Window(inputs, result)
+        span, window = range(start, start + trial.length_of(inputs)), Window(inputs, result, line)
         with _aside():
+            if body is not None:
+                self._check_scan(replace(trial, body=body), window)
+                return
             if len(span) < trial.shortest + self._rule.index_map.take:
                 self._consider_across(span, window)
                 return
@@ -125,7 +138,9 @@ class SeamCheck:
             if (
                 len(changes) < len(self._inputs) and not self._rule.index_map.halo
             ):  # It may step at a seam.
-                self._consider_across(span, Window(trial.part(inputs, range(trial.shortest))))
+                self._consider_across(
+                    span, Window(trial.part(inputs, range(trial.shortest)), None, line)
+                )
 
     def finish(self) -> None:
         """After the last chunk."""
@@ -136,6 +151,15 @@ class SeamCheck:
             if reserve and is_new and self._check(reserve[1]) == _WAYS and reserve[0]:
                 self._remember(reserve[0])
         self._held.clear()
+
+    def _check_scan(self, trial: Trial, window: Window) -> None:
+        """Chunks come in order, and blank ones are passed over."""
+        changes = self._changes(window.inputs)
+        if len(changes) == len(self._inputs) and self._filled(window.inputs, changes):
+            self._unclaimed = set()
+            if fault := trial.scan_fault(window, _spread(_common(changes.values(), 0), 3)):
+                raise DeclarationError(trial.explained(fault, window))
+            self._remember(self.full)
 
     def _consider_inside(self, window: Window, varying: dict[str, HostArray]) -> None:
         trial, take = self._trial, self._rule.index_map.take
@@ -166,7 +190,8 @@ class SeamCheck:
         """Consider this chunk joined to any neighbour that is held, and hold it for the others."""
         own = span, self._kept(window)
         with self._lock:
-            neighbours = [held for held in self._held if self._are_neighbours(held[0], span)]
+            in_line = (held for held in self._held if held[1].line == window.line)
+            neighbours = [held for held in in_line if self._are_neighbours(held[0], span)]
             self._held.append(own)
         for neighbour in neighbours:
             self._consider_pair(*sorted((neighbour, own), key=lambda held: held[0].start))
@@ -195,7 +220,7 @@ class SeamCheck:
         """With a copy on the host of all that lasts no longer than its chunk."""
         pairs = zip(window.inputs, self._rule.inputs, strict=True)
         inputs = [x if axis is None else on_host(x) for x, axis in pairs]
-        return Window(inputs, on_host(window.result))
+        return Window(inputs, on_host(window.result), window.line)
 
     def _are_neighbours(self, one: range, other: range) -> bool:
         first, second = sorted((one, other), key=lambda span: span.start)

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ from residency.checks.differences import (
 )
 from residency.core.costs import Side
 from residency.core.namespaces import is_on_device
-from residency.core.pieces import chunk_of, window_of
+from residency.core.pieces import Box, chunk_of, window_of
 from residency.core.spec import HostArray
 from residency.core.trees import leaves, map_leaves
 from residency.core.units import MIB, rounded_up
@@ -45,6 +45,8 @@ class Window:
     inputs: Sequence[Any]
     result: Any = None
     """None if the kernel has yet to be called on it."""
+    line: Box = ()
+    """Where it lies along the other axes, if it is a tile."""
 
 
 def on_host(tree: Any) -> Any:
@@ -159,6 +161,27 @@ class Trial:
         )
         return self._interleaved_fault(inputs, whole, spans[0], scales) if is_independent else ""
 
+    def scan_fault(self, window: Window, places: Sequence[int]) -> str:
+        """The same for pieces that meet at these places, and hand on their state."""
+        trial, pieces = self, []
+        for start, stop in itertools.pairwise([0, *places, self.length_of(window.inputs)]):
+            *outputs, state = trial.call(self.part(window.inputs, range(start, stop)))
+            assert trial.body.resume is not None
+            trial = replace(self, body=trial.body.resume(state))
+            pieces.append(on_host(outputs))
+        axes = zip(window.inputs, self.rule.inputs, strict=True)
+        scales = [Scale.of(_read(x)) for x, axis in axes if axis is not None]
+        for whole, axis, *parts in zip(
+            window.result[:-1], self.rule.outputs, *pieces, strict=False
+        ):
+            ours, theirs = (
+                np.moveaxis(x, axis, 0) for x in (_read(whole), np.concatenate(parts, axis))
+            )
+            bounds = Bounds.of(ours, scales, self._tolerance, has_halo=True)
+            if fault := exact_fault(ours, theirs, bounds):
+                return fault
+        return ""
+
     def explained(self, fault: str, window: Window) -> str:
         rule, kernel = self.rule, self.body.opaque
         assert kernel is not None
@@ -169,7 +192,9 @@ class Trial:
             f"them so. It may use the whole axis or the slices' positions, so {uncut}. If it is "
             "random or keeps state, declare pure=False. If it only rounds badly, give tolerance=."
         )
-        if rule.combine == "merge":
+        if rule.scan:
+            fix = f"Its carry does not hold all of its state. Mend that, or {uncut}."
+        elif rule.combine == "merge":
             fix = f"Its reduce does not give the result for the whole. Mend reduce, or {uncut}."
         elif rule.combine == "place" and rule.index_map.trim:
             with contextlib.suppress(Exception):  # It may refuse the longer data.

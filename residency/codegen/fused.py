@@ -126,10 +126,11 @@ def _laid_out(
     covers = tuple(tuple(n != 1 for n in shape) for shape in shapes)
     pairs = zip(shapes, covers, strict=True)
     strides = [math.prod(shape[axis + 1 :]) for shape, own in pairs for axis in strided(own)]
-    furthest = max((start for _, start in starts), default=0) + max(space)
+    offsets = [start for each in starts for _, start in each]
+    furthest = max(offsets, default=0) + max(space)
     long = max(furthest, *map(math.prod, (space, *shapes))) > _LARGEST_SHORT
-    layout = Layout(covers, len(space), tuple(axis for axis, _ in starts), long)
-    return layout, space, (*space, *strides, *(start for _, start in starts))
+    cuts = tuple(tuple(axis for axis, _ in each) for each in starts)
+    return Layout(covers, len(space), cuts, long), space, (*space, *strides, *offsets)
 
 
 @functools.lru_cache(maxsize=1024)

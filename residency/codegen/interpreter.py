@@ -11,8 +11,8 @@ import numpy as np
 from residency.codegen.scalar_graph import Evaluator, Index, Node, ScalarGraph, Step
 from residency.core.spec import HostArray
 
-Start = tuple[int, int]
-"""An axis, and where an array's part of it starts in the whole value."""
+Start = tuple[tuple[int, int], ...]
+"""Axes, each with where an array's part of it starts in the whole value."""
 
 
 class OutOfBoundsError(IndexError):
@@ -29,8 +29,8 @@ def with_numpy(
 ) -> list[HostArray]:
     """New arrays. `starts` is empty, or has one for each array and a last for the outputs."""
     index = [*np.indices(shape, sparse=True)] if starts else []
-    if index:
-        index[starts[-1][0]] += starts[-1][1]
+    for axis, start in starts[-1] if index else ():
+        index[axis] += start
     interpreter = _Interpreter(graph, scalars, arrays, shape, starts)
     with np.errstate(**({"all": "ignore"} if starts else {})):  # type: ignore[arg-type]
         values = [interpreter.value(output, tuple(index)) for output in graph.outputs]
@@ -80,9 +80,9 @@ class _Interpreter(Evaluator):
         return getattr(np, operation)(*given)
 
     def _load(self, place: int, index: Index, guard: Any) -> Any:
-        array, (cut, start), positions = self._arrays[place], self._starts[place], []
+        array, start, positions = self._arrays[place], dict(self._starts[place]), []
         for axis, length in enumerate(array.shape):
-            position = index[axis - array.ndim] - start * (axis == cut) if length != 1 else 0
+            position = index[axis - array.ndim] - start.get(axis, 0) if length != 1 else 0
             if np.any(is_outside := (position < 0) | (position >= length)):
                 assert guard is not None and not np.any(is_outside & guard), "a load out of bounds"
                 position = np.where(is_outside, 0, position)

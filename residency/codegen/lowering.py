@@ -92,7 +92,7 @@ def stencil(function: Callable[..., Any], *arrays: Any) -> Any:
     It is traced once for each of its values, so it must be hashable and have no other state.
     """
     arrays = tuple(x if x.flags.c_contiguous else x.copy() for x in arrays)
-    found, starts = _stencil(function, *map(Spec.of, arrays)), [(0, 0)] * (len(arrays) + 1)
+    found, starts = _stencil(function, *map(Spec.of, arrays)), [()] * (len(arrays) + 1)
     return found.on_parts(arrays, starts, arrays[0].shape, None).outputs()[0]
 
 

@@ -17,11 +17,13 @@ _BLOCK = 256
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 
 
-def launch(cupy: Any, source: str, name: str, threads: int, *arguments: Any) -> None:
+def launch(
+    cupy: Any, source: str, name: str, threads: int, *arguments: Any, block: int = _BLOCK
+) -> None:
     """Start at least so many threads of the kernel `name`, on the current stream."""
     if threads:
         kernel = compiled(cupy, source, name, cupy.cuda.runtime.getDevice())
-        kernel((-(-threads // _BLOCK),), (_BLOCK,), arguments)
+        kernel((-(-threads // block),), (block,), arguments)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,8 +26,8 @@ class Layout(NamedTuple):
     covers: tuple[tuple[bool, ...], ...]
     """For each array, whether it runs along each of its axes, and is not broadcast."""
     rank: int
-    cuts: tuple[int, ...]
-    """For each array and then the result, the axis of which it may be only a part. Or empty."""
+    cuts: tuple[tuple[int, ...], ...]
+    """For each array and then the result, the axes of which it may be only a part. Or empty."""
     long: bool
     """Whether positions need 64 bits."""
 
@@ -63,7 +63,7 @@ class Writer(Evaluator):
             *(f"{'i8' if kind == INDEX else computed_as(kind)} s{at}" for at, kind in scalars),
             *(f"i8 n{axis}" for axis in range(layout.rank)),
             *(f"i8 t{at}_{a}" for at, each in enumerate(layout.covers) for a in strided(each)),
-            *(f"i8 o{at}" for at in range(len(layout.cuts))),
+            *(f"i8 o{at}_{axis}" for at, axes in enumerate(layout.cuts) for axis in axes),
             *["i4* fault"] * ("checked" in graph.operations),
             *more,
         ]
@@ -90,8 +90,8 @@ class Writer(Evaluator):
         """From an index into the result's part."""
         if not (cuts := self._layout.cuts):
             return tuple(index)
-        start = self.position(f"ix(o{len(cuts) - 1})")
-        return tuple(self._add(p, start) if at == cuts[-1] else p for at, p in enumerate(index))
+        starts = {axis: self.position(f"ix(o{len(cuts) - 1}_{axis})") for axis in cuts[-1]}
+        return tuple(self._add(p, starts[at]) if at in starts else p for at, p in enumerate(index))
 
     def named(self, kind: str, text: str) -> str:
         if (name := self._names.get((kind, text))) is None:
@@ -178,8 +178,8 @@ class Writer(Evaluator):
     def _load(self, place: int, kind: Kind, index: Index, guard: Any) -> str:
         covers, cuts = self._layout.covers[place], self._layout.cuts
         own = {a: index[a - len(covers)] for a, is_covered in enumerate(covers) if is_covered}
-        if cuts and cuts[place] in own:
-            own[cuts[place]] = self._add(own[cuts[place]], self.position(f"-ix(o{place})"))
+        for axis in own.keys() & (cuts[place] if cuts else ()):
+            own[axis] = self._add(own[axis], self.position(f"-ix(o{place}_{axis})"))
         last = own[max(own)] if own else Sum()
         rows = " + ".join(f"{own[axis]} * ix(t{place}_{axis})" for axis in strided(covers))
         offset = self._add(self.position(rows) if rows else Sum(), last)

@@ -1,4 +1,4 @@
-"""Cutting arrays: into chunks along one axis, and into the pieces that single copies move."""
+"""Cutting arrays: into chunks and tiles, and into the pieces that single copies move."""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 
 from residency.core.spec import Spec
+
+Box = tuple[range, ...]
+Axes = tuple[int | None, ...]
+"""For each side of a box, the array's axis along it. None, or none at all, if it has no such."""
 
 
 def chunk_of(array: Any, axis: int | None, chunk: range | None) -> Any:
@@ -28,11 +32,25 @@ def window_of(array: Any, axis: int, window: range) -> Any:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
-def part_of(array: Any, axis: int, held: range, wanted: range) -> Any:
-    """A view of the range `wanted`, in an array that holds the range `held`."""
-    if held == wanted:
-        return array
-    return chunk_of(array, axis, range(wanted.start - held.start, wanted.stop - held.start))
+def box_of(array: Any, axes: Axes, box: Box) -> Any:
+    """Like `window_of`, along several axes. What wraps is taken last, so that least is copied."""
+    wrapping = []
+    for axis, window in zip(axes, box, strict=False):
+        if axis is not None and (window.start < 0 or window.stop > array.shape[axis]):
+            wrapping.append((axis, window))
+        else:
+            array = chunk_of(array, axis, window)
+    for axis, window in wrapping:
+        array = window_of(array, axis, window)
+    return array
+
+
+def part_of(array: Any, axes: Axes, held: Box, wanted: Box) -> Any:
+    """A view of the box `wanted`, in an array that holds the box `held`."""
+    for axis, has, wants in zip(axes, held, wanted, strict=False):
+        if has != wants:
+            array = chunk_of(array, axis, range(wants.start - has.start, wants.stop - has.start))
+    return array
 
 
 def pieces(spec: Spec, limit: int) -> Iterator[tuple[Any, ...]]:

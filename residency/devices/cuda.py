@@ -161,7 +161,8 @@ class _CudaSession:
 
     @contextlib.contextmanager
     def visiting(self) -> Iterator[None]:
-        with self._device, self._stream, metered(self._cuda, self._allocator, self._meter):
+        metering = metered(self._cuda, self._allocator, self._meter, self._plans.drop)
+        with self._device, self._stream, metering:
             yield
 
 

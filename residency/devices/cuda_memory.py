@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from residency.core.costs import UNKNOWN_GPU
@@ -48,13 +48,17 @@ def largest_block(allocator: Any, least: int, most: int) -> int:
 
 
 @contextlib.contextmanager
-def metered(cuda: Any, allocator: Any, meter: Meter) -> Iterator[None]:
+def metered(
+    cuda: Any, allocator: Any, meter: Meter, drop_caches: Callable[[], None]
+) -> Iterator[None]:
     """Send this thread's allocations to `allocator`, through the meter."""
 
     def allocate(size: int) -> Any:
         if not size:
             return allocator(size)
         nbytes = rounded_up(size, UNKNOWN_GPU.granule)
+        if meter.limit is not None and meter.held_bytes + nbytes > meter.limit:
+            drop_caches()
         meter.check(nbytes)
         try:
             pointer = allocator(size)
@@ -96,6 +100,7 @@ class FftPlans:
     def __init__(self, cupy: Any) -> None:
         self._cupy = cupy
         self._work: object = None
+        self._meter: Meter | None = None
 
     @contextlib.contextmanager
     def counted(self, work: object, meter: Meter) -> Iterator[None]:
@@ -106,8 +111,17 @@ class FftPlans:
             if not repeats and cache.get_curr_memsize():
                 cache.clear()
             nbytes = cache.get_curr_memsize()
+        self._meter, self._inherited = meter, nbytes
         meter.hold(nbytes)
         try:
             yield
         finally:
-            meter.hold(-nbytes)
+            meter.hold(-self._inherited)
+            self._meter = None
+
+    def drop(self) -> None:
+        """Make room. Windows of many shapes would otherwise fill it with their plans."""
+        if self._meter is not None and "cupy.cuda.cufft" in sys.modules:
+            self._cupy.fft.config.get_plan_cache().clear()
+            self._meter.hold(-self._inherited)
+            self._inherited = 0

@@ -101,7 +101,7 @@ def _outlook(pool: WorkerPool, planned_phases: Sequence[PlannedPhase]) -> Outloo
 
 
 def _spec_of(access: Access, held: range) -> Spec:
-    return access.spec(len(held))
+    return access.spec((held,))
 
 
 def _planned(

@@ -29,8 +29,8 @@ from residency.distributed.blocks import (
 from residency.distributed.graphs import TaskGraph
 from residency.io.suitability import is_dask
 from residency.ir.nodes import Value, ValueId
-from residency.planner.phases import ALL
 from residency.planner.schedule import Access
+from residency.planner.windows import ALL
 
 Shares = Sequence[tuple[range, str | None]]
 """Ranges that cover an axis, each with the worker that will want it."""
@@ -108,7 +108,7 @@ class HaloExchange:
                     self._graph.add(key, block.owner, part, block, axis, inside)
                     found.append((Block(key, inside, block.owner), None))
         for block, _ in found:
-            self.fetches(task, worker, block, access.spec(len(block.span)).nbytes)
+            self.fetches(task, worker, block, access.spec((block.span,)).nbytes)
         return found
 
     def fetches(self, task: Key, worker: str | None, block: Block, nbytes: int) -> None:

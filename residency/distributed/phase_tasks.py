@@ -15,8 +15,9 @@ from residency.distributed.slab_cache import cache_for
 from residency.distributed.task_context import TaskContext
 from residency.distributed.tasks import GivenRange, TaskArgs, merge, run_slab
 from residency.ir.nodes import Value
-from residency.planner.phases import ALL, Phase, Slab
+from residency.planner.phases import Phase, Slab
 from residency.planner.schedule import Access, Tiling
+from residency.planner.windows import ALL
 
 Pin = Callable[[Phase, int], str | None]
 """The worker for a slab. None leaves it to Dask."""

@@ -1,7 +1,7 @@
 """Operations as one slab sees them: each is a callee with one fixed description.
 
-To a slab's own plan, the window of an array is all of it. An operation keeps the one cut that the
-slabs follow, so that its chunks run along the same axis.
+To a slab's own plan, the window of an array is all of it. An operation's first cut is the one that
+the slabs follow, so that its chunks run along the same axis if they can.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from residency.core.trees import leaves, map_leaves
 from residency.distributed.worker_program import WorkerProgram
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import SplitRule, Traits, Value
+from residency.ir.nodes import Cuts, SplitRule, Traits, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import Axis
 from residency.ops.views import Index
@@ -68,9 +68,11 @@ def slab_call_for(task: SlabStep, program: WorkerProgram) -> tuple[SlabCall, Pac
     part, (op, rule) = task.part, (task.part.operation, task.part.rule)
     body, packing = program.bodies[op.id], None
     traits = _on(op.traits, part.side)
-    specs = {access.value: access.spec(len(task.made)) for access in part.outputs}
+    specs = {access.value: access.spec((task.made,)) for access in part.outputs}
     if rule is not None:
-        body, traits = _on_slab(body, rule, task.window), replace(traits, rules=_rule_of(task))
+        others = _other_rules(task)
+        body = _on_slab(body, rule, task.window, others)
+        traits = replace(traits, rules=(*_rule_of(task), *others))
         if not all(task.reads):
             body, traits = _without_unread(body, task.reads), replace(traits, inline=None)
     if rule is not None and rule.combine == "join":
@@ -121,18 +123,41 @@ def _on(traits: Traits, side: Side) -> Traits:
     return traits if traits.only == side else replace(traits, only=side, only_reason=_PLACED)
 
 
-def _on_slab(body: Body, rule: SplitRule, window: range) -> Body:
-    """One chunk of the operation, which can itself be cut into chunks."""
+def _on_slab(body: Body, rule: SplitRule, window: range, others: Collection[SplitRule]) -> Body:
+    """One chunk of the operation, which can itself be cut, also under the `others`."""
     slab = max((axis for axis in rule.inputs if axis is not None), default=0), window
     if (on_chunk := body.on_chunk) is None:
         return replace(body, slab=slab, opaque=body.opaque and replace(body.opaque, rule=rule))
 
-    def shifted(_: SplitRule, inside: range) -> Body:
-        return on_chunk(rule, range(window.start + inside.start, window.start + inside.stop))
+    def shifted(cuts: Cuts) -> Body:
+        inside = next((side for own, side in cuts if own not in others), range(len(window)))
+        own = range(window.start + inside.start, window.start + inside.stop)
+        return on_chunk([(rule, own), *(cut for cut in cuts if cut[0] in others)])
 
-    whole = on_chunk(rule, window)
+    whole = on_chunk([(rule, window)])
     return replace(
-        body, cpu=whole.cpu, gpu=whole.gpu, traceable=whole.traceable, on_chunk=shifted, slab=slab
+        body,
+        cpu=whole.cpu,
+        gpu=whole.gpu,
+        wrap=whole.wrap,
+        traceable=whole.traceable,
+        on_chunk=shifted,
+        slab=slab,
+    )
+
+
+def _other_rules(task: SlabStep) -> tuple[SplitRule, ...]:
+    """Those that still hold for the slab: they leave its own axis alone, and combine alike."""
+    rule, (op, inputs) = task.part.rule, (task.part.operation, task.part.inputs)
+    if rule is None or rule.combine == "join" or not all(task.reads):
+        return ()
+    taken = {(at, access.axis) for at, access in enumerate(inputs) if access.axes}
+    return tuple(
+        each
+        for each in op.traits.rules
+        if each.combine == rule.combine
+        and each != rule
+        and taken.isdisjoint(enumerate(each.inputs))
     )
 
 
@@ -145,7 +170,7 @@ def _without_unread(body: Body, reads: Sequence[range]) -> Body:
 
     arguments = Arguments(list(itertools.compress(body.arguments.values, reads)), {})
     inner = body.on_chunk
-    on_chunk = inner and (lambda rule, window: _without_unread(inner(rule, window), reads))
+    on_chunk = inner and (lambda cuts: _without_unread(inner(cuts), reads))
     both = functools.partial(on, "cpu"), functools.partial(on, "gpu")
     return Body(arguments, *both, on_chunk=on_chunk, slab=body.slab)
 

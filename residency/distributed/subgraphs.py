@@ -28,10 +28,11 @@ from residency.distributed.worker_program import WorkerProgram
 from residency.ir.calls import Arguments, values_in
 from residency.ir.nodes import Graph, Value, ValueId
 from residency.ir.samples import Samples
-from residency.planner.phases import ALL, Part, Phase, Slab, SlabStep
+from residency.planner.phases import Part, Phase, Slab, SlabStep
 from residency.planner.request import FixedPlacement, Request
 from residency.planner.schedule import Access
 from residency.planner.transfer_insertion import RESULT_REASON
+from residency.planner.windows import ALL
 from residency.runtime.buffer_cache import BufferCache
 from residency.trace.inputs import is_plain_array
 from residency.trace.trace import Stored, Trace
@@ -177,7 +178,7 @@ class SlabSubgraph(Subgraph):
         self._cache.fill(self._claims, stored)
 
     def _claims_room(self, access: Access, kept: range) -> bool:
-        nbytes = access.spec(len(kept)).nbytes
+        nbytes = access.spec((kept,)).nbytes
         if self._is_naive or nbytes > self._room or self._is_cached(access, kept):
             return False
         self._room -= nbytes

@@ -24,6 +24,7 @@ from residency.ir.samples import Sampler, Samples
 from residency.planner.request import Request
 from residency.report.plan import Title
 from residency.runtime.device_context import DeviceContext
+from residency.runtime.memory import host_memory
 from residency.runtime.output_targets import OutputTargets
 from residency.runtime.registry import holder_of, machine_for, try_context
 from residency.runtime.sampling import sampler
@@ -137,6 +138,7 @@ class Call:
         """
         sample = self.cluster.sample if self.cluster else sampler(self.context_for_samples)
         samples, options = Samples(sample, fresh=fresh, reads_data=reads_data), self.options
+        samples.room = self._room
         how = Mode(**{"refusal": _STRICT * options.strict, "mutates": options.mutates, **mode})
         try:
             trace = trace_function(self.fn, self.arg_names, self.args, self.kwargs, samples, how)
@@ -165,8 +167,21 @@ class Call:
         options = self.options
         sizes = (options.chunk_bytes, options.memory_limit, options.fuse)
         return Request(
-            self.machine, options.strategy, *sizes, forced=self.forced, prefetch=options.prefetch
+            self.machine,
+            options.strategy,
+            *sizes,
+            forced=self.forced,
+            prefetch=options.prefetch,
+            host_bytes=self.host_bytes,
         )
+
+    @property
+    def host_bytes(self) -> int:
+        return self.options.host_limit or _half_of_the_host()
+
+    def _room(self) -> int:
+        limit = None if self.options.strategy == "cpu" else self.request().limit
+        return min(limit or self.host_bytes, self.host_bytes)
 
     def context_for_samples(self) -> DeviceContext | None:
         """Planning from specs never starts CUDA, so that it works where the GPU is elsewhere."""
@@ -180,6 +195,11 @@ class Call:
         arguments = [*zip(self.arg_names, self.args, strict=True), *self.kwargs.items()]
         named = (item for name, argument in arguments for item in named_leaves(name, argument))
         return [(name, leaf) for name, leaf in named if looks_like_array(leaf)]
+
+
+@functools.cache
+def _half_of_the_host() -> int:
+    return host_memory() // 2
 
 
 def _imported(name: str, argument: Any) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from residency.executor.call import Call
+from residency.io.regions import Region
 from residency.ir.nodes import Graph
 from residency.measure.autotuner import Autotuner, autotuner_of
 from residency.planner.request import MemoryConstraints, Request
@@ -69,6 +70,9 @@ def _advised(
     """The request, with what has been measured if `auto` has a choice of sides."""
     request = call.request()
     machine, autotuner = request.machine, None
+    stored = ((key, x.backend) for key, x in trace.on_host.items() if type(x) is Region)
+    if chunks := tuple((k, x.storage_chunk) for k, x in stored if x.is_chunked and x.storage_chunk):
+        request = replace(request, storage_chunks=chunks)
     if call.advice is not None:
         request = call.advice(graph, request)
     elif request.strategy == "auto" and machine.gpu and not machine.missing:

@@ -8,11 +8,11 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from residency.core.pieces import Box as Box
 from residency.core.spec import Spec
 from residency.core.units import KIB, MIB, rounded_up
 
 Shape = tuple[int, ...]
-Box = tuple[range, ...]
 
 #: A file gives this much in one go about as fast as it gives more.
 _RUN_BYTES = 32 * KIB

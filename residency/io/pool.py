@@ -15,7 +15,7 @@ import functools
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,6 +30,9 @@ from residency.io.reading import Reader
 from residency.io.regions import Backend, Region, copy_into
 from residency.io.scratch import ScratchFolder
 from residency.io.writing import Writer
+
+Order = Literal["rows", "tiles"]
+"""How a stage goes through an array: once along the axis, or once for each column of tiles."""
 
 _NEGLIGIBLE_ROW = 1 * MIB
 #: A stage may read and write several arrays, and holds a few rows of each.
@@ -53,8 +56,8 @@ class IOPool:
         self._pool = ThreadPoolExecutor(threads, "residency-io")
         self._unflushed: list[Callable[[], None]] = []
 
-    def reader(self, source: Backend, axis: int) -> Backend:
-        if self._is_direct(source, axis):
+    def reader(self, source: Backend, axis: int, order: Order = "rows") -> Backend:
+        if self._is_direct(source, axis) or order == "tiles":
             return source
         if self._is_too_wide(source, axis):
             scratch, block = self._scratch_for(source, axis)
@@ -62,17 +65,21 @@ class IOPool:
             source = scratch
         return Reader(source, axis, self._submit, self._spare(source, axis))
 
-    def writer(self, sink: Backend, axis: int, *, may_detour: bool = True) -> Backend:
-        if self._is_direct(sink, axis):
+    def writer(
+        self, sink: Backend, axis: int, order: Order = "rows", *, may_detour: bool = True
+    ) -> Backend:
+        if self._is_direct(sink, axis) or (order == "tiles" and not sink.is_chunked):
             return sink
-        if not self._is_too_wide(sink, axis):
+        # Tiles may leave most of the sink's chunks unfinished for a long time.
+        is_too_large = order == "tiles" and sink.spec.nbytes > self._room() // 2
+        if not (is_too_large or self._is_too_wide(sink, axis)):
             writer = Writer(sink, axis, self._submit, self._spare(sink, axis))
             self._unflushed.append(writer.flush)
             return writer
         if not may_detour:
             return sink
         scratch, block = self._scratch_for(sink, axis)
-        first = self.writer(scratch, axis, may_detour=False)
+        first = self.writer(scratch, axis, order, may_detour=False)
         self._unflushed.append(functools.partial(self._copy_blocks, sink, scratch, block))
         return first
 

@@ -15,7 +15,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.isolation import call_isolated
 from residency.introspection.state import State, captured_state
-from residency.ir.nodes import SplitRule, Value
+from residency.ir.nodes import Cuts, SplitRule, Value
 
 Returns = Spec | tuple[Spec, ...]
 Memory = Cache[object, Any]
@@ -90,8 +90,12 @@ class Body:
     gpu: Callable[..., Any]
     mutates: tuple[bool, ...] = ()
     """For each array, whether the function overwrites it, and so gets a copy."""
-    on_chunk: Callable[[SplitRule, range], Body] | None = None
-    """The body for one window of a cut, where that differs from the body for whole arrays."""
+    on_chunk: Callable[[Cuts], Body] | None = None
+    """The body for one window, where that differs from the body for whole arrays."""
+    resume: Callable[[Any], Body] | None = None
+    """For a scan, whose chunks' results end with a state: the body that goes on from one."""
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    """Adds to either side's function, as a kernel's `carry` adds its state."""
     merge: Callable[[Any, Any], Any] | None = None
     finish: Callable[[Any], Any] | None = None
     """From the merged partial results to the result."""
@@ -112,6 +116,7 @@ class Body:
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         function = self.cpu if side == "cpu" else self.gpu
+        function = function if self.wrap is None else self.wrap(function)
         if self.errors is None and self.opaque is None:
             return self._call(function, arrays)
         call = functools.partial(self._call, function, arrays)

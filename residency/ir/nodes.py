@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from residency.core.costs import Side
-from residency.core.spec import Spec
+from residency.core.spec import Spec, resized
 from residency.introspection.closures import Immutable
 
 ValueId = tuple[int, int]
@@ -91,6 +91,11 @@ class SplitRule:
     """In the place of `index_map`, one for each input. The operation makes just what is asked."""
     by_position: bool = False
     """Whether a slice of the result depends on where it lies, as in `arange`."""
+    scan: Literal[-1, 0, 1] = 0
+    """The way in which each chunk hands a state to the next, if it does. The final state, if it is
+    an output, has no axis."""
+    shortest: int = 1
+    """The least length of the first chunk."""
 
     def reads(self, window: range) -> list[range]:
         """The range of each input that a window takes, if that input is cut."""
@@ -104,6 +109,10 @@ class SplitRule:
         index_map = self.index_map
         is_one_to_one = index_map is ONE_TO_ONE or index_map == ONE_TO_ONE
         return self.span == self.length and is_one_to_one and not self.slice_maps
+
+
+Cuts = Sequence[tuple[SplitRule, range]]
+"""An operation's window in one tile: a range under each rule by which it is cut."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -218,6 +227,18 @@ class Step:
         return distinct(value for value in read if value.id not in made)
 
 
+class Prefix(NamedTuple):
+    """The start of a value along an axis, of which the device holds a copy."""
+
+    value: Value
+    axis: int
+    length: int
+
+    @property
+    def spec(self) -> Spec:
+        return resized(self.value.spec, self.axis, self.length)
+
+
 @dataclass(frozen=True)
 class Graph:
     """Steps in an order that respects their dependencies, and where their inputs start out."""
@@ -233,6 +254,8 @@ class Graph:
     kept: tuple[Value, ...] = ()
     """What a later run may read. Each stays on the device if it gets there, and has room."""
     ends_at_break: bool = False
+    prefixes: tuple[Prefix, ...] = ()
+    """What an earlier run has left on the device of values that are on the host."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -280,6 +303,7 @@ class Graph:
             steps=tuple(steps),
             on_host=tuple(value for value in needed if value.id in on_host),
             on_device=tuple(value for value in needed if value.id in on_device),
+            prefixes=(),
         )
 
 

@@ -8,6 +8,7 @@ check every result against it, and the pipeline samples afresh when one differs.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -63,6 +64,8 @@ class Samples:
         self.assumed = False
         self.arrays: Mapping[ValueId, Any] = {}
         """The inputs that are on the host."""
+        self.room: Callable[[], float] = lambda: math.inf
+        """The memory that a run may have. A rule may choose its way by that."""
         self.watch: Callable[[], AbstractContextManager[None]] = nullcontext
         """Is entered around each sample."""
 
@@ -98,7 +101,7 @@ class Samples:
         result = self._sampler(kernel, body, side, given)
         if result is None:
             return _assumed(body.arguments.values, axes)
-        sampled = as_tuple(result)
+        sampled, state = without_state(kernel, body, as_tuple(result))
         if not avoid and any(len(fitting_places(spec, axes, lengths)) > 1 for spec in sampled):
             # The kernel makes an axis of its own, which happens to be as long as the sample's.
             return self._take(kernel, body, side, axes, avoid=lengths)
@@ -108,7 +111,7 @@ class Samples:
             more = (axis.length - length) // axis.index_map.take * axis.index_map.give
             pairs = zip(full, place, strict=True)
             full = [resized(spec, at, spec.shape[at] + more) for spec, at in pairs]
-        return SampledOutputs(shaped_like(result, full), places)
+        return SampledOutputs(shaped_like(result, [*full, *state]), places)
 
     def _take_partial(
         self, kernel: str, body: Body, side: Side, specs: Sequence[Sampled]
@@ -154,6 +157,20 @@ def _assumed(inputs: Sequence[Value], axes: Sequence[Axis]) -> SampledOutputs | 
                 spec = resized(spec, at, -(-kept * axis.index_map.give // axis.index_map.take))
             return SampledOutputs(spec, tuple((at,) for at in places), assumed=True)
     return None
+
+
+def without_state(
+    kernel: str, body: Body, specs: Sequence[Spec]
+) -> tuple[Sequence[Spec], Sequence[Spec]]:
+    """The results that are cut, and then any state that the kernel carries."""
+    if body.resume is None:
+        return specs, ()
+    if len(specs) < 2:
+        raise KernelError(
+            f"{kernel} has carry, and returns only {specs[0]}.\n"
+            "Return its results and then the state, in a tuple."
+        )
+    return specs[:-1], specs[-1:]
 
 
 def as_tuple(returns: Returns) -> tuple[Spec, ...]:

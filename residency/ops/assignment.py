@@ -14,7 +14,7 @@ from residency.codegen.indexing import updated
 from residency.core.spec import Spec
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import Inline, SliceMap, SplitRule, Value
+from residency.ir.nodes import Cuts, Inline, SliceMap, SplitRule, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import is_whole_number
 from residency.ops.elementwise import Elementwise
@@ -88,18 +88,22 @@ def _rules(
     return [rule for rule in rules if rule.length > 1]
 
 
-def _on_chunk(view: Index, arguments: Arguments, rule: SplitRule, window: range) -> Body:
-    shape, axis = arguments.values[0].spec.shape, rule.outputs[0] or 0
+def _on_chunk(view: Index, arguments: Arguments, cuts: Cuts) -> Body:
+    shape = arguments.values[0].spec.shape
     items = for_every_axis(view.items, len(shape))
-    at = [at for at, item in enumerate(items) if item is not None][axis]
-    chosen = range(shape[axis])[items[at]]
-    if isinstance(chosen, int):
-        items[at], is_met = chosen - window.start, chosen in window
-    else:
-        rising = chosen if chosen.step > 0 else chosen[::-1]
-        _, own = SliceMap(rising, rising).relative(window, window)
-        items[at], is_met = slice(own.start, own.stop, own.step), bool(own)
-    return _storing(Index(tuple(items)) if is_met else None, arguments, None)
+    selecting = [at for at, item in enumerate(items) if item is not None]
+    for rule, window in cuts:
+        at = selecting[axis := rule.outputs[0] or 0]
+        chosen = range(shape[axis])[items[at]]
+        if isinstance(chosen, int):
+            items[at], is_met = chosen - window.start, chosen in window
+        else:
+            rising = chosen if chosen.step > 0 else chosen[::-1]
+            _, own = SliceMap(rising, rising).relative(window, window)
+            items[at], is_met = slice(own.start, own.stop, own.step), bool(own)
+        if not is_met:
+            return _storing(None, arguments, None)
+    return _storing(Index(tuple(items)), arguments, None)
 
 
 def _storing(view: Primitive | None, arguments: Arguments, on_chunk: Any) -> Body:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from residency.core.errors import InputError
 from residency.ir.nodes import IndexMap
 from residency.ops.creation import symbolic
 from residency.ops.library import Cut, labels, library_call
@@ -39,6 +40,7 @@ def convolution(
         if n
     }
     lengths = [x.shape[axis] - reach[axis] * (mode == "valid") for axis in range(x.ndim)]
+    by_fft = function.__name__ in ("fftconvolve", "oaconvolve") or options.get("method") == "fft"
     return library_call(
         function,
         [Cut(x, dims), Cut(weights, dims)],
@@ -46,4 +48,14 @@ def convolution(
         out=tuple(n if label == "." else label for label, n in zip(dims, lengths, strict=True)),
         dtype=dtype,
         halos=tuple((axis, axis, index_map) for axis, index_map in maps.items()),
+        check=_check_finite if by_fft and dtype.kind in "fc" else None,
     )
+
+
+def _check_finite(result: Any) -> None:
+    if not np.isfinite(result).all():
+        raise InputError(
+            "A convolution by FFT has met a NaN or an infinity. That spoils all of SciPy's result, "
+            "and here it would spoil one chunk.\n"
+            'Fill them first, or use ndimage.convolve or method="direct".'
+        )

@@ -14,16 +14,17 @@ import numpy as np
 from residency.codegen.indexing import argument, filled, positions, shaped
 from residency.codegen.scalar_tracer import ScalarExpr, Tape
 from residency.core.namespaces import device_library, is_on_device
-from residency.core.spec import ARRAY_KINDS, Spec, resized
+from residency.core.spec import ARRAY_KINDS, Spec
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import Inline, SplitRule
+from residency.ir.nodes import Cuts, Inline
 from residency.ir.samples import Samples
 from residency.ops.joining import concatenated
 from residency.ops.primitive import (
     Primitive,
     UnsupportedError,
     binder,
+    chunk_spec,
     described,
     has_symbols,
     is_symbolic,
@@ -54,8 +55,8 @@ class Create(Primitive):
             traceable = functools.partial(self._on_tape, spec, start)
             return Body(arguments, next(sides), next(sides), traceable=lambda: traceable, **more)
 
-        def on_chunk(rule: SplitRule, window: range) -> Body:
-            return body(resized(self.spec, rule.outputs[0], len(window)), window.start)
+        def on_chunk(cuts: Cuts) -> Body:
+            return body(chunk_spec(self.spec, cuts), cuts[0][1].start)
 
         rules = plain_rules(self.spec.shape, range(self.spec.ndim), 0)
         rules = [replace(rule, by_position=self.fill is None) for rule in rules]

@@ -95,7 +95,7 @@ class Histogram(Primitive):
             arguments,
             whole,
             whole,
-            on_chunk=lambda rule, window: Body(arguments, partial, partial),
+            on_chunk=lambda cuts: Body(arguments, partial, partial),
             merge=lambda a, b: (a[0] + b[0], a[1]),
             finish=finish,
             partials=lambda: [Spec(bins, summed), returns[1]],

@@ -25,7 +25,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body, Returns, new_memory
-from residency.ir.nodes import IndexMap, Inline, SplitRule, Value
+from residency.ir.nodes import Cuts, IndexMap, Inline, SplitRule, Value
 from residency.ir.samples import Samples, as_tuple
 from residency.ir.splits import Axis
 from residency.ops.creation import symbolic
@@ -59,6 +59,8 @@ class LibraryCall(Primitive):
     """That of `out`. Without the two, calls on small arrays tell."""
     halos: tuple[tuple[int, int, IndexMap], ...] = ()
     """More cuts: an axis of the first operand with labels, its place in the result, and its map."""
+    check: Callable[[Any], None] | None = None
+    """Raises for a result that was cut in one of those ways, and would otherwise differ."""
     on_gpu: Callable[..., Any] | None = None
     why_cpu: str = ""
     shortest: int | None = 16
@@ -121,6 +123,8 @@ class LibraryCall(Primitive):
             on_gpu = _Compared(repr(self.function), arguments, on_gpu, found.trial)
         merge = operator.add if any(rule.combine == "merge" for rule in rules) else None
         body = Body(arguments, self.evaluate, on_gpu, merge=merge, traceable=self.traceable)
+        if self.check is not None:
+            body = replace(body, on_chunk=functools.partial(_checked, body, self.check))
         traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
         traits |= {"is_step": self.is_step and not self.is_view, "inline": self.inline}
         description = described(
@@ -175,6 +179,15 @@ class LibraryCall(Primitive):
         if not all(x.size for x in (*specs, *(value.spec for value in values))):
             return []
         return sorted(rules, key=lambda rule: (rule.combine == "merge", rule.outputs[0] or 0))
+
+
+def _checked(body: Body, check: Callable[[Any], None], cuts: Cuts) -> Body:
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        check(result := function(*args, **kwargs))
+        return result
+
+    has_halo = any(rule.index_map.halo for rule, _ in cuts)
+    return replace(body, wrap=lambda each: functools.partial(call, each)) if has_halo else body
 
 
 def library_call(

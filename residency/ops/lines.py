@@ -17,6 +17,8 @@ from residency.core.trees import map_leaves
 from residency.ops.fused_reductions import fused_quantile
 from residency.ops.library import along
 from residency.ops.primitive import UnsupportedError, is_symbolic
+from residency.ops.radix_select import is_worth_selecting, selected
+from residency.ops.scans import accumulation
 
 
 def _sort(function: Callable[..., Any], a: Any, axis: Any = -1, *_: Any, **more: Any) -> Any:
@@ -51,21 +53,28 @@ def _quantile(
 
 
 def _neighbours(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> list[Any]:
-    """On a device: the sorted values on either side of each quantile, and its share of the gap."""
+    """The sorted values on either side of each quantile, and its share of the gap."""
     axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
     others = [each for each in range(a.ndim) if each not in axes]
     shape = [1 if at in axes else n for at, n in enumerate(a.shape) if keepdims or at in others]
     length = math.prod(a.shape[each] for each in axes)
-    lines = np.sort(a.transpose(*others, *axes).reshape(-1, length), axis=1)
-    known = (lines == lines).sum(axis=1)
+    if is_symbolic(a):
+        known, ranked = selected(a, axes)
+    else:
+        lines = np.sort(a.transpose(*others, *axes).reshape(-1, length), axis=1)
+        known, rows = (lines == lines).sum(axis=1), xp(a).arange(len(lines))
+
+        def ranked(ranks: Any) -> Any:
+            return lines[rows, ranks]
+
     found: list[list[Any]] = []
     for each in np.ravel(q).tolist():
         position = np.maximum(known - 1, 0) * each
         if not skips_nan:  # A NaN sorts last.
             position = np.where(known < length, length - 1.0, position)
-        below, rows = np.floor(position), xp(a).arange(len(lines))
+        below = np.floor(position)
         ends = (np.minimum(below + more, np.maximum(known - 1, below)) for more in (0, 1))
-        found.append([*(lines[rows, x.astype(int)].astype(float) for x in ends), position - below])
+        found.append([*(ranked(x.astype(int)).astype(float) for x in ends), position - below])
     return [np.stack(parts).reshape(*np.shape(q), *shape) for parts in zip(*found, strict=True)]
 
 
@@ -84,6 +93,14 @@ def _order_statistic(
         is_linear = kwargs.get("method", "linear") == "linear" and a.dtype.kind in "iuf"
         given = inspect.signature(function).bind(a, *args, **kwargs).arguments
         axis, q = given.get("axis"), given.get("q")
+        if (
+            is_linear
+            and a._is_known
+            and is_worth_selecting(a, axis, np.size(0 if q is None else q))
+        ):
+            dtype = function(np.ones(1, a.dtype), *[q] * (q is not None)).dtype
+            given = {key: given[key] for key in ("q", "axis", "keepdims") if key in given}
+            return on_gpu(a, **given).astype(dtype)[()]
         if (
             is_linear
             and scale
@@ -112,6 +129,13 @@ def _partitioning(function: Callable[..., Any], sort: Callable[..., Any]) -> Cal
     return along(function, on_gpu=functools.partial(_partition, sort), shortest=None)
 
 
+def _skipping_nan(function: Callable[..., Any], identity: int) -> Callable[..., Any]:
+    def rule(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+        return function(np.where(a != a, identity, a) if a.dtype.kind in "fc" else a, axis, dtype)
+
+    return rule
+
+
 def _cumulative(function: Callable[..., Any], identity: int) -> Callable[..., Any]:
     def rule(x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False) -> Any:
         if axis is None and x.ndim > 1:
@@ -136,7 +160,9 @@ RULES: dict[Callable[..., Any], Callable[..., Any]] = {
         for name, scale in (("quantile", 1), ("percentile", 100))
         for nan in ("", "nan")
     },
-    **{f: along(f) for f in (np.cumsum, np.cumprod, np.nancumsum, np.nancumprod)},
+    **{f: accumulation(f, f.__name__) for f in (np.cumsum, np.cumprod)},
+    np.nancumsum: _skipping_nan(np.cumsum, 0),
+    np.nancumprod: _skipping_nan(np.cumprod, 1),
     np.cumulative_sum: _cumulative(np.cumsum, 0),
     np.cumulative_prod: _cumulative(np.cumprod, 1),
 }

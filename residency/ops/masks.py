@@ -11,7 +11,7 @@ import numpy as np
 from residency.core.spec import Spec
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import Scratch, SplitRule
+from residency.ir.nodes import Cuts, Scratch, SplitRule
 from residency.ir.samples import Samples
 from residency.ops.primitive import Primitive, described
 
@@ -53,8 +53,8 @@ class Nonzero(Primitive):
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         mask, count = arguments.values[0].spec, len(self.trial(arguments))
 
-        def on_chunk(rule: SplitRule, window: range) -> Body:
-            shifted = functools.partial(self.evaluate, start=window.start)
+        def on_chunk(cuts: Cuts) -> Body:
+            shifted = functools.partial(self.evaluate, start=cuts[0][1].start)
             return Body(arguments, shifted, shifted)
 
         declared = (Spec([None], np.intp),) * count

@@ -14,7 +14,7 @@ from residency.core.namespaces import is_cupy
 from residency.core.spec import Spec
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import Scratch, SplitRule, Value
+from residency.ir.nodes import Cuts, Scratch, SplitRule, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import ELEMENTWISE
 from residency.ops.fold import widened
@@ -61,8 +61,8 @@ class Matmul(Primitive):
         def partial(a: Any, b: Any) -> Any:
             return cast(product(a, b), widened(dtype))
 
-        def on_chunk(rule: SplitRule, window: range) -> Body:
-            function = partial if rule.combine == "merge" else product
+        def on_chunk(cuts: Cuts) -> Body:
+            function = partial if any(rule.combine == "merge" for rule, _ in cuts) else product
             return Body(arguments, function, function)
 
         returns = Spec([length for length, _ in kept], dtype)

@@ -11,11 +11,11 @@ import numpy as np
 
 from residency.core.caches import Cache
 from residency.core.context import active
-from residency.core.spec import gpu_holds
+from residency.core.spec import Spec, gpu_holds, resized
 from residency.core.trees import leaves
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Returns
-from residency.ir.nodes import Scratch, SplitRule, Traits, Value
+from residency.ir.nodes import Cuts, Scratch, SplitRule, Traits, Value
 from residency.ir.samples import as_tuple
 
 _LONGEST_LABEL = 40
@@ -34,6 +34,12 @@ class Binder(Protocol):
 
     def write(self, target: Any, value: Any) -> None:
         """Give a symbol, and all that it shares memory with, a value of its own spec."""
+
+    def room(self) -> float:
+        """The bytes that a run may hold at once."""
+
+    def known(self, symbol: Any) -> Any:
+        """Its array, if that takes no run to find, and else None."""
 
     def lift(self, array: Any, *, shares: bool = False) -> Any:
         """A real array as a symbol. With `shares`, a write to either shows in the other."""
@@ -126,6 +132,14 @@ def plain_rules(shape: Sequence[int], axes: Sequence[int], operands: int = 1) ->
         for axis in axes
         if shape[axis] > 1
     ]
+
+
+def chunk_spec(whole: Spec, cuts: Cuts) -> Spec:
+    """That of a window's result, for an operation with no halo."""
+    for rule, window in cuts:
+        length = len(window) // rule.index_map.take * rule.index_map.give
+        whole = resized(whole, rule.outputs[0], length)
+    return whole
 
 
 @functools.lru_cache(maxsize=8192)

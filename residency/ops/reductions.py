@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import Scratch, SplitRule
+from residency.ir.nodes import Cuts, Scratch, SplitRule
 from residency.ir.samples import Samples
 from residency.ops.fold import lanes_for
 from residency.ops.fused_reductions import fused_reduction
@@ -114,13 +114,17 @@ class _Shapes:
         place = axis if self.keepdims else axis - sum(other < axis for other in self.axes)
         return SplitRule(length, (axis,), (place,), length)
 
-    def renumber(self, axis: int, window: range, positions: Any) -> Any:
+    def renumber(self, windows: Mapping[int | None, range], positions: Any) -> Any:
         """Positions among the reduced elements of a chunk, as positions among all of them."""
-        inner = math.prod(self.whole[other] for other in self.axes if other > axis)
-        if axis != self.axes[0]:
-            skipped = (self.whole[axis] - len(window)) * inner
-            positions = positions + positions // (len(window) * inner) * skipped
-        return positions + window.start * inner
+        inner = 1
+        for axis in reversed(self.axes):
+            if (window := windows.get(axis)) is not None:
+                if axis != self.axes[0]:
+                    skipped = (self.whole[axis] - len(window)) * inner
+                    positions = positions + positions // (len(window) * inner) * skipped
+                positions = positions + window.start * inner
+            inner *= self.whole[axis]
+        return positions
 
 
 def _body(
@@ -137,12 +141,14 @@ def _body(
     def whole(x: Any) -> Any:
         return finish(partial(x), x.shape)
 
-    def on_chunk(rule: SplitRule, window: range) -> Body:
-        renumber = functools.partial(shapes.renumber, rule.inputs[0] or 0, window)
-        function = (
-            functools.partial(partial, renumber=renumber) if rule.combine == "merge" else whole
-        )
-        return Body(arguments, function, function, traceable=traceable)
+    def on_chunk(cuts: Cuts) -> Body:
+        if all(rule.combine == "place" for rule, _ in cuts):
+            return Body(arguments, whole, whole, traceable=traceable)
+        windows = {rule.inputs[0]: window for rule, window in cuts}
+        function = functools.partial(partial, renumber=functools.partial(shapes.renumber, windows))
+        shape = tuple(len(windows.get(axis, range(n))) for axis, n in enumerate(shapes.whole))
+        own = functools.partial(finish, shape=shape)
+        return Body(arguments, function, function, finish=own, traceable=traceable)
 
     def partials() -> list[Spec]:
         one = method.partial(np.ones((1, 1, 1), arguments.values[0].spec.dtype), lambda at: at)

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from residency.ir.nodes import IndexMap
+from residency.ops import recursive
 from residency.ops.convolution import convolution
 from residency.ops.creation import symbolic
 from residency.ops.library import Cut, along, labels, library_call
-from residency.ops.primitive import UnsupportedError, has_symbols
+from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
 
 Function = Callable[..., Any]
 Given = dict[str, Any]
@@ -24,6 +25,8 @@ Given = dict[str, Any]
 _LINE = 4096
 #: A convolution with more weights goes by FFT.
 _DIRECT = 128
+#: A library's filter is given so many lines, and holds so many copies of them.
+_LINES_AT_ONCE, _COPIES = 4, 16
 _COEFFICIENTS = ("a", "b", "h", "sos")
 
 
@@ -43,8 +46,7 @@ def rule_for(function: Function) -> Function | None:
 
 def _along(function: Function, given: Given) -> Any:
     data = "data" if "data" in given else "x"
-    why_cpu = "CuPy's state is not SciPy's" * (given.get("zi") is not None)
-    return along(function, data, shortest=_LINE, why_cpu=why_cpu)(**given)
+    return along(function, data, shortest=_LINE)(**given)
 
 
 def _convolved(function: Function, given: Given) -> Any:
@@ -99,10 +101,37 @@ def _strided(
 
 
 def _lfilter(function: Function, given: Given) -> Any:
-    if given["a"].size > 1 or given.get("zi") is not None:
-        return _along(function, given)
     x, axis = _line(function, given)
+    if given["a"].size > 1 or given.get("zi") is not None:
+        dtype = _recursive_dtype(function, given, x)
+        return recursive.lfilter(given["b"], given["a"], x, axis, given.get("zi"), dtype)
     return _strided(function, given, axis, x.shape[axis], IndexMap(given["b"].size - 1, 0))
+
+
+def _sosfilt(function: Function, given: Given) -> Any:
+    (x, axis), sos = _line(function, given), np.atleast_2d(given["sos"])
+    return recursive.sosfilt(sos, x, axis, given.get("zi"), _recursive_dtype(function, given, x))
+
+
+def _sosfiltfilt(function: Function, given: Given) -> Any:
+    """Whole lines take one pass, if they fit and lie together."""
+    (x, axis), sos = _line(function, given), given["sos"]
+    at_once = x.nbytes if axis < x.ndim - 1 else _LINES_AT_ONCE * x.shape[axis] * x.itemsize
+    if at_once * _COPIES > binder(x).room():
+        sos = binder(x).known(sos) if is_symbolic(sos) else sos
+        if sos is not None:
+            dtype = _tried(function, given | {"sos": sos, "padlen": 0}, x, 1).dtype
+            padding = given.get("padtype", "odd"), given.get("padlen")
+            return recursive.sosfiltfilt(np.atleast_2d(sos).copy(), x, axis, *padding, dtype)
+    return _along(function, given)
+
+
+def _recursive_dtype(function: Function, given: Given, x: Any) -> np.dtype[Any]:
+    if not x.size:
+        raise UnsupportedError
+    dtype = _tried(function, given | {"zi": None}, x, 1).dtype
+    zi = given.get("zi")
+    return np.result_type(dtype, *([] if zi is None else [symbolic(zi).dtype]))
 
 
 def _resample_poly(function: Function, given: Given) -> Any:
@@ -202,12 +231,14 @@ _HANDLERS: dict[str, Callable[[Function, Given], Any]] = {
         ("convolve", "convolve2d", "correlate", "fftconvolve", "oaconvolve"), _convolved
     ),
     **dict.fromkeys(("detrend", "filtfilt", "hilbert", "resample", "savgol_filter"), _along),
-    **dict.fromkeys(("czt", "sosfilt", "sosfiltfilt", "zoom_fft"), _along),
+    **dict.fromkeys(("czt", "zoom_fft"), _along),
     **dict.fromkeys(("spectrogram", "stft", "welch"), _segmented),
     "correlate2d": _convolved,
     "decimate": _decimate,
     "lfilter": _lfilter,
     "periodogram": _periodogram,
     "resample_poly": _resample_poly,
+    "sosfilt": _sosfilt,
+    "sosfiltfilt": _sosfiltfilt,
     "upfirdn": _upfirdn,
 }

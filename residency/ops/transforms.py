@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
+from residency.ops.creation import symbolic
 from residency.ops.inlining import inlined
 from residency.ops.library import along
+from residency.ops.primitive import binder
 
 Rule = Callable[..., Any]
+
+#: The transform of the last axis, and that of the others.
+_SEPARABLE = {"fft": "fft", "ifft": "ifft", "rfft": "fft", "irfft": "ifft"}
+_DROP_INS = {"numpy.fft": "numpy.fft", "scipy.fft": "residency.fft"}
+#: A transform holds its input, its result, and a plan's work area, and its neighbours need room.
+_COPIES = 5
 
 
 def rule_for(function: Callable[..., Any]) -> Rule | None:
@@ -25,8 +36,35 @@ def rule_for(function: Callable[..., Any]) -> Rule | None:
     fields: dict[str, Any] = {"on_gpu": _INVERSE_REAL[name]} if name in _INVERSE_REAL else {}
     if name.startswith("hfft") and not fields:
         fields["why_cpu"] = "cuFFT needs its input to be exactly symmetric"
-    rule = along(function, axis=axis, **fields)
-    return lambda *args, workers=None, **kwargs: rule(*args, **kwargs)
+    at_once = along(function, axis=axis, **fields)
+
+    def rule(*args: Any, workers: Any = None, **kwargs: Any) -> Any:
+        if name.removesuffix("n").removesuffix("2") in _SEPARABLE and axis == "axes":
+            (bound := inspect.signature(function).bind(*args, **kwargs)).apply_defaults()
+            if (result := _axis_by_axis(function, *list(bound.arguments.values())[:4])) is not None:
+                return result
+        return at_once(*args, **kwargs)
+
+    return rule
+
+
+def _axis_by_axis(function: Callable[..., Any], x: Any, s: Any, axes: Any, norm: Any) -> Any:
+    """None if the transformed axes fit together, which is faster."""
+    x = symbolic(x)
+    axes = range(-len(x.shape if s is None else s), 0) if axes is None else axes
+    axes = normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
+    block = math.prod(x.shape[axis] for axis in axes) * np.result_type(x.dtype, "c8").itemsize
+    if len(set(axes)) < max(len(axes), 2) or block * _COPIES <= binder(x).room():
+        return None
+    kind, module = function.__name__[:-1], importlib.import_module(_DROP_INS[function.__module__])
+    lengths = [None] * len(axes) if s is None else s
+    *others, last = (
+        (axis, x.shape[axis] if n == -1 else n) for axis, n in zip(axes, lengths, strict=True)
+    )
+    steps = [(kind, last), *((_SEPARABLE[kind], each) for each in reversed(others))]
+    for name, (axis, n) in steps[::-1] if kind == "irfft" else steps:
+        x = getattr(module, name)(x, n, axis, norm)
+    return x
 
 
 def _irfft(x: Any, n: Any = None, axis: int = -1, norm: Any = None) -> Any:

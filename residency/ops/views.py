@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from residency.codegen.indexing import regroupings, reshaped, viewed
-from residency.core.spec import Spec, resized
+from residency.core.spec import Spec
 from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
-from residency.ir.nodes import IndexMap, Inline, SliceMap, SplitRule, Value
+from residency.ir.nodes import Cuts, IndexMap, Inline, SliceMap, SplitRule, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import is_whole_number
-from residency.ops.primitive import Primitive, described
+from residency.ops.primitive import Primitive, chunk_spec, described
 
 VIEW = Inline((1,))
 RESHAPE = Inline((1,), is_free_alone=True)
@@ -94,11 +94,12 @@ class Index(Primitive):
                     backward = (SliceMap(chosen, range(span)),)
                     rules.append(SplitRule(span, (axis,), (place,), span, slice_maps=backward))
 
-        def on_chunk(rule: SplitRule, window: range) -> Body:
-            at = selecting[operator.index(rule.inputs[0] or 0)]
-            within = 0 if rule.combine == "merge" else slice(None, None, items[at].step)
-            index = (*items[:at], within, *items[at + 1 :], ...)
-            return _copying(arguments, operator.itemgetter(index))
+        def on_chunk(cuts: Cuts) -> Body:
+            index = items.copy()
+            for rule, _ in cuts:
+                at = selecting[operator.index(rule.inputs[0] or 0)]
+                index[at] = 0 if rule.combine == "merge" else slice(None, None, items[at].step)
+            return _copying(arguments, operator.itemgetter((*index, ...)))
 
         body = _copying(arguments, operator.itemgetter((*items, ...)), on_chunk)
         return described(Spec(shape, spec.dtype), rules, body, inline=VIEW)
@@ -169,9 +170,8 @@ class Reshape(Primitive):
                 index_map = IndexMap(take=before // parts, give=after // parts)
                 rules.append(SplitRule(before, (old[0],), (new[0],), after, index_map))
 
-        def on_chunk(rule: SplitRule, window: range) -> Body:
-            lengths = [-1 if axis == rule.outputs[0] else n for axis, n in enumerate(shape)]
-            return body(tuple(lengths))
+        def on_chunk(cuts: Cuts) -> Body:
+            return body(chunk_spec(returns, cuts).shape)
 
         def body(lengths: tuple[int, ...], **more: Any) -> Body:
             view, traceable = Reshape(lengths).evaluate, functools.partial(reshaped, lengths)
@@ -200,9 +200,8 @@ class Broadcast(Primitive):
             rules += [SplitRule(length, (own if is_cut else None,), (axis,), length)] * (length > 1)
         returns = Spec(self.shape, spec.dtype)
 
-        def on_chunk(rule: SplitRule, window: range) -> Body:
-            part = Broadcast(resized(returns, rule.outputs[0], len(window)).shape)
-            return _copying(arguments, part.evaluate)
+        def on_chunk(cuts: Cuts) -> Body:
+            return _copying(arguments, Broadcast(chunk_spec(returns, cuts).shape).evaluate)
 
         return described(returns, rules, _copying(arguments, self.evaluate, on_chunk), inline=VIEW)
 
@@ -210,7 +209,7 @@ class Broadcast(Primitive):
 def _copying(
     arguments: Arguments,
     view: Callable[[Any], Any],
-    on_chunk: Callable[[SplitRule, range], Body] | None = None,
+    on_chunk: Callable[[Cuts], Body] | None = None,
 ) -> Body:
     copy, traceable = lambda x: view(x).copy(order="C"), functools.partial(viewed, view)
     return Body(arguments, view, copy, on_chunk=on_chunk, traceable=traceable)

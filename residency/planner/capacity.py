@@ -76,7 +76,7 @@ def way_out(stage: Stage, request: Request) -> str:
     if request.strategy in ON_WHOLE_ARRAYS:
         return f'Strategy "{request.strategy}" works on whole arrays. Use "streamed" or "auto".'
     return (
-        "That is with the shortest chunks, their halos and scratch, and the arrays that arrive "
+        "That is with the smallest tiles, their halos and scratch, and the arrays that arrive "
         f'uncut or must stay. {more}, let split name more axes, or use strategy="cpu".'
     )
 
@@ -94,8 +94,8 @@ def after_exhaustion(
     # A loop would otherwise run out in the same way on every turn.
     kernels = {_fingerprint(op) for op in operations if op.traits.is_kernel}
     rule += [op.id for op in graph.operations if op.id not in own and _fingerprint(op) in kernels]
-    can_shrink = len(stage.chunks) == 1 or len(stage.chunks[0]) > 1 or stage.depth > 1
-    fewest = 2 * len(stage.chunks)
+    can_shrink = stage.count == 1 or any(len(t[0]) > 1 for t in stage.tilings) or stage.depth > 1
+    fewest = 2 * stage.count
     halves = (
         bool(rule and can_shrink)
         and request.strategy in ("auto", "streamed")
@@ -124,7 +124,8 @@ def _fingerprint(op: Operation) -> object:
 def _along_other_axes(stage: Stage, constraints: MemoryConstraints) -> MemoryConstraints:
     """Rule out the stage's cuts, where an operation has another, and start halving afresh."""
     parts = (part for instruction in stage.instructions for part in instruction.parts)
-    tried = {(part.operation.id, part.rule) for part in parts if part.rule} | constraints.too_coarse
+    tried = {(p.operation.id, rule) for p in parts for rule in p.rules[:1] if rule}
+    tried |= constraints.too_coarse
     movable = {
         op.id for op in stage.operations if any((op.id, c) not in tried for c in op.traits.rules)
     }

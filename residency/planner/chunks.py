@@ -14,6 +14,7 @@ from residency.planner.grouping import Group
 from residency.planner.peaks import Usage
 from residency.planner.request import Request
 from residency.planner.schedule import Stage, Tiling
+from residency.planner.tiles import Grid, TileShapes
 from residency.planner.transfers import counted
 
 #: On the GPU, each further chunk costs about as much as moving this up and down, and more chunks
@@ -42,14 +43,22 @@ _CRAMPED = 1 / 8
 #: Multiples of the default chunk to weigh. Longer ones on the CPU would leave the cache.
 _OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
 _WORTH_CHANGING = 0.85
+#: The share of work that halos may repeat before tiles are weighed.
+_BEARABLE_HALOS = 0.5
+#: Tiles that cost so many times what whole arrays would should have at least half of the limit.
+_COSTLY_TILES = 2
+#: A thread on the CPU holds about so many arrays as large as its window.
+_WINDOWS_OF_A_THREAD = 4
+#: On the CPU, a window of this size is never worth cutting further.
+_SMALLEST_TILE = 64 * MIB
 
-_StageFor = Callable[[Tiling, int], Stage]
+_StageFor = Callable[[Grid, int], Stage]
 """The stage with these chunks, and so many of them in flight."""
 
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    chunks: Tiling
+    grid: Grid
     depth: int
     needed: int
     """The stage's peak. If it does not fit, the least that any chunks would need."""
@@ -76,7 +85,7 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling
         is_chunked_on_gpu = group.side == "gpu" and slices < length
         is_fused = not any(op.traits.is_kernel and op.traits.opaque for op in group.operations)
         stage = (
-            draft(Tiling.even(length, max(slices, 1)), 1)
+            draft(along(group, Tiling.even(length, max(slices, 1))), 1)
             if is_chunked_on_gpu and is_fused
             else None
         )
@@ -88,37 +97,94 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling
     slices = min(slices, _MOST_ELEMENTS * length // elements - math.ceil(group.halo_share * length))
     if fewest := _fewest_chunks(group, request):
         slices = min(slices, -(-length // fewest))
-    return _chunking(length, slices) if largest else Tiling()
+    return _chunking(group, slices) if largest else Tiling()
 
 
 def fitted(
-    group: Group, request: Request, preferred: Tiling, usage_in: Callable[[Tiling], Usage]
+    group: Group, request: Request, preferred: Tiling, usage_in: Callable[[Grid], Usage]
 ) -> Fit:
-    """The longest chunks that fit."""
+    """The longest chunks that fit, or tiles if those do better."""
+    fit = _along_one_axis(group, request, preferred, usage_in)
+    fits, counts = (
+        fit.needed <= (request.limit or sys.maxsize),
+        [len(fit.grid[0][1]) if fit.grid else 1],
+    )
+    is_cheap = (counts[0] - 1) * group.halo_share < _BEARABLE_HALOS
+    is_too_few = counts[0] < _fewest_chunks(group, request) // 2
+    if request.forced or not group.rules or (fits and is_cheap and not is_too_few):
+        return fit
+    shapes = TileShapes(group, request)
+    if not shapes.has_choice:
+        return fit
+    tiled = _in_tiles(group, request, shapes, usage_in)
+    if fits and not is_too_few:
+        is_better = shapes.cost(shapes.counts) < _WORTH_CHANGING * shapes.cost(counts)
+        return tiled if is_better and tiled.needed <= (request.limit or sys.maxsize) else fit
+    return tiled if fits or tiled.needed < fit.needed else fit
+
+
+def on_cpu(group: Group, request: Request, preferred: Tiling) -> Grid:
+    """Tiles, if the windows of all threads would otherwise fill the host's memory."""
+    if group.rules and request.host_bytes and not (request.chunk_bytes or request.forced):
+        largest = max(value.spec.nbytes for value, axis in _values(group) if axis is not None)
+        each = request.host_bytes // (_WINDOWS_OF_A_THREAD * request.machine.costs.threads)
+        share = max(each, _SMALLEST_TILE) / max(largest, 1)
+        if 1 / len(preferred) + group.halo_share > share and share < 1:
+            shapes = TileShapes(group, request)
+            if shapes.has_choice and shapes.shrink(share):
+                return shapes.grid
+    return along(group, preferred)
+
+
+def _in_tiles(
+    group: Group, request: Request, shapes: TileShapes, usage_in: Callable[[Grid], Usage]
+) -> Fit:
+    limit, fewest = request.limit or sys.maxsize, _fewest_chunks(group, request)
+    can_shrink = shapes.shrink(1 / max(fewest, 2) if not group.halo_share else 0.99)
+    while can_shrink and math.prod(shapes.counts) < fewest:
+        can_shrink = shapes.shrink(shapes.share * 0.9)
+    while True:
+        usage = usage_in(shapes.grid)
+        stored, filled = usage.stored, _FILLED if can_shrink else 1
+        for depth in (_OVERLAPPING,) if can_shrink else (_OVERLAPPING, 2, 1):
+            if stored + (working := usage.working(depth)) / filled <= limit:
+                is_costly = shapes.cost(shapes.counts) > _COSTLY_TILES
+                lacking = stored - round(limit * (1 / 2 if is_costly else 1 - _CRAMPED))
+                return Fit(shapes.grid, depth, stored + working, max(lacking, 0))
+        if not can_shrink:
+            return Fit(shapes.grid, 1, stored + working, stored + working - limit)
+        share = max(limit - stored, 0) * _FILLED / max(working, 1)
+        can_shrink = shapes.shrink(shapes.share * min(share, 0.95))
+
+
+def _along_one_axis(
+    group: Group, request: Request, preferred: Tiling, usage_in: Callable[[Grid], Usage]
+) -> Fit:
     limit = sys.maxsize if request.limit is None else request.limit
     length, deepest = group.length, request.machine.depth
     if fewest := _fewest_chunks(group, request):
         # Once chunks cannot be shorter, fewer are in flight.
         deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
-    shortest = max(round(group.halo_share * length / 4), 1)
+    shortest = max(round(group.halo_share * length / 4), group.shortest)
     chunks, least = preferred, math.inf
     while True:
         slices = len(chunks[0]) if len(chunks) > 1 else length
         last = slices <= shortest or request.forced is not None
         as_asked = last or (chunks == preferred and request.chunk_bytes is not None)
         depths = (deepest, (deepest + _OVERLAPPING) // 2, _OVERLAPPING, *([2, 1] * as_asked))
-        usage = usage_in(chunks)
+        usage = usage_in(along(group, chunks))
         for depth in dict.fromkeys(min(depth, deepest, len(chunks)) for depth in depths):
             stored, working = usage.stored, usage.working(depth)
             least = min(least, stored + working)
             if stored + working / (1 if as_asked else _FILLED) <= limit:
                 roomy = (chunks == preferred and depth > 1) or len(chunks) == 1
                 lacking = 0 if roomy else stored - round(limit * (1 - _CRAMPED))
-                return Fit(chunks, depth, stored + working, max(lacking, 0))
+                return Fit(along(group, chunks), depth, stored + working, max(lacking, 0))
         if last:
-            return Fit(preferred, min(deepest, len(preferred)), int(least), int(least) - limit)
+            depth = min(deepest, len(preferred))
+            return Fit(along(group, preferred), depth, int(least), int(least) - limit)
         share = max(limit - stored, 0) * _FILLED / working if working else 0
-        chunks = _chunking(length, max(int(slices * min(max(share, 1 / 64), 0.75)), shortest))
+        chunks = _chunking(group, max(int(slices * min(max(share, 1 / 64), 0.75)), shortest))
 
 
 def _fewest_chunks(group: Group, request: Request) -> int:
@@ -127,8 +193,13 @@ def _fewest_chunks(group: Group, request: Request) -> int:
     return max((fewest for op, fewest in request.constraints.halved if op in own), default=0)
 
 
-def _chunking(length: int, slices: int) -> Tiling:
-    return Tiling.even(length, max(slices, 1)) if slices < length else Tiling()
+def along(group: Group, chunks: Tiling) -> Grid:
+    return ((group.rules, chunks),) if len(chunks) > 1 else ()
+
+
+def _chunking(group: Group, slices: int) -> Tiling:
+    slices = max(slices, group.shortest)
+    return Tiling.even(group.length, slices) if slices < group.length else Tiling()
 
 
 def _default_slices(group: Group, request: Request, chunked: list[Value], largest: int) -> int:
@@ -160,8 +231,9 @@ def _fastest_slices(group: Group, request: Request, draft: _StageFor, default: i
 
     @functools.cache
     def drafted(slices: int) -> Stage:
-        chunks = _chunking(length, slices)
-        return counted(draft(chunks, min(machine.depth, len(chunks))), machine.piece_bytes)
+        chunks = _chunking(group, slices)
+        stage = draft(along(group, chunks), min(machine.depth, len(chunks)))
+        return counted(stage, machine.piece_bytes)
 
     def seconds(slices: int) -> float:
         return forecast(drafted(slices), machine).seconds

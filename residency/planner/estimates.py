@@ -58,7 +58,7 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
     costs = machine.costs
     timings = [_timing(each, stage.side, costs) for each in stage.instructions]
     work = sum(each.seconds * more for each, more in zip(timings, redundancy(stage), strict=True))
-    calls = len(stage.chunks) * sum(each.per_call for each in timings)
+    calls = stage.count * sum(each.per_call for each in timings)
     predict = _on_cpu if stage.side == "cpu" else _on_gpu
     seconds_with, lanes = predict(stage, machine, calls)
     pace, corrections = 1.0, costs.timings.corrections
@@ -92,7 +92,7 @@ def _arithmetic(operation: Operation) -> int:
 
 def _on_cpu(stage: Stage, machine: Machine, calls: float) -> _Model:
     costs = machine.costs
-    chunks, per_call = len(stage.chunks), costs.cpu_chunk_overhead * len(stage.instructions)
+    chunks, per_call = stage.count, costs.cpu_chunk_overhead * len(stage.instructions)
     if chunks == 1:
         calls += len(stage.instructions) * costs.cpu_overhead
         return lambda work: work + calls, {"compute": 1.0, "launches": calls}
@@ -110,7 +110,7 @@ def _on_cpu(stage: Stage, machine: Machine, calls: float) -> _Model:
 
 def _on_gpu(stage: Stage, machine: Machine, calls: float) -> _Model:
     costs, pooled = machine.costs, machine.smallest_pooled
-    chunks, up, down = len(stage.chunks), stage.moved["up"], stage.moved["down"]
+    chunks, up, down = stage.count, stage.moved["up"], stage.moved["down"]
     ups, downs = (sum(t.crossing.copies for t in each) for each in (stage.uploads, stage.downloads))
     small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < pooled)
     is_direct = stage.fits_whole(machine.direct_bytes)

@@ -157,7 +157,7 @@ class _Bundler:
         ):
             return []
         last = bundle.members[0]
-        is_alike = (_shape(each), each.outputs[0].axis) == (_shape(last), last.outputs[0].axis)
+        is_alike = (_shape(each), each.outputs[0].axes) == (_shape(last), last.outputs[0].axes)
         return [bundle] * (is_alike and _reads_of(bundle, each) == _IN_PLACE)
 
     def _may_inline(self, each: Wired, bundle: _Bundle, bundles: int) -> bool:
@@ -216,7 +216,7 @@ def _ends_of_chains(wired: Sequence[Wired], little: Collection[int]) -> set[int]
 def _terms(each: Wired) -> int:
     """0 if it cannot be fused."""
     traits = each.operation.traits
-    if traits.inline is None or (each.rule is not None and each.rule.combine != "place"):
+    if traits.inline is None or not each.is_placed:
         return traits.terms
     return traits.inline.terms + 2 * len(each.inputs) + 2
 
@@ -249,14 +249,18 @@ def _inputs_with(bundle: _Bundle, each: Wired) -> dict[Key, Access]:
 def _as_one(bundle: _Bundle) -> Wired:
     """It makes just what is asked of it."""
     last, inputs, outputs = bundle.members[0], tuple(bundle.inputs.values()), tuple(bundle.outputs)
-    rule: SplitRule | None = None
-    if last.rule is not None:
-        axes = [tuple(access.axis for access in each) for each in (inputs, outputs)]
-        rule = SplitRule(last.rule.span, axes[0], axes[1], last.rule.span)
+
+    def axes(accesses: Sequence[Access], dim: int) -> tuple[int | None, ...]:
+        return tuple(access.along(dim) for access in accesses)
+
+    rules = tuple(
+        own and SplitRule(own.span, axes(inputs, dim), axes(outputs, dim), own.span)
+        for dim, own in enumerate(last.rules)
+    )
     operation = replace(
         last.operation,
         inputs=tuple(access.value for access in inputs),
         outputs=tuple(access.value for access in outputs),
-        traits=Traits(False, (rule,) if rule else (), terms=bundle.terms, allocates=True),
+        traits=Traits(False, tuple(filter(None, rules)), terms=bundle.terms, allocates=True),
     )
-    return Wired(operation, rule, inputs, outputs)
+    return Wired(operation, rules, inputs, outputs)

@@ -3,7 +3,8 @@
 An operation's level is the highest of its inputs' levels, plus one across a barrier: a change of
 side or of cut axis, a merged or ragged result, or a kernel that stands alone. Halos add two more:
 a window that wraps around cannot pass back through an operation that stops at the array's edges,
-and halos may add up only to a given share of the axis. One level's connected operations form a
+halos may add up only to a given share of the axis, and none passes back through a scan.
+One level's connected operations form a
 group with any others of the same side and length. Levels only rise along an edge, so groups never
 form a cycle.
 
@@ -48,15 +49,25 @@ class Group:
         return max((rule.length for rule in self.rules), default=1)
 
     @functools.cached_property
+    def shortest(self) -> int:
+        """The least length of a chunk."""
+        return max(
+            (-(-r.shortest * self.length // r.length) for r in self.rules if r.scan), default=1
+        )
+
+    @functools.cached_property
     def halo_share(self) -> float:
+        return self.halos_under(self.rules)
+
+    def halos_under(self, rules: Sequence[SplitRule | None]) -> float:
         """The most that halos add to a chunk, as a share of the axis."""
-        is_lone_index = len(self.rules) == 1 and not self.rules[0].index_map.halo
-        if is_lone_index or all(rule.plain for rule in self.rules):
+        is_lone_index = len(rules) == 1 and rules[0] and not rules[0].index_map.halo
+        if is_lone_index or all(rule is None or rule.plain for rule in rules):
             return 0.0
         behind: dict[int, float] = {}
-        for op, rule in zip(self.operations, self.rules, strict=False):
+        for op, rule in zip(self.operations, rules, strict=True):
             inherited = max((behind.get(value.id[0], 0.0) for value in op.inputs), default=0.0)
-            behind[op.id] = inherited + halo_share(rule)
+            behind[op.id] = inherited + (halo_share(rule) if rule else 0.0)
         return max(behind.values(), default=0.0)
 
 
@@ -92,7 +103,7 @@ def stops_at_edges(rule: SplitRule) -> bool:
     """Whether an operation could not make a window that wraps around."""
     index_map = rule.index_map
     wraps = index_map.periodic and index_map.take == index_map.give == 1
-    return rule.by_position or not (rule.plain or wraps)
+    return bool(rule.by_position or rule.scan or not (rule.plain or wraps))
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,10 +140,21 @@ def group_operations(
     for op in sorted(operations, key=lambda op: (levels[op.id], op.id)):
         key = (levels[op.id], sides[op.id], lengths[op.id], op.id if op.id in alone else -1)
         members.setdefault(key, []).append(op)
-    return [
+    groups = [
         Group(side, tuple(ops), tuple(rules[op.id] for op in ops) if length else ())
         for (_, side, length, _), ops in members.items()
     ]
+    if apart := {number for group in groups for number in _against_the_order(group)}:
+        return group_operations(operations, sides, rules, {*alone, *apart}, most_halo)
+    return groups
+
+
+def _against_the_order(group: Group) -> list[int]:
+    """The scans that go backward, if anything else needs the chunks from the first to the last."""
+    pairs = list(zip(group.operations, group.rules, strict=False))
+    backward = [op.id for op, rule in pairs if rule.scan < 0]
+    in_order = (r.scan > 0 or r.combine == "join" or op.traits.opaque for op, r in pairs)
+    return backward if backward and any(in_order) else []
 
 
 def barriers(
@@ -166,7 +188,8 @@ def _edges_into(
         maker, place = value.id
         if maker in sides:
             if maker in rules and op.id in rules:
-                same = rules[maker].outputs[place] == rules[op.id].inputs[position]
+                axis = rules[maker].outputs[place]
+                same = axis is not None and axis == rules[op.id].inputs[position]
                 aligned = same and rules[maker].combine == "place"
             else:
                 aligned = maker not in rules and op.id not in rules
@@ -181,20 +204,26 @@ def _bound_windows(
     """Turn the edges that windows cannot, or should not, pass back through into barriers."""
     shares: dict[int, float] = {}
     clamped: set[int] = set()
+    scanned: set[int] = set()
     for number, edges in incoming.items():
         if (rule := rules.get(number)) is None:
             continue
         own = halo_share(rule)
         for at, edge in enumerate(edges):
             wraps_badly = rule.index_map.periodic and edge.maker in clamped
-            if wraps_badly or (
-                own and shares.get(edge.maker) and shares[edge.maker] + own > most_halo
+            # A scan makes each slice once, so it cannot give a halo.
+            if (
+                wraps_badly
+                or (edge.maker in scanned and not rule.plain)
+                or (own and shares.get(edge.maker) and shares[edge.maker] + own > most_halo)
             ):
                 edges[at] = replace(edge, barrier=True)
         makers = [edge.maker for edge in edges if not edge.barrier]
         shares[number] = own + max((shares[maker] for maker in makers), default=0.0)
         if stops_at_edges(rule) or not clamped.isdisjoint(makers):
             clamped.add(number)
+        if rule.scan or not scanned.isdisjoint(makers):
+            scanned.add(number)
 
 
 def _runs(levels: Mapping[int, int], incoming: Mapping[int, Sequence[_Edge]]) -> list[set[int]]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from residency.core.pieces import Box
 from residency.core.units import rounded_up
 from residency.ir.nodes import Scratch, Value
 from residency.planner.schedule import Access, Instruction, Stage
@@ -51,36 +53,38 @@ class _Peak:
         ]
 
     def ring(self, layouts: list[ChunkWindows]) -> int:
-        """The first chunk has nothing carried over, so its whole window must fit a buffer."""
+        """A chunk with nothing carried over brings its whole window, which must fit a buffer."""
         total = 0
-        for access in (up.access for up in self._stage.uploads if up.access.axis is not None):
-            lengths = [len(layouts[0].held(access))]
-            for before, layout in itertools.pairwise(layouts):
-                held = layout.held(access)
-                follows = layout.index == before.index + 1
-                fresh = (
-                    held.stop - before.held(access).stop if follows else len(layout.owned(access))
-                )
-                lengths.append(min(fresh, len(held)))
-            total += self._nbytes(access, max(lengths))
+        for access in (up.access for up in self._stage.uploads if up.access.axes):
+            boxes = []
+            for before, layout in zip([None, *layouts], layouts, strict=False):
+                own, *others = layout.held(access)
+                if before and layout.places[0] and not self._stage.is_backward:
+                    follows = layout.index == before.index + 1
+                    last = before.held(access)[0]
+                    own = own[: own.stop - last.stop if follows else len(layout.owned(access)[0])]
+                boxes.append((own, *others))
+            total += max(self._nbytes(access, box) for box in boxes)
         return total
 
     def leaving(self, layout: ChunkWindows) -> int:
-        accesses = (down.access for down in self._stage.downloads if down.access.axis is not None)
-        return sum(self._nbytes(access, len(layout.held(access))) for access in accesses)
+        """A tile's share is a copy, and any other is a view of its window."""
+        box = layout.owned if self._stage.tilings[1:] else layout.held
+        accesses = (down.access for down in self._stage.downloads if down.access.axes)
+        return sum(self._nbytes(access, box(access)) for access in accesses)
 
     def during(self, layout: ChunkWindows) -> int:
         """The most that is held while this chunk is computed."""
         stage = self._stage
 
         def held(accesses: Iterable[Access]) -> dict[Access, int]:
-            return {a: self._nbytes(a, len(layout.held(a))) for a in accesses if a.axis is not None}
+            return {a: self._nbytes(a, layout.held(a)) for a in accesses if a.axes}
 
         streamed = held(up.access for up in stage.uploads)
         # Beside the ring, a window with a halo is assembled, and kept for the next chunk's.
         carried = 0 if stage.plain else sum(streamed.values())
         merged = [
-            self._with_scratch(scratch, self._total(i.outputs, 0))
+            self._with_scratch(scratch, self._total(i.outputs, ()))
             for i, scratch in zip(stage.instructions, self._scratch, strict=True)
             if i.merges
         ]
@@ -90,28 +94,31 @@ class _Peak:
         level = sum(live.values())
         most = level + carried
         for position, instruction in enumerate(stage.instructions):
-            window = layout.window(position)
             stored = () if instruction.deferred else instruction.outputs
-            made = {a: self._nbytes(a, len(layout.held(a))) for a in stored}
-            if window:
+            made = {a: self._nbytes(a, layout.held(a)) for a in stored}
+            if all(layout.window(position)):
                 extra = self._extra(position, instruction, layout, sum(made.values()))
                 most = max(most, level + sum(made.values()) + extra)
             if not instruction.merges:
                 live.update(made)
                 level += sum(made.values())
             level -= sum(live.pop(access, 0) for access in instruction.frees)
-        return steady + most
+        return steady + (max(most, level + self.leaving(layout)) if stage.tilings[1:] else most)
 
     def lasting(self, layouts: list[ChunkWindows]) -> int:
-        """Each length of window that a kernel meets leaves a plan of its own."""
+        """Each shape of window that a kernel meets leaves a plan, which goes if room is short.
+
+        So tiles, which have many shapes, are given room for the largest alone.
+        """
         stage, total = self._stage, 0.0
         if any(scratch.lasting for scratch in self._scratch):
-            layouts = [*layouts, ChunkWindows(stage, len(stage.chunks) - 1)]
+            layouts = [*layouts, ChunkWindows(stage, stage.count - 1)]
         for position, scratch in enumerate(self._scratch):
             if scratch.lasting:
                 scaling = _scaling(stage.instructions[position])
-                lengths = {len(layout.window(position)) for layout in layouts}
-                total += scratch.lasting * sum(self._total(scaling, n) for n in lengths if n)
+                windows = filter(all, (layout.window(position) for layout in layouts))
+                sizes = {scratch.lasting * self._total(scaling, window) for window in windows}
+                total = max([total, *sizes]) if stage.tilings[1:] else total + sum(sizes)
         return round(total)
 
     def _extra(
@@ -119,36 +126,39 @@ class _Peak:
     ) -> int:
         """Scratch, and the inputs that are copied for the call."""
         scratch, window = self._scratch[position], layout.window(position)
+
+        def is_strided(access: Access) -> bool:
+            sides = zip(access.axes, layout.held(access), window, strict=False)
+            return not instruction.is_indexed and any(x and a != b for x, a, b in sides)
+
         copied = [
             access
             for access, at_risk in zip(instruction.inputs, instruction.at_risk, strict=True)
-            if at_risk
-            or (access.axis and not instruction.is_indexed and layout.held(access) != window)
+            if at_risk or is_strided(access)
         ]
-        scaling = self._total(_scaling(instruction), len(window)) if scratch.per_input else 0
+        scaling = self._total(_scaling(instruction), window) if scratch.per_input else 0
         needed = scratch.fixed + scratch.per_input * scaling + scratch.per_output * made
         merging = self._with_scratch(scratch, made) if instruction.merges else 0
-        return rounded_up(round(needed), self._granule) + self._total(copied, len(window)) + merging
+        return rounded_up(round(needed), self._granule) + self._total(copied, window) + merging
 
-    def _is_copied(self, access: Access, window: range) -> bool:
+    def _is_copied(self, access: Access, box: Box) -> bool:
         """A window of a stored array is a view, unless it is strided or wraps around."""
-        if access.axis is None:
-            return False
         shape = access.value.spec.shape
-        strided = any(length > 1 for length in shape[: access.axis])
-        return strided or window.start < 0 or window.stop > shape[access.axis]
+        return any(
+            math.prod(shape[:axis]) > 1 or side.start < 0 or side.stop > shape[axis]
+            for axis, side in zip(access.axes, box, strict=False)
+            if axis is not None
+        )
 
     def _with_scratch(self, scratch: Scratch, nbytes: int) -> int:
         return round(nbytes * max(scratch.per_output, 1))
 
-    def _total(self, accesses: Iterable[Access], length: int) -> int:
-        return sum(self._nbytes(access, length) for access in accesses)
+    def _total(self, accesses: Iterable[Access], box: Box) -> int:
+        return sum(self._nbytes(access, box) for access in accesses)
 
-    def _nbytes(self, access: Access, length: int) -> int:
-        spec = access.value.spec
-        if access.axis is None:
-            return rounded_up(spec.nbytes, self._granule)
-        return rounded_up(spec.nbytes // max(spec.shape[access.axis], 1) * length, self._granule)
+    def _nbytes(self, access: Access, box: Box) -> int:
+        nbytes = math.prod(access.shape(box)) * access.value.spec.dtype.itemsize
+        return rounded_up(nbytes, self._granule)
 
 
 def _scaling(instruction: Instruction) -> list[Access]:

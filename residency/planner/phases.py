@@ -15,11 +15,7 @@ from typing import NamedTuple
 from residency.core.costs import Side
 from residency.ir.nodes import Operation, SplitRule
 from residency.planner.schedule import Access, Tiling
-from residency.planner.windows import hull, pushed_back
-
-#: Stands for all of a value that is not cut.
-ALL = range(1)
-_NOTHING = range(0)
+from residency.planner.windows import ALL, NOTHING, hull, pushed_back
 
 
 class Part(NamedTuple):
@@ -142,7 +138,7 @@ class Slab:
 
     def _want(self, access: Access, wanted: range, side: Side) -> None:
         if wanted:
-            self.wanted[access] = hull(self.wanted.get(access, _NOTHING), wanted)
+            self.wanted[access] = hull(self.wanted.get(access, NOTHING), wanted)
             self._sides.setdefault(access, set()).add(side)
 
     def _is_lacking(self, access: Access) -> bool:

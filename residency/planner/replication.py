@@ -7,12 +7,13 @@ formed, and goes with each operation that reads it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from residency.core.costs import Side
 from residency.core.units import KIB
 from residency.ir.nodes import Graph, Operation, SplitRule, Value, distinct
+from residency.planner.schedule import Rules
 
 _LARGEST_SOURCE = 64 * KIB
 #: Its readers' results have at least so many times its elements.
@@ -65,10 +66,10 @@ def with_replicas(
             sources = distinct(
                 v for each in parts for v in each.inputs if v.id[0] not in replicated
             )
-            rule, more = rules[op.id], (None,) * len(sources)
-            maps = rule.slice_maps and rule.slice_maps + more
-            changed[op.id] = rule = replace(rule, inputs=rule.inputs + more, slice_maps=maps)
-            traits = replace(op.traits, rules=(rule,))
+            whole = [at for at, value in enumerate(op.inputs) if value.id[0] in replicated]
+            possible = (r for r in op.traits.rules if all(r.inputs[at] is None for at in whole))
+            traits = replace(op.traits, rules=tuple(_with_more(r, sources) for r in possible))
+            changed[op.id] = _with_more(rules[op.id], sources)
             left.append(
                 replace(op, inputs=(*op.inputs, *sources), traits=traits, parts=(*parts, op))
             )
@@ -77,13 +78,20 @@ def with_replicas(
     return left, changed
 
 
-def expanded(op: Operation, rule: SplitRule | None) -> list[tuple[Operation, SplitRule | None]]:
+def _with_more(rule: SplitRule, inputs: Sequence[Value]) -> SplitRule:
+    more = (None,) * len(inputs)
+    return replace(
+        rule, inputs=rule.inputs + more, slice_maps=rule.slice_maps and rule.slice_maps + more
+    )
+
+
+def expanded(op: Operation, rules: Rules) -> list[tuple[Operation, Rules]]:
     """What such a reader stands for."""
     if not op.parts:
-        return [(op, rule)]
-    count = len(op.parts[-1].inputs)
-    own = rule and replace(rule, inputs=rule.inputs[:count], slice_maps=rule.slice_maps[:count])
-    return [*((part, None) for part in op.parts[:-1]), (op.parts[-1], own)]
+        return [(op, rules)]
+    n = len(op.parts[-1].inputs)
+    own = tuple(r and replace(r, inputs=r.inputs[:n], slice_maps=r.slice_maps[:n]) for r in rules)
+    return [*((part, ()) for part in op.parts[:-1]), (op.parts[-1], own)]
 
 
 def _behind(op: Operation, by_id: Mapping[int, Operation], among: set[int]) -> list[Operation]:

@@ -51,6 +51,10 @@ class Request:
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""
     prefetch: bool = True
+    host_bytes: int | None = None
+    """What the host can spare, which bounds the tiles on the CPU."""
+    storage_chunks: tuple[tuple[ValueId, tuple[int, ...]], ...] = ()
+    """Those of the inputs that are stored in chunks. Only the shape of tiles follows them."""
 
     @property
     def limit(self) -> int | None:

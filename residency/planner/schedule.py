@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -10,35 +11,51 @@ from typing import Any, Literal, NamedTuple
 from residency.core.copies import Advice
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings, Direction
-from residency.core.spec import Spec, resized
+from residency.core.pieces import Axes, Box
+from residency.core.spec import Spec
 from residency.core.words import abridged
-from residency.ir.nodes import Graph, Operation, SplitRule, Value, ValueId
+from residency.ir.nodes import Cuts, Graph, Operation, Prefix, SplitRule, Value, ValueId
 
 Strategy = Literal["auto", "naive", "resident", "streamed", "cpu", "unified"]
 ON_WHOLE_ARRAYS: tuple[Strategy, ...] = ("naive", "resident", "unified")
 Bound = Literal["link", "host memory", "compute", "launches"]
-Key = tuple[ValueId, int | None]
+Key = tuple[ValueId, Axes]
+Rules = tuple[SplitRule | None, ...]
+"""One for each of a stage's tilings, or None if the operation has no axis along that one."""
 
 
 @dataclass(frozen=True)
 class Access:
-    """A value as a stage or a phase handles it: cut along `axis`, or whole if that is None."""
+    """A value as a stage or a phase handles it: whole, or cut along an axis for each tiling."""
 
     value: Value
-    axis: int | None
+    axes: Axes = ()
+    """It never ends in None."""
     lane: int = -1
     """In a phase, the operation that reads it apart from others, whose windows lie elsewhere."""
 
     @functools.cached_property
+    def axis(self) -> int | None:
+        """That of the first tiling, along which it is streamed."""
+        return self.axes[0] if self.axes else None
+
+    def along(self, dim: int) -> int | None:
+        """Its axis for the tiling of this number."""
+        return self.axes[dim] if dim < len(self.axes) else None
+
+    @functools.cached_property
     def key(self) -> Key:
-        return self.value.id, self.axis
+        return self.value.id, self.axes
 
-    def spec(self, chunk_length: int) -> Spec:
-        return resized(self.value.spec, self.axis, chunk_length)
+    def spec(self, box: Box) -> Spec:
+        return Spec(self.shape(box), self.value.spec.dtype)
 
-    def shape(self, chunk_length: int) -> tuple[int, ...]:
-        shape, axis = self.value.spec.shape, self.axis
-        return shape if axis is None else (*shape[:axis], chunk_length, *shape[axis + 1 :])
+    def shape(self, box: Box) -> tuple[int, ...]:
+        shape = self.value.spec.shape
+        for axis, side in zip(self.axes, box, strict=False):
+            if axis is not None:
+                shape = (*shape[:axis], len(side), *shape[axis + 1 :])
+        return shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +67,16 @@ class Transfer:
 
 
 class Wired(NamedTuple):
-    """An operation with its cut, and its arrays as the stage handles them."""
+    """An operation with its cuts, and its arrays as the stage handles them."""
 
     operation: Operation
-    rule: SplitRule | None
+    rules: Rules
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
+
+    @property
+    def is_placed(self) -> bool:
+        return all(rule is None or rule.combine == "place" for rule in self.rules)
 
 
 @dataclass(frozen=True)
@@ -63,8 +84,8 @@ class Instruction:
     """One operation within a stage, or several that are fused into one."""
 
     operation: Operation
-    rule: SplitRule | None
-    """None if it works on whole arrays."""
+    rules: Rules
+    """Empty if it works on whole arrays."""
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
     at_risk: tuple[bool, ...]
@@ -79,6 +100,14 @@ class Instruction:
     """Whether it may overwrite its first input, whose memory nothing else reads any more."""
 
     @functools.cached_property
+    def rule(self) -> SplitRule | None:
+        """That of the first tiling."""
+        return self.rules[0] if self.rules else None
+
+    def cuts(self, window: Box) -> Cuts:
+        return [(rule, side) for rule, side in zip(self.rules, window, strict=False) if rule]
+
+    @functools.cached_property
     def ids(self) -> object:
         """Those of its operations, its inputs and its outputs."""
         values = (tuple(a.value.id for a in each) for each in (self.inputs, self.outputs))
@@ -86,7 +115,7 @@ class Instruction:
 
     @property
     def parts(self) -> tuple[Wired, ...]:
-        return self.members or (Wired(self.operation, self.rule, self.inputs, self.outputs),)
+        return self.members or (Wired(self.operation, self.rules, self.inputs, self.outputs),)
 
     @functools.cached_property
     def is_indexed(self) -> bool:
@@ -95,11 +124,15 @@ class Instruction:
 
     @functools.cached_property
     def merges(self) -> bool:
-        return self.rule is not None and self.rule.combine == "merge"
+        return any(rule is not None and rule.combine == "merge" for rule in self.rules)
 
     @functools.cached_property
     def joins(self) -> bool:
         return self.rule is not None and self.rule.combine == "join"
+
+    @functools.cached_property
+    def scans(self) -> bool:
+        return self.rule is not None and bool(self.rule.scan)
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,8 +201,9 @@ class Stage:
     side: Side
     steps: tuple[str, ...]
     instructions: tuple[Instruction, ...]
-    chunks: Tiling
-    """One chunk means whole arrays: every axis in the stage is then None."""
+    tilings: tuple[Tiling, ...]
+    """A chunk is one tile of each. Chunks follow one another along the first, and start anew there
+    for each tile of the others. One chunk means whole arrays: no access then has an axis."""
     uploads: tuple[Transfer, ...]
     """A whole upload joins the device's stored values. One in chunks feeds the chunks."""
     reads: tuple[Access, ...]
@@ -190,14 +224,34 @@ class Stage:
     forecast: Forecast = NO_TIME
     paging: Paging | None = None
     """None for a stage that copies explicitly."""
+    cached: tuple[Prefix, ...] = ()
+    """The parts of its uploads that it finds on the device."""
+    caching: tuple[Prefix, ...] = ()
+    """The parts of its uploads and downloads that it leaves there."""
+    uncached: tuple[Prefix, ...] = ()
+    """Those that no later stage needs."""
+
+    @property
+    def chunks(self) -> Tiling:
+        return self.tilings[0]
+
+    @functools.cached_property
+    def count(self) -> int:
+        """Of its chunks."""
+        return math.prod(map(len, self.tilings))
+
+    @functools.cached_property
+    def is_backward(self) -> bool:
+        """Whether its chunks go from the last to the first."""
+        return any(i.rule is not None and i.rule.scan < 0 for i in self.instructions)
 
     @functools.cached_property
     def operations(self) -> list[Operation]:
         return [part.operation for i in self.instructions for part in i.parts]
 
     @functools.cached_property
-    def windows(self) -> dict[int, Any]:
-        """What `ChunkWindows` has worked out, by the chunk's number."""
+    def windows(self) -> dict[tuple[int, int], Any]:
+        """What `ChunkWindows` has worked out, by the tiling and the tile's number."""
         return {}
 
     @functools.cached_property
@@ -215,7 +269,7 @@ class Stage:
 
     def fits_whole(self, nbytes: int) -> bool:
         """Whether it is uncut, and moves no more than this each way."""
-        return len(self.chunks) == 1 and max(self.moved.values()) <= nbytes
+        return self.count == 1 and max(self.moved.values()) <= nbytes
 
     @functools.cached_property
     def is_opaque(self) -> bool:
@@ -245,7 +299,7 @@ class Stage:
     def bytes_per_chunk(self) -> int:
         """A chunk's share of the largest array that it goes through."""
         accesses = (*self.reads, *self.host_reads, *self.outliving)
-        return max((a.value.spec.nbytes for a in accesses), default=0) // len(self.chunks)
+        return max((a.value.spec.nbytes for a in accesses), default=0) // self.count
 
 
 @dataclass(frozen=True, slots=True)
@@ -261,6 +315,8 @@ class Schedule:
     stages: tuple[Stage, ...]
     remarks: tuple[str, ...] = ()
     """The reasons for what the memory limit changed."""
+    inherited: tuple[Prefix, ...] = ()
+    """Those of the graph's prefixes for which there is room."""
 
     @functools.cached_property
     def peak_device_bytes(self) -> int:
@@ -280,7 +336,7 @@ class Schedule:
     def whole_on_cpu(self) -> dict[ValueId, tuple[Value, Stage]]:
         """The values that a stage on the CPU reads uncut."""
         reads = ((a, stage) for stage in self.stages if stage.side == "cpu" for a in stage.reads)
-        return {a.value.id: (a.value, stage) for a, stage in reads if a.axis is None}
+        return {a.value.id: (a.value, stage) for a, stage in reads if not a.axes}
 
     @functools.cached_property
     def assembled(self) -> set[ValueId]:

@@ -47,7 +47,9 @@ def slab_groups_of(
 ) -> SlabGroups:
     operations = sorted(graph.operations, key=lambda op: op.id)
     alike: dict[int, Side] = dict.fromkeys(sides, "gpu" if "gpu" in sides.values() else "cpu")
-    rules = choose_rules(_following_blocks(operations, resources), alike, request)
+    rules = choose_rules(
+        _following_blocks(map(_without_scans, operations), resources), alike, request
+    )
     rules = {number: rule for number, rule in rules.items() if number not in resources.whole}
     hosted = _hosted(graph, sides, rules, request)
     steps = {op.id: step.name for step in graph.steps for op in step.operations}
@@ -103,7 +105,7 @@ def _hosted(
 
 
 def _part(op: Operation, step: str, side: Side, rule: SplitRule | None) -> Part:
-    return Part(op, step, side, rule, *accesses_of(op, rule))
+    return Part(op, step, side, rule, *accesses_of(op, (rule,)))
 
 
 def _cut_accesses(parts: Iterable[Part]) -> list[Access]:
@@ -111,7 +113,13 @@ def _cut_accesses(parts: Iterable[Part]) -> list[Access]:
     return list(dict.fromkeys(access for access in accesses if access.axis is not None))
 
 
-def _following_blocks(operations: Sequence[Operation], resources: Resources) -> list[Operation]:
+def _without_scans(op: Operation) -> Operation:
+    """Slabs along a scan's own axis could only wait for one another."""
+    rules = tuple(rule for rule in op.traits.rules if not rule.scan)
+    return op if rules == op.traits.rules else replace(op, traits=replace(op.traits, rules=rules))
+
+
+def _following_blocks(operations: Iterable[Operation], resources: Resources) -> list[Operation]:
     """With each one's cuts reordered, so that it keeps to the axis that has the most blocks."""
     axes = {
         key: max(range(len(lengths)), key=lambda axis: len(lengths[axis]))

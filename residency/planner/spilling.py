@@ -139,7 +139,7 @@ def _rule_for(op: Operation, axes: dict[ValueId, set[int | None]]) -> SplitRule 
     """A cut that makes the operation's outputs along the axes that they are read along."""
     for rule in op.traits.rules:
         made = zip(op.outputs, rule.outputs, strict=True)
-        is_near = rule.combine == "place" and not reaches_far(rule)
+        is_near = rule.combine == "place" and not (rule.scan or reaches_far(rule))
         if is_near and all(axes.get(v.id, {axis}) == {axis} for v, axis in made):
             return rule
     return None

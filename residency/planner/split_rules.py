@@ -29,7 +29,7 @@ def choose_rules(
 ) -> dict[int, SplitRule]:
     """A cut for each operation that permits one, by id."""
     options: dict[int, list[SplitRule]] = {}
-    scratch = dict(request.scratch)
+    scratch, threads = dict(request.scratch), request.machine.costs.threads
     ranked: dict[object, list[SplitRule]] = {}
     for operation in operations:
         rules = [
@@ -44,6 +44,10 @@ def choose_rules(
         if (key := (sizes, limit, own, *map(id, rules))) not in ranked:
             ranked[key] = _by_preference(sizes, rules, limit, own or Scratch())
         rules = ranked[key]
+        if sides[operation.id] == "cpu" and any(rule.scan for rule in rules):
+            # Threads could only take turns at a scan's chunks, so enough lines serve them better.
+            apart = [rule for rule in rules if not rule.scan and rule.length >= threads]
+            rules = [rule for rule in apart if max(sizes) <= _LARGEST_SLICE * rule.length] or rules
         if avoid_merges:
             rules = [rule for rule in rules if rule.combine != "merge"] or rules
         largest_first = sorted(enumerate(operation.inputs), key=lambda item: -item[1].spec.nbytes)
@@ -65,7 +69,9 @@ def choose_rules(
         chosen[operation.id] = options[operation.id][0]
         for value, axis in zip(operation.inputs, chosen[operation.id].inputs, strict=True):
             maker, place = value.id
-            if sides.get(maker) == sides[operation.id] and axis is not None:
+            if sides.get(maker) == sides[operation.id] and axis is not None and options[maker]:
+                if options[maker][0].scan and options[maker][0].outputs[place] is None:
+                    continue  # The reader of a final state has no say either.
                 matching = [rule for rule in options[maker] if rule.outputs[place] == axis]
                 options[maker] = matching or options[maker]
     return chosen

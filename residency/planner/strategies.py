@@ -18,9 +18,10 @@ from residency.core.units import format_bytes, format_seconds
 from residency.ir.nodes import Graph
 from residency.planner.arrangement import arrange, best, naive_groups
 from residency.planner.capacity import bound, refusal, too_large
-from residency.planner.estimates import step_seconds
+from residency.planner.estimates import forecast, step_seconds
 from residency.planner.paging import paged
 from residency.planner.placement import Placement, all_on, as_given, minimum_cut
+from residency.planner.prefixes import with_prefixes
 from residency.planner.request import Request
 from residency.planner.schedule import Placed, Schedule, Stage
 from residency.planner.transfer_insertion import insert_transfers
@@ -51,11 +52,17 @@ def _plan(graph: Graph, request: Request) -> Schedule:
     if request.strategy == "unified":
         on_pages = (paged(stage, prefetch=request.prefetch) for stage in schedule.stages)
         return replace(schedule, stages=tuple(on_pages))
+    schedule = with_prefixes(graph, schedule, request)
     exact = (
-        s if s.plain or s.side == "cpu" else counted(s, machine.piece_bytes, exactly=True)
+        s if (s.plain and not s.cached) or s.side == "cpu" else _counted_exactly(s, machine)
         for s in schedule.stages
     )
     return replace(schedule, stages=tuple(exact))
+
+
+def _counted_exactly(stage: Stage, machine: Machine) -> Stage:
+    stage = counted(stage, machine.piece_bytes, exactly=True)
+    return replace(stage, forecast=forecast(stage, machine)) if stage.cached else stage
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,16 +14,18 @@ from dataclasses import dataclass, replace
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Direction
 from residency.ir.nodes import Graph, Operation, Value, ValueId, distinct
-from residency.planner.chunks import fitted, preferred_chunks
+from residency.planner.chunks import along, fitted, on_cpu, preferred_chunks
 from residency.planner.estimates import forecast
 from residency.planner.grouping import Group, reaches_far
 from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Stage, Tiling, Transfer, Wired
+from residency.planner.tiles import Grid
 from residency.planner.transfers import counted
 from residency.planner.wiring import instructions, is_plain, shared_values, wire, with_views
 
 RESULT_REASON = "result of the pipeline"
+_WHOLE = (Tiling(),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,52 +94,52 @@ class _TransferInserter:
     def fetch_device_inputs(self) -> None:
         """A first stage that downloads what starts on the device alone and the host needs."""
         stored = list(self._on_device.values())
-        absent = [Access(value, None) for value in stored if value.id not in self._on_host]
+        absent = [Access(value) for value in stored if value.id not in self._on_host]
         downloads = self._downloads(absent, -1)
         drops = self._spent(self._held(), -1)
         if downloads or drops:
             reads = tuple(download.access for download in downloads)
-            stage = Stage("gpu", (), (), Tiling(), (), reads, downloads, (), drops, ())
+            stage = Stage("gpu", (), (), _WHOLE, (), reads, downloads, (), drops, ())
             self._append(stage, [access.value for access in reads])
 
     def deliver_to_device(self) -> None:
         """A last stage that uploads the results that are wanted there and are not there yet."""
         if absent := [value for value in self._staying.values() if value.id not in self._on_device]:
-            uploads = tuple(_transfer(Access(value, None), "up", RESULT_REASON) for value in absent)
+            uploads = tuple(_transfer(Access(value), "up", RESULT_REASON) for value in absent)
             after = {self._made_in[value.id] for value in absent if value.id in self._made_in}
             waits = tuple(sorted(after.union(self._last_gpu_stage)))
-            stage = Stage("gpu", (), (), Tiling(), uploads, (), (), (), (), waits)
+            stage = Stage("gpu", (), (), _WHOLE, uploads, (), (), (), (), waits)
             peak = usage_of(stage, self._held(), {}, self._granule).stored
             self._append(replace(stage, peak_bytes=peak), ())
 
     def add(self, position: int, group: Group) -> None:
-        drafts: dict[bool, Stage] = {}
+        drafts: dict[tuple[int, ...], Stage] = {}
 
-        def draft(chunks: Tiling, depth: int) -> Stage:
-            if (chunked := len(chunks) > 1) not in drafts:
-                drafts[chunked] = self._draft(position, group, chunks)
-            stage = drafts[chunked]
-            is_alike = (stage.chunks, stage.depth) == (chunks, depth)
-            return stage if is_alike else replace(stage, chunks=chunks, depth=depth)
+        def draft(grid: Grid, depth: int) -> Stage:
+            if (cuts := tuple([id(rules) for rules, _ in grid])) not in drafts:
+                drafts[cuts] = self._draft(position, group, grid)
+            stage, tilings = drafts[cuts], _tilings(grid)
+            is_alike = (stage.tilings, stage.depth) == (tilings, depth)
+            return stage if is_alike else replace(stage, tilings=tilings, depth=depth)
 
-        def usage(chunks: Tiling) -> Usage:
-            return usage_of(draft(chunks, 1), self._held(), self._scratch, self._granule)
+        def usage(grid: Grid) -> Usage:
+            return usage_of(draft(grid, 1), self._held(), self._scratch, self._granule)
 
         preferred = preferred_chunks(group, self._request, draft)
         if group.side == "cpu":
-            stage = draft(preferred, 1)
+            stage = draft(on_cpu(group, self._request, preferred), 1)
         else:
             fit = fitted(group, self._request, preferred, usage)
-            stage = replace(draft(fit.chunks, 1), depth=fit.depth, peak_bytes=fit.needed)
+            stage = replace(draft(fit.grid, 1), depth=fit.depth, peak_bytes=fit.needed)
             if fit.lacking:
-                most_cut = draft(Tiling.even(group.length, 1), 1)
+                most_cut = draft(along(group, Tiling.even(group.length, 1)), 1)
                 values = [v for v in evictable(most_cut, self._held()) if v.id not in self._staying]
                 self.shortfalls.append(Shortfall(fit.lacking, tuple(values)))
         self._append(stage, [value for op in group.operations for value in op.outputs])
 
-    def _draft(self, position: int, group: Group, chunks: Tiling) -> Stage:
-        """The stage, but for what follows from the length of its chunks."""
-        wired = wire(group, chunked=len(chunks) > 1)
+    def _draft(self, position: int, group: Group, grid: Grid) -> Stage:
+        """The stage, but for what follows from the size of its chunks."""
+        wired = wire(group, [rules for rules, _ in grid])
         # A value that is recomputed here has been handed on by the stage that first made it.
         own = group.ids
         made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
@@ -167,7 +169,7 @@ class _TransferInserter:
             side=group.side,
             steps=tuple(dict.fromkeys(self._step_of[op.id] for op in group.operations)),
             instructions=instructions(wired, outliving, self._shared, self._callers, fuse=fuse),
-            chunks=chunks,
+            tilings=_tilings(grid),
             uploads=uploads,
             reads=tuple(access for access in needed.values() if access not in streamed),
             downloads=downloads,
@@ -220,7 +222,9 @@ class _TransferInserter:
         ways = Counter(access.value.id for access in needed)
         whole = {access.value.id for access in needed if access.axis is None}
         # Each chunk would have to hold both its own share and the far part that it reads.
-        far = (a.value for x in wired if x.rule and reaches_far(x.rule) for a in x.inputs)
+        far = (
+            a.value for x in wired if any(r and reaches_far(r) for r in x.rules) for a in x.inputs
+        )
         whole.update(value.id for value in far if self._stays(value, position))
         uploads: dict[Access, Transfer] = {}
         for access in needed:
@@ -228,7 +232,7 @@ class _TransferInserter:
             if value.id not in self._on_device:
                 # A value that is read along two different axes goes up whole, and is cut there.
                 as_one = value.id in whole or (ways[value.id] > 1 and self._may_stay(value))
-                moved = Access(value, None) if as_one else access
+                moved = Access(value) if as_one else access
                 reason = upload_reason(self._step_of[reader[value.id]])
                 uploads.setdefault(moved, _transfer(moved, "up", reason))
         return tuple(uploads.values())
@@ -255,6 +259,10 @@ class _TransferInserter:
                 continue
             downloads.append(_transfer(access, "down", reason))
         return tuple(downloads)
+
+
+def _tilings(grid: Grid) -> tuple[Tiling, ...]:
+    return tuple([tiling for _, tiling in grid]) or _WHOLE
 
 
 def _transfer(access: Access, way: Direction, reason: str) -> Transfer:

@@ -1,9 +1,10 @@
-"""Which range of each value a chunk or a slab touches.
+"""Which box of each value a chunk or a slab touches.
 
 Whatever leaves a stage is shared out among its chunks in proportion. From there, ranges propagate
-backward: each operation widens what its readers need by its halo and aligns it to its stride,
-which gives its window. A window stops at the array's true edges, so the kernel's own boundary rule
-applies there and nowhere else. A periodic one runs past them, and is read around the wrap.
+backward, along each tiling by itself: each operation widens what its readers need by its halo and
+aligns it to its stride, which gives its window. A window stops at the array's true edges, so the
+kernel's own boundary rule applies there and nowhere else. A periodic one runs past them, and is
+read around the wrap.
 
 A result is wrong near the ends of its window. No reader ever asks for that part.
 """
@@ -11,101 +12,167 @@ A result is wrong near the ends of its window. No reader ever asks for that part
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from residency.core.pieces import wrapped
+from residency.core.pieces import Box, wrapped
 from residency.core.units import rounded_up
 from residency.ir.nodes import SplitRule
-from residency.planner.schedule import Access, Instruction, Key, Stage, Tiling
+from residency.planner.schedule import Access, Instruction, Stage, Tiling
 
-_NOTHING = range(0)
+#: Stands for all of a value along a tiling that it has no axis for.
+ALL = range(1)
+NOTHING = range(0)
 _MOST_PROBES, _MOST_KEPT = 16, 64
 
 
 class ChunkWindows:
-    """The ranges of one chunk. An empty window means that the operation sits this chunk out."""
+    """The boxes of one chunk, with a side for each of the stage's tilings.
+
+    An operation whose window has an empty side sits this chunk out.
+    """
 
     def __init__(self, stage: Stage, index: int) -> None:
-        self.index = index
-        self.chunk = stage.chunks[index]
-        self._stage = stage
-        self._windows = [self.chunk] * len(stage.instructions)
-        self._held: dict[Key, range] = {}
-        if not stage.plain and (known := stage.windows.get(index)):
-            self._windows, self._held = known
-        elif not stage.plain:
-            self._propagate()
-            if index < _MOST_KEPT:
-                stage.windows[index] = self._windows, self._held
+        self.index, self._stage, self.places = index, stage, list[int]()
+        for tiling in stage.tilings:
+            index, place = divmod(index, len(tiling))
+            self.places.append(place)
+        if stage.is_backward:
+            self.places[0] = len(stage.chunks) - 1 - self.places[0]
+        self._plain: Box | None = (stage.chunks[self.places[0]],) if stage.plain else None
+        if self._plain is None:
+            self._sides = [_ranges(stage, *each) for each in enumerate(self.places)]
 
-    def window(self, position: int) -> range:
+    def window(self, position: int) -> Box:
         """What the stage's operation at this position gets of its cut inputs."""
-        return self._windows[position]
+        return self._plain or tuple([side.windows[position] for side in self._sides])
 
-    def held(self, access: Access) -> range:
-        """The range that the chunk's array of this value stands for."""
-        return self.chunk if self._stage.plain else self._held.get(access.key, _NOTHING)
+    def held(self, access: Access) -> Box:
+        """What the chunk's array of this value stands for."""
+        return self._plain or tuple(
+            ALL if axis is None else side.held.get(access.key, NOTHING)
+            for axis, side in zip(access.axes, self._sides, strict=False)
+        )
 
-    def owned(self, access: Access) -> range:
+    def owned(self, access: Access) -> Box:
         """This chunk's share of a value that leaves the stage."""
-        if self._stage.plain or access.axis is None:
-            return self.chunk
-        return self._stage.chunks.share(self.index, access.value.spec.shape[access.axis])
+        return self._plain or tuple(
+            _owned(self._stage, access, *each) for each in enumerate(self.places)
+        )
 
-    def _propagate(self) -> None:
-        stage, held = self._stage, self._held
-        held.update({a.key: self.owned(a) for a in stage.outliving if a.axis is not None})
+
+def _owned(stage: Stage, access: Access, dim: int, place: int) -> range:
+    if (axis := access.along(dim)) is None:
+        return NOTHING if place else ALL
+    return stage.tilings[dim].share(place, access.value.spec.shape[axis])
+
+
+class _Ranges:
+    """The sides along one tiling, of all chunks that have this tile of it."""
+
+    def __init__(self, stage: Stage, dim: int, place: int) -> None:
+        self._dim, self._tile = dim, (stage.tilings[dim], place)
+        self.windows = [ALL] * len(stage.instructions)
+        filled = {prefix.value for prefix in stage.caching}
+        leaving = [*stage.outliving, *(a for a in stage.host_reads if a.value in filled)]
+        self.held = held = {a.key: _owned(stage, a, dim, place) for a in leaving}
         for position in reversed(range(len(stage.instructions))):
             instruction = stage.instructions[position]
-            if (rule := instruction.rule) is None:
+            if (rule := self._rule(instruction.rules)) is None:
+                self.windows[position] = NOTHING if instruction.merges and place else ALL
                 continue
-            wanted = hull(*(held.get(a.key, _NOTHING) for a in instruction.outputs))
-            window, made = pushed_back(rule, wanted, stage.chunks, self.index)
-            self._windows[position] = window
+            wanted = hull(*(held.get(a.key, NOTHING) for a in instruction.outputs if a.axes))
+            if instruction.merges or rule.scan:
+                wanted = stage.tilings[dim].share(place, rule.span)
+            window, made = pushed_back(rule, wanted, *self._tile)
+            self.windows[position] = window
             held.update({a.key: made for a in instruction.outputs})
             is_indexed = instruction.is_indexed
             reads = self._reads(instruction, wanted) if is_indexed else rule.reads(window)
             for access, read in zip(instruction.inputs, reads, strict=True):
-                if access.axis is not None:
-                    held[access.key] = hull(held.get(access.key, _NOTHING), read)
+                held[access.key] = hull(held.get(access.key, NOTHING), read)
+
+    def _rule(self, rules: tuple[SplitRule | None, ...]) -> SplitRule | None:
+        return rules[self._dim] if rules else None
 
     def _reads(self, instruction: Instruction, wanted: range) -> list[range]:
         """A fused kernel's range of each input, by way of its members."""
         needed = {access.key: wanted for access in instruction.outputs}
-        for _, rule, inputs, outputs in reversed(instruction.members):
-            own = hull(*(needed.get(access.key, _NOTHING) for access in outputs))
-            if rule is not None and own:
-                window, _ = pushed_back(rule, own, self._stage.chunks, self.index)
+        for _, rules, inputs, outputs in reversed(instruction.members):
+            own = hull(*(needed.get(access.key, NOTHING) for access in outputs))
+            if (rule := self._rule(rules)) is not None and own:
+                window, _ = pushed_back(rule, own, *self._tile)
                 for access, read in zip(inputs, rule.reads(window), strict=True):
-                    needed[access.key] = hull(needed.get(access.key, _NOTHING), read)
-        return [needed.get(access.key, _NOTHING) for access in instruction.inputs]
+                    needed[access.key] = hull(needed.get(access.key, NOTHING), read)
+        return [needed.get(access.key, NOTHING) for access in instruction.inputs]
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    """How a chunk's range of an uploaded value is put together on the device."""
+def _ranges(stage: Stage, dim: int, place: int) -> _Ranges:
+    if (found := stage.windows.get((dim, place))) is None:
+        found = _Ranges(stage, dim, place)
+        if place < _MOST_KEPT or len(stage.tilings) > 1:
+            stage.windows[dim, place] = found
+    return found
 
-    carried: range
+
+class Part(NamedTuple):
+    """A box of a value, and where it lies in a window, which may wrap around."""
+
+    source: Box
+    place: Box
+
+
+class Arrival(NamedTuple):
+    """How a chunk's window of an uploaded value is put together on the device."""
+
+    carried: Box
     """Its first part, which the previous chunk already had."""
-    fresh: list[range]
-    """The rest, as ranges of the host array."""
+    cached: list[Part]
+    fresh: list[Part]
 
 
 def arrivals(stage: Stage) -> Iterator[tuple[ChunkWindows, dict[Access, Arrival]]]:
-    """Each chunk, with its arrivals. Where windows overlap, a slice still goes up only once."""
-    streamed = {up.access: up.access.axis for up in stage.uploads if up.access.axis is not None}
-    previous = dict.fromkeys(streamed, _NOTHING)
-    for index in range(len(stage.chunks)):
+    """Each chunk, with its arrivals. What it shares with the one before does not go up again."""
+    streamed = [up.access for up in stage.uploads if up.access.axes]
+    previous: dict[Access, Box] = dict.fromkeys(streamed, (NOTHING,))
+    cached = {(prefix.value, prefix.axis): prefix.length for prefix in stage.cached}
+    for index in range(stage.count):
         layout, arriving = ChunkWindows(stage, index), {}
-        for access, axis in streamed.items():
-            if held := layout.held(access):
-                known = min(previous[access].stop, held.stop)
-                middle = known if held.start in previous[access] else held.start
-                fresh = wrapped(range(middle, held.stop), access.value.spec.shape[axis])
-                arriving[access] = Arrival(range(held.start, middle), fresh)
+        for access in streamed:
+            if all(held := layout.held(access)):
+                length = cached.get((access.value, access.axis), 0)  # type: ignore[arg-type]
+                arriving[access] = _arrival(access, held, previous[access], length)
                 previous[access] = held
         yield layout, arriving
+
+
+def _arrival(access: Access, held: Box, previous: Box, cached: int) -> Arrival:
+    own, shape = held[0], access.value.spec.shape
+    follows = own.start in previous[0] and held[1:] == previous[1:]
+    middle = min(previous[0].stop, own.stop) if follows else own.start
+    sides = [
+        [(ALL, ALL)] if axis is None else _laps(side, shape[axis], 0 if dim else cached)
+        for dim, (axis, side) in enumerate(
+            zip(access.axes, (range(middle, own.stop), *held[1:]), strict=True)
+        )
+    ]
+    arrival = Arrival((range(own.start, middle), *held[1:]), [], [])
+    for each in itertools.product(*sides):
+        part = Part(*zip(*each, strict=True))
+        (arrival.cached if part.source[0].start < cached else arrival.fresh).append(part)
+    return arrival
+
+
+def _laps(window: range, length: int, edge: int) -> list[tuple[range, range]]:
+    """The ranges of an axis that a window covers, parted at `edge`, each with its place."""
+    found, place = [], window.start
+    for lap in wrapped(window, length):
+        for part in filter(
+            None, (lap[: max(edge - lap.start, 0)], lap[max(edge - lap.start, 0) :])
+        ):
+            found.append((part, range(place, place := place + len(part))))
+    return found
 
 
 def probes(stage: Stage) -> list[ChunkWindows]:
@@ -113,27 +180,52 @@ def probes(stage: Stage) -> list[ChunkWindows]:
     count = len(stage.chunks)
     indices = {0} if stage.plain else {0, 1, count // 2, count - 2, count - 1}
     parts = () if stage.plain else (part for i in stage.instructions for part in i.parts)
-    for rule in (part.rule for part in parts if part.rule):
+    for rule in (part.rules[0] for part in parts if part.rules and part.rules[0]):
         starts = (x.target.start * count // rule.span for x in rule.slice_maps[1:] if x)
         indices.update(itertools.islice((n + more for n in starts for more in (0, 1)), 4))
         if len(indices) > _MOST_PROBES:
             break
-    return [ChunkWindows(stage, index) for index in sorted(indices) if 0 <= index < count]
+    if stage.is_backward:
+        indices.add(count - 1)
+    firsts = sorted({0, middle_of(stage) // count * count})
+    return [
+        ChunkWindows(stage, n + at) for n in firsts for at in sorted(indices) if 0 <= at < count
+    ]
+
+
+def middle_of(stage: Stage) -> int:
+    """The number of the chunk that is furthest from all edges."""
+    index = 0
+    for tiling in reversed(stage.tilings):
+        index = index * len(tiling) + (len(tiling) - 1) // 2
+    return index
 
 
 def redundancy(stage: Stage) -> list[float]:
     """For each operation, how many times over it processes its input."""
     if stage.plain:
         return [1.0] * len(stage.instructions)
-    count = len(stage.chunks)
-    middle = ChunkWindows(stage, (count - 1) // 2)
-    lengths = [i.rule.length if i.rule else 1 for i in stage.instructions]
-    return [len(middle.window(at)) * count / length for at, length in enumerate(lengths)]
+    middle = ChunkWindows(stage, middle_of(stage))
+    return [
+        math.prod(
+            _covered(len(side), rule.length, len(tiling)) if rule else len(tiling)
+            for side, rule, tiling in itertools.zip_longest(
+                middle.window(at), instruction.rules, stage.tilings
+            )
+        )
+        for at, instruction in enumerate(stage.instructions)
+    ]
+
+
+def _covered(window: int, length: int, count: int) -> float:
+    """Of `count` windows like the middle one. Those at the two ends lack half of its halo."""
+    own = length / count
+    return (window * count - max(window - own, 0) * (count > 2)) / length
 
 
 def hull(*ranges: range) -> range:
     filled = [each for each in ranges if each]
-    return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else _NOTHING
+    return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else NOTHING
 
 
 def pushed_back(rule: SplitRule, wanted: range, tiling: Tiling, index: int) -> tuple[range, range]:
@@ -142,7 +234,7 @@ def pushed_back(rule: SplitRule, wanted: range, tiling: Tiling, index: int) -> t
         return (window := _share(rule, tiling, index)), window
     if rule.plain or rule.slice_maps or not wanted:
         return wanted, wanted
-    return (window := _window_for(rule, wanted)), _made_from(rule, window, wanted)
+    return (window := _window_for(rule, wanted)), made_from(rule, window, wanted)
 
 
 def _window_for(rule: SplitRule, wanted: range) -> range:
@@ -158,7 +250,7 @@ def _window_for(rule: SplitRule, wanted: range) -> range:
     return range(max(start - rounded_up(lacking, take), index_map.offset), stop)
 
 
-def _made_from(rule: SplitRule, window: range, wanted: range) -> range:
+def made_from(rule: SplitRule, window: range, wanted: range = NOTHING) -> range:
     """The output range that a window gives. A kernel that drops its halo may give more."""
     index_map = rule.index_map
     start, stop = (
@@ -180,4 +272,4 @@ def _share(rule: SplitRule, tiling: Tiling, index: int) -> range:
         return max(min(position, rule.span - index_map.take), 0) // index_map.take * index_map.take
 
     start, stop = (index_map.offset + boundary(edge) for edge in (own.start, own.stop))
-    return range(start, stop + index_map.halo) if stop > start else _NOTHING
+    return range(start, stop + index_map.halo) if stop > start else NOTHING

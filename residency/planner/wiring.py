@@ -2,34 +2,46 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from residency.ir.nodes import Graph, Operation, SplitRule, ValueId
+from residency.ir.nodes import Graph, Operation, Value, ValueId
 from residency.planner.fusion import Launch, launches
 from residency.planner.grouping import Group
 from residency.planner.replication import expanded
-from residency.planner.schedule import Access, Instruction, Key, Wired
+from residency.planner.schedule import Access, Instruction, Key, Rules, Wired
 
 
-def wire(group: Group, *, chunked: bool) -> list[Wired]:
-    rules = group.rules if chunked else [None] * len(group.operations)
-    pairs = (pair for each in zip(group.operations, rules, strict=True) for pair in expanded(*each))
+def wire(group: Group, cuts: Sequence[Rules]) -> list[Wired]:
+    """Each of `cuts` has a rule for each operation. With none, they work on whole arrays."""
+    pairs = (
+        pair
+        for at, op in enumerate(group.operations)
+        for pair in expanded(op, tuple([rules[at] for rules in cuts]))
+    )
     return [
-        Wired(op, rule, *accesses_of(op, rule))
-        for op, rule in {op.id: (op, rule) for op, rule in pairs}.values()
+        Wired(op, rules, *accesses_of(op, rules))
+        for op, rules in {op.id: (op, rules) for op, rules in pairs}.values()
     ]
 
 
-def accesses_of(
-    op: Operation, rule: SplitRule | None
-) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
-    """An operation's inputs and its outputs, each with the axis on which it is cut."""
-    inputs = map(Access, op.inputs, rule.inputs if rule else [None] * len(op.inputs))
-    outputs = map(Access, op.outputs, rule.outputs if rule else [None] * len(op.outputs))
+def accesses_of(op: Operation, rules: Rules) -> tuple[tuple[Access, ...], tuple[Access, ...]]:
+    """An operation's inputs and its outputs, each with the axes on which it is cut."""
+
+    def access(value: Value, axes: list[Any]) -> Access:
+        while axes and axes[-1] is None:
+            axes.pop()
+        return Access(value, tuple(axes))
+
+    kept = () if any(rule and rule.combine == "merge" for rule in rules) else rules
+    inputs = [access(v, [r and r.inputs[at] for r in rules]) for at, v in enumerate(op.inputs)]
+    outputs = [access(v, [r and r.outputs[at] for r in kept]) for at, v in enumerate(op.outputs)]
     return tuple(inputs), tuple(outputs)
 
 
 def is_plain(wired: Sequence[Wired]) -> bool:
-    return all(rule is None or rule.plain for _, rule, _, _ in wired)
+    return all(
+        not rules or (len(rules) == 1 and rules[0] and rules[0].plain) for _, rules, *_ in wired
+    )
 
 
 def instructions(
@@ -48,20 +60,20 @@ def instructions(
     behind = {unit.wired.outputs[0].key: unit.wired.inputs for unit in units if unit.deferred}
     views = _views_of_new([unit.wired for unit in units])
     for unit in reversed(units):
-        op, rule, inputs, outputs = unit.wired
+        op, rules, inputs, outputs = unit.wired
         used = (*inputs, *outputs, *(a for read in inputs for a in behind.get(read.key, ())))
         frees = {access.key: access for access in used if access.key not in seen}
         donates = op.traits.updates and inputs[0].key in views
         donates = donates and seen.isdisjoint(views[inputs[0].key])
         seen.update(frees)
         # Another chunk reads an uncut input too, and so it does a halo.
-        reused = [rule is not None and (overlapping or a.axis is None) for a in inputs]
+        reused = [bool(rules) and (overlapping or a.axis is None) for a in inputs]
         at_risk = tuple(
             op.traits.opaque
             and (
                 a.value.id in callers
                 or (op.traits.may_write and (again or a.value.id in shared))
-                or (a.value.id in shared and (rule is None or a.axis is not None))
+                or (a.value.id in shared and (not rules or bool(a.axes)))
             )
             for a, again in zip(inputs, reused, strict=True)
         )

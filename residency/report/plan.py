@@ -15,6 +15,7 @@ from residency.ir.nodes import Graph, Operation, Step, Value
 from residency.planner.request import Request
 from residency.planner.schedule import Bound, Schedule, Stage
 from residency.planner.strategies import naive_plan
+from residency.planner.windows import redundancy
 from residency.report.folding import (
     break_lines,
     crossing_rows,
@@ -37,6 +38,7 @@ from residency.report.text import paragraph, sections, table
 
 _MOST_STAGES = _MOST_CROSSINGS = 16
 _MOST_REMARKS = 8
+_NOTABLE_REDUNDANCY = 1.15
 #: About what a warm call takes before its first stage.
 _CALL_SECONDS, _OPERATION_SECONDS = 60e-6, 15e-6
 
@@ -328,9 +330,20 @@ def _chunks(stage: Stage) -> str:
     fused = ", fused" * any(len(i.members) > 1 or i.deferred for i in stage.instructions)
     if not chunked:
         return f"whole{fused}"
-    text = f"{len(stage.chunks)} × axis {max(chunked, key=lambda a: a.value.spec.ndim).axis}"
-    if any(p.rule and p.rule.index_map.halo for i in stage.instructions for p in i.parts):
-        text += ", halos"
+    axes = max(chunked, key=lambda access: (access.value.spec.ndim, len(access.axes))).axes
+    sides = sorted((x, len(t)) for x, t in zip(axes, stage.tilings, strict=False) if x is not None)
+    text = f"{stage.count} × axis {axes[0]}"
+    if stage.tilings[1:]:
+        counts, numbers = (
+            " × ".join(str(n) for _, n in sides),
+            ", ".join(str(x) for x, _ in sides),
+        )
+        text = f"{counts} on axes {numbers}"
+    parts = (part for instruction in stage.instructions for part in instruction.parts)
+    if any(rule and rule.index_map.halo for part in parts for rule in part.rules):
+        work = max(redundancy(stage))
+        text += ", halos" + f" ({work:.1f}× the work)" * (work >= _NOTABLE_REDUNDANCY)
+    text += ", carried" * any(instruction.scans for instruction in stage.instructions)
     return text + ", merged" * any(instruction.merges for instruction in stage.instructions) + fused
 
 

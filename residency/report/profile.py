@@ -179,7 +179,7 @@ class Profile:
         def is_held_whole(stage: Stage) -> bool:
             """One that could be cut, and is not, is too small to gain by it."""
             could_be_cut = is_streaming and all(op.traits.rules for op in stage.operations)
-            return len(stage.chunks) == 1 and not could_be_cut
+            return stage.count == 1 and not could_be_cut
 
         whole = sum(sum(s.moved.values()) * (1 if is_held_whole(s) else -1) for s in stages)
         return _IN_TURN if self.bound == "link" and whole > 0 else _REMEDIES[self.bound]

@@ -10,19 +10,21 @@ from typing import Any
 
 from residency.checks.seams import SeamCheck, seam_check
 from residency.codegen.fused import Bounds, Fused
+from residency.codegen.interpreter import Start
 from residency.codegen.lowering import Traced, traced
 from residency.core.copies import running_kernel
 from residency.core.costs import Side
 from residency.core.errors import DeclarationError, KernelError
-from residency.core.namespaces import device_library
-from residency.core.pieces import part_of
+from residency.core.namespaces import device_library, xp
+from residency.core.pieces import Box, box_of, part_of
 from residency.core.spec import same_bits
 from residency.core.trees import map_leaves
 from residency.ir.calls import Body
 from residency.ir.nodes import Operation
-from residency.planner.schedule import Instruction, Key, Stage
-from residency.planner.windows import ChunkWindows
+from residency.planner.schedule import Access, Instruction, Key, Stage
+from residency.planner.windows import ALL, ChunkWindows, made_from
 from residency.runtime.results import MismatchError, ResultCheck, place
+from residency.runtime.scans import Scan
 from residency.runtime.sides import Arrays
 from residency.runtime.store import Store
 from residency.trace.inputs import looks_like_array
@@ -42,6 +44,9 @@ _ADVICE = {
     "No module named 'cupy'": 'Its GPU body needs CuPy and a real GPU. strategy="cpu" does not.',
 }
 
+_Part = tuple[int, Box]
+"""An instruction's position, and the part of its merged result."""
+
 
 class Computation:
     """One stage's computing. Chunks may come from several threads, in any order."""
@@ -50,15 +55,16 @@ class Computation:
         self._stage, self._arrays, self._store = stage, arrays, store
         self.results = ResultCheck(arrays, store)
         self._lock = threading.Lock()
-        self._merged: dict[int, Any] = {}
-        self._waiting: dict[int, dict[int, Any]] = {}
+        self._merged: dict[_Part, Any] = {}
+        self._waiting: dict[int, dict[_Part, Any]] = {}
         self._next = 0
         self._graphs = {i.operation.id: _traced(i, store) for i in stage.instructions if i.members}
         self._checks = {
-            i.operation.id: check
+            i.operation.id: checks
             for i in stage.instructions
-            if i.operation.traits.opaque and (check := _check_of(i, store, arrays.side))
+            if i.operation.traits.opaque and (checks := _checks_of(i, store, arrays.side))
         }
+        self._scans = {i.operation.id: Scan(store.scope) for i in stage.instructions if i.scans}
         self._bounds = Bounds()
         self._ignores_flags: dict[int, bool] = {}
         self._private: dict[tuple[int, Key], Any] = {}
@@ -66,92 +72,135 @@ class Computation:
 
     def chunk(self, layout: ChunkWindows, live: dict[Key, Any]) -> None:
         """Run the stage on the inputs in `live`, and leave there what outlives the chunk."""
-        partials: dict[int, Any] = {}
+        partials: dict[_Part, Any] = {}
         for position, instruction in enumerate(self._stage.instructions):
             self._store.scope.check()
-            if window := layout.window(position):
+            window, operation = layout.window(position), instruction.operation
+            scan = self._scans.get(operation.id)
+            if scan is not None:
+                scan.wait_for(layout.index, is_first=not layout.index % len(self._stage.chunks))
+            if all(window):
                 inputs = self._inputs(instruction, layout, window, live)
-                result = self._call(instruction, layout, window, inputs)
+                body = (scan and scan.body) or self._body(instruction, window)
+                given = result = self._call(instruction, body, layout, window, inputs)
+                if scan is not None:
+                    result = self._noting(operation, lambda: "in its carry", scan.take, body, given)
                 if instruction.merges:
-                    partials[position] = self._owned(instruction.operation, result)
+                    part = position, _placed(instruction, window)
+                    partials[part] = self._owned(operation, result)
                 elif instruction.deferred:
                     live[instruction.outputs[0].key] = result
                 else:
                     live.update(self.results.accept(instruction, result, layout, window))
-                if check := self._checks.get(instruction.operation.id):
-                    work = (check.observe, window.start, inputs, result)
-                    self._noting(instruction.operation, lambda: _IN_CHECK, *work)
-                del inputs, result
+                for dim, check in self._checks.get(operation.id, ()):
+                    start, line = _along(window, dim)
+                    work = (check.observe, start, inputs, given, line, scan and body)
+                    self._noting(operation, lambda: _IN_CHECK, *work)
+                del inputs, result, given
+            if scan is not None:
+                scan.hand_on()
             for access in instruction.frees:
                 live.pop(access.key, None)
-        if len(self._stage.chunks) == 1:
+        if self._stage.count == 1:
             self.finish_checks()
         if self._stage.merges:
             self._merge(layout.index, partials)
         if (bar := self._store.budget.bar) is not None:
             bar.advance(self._stage.bytes_per_chunk)
 
+    def abandon(self) -> None:
+        """After a chunk has failed, let those go on that wait for its state."""
+        for scan in self._scans.values():
+            scan.abandon()
+
     def finish(self) -> dict[Key, Any]:
-        """The merged results, once every chunk has been through."""
+        """The merged results and the final states, once every chunk has been through."""
         self.finish_checks()
         finished: dict[Key, Any] = {}
-        for position in sorted(self._merged):
+        for position in sorted({position for position, _ in self._merged}):
             instruction = self._stage.instructions[position]
-            result = self._merged.pop(position)
-            if finish := self._store.bodies[instruction.operation.id].finish:
-                result = self._noting(instruction.operation, lambda: "at the end", finish, result)
+            work = (self._finished, position, instruction)
+            result = self._noting(instruction.operation, lambda: "at the end", *work)
             finished.update(self.results.accept(instruction, result))
+        for instruction in self._stage.instructions if self._scans else ():
+            if instruction.scans and not instruction.outputs[-1].axes:
+                state = self._scans[instruction.operation.id].state
+                finished.update(self.results.accept(instruction, state, is_state=True))
         self.results.close()
         return finished
 
     def clear(self) -> None:
-        self._merged.clear()
-        self._waiting.clear()
-        self._private.clear()
-        self._checks.clear()
+        for held in (self._merged, self._waiting, self._private, self._checks, self._scans):
+            held.clear()
 
     def finish_checks(self) -> None:
         self._bounds.check()
         for op in self._stage.operations if self._checks else ():
-            if check := self._checks.pop(op.id, None):
+            for _, check in self._checks.pop(op.id, ()):
                 self._noting(op, lambda: _IN_CHECK, check.finish)
 
+    def _finished(self, position: int, instruction: Instruction) -> Any:
+        """Where tiles merge along some axes only, each part of the result has its place."""
+        body, whole = self._store.bodies[instruction.operation.id], None
+        for part in [part for part in self._merged if part[0] == position]:
+            cuts, result = instruction.cuts(part[1]), self._merged.pop(part)
+            placed = [(rule, side) for rule, side in cuts if rule.combine == "place"]
+            own = body.on_chunk(cuts) if placed and body.on_chunk else body
+            result = finish(result) if (finish := own.finish or body.finish) else result
+            if not placed:
+                return result
+            spec = instruction.outputs[0].value.spec
+            whole = xp(result).empty(spec.shape, spec.dtype) if whole is None else whole
+            axes = tuple(rule.outputs[0] for rule, _ in placed)
+            box_of(whole, axes, tuple(made_from(*each) for each in placed))[...] = result
+        return whole
+
     def _inputs(
-        self, instruction: Instruction, layout: ChunkWindows, window: range, live: dict[Key, Any]
+        self, instruction: Instruction, layout: ChunkWindows, window: Box, live: dict[Key, Any]
     ) -> list[Any]:
         """None stands for an input of which the window takes nothing."""
         inputs = [live.get(access.key) for access in instruction.inputs]
-        rule = None if self._stage.plain or instruction.is_indexed else instruction.rule
-        reads = rule.reads(window) if rule else ()
-        for at, (access, read) in enumerate(zip(instruction.inputs, reads, strict=False)):
-            if access.axis is not None and not isinstance(x := inputs[at], Fused):
-                held = layout.held(access)
-                inputs[at] = self._arrays.own(part_of(x, access.axis, held, read)) if read else None
+        if self._stage.plain or instruction.is_indexed or not instruction.rules:
+            return inputs
+        pairs = zip(instruction.rules, window, strict=True)
+        sides = [rule.reads(side) if rule else [side] * len(inputs) for rule, side in pairs]
+        for at, (access, *read) in enumerate(zip(instruction.inputs, *sides, strict=True)):
+            if access.axes and not isinstance(x := inputs[at], Fused):
+                part = all(read) and part_of(x, access.axes, layout.held(access), tuple(read))
+                inputs[at] = None if part is False else self._arrays.own(part)
         return inputs
 
     def _fused(self, instruction: Instruction, layout: ChunkWindows, inputs: list[Any]) -> Fused:
         graph, output = self._graphs[instruction.operation.id], instruction.outputs[0]
         if not instruction.is_indexed:
             return graph.on(inputs)
-        starts = [
-            (0, 0) if access.axis is None else (access.axis, layout.held(access).start)
-            for access in (*instruction.inputs, output)
-        ]
+        starts = [_starts(access, layout) for access in (*instruction.inputs, output)]
+        nothing = (range(0),) * len(layout.places)
         arrays = [
-            device_library.get()().empty(access.shape(0), access.value.spec.dtype)
+            device_library.get()().empty(access.shape(nothing), access.value.spec.dtype)
             if x is None
             else x
             for access, x in zip(instruction.inputs, inputs, strict=True)
         ]
-        return graph.on_parts(arrays, starts, output.shape(len(layout.held(output))), self._bounds)
+        return graph.on_parts(arrays, starts, output.shape(layout.held(output)), self._bounds)
+
+    def _body(self, instruction: Instruction, window: Box) -> Body:
+        body = self._store.bodies[instruction.operation.id]
+        if instruction.rules and body.on_chunk is not None and not instruction.members:
+            body = body.on_chunk(instruction.cuts(window))
+        return replace(body, mutates=()) if instruction.donates else body
 
     def _call(
-        self, instruction: Instruction, layout: ChunkWindows, window: range, inputs: list[Any]
+        self,
+        instruction: Instruction,
+        body: Body,
+        layout: ChunkWindows,
+        window: Box,
+        inputs: list[Any],
     ) -> Any:
         arrays, operation = self._arrays, instruction.operation
-        body = self._store.bodies[operation.id]
-
-        where = functools.partial(place, instruction, window, arrays.side, body)
+        bodies = self._store.bodies
+        where = functools.partial(place, instruction, window, arrays.side, bodies[operation.id])
         if instruction.members:
             fused = self._noting(operation, where, self._fused, instruction, layout, inputs)
             if instruction.deferred:
@@ -160,10 +209,6 @@ class Computation:
             return outputs[0] if len(outputs) == 1 else outputs
         is_foreign = operation.traits.is_kernel or operation.traits.unproven
         given = self._guarded(instruction, inputs) if is_foreign else inputs
-        if instruction.rule is not None and body.on_chunk is not None:
-            body = body.on_chunk(instruction.rule, window)
-        if instruction.donates:
-            body = replace(body, mutates=())
         result = self._noting(operation, where, call_body, body, arrays.side, given)
         if operation.traits.unused and not all(map(same_bits, given, inputs)):
             raise KernelError(discarded(operation, "It wrote to an array, but a kernel works"))
@@ -172,10 +217,11 @@ class Computation:
     def _guarded(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
         """The inputs as a kernel gets them. The host's read-only flag does not stop all writes."""
         arrays, op = self._arrays, instruction.operation
-        check, on_host = self._checks.get(op.id), arrays.side == "cpu"
+        checks, on_host = self._checks.get(op.id, ()), arrays.side == "cpu"
         if on_host and not (op.traits.opaque and self._may_ignore_flags(op)):
             return [arrays.guarded(x, at_risk=False) for x in inputs]
-        is_read_again = op.traits.unused or (op.traits.may_write and check and check.is_pending)
+        is_pending = any(check.is_pending for _, check in checks)
+        is_read_again = op.traits.unused or (op.traits.may_write and is_pending)
         copies_all = bool(op.traits.opaque and (on_host or is_read_again))
         copied = self._store.bodies[op.id].mutates or [False] * len(inputs)
         guarded = []
@@ -183,7 +229,7 @@ class Computation:
             inputs, instruction.inputs, instruction.at_risk, copied, strict=True
         ):
             at_risk = (at_risk or copies_all) and not is_copied
-            if at_risk and on_host and instruction.rule and access.axis is None:
+            if at_risk and on_host and instruction.rules and not access.axes:
                 with self._lock:
                     if (key := (op.id, access.key)) not in self._private:
                         self._private[key] = x.copy()
@@ -206,19 +252,19 @@ class Computation:
 
         return map_leaves(copy, partial) if operation.traits.is_kernel else partial
 
-    def _merge(self, index: int, partials: dict[int, Any]) -> None:
+    def _merge(self, index: int, partials: dict[_Part, Any]) -> None:
         """Fold in this chunk's partial results, and any that waited for it, in chunk order."""
         with self._lock:
             self._waiting[index] = partials
             while self._next in self._waiting:
-                for position, partial in self._waiting.pop(self._next).items():
-                    operation = self._stage.instructions[position].operation
-                    if position in self._merged:
+                for part, partial in self._waiting.pop(self._next).items():
+                    operation = self._stage.instructions[part[0]].operation
+                    if part in self._merged:
                         merge = self._store.bodies[operation.id].merge
                         assert merge is not None
-                        work = (merge, self._merged.pop(position), partial)
+                        work = (merge, self._merged.pop(part), partial)
                         partial = self._noting(operation, lambda: "in its reduce", *work)
-                    self._merged[position] = partial
+                    self._merged[part] = partial
                 self._next += 1
 
     def _noting(
@@ -239,11 +285,31 @@ class Computation:
             running_kernel.reset(outer)
 
 
-def _check_of(instruction: Instruction, store: Store, side: Side) -> SeamCheck | None:
-    """A slab is a chunk of the whole, even where it is not cut any further."""
+def _checks_of(instruction: Instruction, store: Store, side: Side) -> list[tuple[int, SeamCheck]]:
+    """Each with its tiling's number. A slab is a chunk of the whole, even where it is not cut."""
     body = store.bodies[instruction.operation.id]
-    rule = (body.opaque and body.opaque.rule) or instruction.rule
-    return None if rule is None else seam_check(body, rule, side)
+    rules = {rule.inputs: (dim, rule) for dim, rule in enumerate(instruction.rules) if rule}
+    if slab := body.opaque and body.opaque.rule:
+        rules[slab.inputs] = rules.get(slab.inputs, (-1,))[0], slab
+    checks = ((dim, seam_check(body, rule, side)) for dim, rule in rules.values())
+    return [(dim, check) for dim, check in checks if check]
+
+
+def _along(window: Box, dim: int) -> tuple[int, Box]:
+    """Where a window starts along one tiling, and its other sides."""
+    return (0, window) if dim < 0 else (window[dim].start, window[:dim] + window[dim + 1 :])
+
+
+def _placed(instruction: Instruction, window: Box) -> Box:
+    """The same for all windows whose partial results are merged with one another."""
+    pairs = zip(instruction.rules, window, strict=True)
+    return tuple(side if rule and rule.combine == "place" else ALL for rule, side in pairs)
+
+
+def _starts(access: Access, layout: ChunkWindows) -> Start:
+    """A whole array counts as a part too, so that one kernel serves it and its chunks."""
+    sides = zip(access.axes, layout.held(access), strict=False)
+    return tuple((axis, side.start) for axis, side in sides if axis is not None) or ((0, 0),)
 
 
 def _traced(instruction: Instruction, store: Store) -> Traced:

@@ -18,10 +18,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from residency.core.pieces import chunk_of, part_of, window_of
+from residency.core.pieces import Box, box_of, part_of
 from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray
 from residency.io.regions import Hosted
+from residency.ir.nodes import Prefix, ValueId
 from residency.planner.schedule import Access, Key, Stage
 from residency.planner.windows import Arrival, ChunkWindows, arrivals
 from residency.runtime.compute import Computation
@@ -51,10 +52,11 @@ class Conveyor:
         self._inbound: list[Lane] = []
         self._outbound: list[Lane] = []
         self._rings: dict[Access, list[DeviceArray]] = {}
-        self._carried: dict[Access, tuple[DeviceArray, range]] = {}
+        self._carried: dict[Access, tuple[DeviceArray, Box]] = {}
         """The latest window of each upload, which holds the start of the next."""
         self._kept: dict[Access, list[DeviceArray]] = {}
         """What stays: one whole array each, or a ragged value's pieces."""
+        self._caching: dict[ValueId, tuple[Prefix, DeviceArray]] = {}
         self._io = StageIO(stage, store)
         self._sources: dict[Access, Hosted] = {}
         self._targets: dict[Access, Hosted] = {}
@@ -70,6 +72,8 @@ class Conveyor:
             self._io.finish()
         for value in self._stage.drops:
             del self._store.device[value.id]
+        for prefix in self._stage.uncached:
+            self._store.prefixes.pop(prefix.value.id, None)
         return self._computation.results.observed
 
     def _convey(self) -> None:
@@ -92,7 +96,7 @@ class Conveyor:
                     relaying.wait()
                 for stream in (device.uploads, device.compute, device.downloads):
                     stream.synchronize()
-                on_device = (self._in_flight, self._rings, self._carried, self._kept)
+                on_device = (self._in_flight, self._rings, self._carried, self._kept, self._caching)
                 for held in (*on_device, self._sources, self._targets, self._piles):
                     held.clear()
                 self._computation.clear()
@@ -111,6 +115,7 @@ class Conveyor:
                 self._rings[access] = [device.empty(flat) for _ in range(stage.depth)]
         for access in filter(self._is_placed, stage.keeps):
             self._kept[access] = [device.empty(access.value.spec)]
+        self._caching = {each.value.id: (each, device.empty(each.spec)) for each in stage.caching}
         for transfer in stage.downloads:
             self._outbound.append(Lane(transfer, context, store))
             if self._is_placed(access := transfer.access):
@@ -121,7 +126,7 @@ class Conveyor:
         device.uploads.wait(device.compute.record())
 
     def _flow(self, chunks: Chunks, uploader: Uploader, downloader: Downloader) -> None:
-        count, depth = len(self._stage.chunks), self._stage.depth
+        count, depth = self._stage.count, self._stage.depth
         arrived: deque[Milestone] = deque()
         # Relayed pieces would otherwise queue behind pinned chunks, which all need them.
         uploader.relaying.join(uploader.send_through(_UNCUT).relayed)
@@ -144,6 +149,7 @@ class Conveyor:
             self._keep(None)
             self._hand_on(None, downloader)
         self._store.device.update({a.value.id: _whole(a, parts) for a, parts in self._kept.items()})
+        self._store.prefixes.update(self._caching)
 
     def _retire_oldest(self, downloader: Downloader) -> None:
         event, relayed = self._left.popleft()
@@ -157,27 +163,40 @@ class Conveyor:
         self._in_flight.append(live)
         for access, arrival in arriving.items():
             live[access.key] = self._assembled(access, layout, arrival)
+            self._cache(access, layout, live[access.key])
         for access in self._stage.reads:
-            if access.axis is None:
-                live[access.key] = device.contiguous(stored[access.value.id])
-            elif held := layout.held(access):
-                live[access.key] = device.contiguous(
-                    window_of(stored[access.value.id], access.axis, held)
-                )
+            if all(held := layout.held(access)):
+                window = box_of(stored[access.value.id], access.axes, held)
+                live[access.key] = device.contiguous(window)
         self._computation.chunk(layout, live)
 
     def _assembled(self, access: Access, layout: ChunkWindows, arrival: Arrival) -> DeviceArray:
         """A chunk's window of an upload. With halos it is a copy, which the next chunk reads."""
-        parts = self._buffers(access, layout.index, arrival)
-        if self._stage.plain:
-            return parts[0]
-        assert access.axis is not None
-        if arrival.carried:
-            previous, held = self._carried[access]
-            parts.insert(0, part_of(previous, access.axis, held, arrival.carried))
-        window = self._device.contiguous(np.concatenate(parts, access.axis))
-        self._carried[access] = window, layout.held(access)
+        buffers, axes = self._buffers(access, layout.index, arrival), access.axes
+        if self._stage.plain and not arrival.cached:
+            return buffers[0]
+        parts = [(part.place, x) for part, x in zip(arrival.fresh, buffers, strict=True)]
+        for part in arrival.cached:
+            _, prefix = self._store.prefixes[access.value.id]
+            parts.append((part.place, box_of(prefix, axes, part.source)))
+        if all(arrival.carried):
+            previous, before = self._carried[access]
+            parts.append((arrival.carried, part_of(previous, axes, before, arrival.carried)))
+        window = self._device.empty(access.spec(held := layout.held(access)))
+        for place, source in parts:
+            part_of(window, axes, held, place)[...] = source
+        if not self._stage.plain:
+            self._carried[access] = window, held
         return window
+
+    def _cache(self, access: Access, layout: ChunkWindows, window: DeviceArray) -> None:
+        """Copy what lies in a prefix that is being filled."""
+        prefix, array = self._caching.get(access.value.id, (None, None))
+        if prefix is not None and prefix.axis == access.axis:
+            own, *others = layout.owned(access)
+            if all(box := (range(own.start, min(own.stop, prefix.length)), *others)):
+                part = part_of(window, access.axes, layout.held(access), box)
+                box_of(array, access.axes, box)[...] = part
 
     def _keep(self, layout: ChunkWindows | None) -> None:
         """Keep the newest chunk's share of each value, or else the merged results.
@@ -189,11 +208,12 @@ class Conveyor:
         for access in (a for a in self._stage.outliving if a.key in live):
             if layout is None or access.axis is None or access in self._ragged:
                 shares[access] = live[access.key]
-            elif owned := layout.owned(access):
-                shares[access] = part_of(live[access.key], access.axis, layout.held(access), owned)
+            elif all(owned := layout.owned(access)):
+                shares[access] = part_of(live[access.key], access.axes, layout.held(access), owned)
+                self._cache(access, layout, live[access.key])
         for access in (a for a in self._stage.keeps if a in shares):
             if layout is not None and self._is_placed(access):
-                target = chunk_of(self._kept[access][0], access.axis, layout.owned(access))
+                target = box_of(self._kept[access][0], access.axes, layout.owned(access))
                 target[...] = shares[access]
             else:  # A ragged piece may be a view of a buffer in the ring.
                 kept = shares[access].copy() if access in self._ragged else shares[access]
@@ -213,7 +233,7 @@ class Conveyor:
 
     def _landing(self, access: Access, layout: ChunkWindows | None, source: DeviceArray) -> Hosted:
         if layout is not None and self._is_placed(access):
-            target: Hosted = chunk_of(self._targets[access], access.axis, layout.owned(access))
+            target: Hosted = box_of(self._targets[access], access.axes, layout.owned(access))
             return target
         if access in self._ragged:
             return self._piles[access].place_for(source)
@@ -227,7 +247,7 @@ class Conveyor:
         """Where the fresh ranges of a chunk arrive."""
         flat, start, buffers = self._rings[access][index % self._stage.depth], 0, []
         for fresh in arrival.fresh:
-            spec = access.spec(len(fresh))
+            spec = access.spec(fresh.source)
             buffers.append(flat[start : start + spec.size].reshape(spec.shape))
             start += spec.size
         return buffers
@@ -243,7 +263,7 @@ class Conveyor:
                 access, host = lane.access, self._sources[lane.access]
                 buffers = self._buffers(access, layout.index, arriving[access])
                 for part, target in zip(arriving[access].fresh, buffers, strict=True):
-                    pieces = lane.pieces(chunk_of(host, access.axis, part), target)
+                    pieces = lane.pieces(box_of(host, access.axes, part.source), target)
                     yield from ((layout.index, piece) for piece in pieces)
 
 

@@ -145,6 +145,8 @@ class Execution:
             if array is not None:  # It must go when the plan drops it.
                 store.device.update({key: array} if key in wanted else {})
                 trace.resident[key] = None
+        store.prefixes.update(trace.prefixes)
+        trace.prefixes.clear()
         if output_targets is not None:
             output_targets.bind(trace)
         if self._done:
@@ -169,8 +171,11 @@ class Execution:
         self._limit, self._on_trial = limit, on_trial
         stages, progress, budget = schedule.stages, Progress(), self._store.budget
         budget.follow(trace, schedule, self._store.host)
+        if prefixes := self._store.prefixes:
+            self._store.prefixes = {x.value.id: prefixes[x.value.id] for x in schedule.inherited}
+            prefixes.clear()
         if budget.bar is not None:
-            budget.bar.expect(sum(stage.bytes_per_chunk * len(stage.chunks) for stage in stages))
+            budget.bar.expect(sum(stage.bytes_per_chunk * stage.count for stage in stages))
         self._host_readers: dict[ValueId, int] = {}
         if len(stages) > 1:
             read = [access.value for stage in stages for access in stage.host_reads]
@@ -186,7 +191,10 @@ class Execution:
 
     def outcome(self, trace: Trace, graph: Graph) -> Outcome:
         host, device = self._store.host, self._store.device
-        stored = {v.id: Stored(host.get(v.id), device.get(v.id)) for v in graph.kept}
+        stored = {
+            v.id: Stored(host.get(v.id), device.get(v.id), self._store.prefixes.get(v.id))
+            for v in graph.kept
+        }
         return Outcome(self._result(trace, graph.delivery), trace.kept, stored)
 
     def _result(self, trace: Trace, side: Side) -> Any:
@@ -293,7 +301,7 @@ class Execution:
             return None
 
         # Only the issuing thread can drop the FFT plans that an earlier stage has left there.
-        if not stage.is_opaque and (len(stage.chunks) == 1 or not self._has_issued):
+        if not stage.is_opaque and (stage.count == 1 or not self._has_issued):
             return context.visit(store.scope, session, attempt, aside=not is_whole)
         self._has_issued = True
         return context.issue(store.scope, session, attempt, work=stage)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.pieces import chunk_of, part_of, window_of
+from residency.core.pieces import box_of, part_of
 from residency.core.spans import timed
 from residency.core.spec import HostArray, Spec
 from residency.io.regions import copy_into
@@ -32,8 +32,8 @@ _MOST_AHEAD = 8
 def run_on_host(stage: Stage, store: Store) -> dict[int, Observed]:
     computation = Computation(stage, HOST, store)
     with StageIO(stage, store) as stage_io:
-        live = {a.key: stage_io.whole(a.value) for a in stage.reads if a.axis is None}
-        if len(stage.chunks) == 1:
+        live = {a.key: stage_io.whole(a.value) for a in stage.reads if not a.axes}
+        if stage.count == 1:
             with timed("CPU kernel", stage.title):
                 computation.chunk(ChunkWindows(stage, 0), live)
         else:
@@ -73,12 +73,10 @@ class _InOrder:
 def _run_chunks(
     stage: Stage, store: Store, computation: Computation, stage_io: StageIO, uncut: dict[Key, Any]
 ) -> None:
-    sources = [(a, a.axis, stage_io.source(a)) for a in stage.reads if a.axis is not None]
-    chunked = [(a, a.axis) for a in stage.keeps if a.axis is not None]
-    targets = [
-        (a, axis, stage_io.target(a, _empty)) for a, axis in chunked if a not in stage.ragged
-    ]
-    piles = {a.key: stage_io.pile(a) for a, _ in chunked if a in stage.ragged}
+    sources = [(a, stage_io.source(a)) for a in stage.reads if a.axes]
+    chunked = [access for access in stage.keeps if access.axes]
+    targets = [(a, stage_io.target(a, _empty)) for a in chunked if a not in stage.ragged]
+    piles = {a.key: stage_io.pile(a) for a in chunked if a in stage.ragged}
     in_order = _InOrder(piles, _MOST_AHEAD * CORES) if piles or stage.merges else None
     tickets = itertools.count()
     failures: dict[int, BaseException] = {}
@@ -89,30 +87,31 @@ def _run_chunks(
                 return
         live = dict(uncut)
         store.scope.check()
-        for access, axis, array in sources:
-            if held := layout.held(access):
-                live[access.key] = normalized(window_of(array, axis, held))
+        for access, array in sources:
+            if all(held := layout.held(access)):
+                live[access.key] = normalized(box_of(array, access.axes, held))
         with timed("CPU kernel", stage.title):
             computation.chunk(layout, live)
-        for access, axis, target in targets:
-            if owned := layout.owned(access):
-                made = part_of(live[access.key], axis, layout.held(access), owned)
-                copy_into(chunk_of(target, axis, owned), made)
+        for access, target in targets:
+            if all(owned := layout.owned(access)):
+                made = part_of(live[access.key], access.axes, layout.held(access), owned)
+                copy_into(box_of(target, access.axes, owned), made)
         if in_order:
             in_order.add(layout.index, live)
 
     # One more thread keeps the cores busy while another waits for a file.
-    workers = min(CORES + stage_io.uses_files, len(stage.chunks))
+    workers = min(CORES + stage_io.uses_files, stage.count)
     may_start_threads = any(map(_may_start_threads, stage.operations))
     share = max(CORES // workers, 1) if may_start_threads else None
 
     def work() -> None:
         with openmp_threads(share) if share else nullcontext():
-            while not failures and (index := next(tickets)) < len(stage.chunks):
+            while not failures and (index := next(tickets)) < stage.count:
                 try:
                     run(ChunkWindows(stage, index))
                 except BaseException as error:
                     failures[index] = error
+                    computation.abandon()
 
     store.scope.shield()
     with blas_threads(share) if share else nullcontext():

@@ -10,7 +10,7 @@ import numpy as np
 
 from residency.core.costs import Side
 from residency.core.errors import KernelError
-from residency.core.pieces import chunk_of
+from residency.core.pieces import Box, chunk_of
 from residency.core.spec import Spec, conforms, resized
 from residency.core.trees import attributes_of, map_leaves
 from residency.ir.calls import Body
@@ -43,21 +43,26 @@ class ResultCheck:
         instruction: Instruction,
         result: Any,
         layout: ChunkWindows | None = None,
-        window: range = _WHOLE,
+        window: Box = (),
+        *,
+        is_state: bool = False,
     ) -> dict[Key, Any]:
         """The outputs of one call, or of all chunks merged; none if they differ from a guess."""
         operation, planned = instruction.operation, instruction.outputs
+        if instruction.scans:
+            planned = tuple(access for access in planned if bool(access.axes) != is_state)
         if len(planned) == 1 and not instruction.joins:  # The usual case, without the rest's cost.
             access, array = planned[0], self._arrays.own(result)
-            length = len(layout.held(access)) if layout else 0
-            if array is not None and _has_spec(array, access, length):
+            if array is not None and _has_spec(
+                array, access, layout.held(access) if layout else ()
+            ):
                 return {access.key: array}
         traits = operation.traits
         is_unpacked = traits.guessed and len(planned) > 1
         if is_unpacked and looks_like_array(result) and result.shape[:1] == (len(planned),):
             result = tuple(result[row] for row in range(len(planned)))
         items = result if isinstance(result, tuple | list) else [result]
-        lengths = [len(layout.held(access)) if layout else 0 for access in planned]
+        boxes = [layout.held(access) if layout else () for access in planned]
         # A guess of one array is also wrong if that array comes in a tuple.
         wrapped = traits.guessed and items is result and len(items) == 1
         outputs: list[Any] = [None]
@@ -69,15 +74,17 @@ class ResultCheck:
             if instruction.joins:
                 as_planned = self._join(instruction, result, outputs)
             else:
-                outputs = _without_surplus(instruction, outputs, lengths, window)
-                as_planned = all(map(_has_spec, outputs, planned, lengths))
+                outputs = list(
+                    map(self._arrays.own, _without_surplus(instruction, outputs, boxes, window))
+                )
+                as_planned = all(map(_has_spec, outputs, planned, boxes))
             if as_planned:
                 return {access.key: x for access, x in zip(planned, outputs, strict=True)}
             if traits.dynamic and not instruction.joins and self._conforming(operation, outputs):
                 return self._record(operation, shaped_like(result, outputs))
         if traits.guessed:
             return self._record(operation, result)
-        expected = [access.spec(length) for access, length in zip(planned, lengths, strict=True)]
+        expected = [access.spec(box) for access, box in zip(planned, boxes, strict=True)]
         expected = list(self._store.bodies[operation.id].declared or expected)
         raise self._mismatch(instruction, result, expected, window)
 
@@ -150,7 +157,7 @@ class ResultCheck:
         return {}
 
     def _mismatch(
-        self, instruction: Instruction, result: Any, expected: list[Spec], window: range
+        self, instruction: Instruction, result: Any, expected: list[Spec], window: Box
     ) -> KernelError:
         operation, arrays = instruction.operation, self._arrays
         items = result if isinstance(result, tuple | list) else [result]
@@ -186,30 +193,37 @@ def describe(result: Any) -> str:
     return "None" if result is None else f"a {type(result).__name__}"
 
 
-def place(instruction: Instruction, window: range, side: Side, body: Body) -> str:
-    chunked = [access for access in instruction.inputs if access.axis is not None]
+def place(instruction: Instruction, window: Box, side: Side, body: Body) -> str:
+    chunked = [access for access in instruction.inputs if access.axes]
     axis, slab = body.slab or (None, _WHOLE)
     if chunked and window:
         access = max(chunked, key=lambda access: access.value.spec.ndim)
-        chunk = f"chunk {slab.start + window.start}:{slab.start + window.stop}"
-        return f"on the {side.upper()}, on {chunk} along axis {access.axis} of {access.value.name}"
+        sides = [
+            f"{each.start + start}:{each.stop + start} along axis {own}"
+            for own, each in zip(access.axes, window, strict=False)
+            if own is not None
+            for start in [slab.start * (own == axis)]
+        ]
+        return f"on the {side.upper()}, on chunk {' and '.join(sides)} of {access.value.name}"
     if slab:
         return f"on the {side.upper()}, on chunk {slab.start}:{slab.stop} along axis {axis}"
     return f"on the {side.upper()}, {'from its chunks merged' if chunked else 'on whole arrays'}"
 
 
-def _has_spec(array: Any, access: Access, length: int) -> bool:
-    return bool(array.shape == access.shape(length) and array.dtype == access.value.spec.dtype)
+def _has_spec(array: Any, access: Access, box: Box) -> bool:
+    return bool(array.shape == access.shape(box) and array.dtype == access.value.spec.dtype)
 
 
 def _without_surplus(
-    instruction: Instruction, outputs: list[Any], lengths: list[int], window: range
+    instruction: Instruction, outputs: list[Any], boxes: list[Box], window: Box
 ) -> list[Any]:
     """A kernel that drops its own halo may give more than was asked of it, but for the end."""
-    rule = instruction.rule
-    if rule is None or rule.index_map.trim or rule.combine != "place" or window.stop == rule.length:
-        return outputs
-    return [
-        chunk_of(x, access.axis, range(length)) if x.ndim == access.value.spec.ndim else x
-        for x, access, length in zip(outputs, instruction.outputs, lengths, strict=True)
-    ]
+    for dim, (rule, side) in enumerate(zip(instruction.rules, window, strict=False)):
+        if rule and not rule.index_map.trim and rule.combine == "place" and side.stop < rule.length:
+            outputs = [
+                chunk_of(x, a.along(dim), range(len(box[dim])))
+                if x.ndim == a.value.spec.ndim
+                else x
+                for x, a, box in zip(outputs, instruction.outputs, boxes, strict=True)
+            ]
+    return outputs

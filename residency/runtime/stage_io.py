@@ -16,7 +16,7 @@ from residency.io.boxes import grown, whole, within
 from residency.io.flat import FlatFile
 from residency.io.mappings import is_mapped
 from residency.io.memory import InMemory
-from residency.io.pool import IOPool
+from residency.io.pool import IOPool, Order
 from residency.io.regions import Hosted, Region, copy_into
 from residency.io.writing import Fork
 from residency.ir.nodes import Value
@@ -50,6 +50,7 @@ class StageIO:
         self._stage, self._store, self._budget = stage, store, store.budget
         self._made: dict[Value, Callable[[], Hosted]] = {}
         self._sunk: list[Value] = []
+        self._order: Order = "tiles" if stage.tilings[1:] else "rows"
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +76,7 @@ class StageIO:
             if held.nbytes < _LARGE_MAPPING or not is_mapped(held):
                 return held
             held = Region.of(InMemory(value.name, held))
-        return replace(held, backend=self._pool.reader(held.backend, access.axis or 0))
+        return replace(held, backend=self._pool.reader(held.backend, access.axis or 0, self._order))
 
     def whole(self, value: Value) -> HostArray:
         held = self._store.host[value.id]
@@ -89,7 +90,7 @@ class StageIO:
         if output_targets is None or not (sinks := output_targets.sinks_for(value, axis)):
             return self._stored(value, axis, empty)
         self._sunk.append(value)
-        targets = [self._pool.writer(sink, axis) for sink in sinks]
+        targets = [self._pool.writer(sink, axis, self._order) for sink in sinks]
         if not output_targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             kept = self._stored(value, axis, empty)
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
@@ -120,7 +121,7 @@ class StageIO:
             column[other] = grown(resized(spec, other, 1).shape, spec, nbytes, [other])[other]
         scratch = budget.scratch.array(value.name, spec, axis, tuple(column))
         self._made[value] = lambda: Region.of(scratch)
-        return Region.of(self._pool.writer(scratch, axis, may_detour=False))
+        return Region.of(self._pool.writer(scratch, axis, self._order, may_detour=False))
 
 
 class Pile:

@@ -10,7 +10,7 @@ from residency.devices.protocol import DeviceArray, Meter
 from residency.introspection.state import State
 from residency.io.regions import Hosted
 from residency.ir.calls import Body
-from residency.ir.nodes import ValueId
+from residency.ir.nodes import Prefix, ValueId
 from residency.runtime.host_budget import HostBudget
 from residency.runtime.threads import CancelScope
 
@@ -28,8 +28,10 @@ class Store:
     """While they hold, so does what is lowered."""
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
+    prefixes: dict[ValueId, tuple[Prefix, DeviceArray]] = field(default_factory=dict)
     scope: CancelScope = field(default_factory=CancelScope)
 
     def clear(self) -> None:
         self.host.clear()
         self.device.clear()
+        self.prefixes.clear()

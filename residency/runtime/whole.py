@@ -81,7 +81,7 @@ class _Managed(_Transfers):
             tally = store.meter.tally_for(transfer.crossing)
             with timed(None if is_stored else "staging", value.name, host.nbytes):
                 store.device[value.id] = managed.filled(host, tally)
-        self._follow(self._paging.before, {(k, None): x for k, x in store.device.items()})
+        self._follow(self._paging.before, {(k, ()): x for k, x in store.device.items()})
 
     @contextmanager
     def computing(self, live: dict[Key, DeviceArray]) -> Iterator[None]:
@@ -110,7 +110,7 @@ class _Managed(_Transfers):
     def _follow(self, hints: Iterable[Hint], arrays: dict[Key, DeviceArray]) -> None:
         device = self._context.device
         for hint in hints:
-            if (array := arrays.get((hint.value.id, None))) is None:
+            if (array := arrays.get((hint.value.id, ()))) is None:
                 continue
             for advice in hint.advice:
                 device.managed.advise(array, advice)

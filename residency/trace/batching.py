@@ -141,7 +141,7 @@ class Stacked(Callee):
             all_cut = all(
                 a is not None for a, d in zip(rule.inputs, self.differs, strict=True) if d
             )
-            if rule.plain and rule.combine == "place" and all_cut:
+            if rule.plain and rule.combine == "place" and all_cut and not rule.scan:
                 return functools.partial(self._along, rule)
         return None
 

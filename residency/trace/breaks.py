@@ -101,6 +101,14 @@ class BreakingTracer(Tracer):
             return found
         return np.asarray(found) if symbol._is_array else np.asarray(found)[()]
 
+    def room(self) -> float:
+        return self.trace.samples.room()
+
+    def known(self, symbol: Symbol) -> Any:
+        found = type(value := self.value_of(symbol)) is Value and self.segments.evaluated(value)
+        self.trace.may_be_skipped &= not found or found[1]
+        return found[0] if found else None
+
     def read(self, symbol: Symbol, attribute: str) -> Any:
         """Part of a symbol's spec."""
         value = self.peek(symbol)

@@ -29,7 +29,7 @@ from residency.introspection.state import State
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Opaque, Returns, new_memory, values_in
 from residency.ir.nodes import Inline, SplitRule, Traits, Value
-from residency.ir.samples import Samples, as_tuple, shaped_like
+from residency.ir.samples import Samples, as_tuple, shaped_like, without_state
 from residency.ir.splits import (
     Axis,
     Follows,
@@ -168,8 +168,21 @@ class Declaration(Callee):
             opaque=self.opaque,
             package=self.package,
         )
+        if options.carry is not None:
+            body = replace(body, resume=functools.partial(self._resumed, body))
         described = Description(None, traits, body)
         return self._within_gpu_dtypes(described, [value.spec for value in arguments.values])
+
+    def _resumed(self, body: Body, state: Any) -> Body:
+        def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            bound = self.bind(*args, **kwargs)
+            bound.arguments[str(self.options.carry)] = (
+                state.copy() if hasattr(state, "copy") else state
+            )
+            return function(*bound.args, **bound.kwargs)
+
+        resume = functools.partial(self._resumed, body)
+        return replace(body, resume=resume, wrap=lambda each: functools.partial(call, each))
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         described, options = self.unplanned(arguments), self.options
@@ -200,7 +213,7 @@ class Declaration(Callee):
     def _fusible(self, described: Description) -> Description:
         """With the size of the call's scalar graph, if it has one."""
         traits, body = described.traits, described.body
-        reaches = any(map(self.options.has, ("halo", "stride", "reduce")))
+        reaches = any(map(self.options.has, ("halo", "stride", "reduce", "carry")))
         if reaches or traits.dynamic or traits.only == "cpu" or self.gpu_fn is not self.fn:
             return described
         if described.returns is None or not is_pure(body.state(contents=False), is_elementwise):
@@ -209,11 +222,19 @@ class Declaration(Callee):
             traits, body = replace(traits, terms=terms, opaque=False), replace(body, opaque=None)
         return replace(described, traits=traits, body=body)
 
+    def _placed(
+        self, axes: list[Axis], places: Sequence[tuple[int, ...]], specs: Sequence[Spec]
+    ) -> tuple[SplitRule, ...]:
+        if self.options.carry is None:
+            return placed_rules(axes, places, specs)
+        rules = placed_rules(axes, places, specs[:-1]) if specs[1:] else ()
+        return tuple(replace(rule, outputs=(*rule.outputs, None), scan=1) for rule in rules)
+
     def _places(
-        self, arguments: Arguments, axes: list[Axis], specs: Sequence[Spec]
+        self, body: Body, axes: list[Axis], specs: Sequence[Spec]
     ) -> tuple[tuple[int, ...], ...]:
         """Each axis's place in the results. If lengths coincide, `returns` is tried on others."""
-        lengths = [axis.length for axis in axes]
+        arguments, lengths = body.arguments, [axis.length for axis in axes]
         if self.options.varies("returns") and any(
             len(fitting_places(s, axes, lengths)) > 1 for s in specs
         ):
@@ -226,18 +247,22 @@ class Declaration(Callee):
             specs = as_tuple(
                 self.options.value("returns", lambda: self._parameters_as_specs(longer))
             )
-        return locate(self.name, specs, axes, lengths)
+        return locate(self.name, without_state(self.name, body, specs)[0], axes, lengths)
 
     def _declared(self, described: Description, axes: list[Axis], returns: Returns) -> Description:
         specs, rules = as_tuple(returns), tuple[SplitRule, ...]()
         dynamic = any(map(is_ragged, specs))
         if self.options.reduce is not None:
             rules = merged_rules(axes, len(specs))
+        elif dynamic and self.options.carry:
+            raise KernelError(
+                f"{self.name} has carry, and a result of unknown length.\n"
+                "Return a mask, and select by that in the pipeline."
+            )
         elif dynamic:
             rules = joined_rules(self.name, axes, specs)
         else:
-            places = self._places(described.body.arguments, axes, specs)
-            rules = placed_rules(axes, places, specs)
+            rules = self._placed(axes, self._places(described.body, axes, specs), specs)
         traits = replace(described.traits, rules=rules, dynamic=dynamic)
         if self.takes_samples:
             traits = replace(traits, may_write=False)
@@ -263,7 +288,7 @@ class Declaration(Callee):
             traits,
             rules=merged_rules(axes, len(specs))
             if merges
-            else placed_rules(axes, learned.places, specs),
+            else self._placed(axes, learned.places, specs),
             may_write=side == "cpu" and self.gpu_fn is not self.fn,
             dynamic=merges,  # The length of a merged result often depends on the data.
         )
@@ -294,11 +319,11 @@ class Declaration(Callee):
 
     def _follows(self, arguments: Arguments) -> list[Follows]:
         options = self.options
-        if not (options.whole or options.along):
+        if not (options.whole or options.along or options.carry):
             return []
         follows: list[Follows] = []
         for value, name in zip(arguments.values, self._parameter_of_each(arguments), strict=True):
-            axes = () if name in options.whole else options.along.get(name)
+            axes = () if name in (*options.whole, options.carry) else options.along.get(name)
             if axes and len(axes) != value.spec.ndim:
                 raise PlanError(
                     f"{self.name}'s along gives {name!r} the axes {axes}, but {value.name} is "

@@ -20,6 +20,7 @@ from residency.ops.creation import symbolic
 from residency.ops.elementwise import ufunc_call
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError, has_symbols, is_symbolic
+from residency.ops.scans import accumulation
 from residency.trace import causes
 from residency.trace.inputs import looks_like_array
 from residency.trace.labels import is_labelled
@@ -66,7 +67,8 @@ def by_rule(
         return found[0]
     if function in functions.WRITING:
         return on_host(function, args, kwargs)
-    why_cpu = "CuPy's is not NumPy's for this call" * (function in _ONLY_BY_RULE)
+    is_unlike = function in _ONLY_BY_RULE or kwargs.get("zi") is not None
+    why_cpu = "CuPy's is not NumPy's for this call" * is_unlike
     return opaque(function, args, kwargs, why_cpu=why_cpu)
 
 
@@ -209,24 +211,22 @@ def _called(ufunc: np.ufunc, *inputs: Any, casting: Any = None, **options: Any) 
 def _reduced(ufunc: np.ufunc, x: Any, axis: Any = 0, **options: Any) -> Any:
     if ufunc in functions.REDUCING:
         return functions.REDUCING[ufunc](x, axis=axis, **options)
-    return _along(ufunc, "reduce", x, axis, options)
+    if axis is None or has_symbols(options) or "where" in options:
+        raise UnsupportedError
+    operand = Cut(x, labels(x.ndim, normalize_axis_tuple(axis, x.ndim)))
+    why_cpu = f"CuPy has no {ufunc.__name__}.reduce"
+    return library_call(
+        _Method(ufunc, "reduce"), [operand], {"axis": axis, **options}, why_cpu=why_cpu
+    )
 
 
 def _accumulated(ufunc: np.ufunc, x: Any, axis: int = 0, **options: Any) -> Any:
+    if axis is None or not x.ndim:
+        raise UnsupportedError
     if ufunc in _ACCUMULATING:
         return _ACCUMULATING[ufunc](x, axis=axis, **options)
-    return _along(ufunc, "accumulate", x, axis, options)
-
-
-def _along(ufunc: np.ufunc, method: str, x: Any, axis: Any, options: dict[str, Any]) -> Any:
-    if axis is None or has_symbols(options) or "where" in options:
-        raise UnsupportedError
-    function, operand = (
-        _Method(ufunc, method),
-        Cut(x, labels(x.ndim, normalize_axis_tuple(axis, x.ndim))),
-    )
-    why_cpu = f"CuPy has no {ufunc.__name__}.{method}"
-    return library_call(function, [operand], {"axis": axis, **options}, why_cpu=why_cpu)
+    name = f"{ufunc.__name__}.accumulate"
+    return accumulation(ufunc.accumulate, name, f"CuPy has no {name}")(x, axis, **options)
 
 
 def _outer(ufunc: np.ufunc, a: Any, b: Any, **options: Any) -> Any:

@@ -34,6 +34,7 @@ class KernelOptions(TypedDict, total=False):
     periodic: bool | int | Sequence[int] | Callable[..., Any] | None
     stride: int | Pair | Mapping[int, int | Pair] | Callable[..., Any] | None
     reduce: Callable[[Any, Any], Any] | None
+    carry: str | None
     where: Side | None
     mutates: str | Sequence[str] | None
     pure: bool
@@ -51,6 +52,7 @@ class Checked:
         self.split = Split.parse(self.name, given.get("split"))
         self.whole = self._parameters("whole", given.get("whole", ()))
         self.mutates = self._parameters("mutates", given.get("mutates", ()))
+        self.carry = self._parameters("carry", [given["carry"]])[0] if "carry" in given else None
         self.along = self._along(given.get("along", {}))
         self.trim, self.pure = self._flag("trim"), self._flag("pure")
         self.reduce = given.get("reduce")
@@ -127,9 +129,14 @@ class Checked:
         halos = self._fixed.get("halo", {})
         has_halo = self.varies("halo") or any(map(sum, halos.values()))
         wraps = self.varies("periodic") or self._fixed.get("periodic")
-        for option in ("halo", "stride", "reduce", "along", "tolerance"):
+        for option in ("halo", "stride", "reduce", "carry", "along", "tolerance"):
             if self.has(option) and not self.split.axes:
                 self._refuse(f"has {option} but no split", "Add split, to say what may be cut.")
+        if self.carry and (self.split.axes == "any" or len(self.split.axes) > 1):
+            self._refuse("has carry, and may be cut along several axes", "Give split just one.")
+        for option in filter(self.has, ("halo", "stride", "reduce") if self.carry else ()):
+            fix = f"Keep what it needs in the state, or leave the {option} to another kernel."
+            self._refuse(f"has both carry and {option}", fix)
         if has_halo and self.reduce is not None and self.trim:
             self._refuse(
                 "has both halo and reduce, so each halo would be counted twice",

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ from residency.ir.samples import Samples
 from residency.ops.primitive import Primitive
 from residency.trace.inputs import as_constant, is_unchanged, snapshot
 from residency.trace.storage import AN_ARRAY, Version
-from residency.trace.trace import Outcome, SegmentRunner, Trace
+from residency.trace.trace import Outcome, SegmentRunner, Trace, TracedCall
+from residency.trace.widening import widening
 
 #: Work on constants is done at once, with no break, if it is no more than this.
 _FOLDED_OPERATIONS, _FOLDED_ELEMENTS = 256, 2**16
@@ -55,7 +56,7 @@ class Segments:
         self.trace.constant = None
         self._constants.clear()
         for version in self._resident.values():
-            version.device = None
+            version.device = version.prefix = None
 
     def version(self, value: Value) -> Version:
         self._live.append(weakref.ref(version := Version(value)))
@@ -88,14 +89,21 @@ class Segments:
         """Its value in the current trace."""
         if version.content is not AN_ARRAY:
             return map_leaves(lambda x: self.enter(x) if type(x) is Version else x, version.content)
-        if version.value is None:
+        if version.value is None and version.recipe:
+            version.value = self._remade(*version.recipe)
+            version.recipe = None
+            self._live.append(weakref.ref(version))
+        elif version.value is None:
             trace, last, device = self.trace, version.last, version.device
             value = trace.add_input(last.name, last.spec if version.host is None else version.host)
             if device is not None and id(device) in self._borrowed:
                 trace.on_device[value.id] = device
             elif device is not None:
                 trace.resident[value.id] = device
-            version.value, version.host, version.device = value, None, None
+            elif version.prefix is not None:
+                prefix, array = version.prefix
+                trace.prefixes[value.id] = prefix._replace(value=value), array
+            version.value, version.host, version.device, version.prefix = value, None, None, None
             self._known.update([value.id] * version.is_constant)
             self._live.append(weakref.ref(version))
         return version.value
@@ -108,10 +116,35 @@ class Segments:
         for version in list(self._resident.values()):  # The planner may need their room.
             self.enter(version)
         live = [each for ref in self._live if (each := ref()) and each.value]
+        live = self._in_narrowest_form(live)
         self.trace.kept = [version.value for version in live]
         self.trace.ends_at_break = True
         self.trace.finish(wanted)
         return live
+
+    def _in_narrowest_form(self, live: list[Version]) -> list[Version]:
+        """A value that widens its sources is not kept. They are, and it is made again from them."""
+        held = {version.value: version for version in live}
+        for version in live:
+            assert version.value is not None
+            if found := widening(self.trace, version.value):
+                calls, sources = found
+                for source in (source for source in sources if source not in held):
+                    held[source] = Version(source)
+                version.recipe = calls, {source.id: held[source] for source in sources}
+        needed = {id(x) for each in live if each.recipe for x in each.recipe[1].values()}
+        for version in (version for version in live if version.recipe):
+            if id(version) in needed:
+                version.recipe = None
+            else:
+                version.value = None
+        return [each for each in dict.fromkeys([*live, *held.values()]) if each.value]
+
+    def _remade(self, calls: Sequence[TracedCall], sources: dict[ValueId, Version]) -> Value:
+        now = {key: self.enter(version) for key, version in sources.items()}
+        for call in calls:
+            now[call.result.id] = self.trace.add_again(call, now)
+        return now[calls[-1].result.id]  # type: ignore[no-any-return]
 
     def run(self, wanted: Any) -> Any:
         """Run the work so far, start the next trace, and give what is wanted."""
@@ -143,9 +176,11 @@ class Segments:
             None,
             Value(value.id, value.name.partition("#")[0], value.spec),
         )
-        version.host, version.device = outcome.stored[value.id]
+        version.host, version.device, version.prefix = outcome.stored[value.id]
         is_own = version.device is not None and id(version.device) not in self._borrowed
-        if is_own and (value.spec.nbytes > _TINY or len(self._resident) < _MANY):
+        if version.prefix or (
+            is_own and (value.spec.nbytes > _TINY or len(self._resident) < _MANY)
+        ):
             self._resident[next(self._numbers)] = version
         return version
 

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from residency.codegen.indexing import regroupings
 from residency.core.spec import HostArray, same_bits
 from residency.core.units import MIB
-from residency.ir.nodes import Value
+from residency.ir.nodes import Prefix, Value
 from residency.ops.primitive import Primitive
 from residency.ops.views import Index, Reshape, Transpose
 
@@ -33,7 +33,17 @@ _SPARE_BYTES = 256 * MIB
 class Version:
     """An array that never changes. It is computed at a graph break if something still holds it."""
 
-    __slots__ = ("__weakref__", "content", "device", "host", "is_constant", "last", "value")
+    __slots__ = (
+        "__weakref__",
+        "content",
+        "device",
+        "host",
+        "is_constant",
+        "last",
+        "prefix",
+        "recipe",
+        "value",
+    )
 
     def __init__(self, value: Value) -> None:
         self.value: Value | None = value
@@ -41,6 +51,9 @@ class Version:
         self.last = value
         self.host: Any = None
         self.device: Any = None
+        self.prefix: tuple[Prefix, Any] | None = None
+        self.recipe: Any = None
+        """If it was not kept at a break: the calls that make it, and the versions they read."""
         self.content = AN_ARRAY
         """What a kernel really returned in its place, with a `Version` for each array."""
         self.is_constant = False

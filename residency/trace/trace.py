@@ -26,7 +26,7 @@ from residency.introspection.state import State
 from residency.io.regions import HOSTED, Hosted, Region
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Memory, values_in
-from residency.ir.nodes import Graph, Operation, Traits, Value, ValueId, distinct
+from residency.ir.nodes import Graph, Operation, Prefix, Traits, Value, ValueId, distinct
 from residency.ir.samples import Sampled, Samples, with_tables
 from residency.ir.steps import build_graph, numbered
 from residency.ops.primitive import Primitive
@@ -82,6 +82,7 @@ class Stored(NamedTuple):
 
     host: Hosted | None
     device: Any
+    prefix: tuple[Prefix, Any] | None = None
 
 
 class Outcome(NamedTuple):
@@ -120,6 +121,8 @@ class Trace:
         """The inputs' arrays. One that was given as a `Spec` is in neither."""
         self.resident: dict[ValueId, Any] = {}
         """The inputs that an earlier stretch has left on the device. The run takes them over."""
+        self.prefixes: dict[ValueId, tuple[Prefix, Any]] = {}
+        """The same for the starts of inputs that are on the host."""
         self.kept: list[Any] = []
         """The values that are wanted after the run, on either side."""
         self.ends_at_break = False
@@ -306,7 +309,9 @@ class Trace:
         graphs, borrowed = self.program.graphs, frozenset(self.on_device)
         on_device = borrowed.union(self.resident) if self.resident else borrowed
         kept = tuple(distinct(values_in(self.kept))) if self.kept else ()
+        prefixes = tuple([prefix for prefix, _ in self.prefixes.values()])
         key = (
+            prefixes,
             delivery,
             borrowed,
             on_device,
@@ -326,6 +331,7 @@ class Trace:
                 borrowed=borrowed,
                 delivery=delivery,
                 ends_at_break=self.ends_at_break,
+                prefixes=tuple(prefix for prefix in prefixes if prefix.value in read),
                 kept=tuple(v for v in kept if v.id[0] >= 0 or v in read),
             )
         return graph
