@@ -10,8 +10,10 @@ import numpy as np
 
 import residency as rs
 from bench import (
+    any_size,
     batches,
     cluster,
+    compressed,
     files,
     fusion,
     host,
@@ -43,6 +45,8 @@ OTHERS = {
     "placements": placements.measure,
     "fusion": fusion.measure,
     "kernels": kernel_bound.measure,
+    "any-size": any_size.measure,
+    "stores": compressed.measure,
     "batches": batches.measure,
     "profile": profiles.measure,
     "files": files.measure_pace,

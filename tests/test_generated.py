@@ -6,14 +6,16 @@ import shutil
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.signal
 
 import residency as rs
 import residency.numpy
 from residency.codegen import nvrtc
 from residency.codegen.indexing import ordered
+from residency.codegen.kernels import Kernel
 from residency.ndimage import ready, windowed
-from residency.ops import fused_reductions
-from tests.compilers import nvrtcs_complaint, on_the_host
+from residency.ops import fused_reductions, recursive
+from tests.compilers import as_argument, built, nvrtcs_complaint, on_the_host
 from tests.helpers import assert_close, assert_same
 from tests.test_random_programs import is_as_numpy
 
@@ -111,6 +113,20 @@ def test_a_filters_source_gives_scipys_result(call, compiled, monkeypatch):
     )
     found = rs.pipeline(ours, strategy="resident", device="simulated")(*ARRAYS)
     assert_close(found, plain(*ARRAYS), 1e-6 if "correlate" in call else 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sections", "order"), [("f4", 3, 2), ("c16", 1, 1), ("f8", 1, 5)]
+)
+def test_the_source_of_a_recursive_filter(dtype, sections, order, compiled):
+    x, first = (RNG.normal(size=(2, n, 3)).astype(dtype) for n in (150, sections * order))
+    form = {"output": "sos", "N": 2 * sections} if order == 2 else {"N": order}
+    table = np.reshape(scipy.signal.butter(Wn=0.3, **form), (sections, -1)).astype(dtype)
+    kernel = Kernel("residency_recursive", recursive.source(x.dtype, sections, order))
+    found = np.empty_like(x), np.empty_like(first)
+    built(kernel)(*map(as_argument, (x, table, first, *found, 150, 3, 6)))
+    compiled.add(kernel)
+    assert_close(found, recursive._with_scipy(order != 2, table, x, first))
 
 
 def test_the_source_of_random_programs(compiled):

@@ -121,3 +121,19 @@ def test_a_transform_of_more_than_fits_goes_axis_by_axis(call, fft, device):
     run = within(lambda x: call(fft, x), X.nbytes, device, X)
     expected = call(scipy.fft if fft is residency.fft else fft, X)
     assert_close(run.result / abs(expected).max(), expected / abs(expected).max(), 1e-5)
+
+
+def test_a_loops_temporaries_are_not_spilled_at_its_breaks(device):
+    def kmeans(x, centres):
+        for _ in range(3):
+            distances = ((x[:, None] - centres) ** 2).sum(axis=2)
+            members = (distances.argmin(axis=1) == np.arange(16)[:, None]).astype(x.dtype)
+            centres, previous = members @ x / members.sum(axis=1, keepdims=True), centres
+            if abs(centres - previous).max() < 0:
+                break
+        return centres, distances[-1]
+
+    x = np.tile(X[:16, :32] * 9, (512, 1)) + np.tile(X.reshape(-1, 32), (2, 1))
+    run = within(kmeans, x.nbytes * 0.75, device, x, x[:16], chunk_bytes=2**15)
+    assert_close(run.result, kmeans(x, x[:16]), 1e-4)
+    assert run.crossings.bytes_down < 9000 and run.crossings.bytes_up < 3.5 * x.nbytes

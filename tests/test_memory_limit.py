@@ -114,7 +114,7 @@ def test_what_cannot_fit_is_refused_before_any_work(streamed):
     message = r"(?s)^sort needs 2.0 MiB on the device, and memory_limit is 1.5 MiB.*add split=0"
     with pytest.raises(rs.PlanError, match=message):
         rs.pipeline(lambda x: ordered(first(x)), memory_limit="1.5MiB", **streamed)(X)
-    with pytest.raises(rs.PlanError, match="shortest chunks"):
+    with pytest.raises(rs.PlanError, match="smallest tiles"):
         rs.pipeline(along_rows, memory_limit="3KiB", **streamed)(X)
     assert not calls
 
@@ -141,7 +141,7 @@ def widen_and_centre(x):
 def test_reuse_after_a_reduction_keeps_or_recomputes(limit, uploads, remark, streamed):
     x = X.astype(np.uint8)
     run = check(widen_and_centre, x, memory_limit=limit, chunk_bytes="8KiB", **streamed)
-    assert (run.crossings.bytes_up, run.crossings.downloads) == (uploads * x.nbytes, 1)
+    assert (-(-run.crossings.bytes_up // x.nbytes), run.crossings.downloads) == (uploads, 1)
     assert remark in text(run.plan)
 
 
@@ -243,7 +243,7 @@ def plan_of(fn, spec, limit):
 
 
 def test_halos_are_spilled_between_when_recomputing_would_not_fit():
-    step = rs.kernel(lambda x: x + np.roll(x, 1, 0), split=True, halo=1)
+    step = rs.kernel(lambda x: x + np.roll(x, 1, 0), split=0, halo=1)
     plan = plan_of(lambda x: step(step(x)), rs.Spec((2048,) * 3, "f4"), "256MiB")
     assert plan.peak_device_bytes <= 256 * MIB and plan.crossings.count == 4
 

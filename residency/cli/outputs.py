@@ -13,7 +13,7 @@ from residency.core.trees import Path, keyed_leaves
 from residency.io.boxes import Box
 from residency.io.dimensions import Dimensions
 from residency.io.locations import Location
-from residency.io.regions import Backend
+from residency.io.regions import Backend, Compression
 from residency.ir.nodes import Value
 from residency.runtime.output_targets import OutputTarget
 
@@ -68,6 +68,7 @@ class _Dropped:
     """The target of a result that is only computed. Its spec stands for it."""
 
     is_new = True
+    compression: Compression = ""
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         return

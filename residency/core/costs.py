@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Side = Literal["cpu", "gpu"]
 
@@ -27,6 +27,14 @@ class Timings:
 
 
 NO_TIMINGS = Timings()
+
+
+class StoredValue(NamedTuple):
+    """An input that is read from storage, or a result that is written there."""
+
+    id: tuple[int, int]
+    compression: str
+    storage_chunk: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +74,15 @@ class Costs:
     gpu_chunk_overhead: float = 200e-6
     """Issuing one chunk's copies and events."""
 
+    file_rate: float = 1.5e9
+    """Reading or writing a cached file, on one thread. The codecs' rates are of decoded bytes."""
+    decoding_rate: float = 0.7e9
+    encoding_rate: float = 0.15e9
+    gpu_encoding_rate: float = 6e9
+
     calibrated: bool = False
     timings: Timings = NO_TIMINGS
+    stored: tuple[StoredValue, ...] = ()
 
     def speed_up(self, threads: int) -> float:
         return 1 + self.efficiency * (min(threads, self.threads) - 1)
@@ -108,6 +123,8 @@ class Gpu:
     """Whether its times come from a model instead of a clock."""
     granule: int = 512
     """Allocations round up to this many bytes."""
+    encodes: bool = False
+    """Whether it can make zstd frames."""
 
 
 UNKNOWN_GPU = Gpu("a CUDA GPU", None)
@@ -125,6 +142,8 @@ class Machine:
     """The most that a stage on whole arrays moves each way without the conveyor."""
     smallest_pooled: int
     """The smallest result that comes down in place."""
+    smallest_encoded: int
+    """The smallest result that is compressed before it comes down."""
     missing: str = ""
     """Why there is no GPU, and how to get one."""
 

@@ -4,6 +4,7 @@ import os
 import sys
 import uuid
 from pathlib import Path
+from typing import Any
 
 
 def cache_folder() -> Path:
@@ -12,12 +13,13 @@ def cache_folder() -> Path:
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "residency"
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
+def write_whole(path: Path, *parts: Any) -> None:
+    """From text or buffers. A reader sees the old file or the new one, never a part."""
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+        with temporary.open("wb") as file:
+            file.writelines(part.encode() if isinstance(part, str) else part for part in parts)
         os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)

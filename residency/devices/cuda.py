@@ -17,12 +17,12 @@ from residency.core.crossings import Direction
 from residency.core.errors import DeviceError, InputError
 from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
-from residency.devices import relay
+from residency.devices import nvcomp, relay
 from residency.devices.cuda_managed import CudaManaged
 from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool_of
 from residency.devices.cuda_streams import CudaStream, NvtxRange, Past
 from residency.devices.driver import driver
-from residency.devices.protocol import DeviceArray, Event, Meter, Relay, Session, Tally
+from residency.devices.protocol import DeviceArray, Encoder, Event, Meter, Relay, Session, Tally
 from residency.io.regions import Hosted, copy_into
 
 T = TypeVar("T")
@@ -51,7 +51,9 @@ class CudaDevice:
                 "that had already used CUDA."
             ) from error
         self.uploads, self.compute, self.downloads = streams
-        self.gpu = Gpu(properties["name"].decode(), properties["totalGlobalMem"])
+        self.gpu = Gpu(
+            properties["name"].decode(), properties["totalGlobalMem"], encodes=nvcomp.is_installed()
+        )
         self._plans = FftPlans(cupy)
         self.managed = CudaManaged(cupy, index, self.compute.native)
         self._nvtx = cupy.cuda.nvtx if cupy.cuda.nvtx.available else None
@@ -124,6 +126,9 @@ class CudaDevice:
         with contextlib.suppress(OSError):
             return relay.CudaRelay(direction, slots, threads, handles)
         return None
+
+    def encoder(self) -> Encoder:
+        return nvcomp.NvcompEncoder(self._cupy, self.index)
 
     def copy_on_host(self, target: Hosted, source: Hosted) -> None:
         copy_into(target, source)

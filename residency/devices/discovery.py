@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from residency.core.costs import UNKNOWN_GPU, Gpu
+from residency.devices import nvcomp
 
 _WINDOWS = sys.platform == "win32"
 #: It prints the UUID of each card in CUDA's order. Another process runs it, since it starts CUDA.
@@ -110,7 +111,11 @@ def find_driver() -> Driver | None:
 
     def card(handle: Any) -> Gpu:
         memory = ask("DeviceGetMemoryInfo", handle)
-        return Gpu(ask("DeviceGetName", handle) or UNKNOWN_GPU.name, memory and memory.total)
+        return Gpu(
+            ask("DeviceGetName", handle) or UNKNOWN_GPU.name,
+            memory and memory.total,
+            encodes=nvcomp.is_installed(),
+        )
 
     def link(handle: Any) -> Link | None:
         figures = [ask(f"DeviceGetMaxPcieLink{each}", handle) for each in ("Generation", "Width")]

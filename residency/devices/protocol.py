@@ -151,6 +151,13 @@ class Relay(Protocol):
         """Copy between contiguous arrays that are not empty, once the event `after` has passed."""
 
 
+class Encoder(Protocol):
+    """It compresses on the device, beside the three streams. One thread uses it at a time."""
+
+    def encode(self, rows: DeviceArray, after: Any, tally: Tally) -> list[HostArray]:
+        """One zstd frame for each row of bytes, on the host, once the event `after` has passed."""
+
+
 class Session(Protocol):
     """One run's use of a device."""
 
@@ -258,6 +265,9 @@ class Device(Protocol):
         self, direction: Direction, threads: int, burst: int, pinned: Callable[[int], HostArray]
     ) -> Relay | None:
         """A new relay, if this machine can have one. `pinned` gives memory that will outlast it."""
+
+    def encoder(self) -> Encoder:
+        """A new one, if its `gpu` encodes."""
 
     def copy_on_host(self, target: Hosted, source: Hosted) -> None:
         """Copy, read or write into or out of pinned memory, on this thread."""

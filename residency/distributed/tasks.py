@@ -34,7 +34,7 @@ from residency.executor.local import LocalRunner
 from residency.io.boxes import Box, slices
 from residency.io.concatenation import joined, slab_of
 from residency.io.foreign import backend_of
-from residency.io.regions import Backend, Hosted, Region, copy_into
+from residency.io.regions import Backend, Compression, Hosted, Region, copy_into
 from residency.io.sharing import Shared
 from residency.ir.nodes import ValueId
 from residency.ir.samples import Samples
@@ -185,6 +185,10 @@ class _Place(NamedTuple):
 
     backend: Backend
     is_new: bool = True
+
+    @property
+    def compression(self) -> Compression:
+        return self.backend.compression
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         assert not shape_is_known or spec == self.backend.spec

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from residency.core.costs import StoredValue
 from residency.executor.call import Call
 from residency.io.regions import Region
 from residency.ir.nodes import Graph
-from residency.measure.autotuner import Autotuner, autotuner_of
+from residency.measure.autotuner import Autotuner, autotuner_of, with_costs
 from residency.planner.request import MemoryConstraints, Request
 from residency.planner.schedule import Schedule
 from residency.planner.strategies import plan
@@ -64,15 +65,25 @@ def prepare(
     return Prepared(request, schedule, autotuner)
 
 
+def _stored(call: Call, trace: Trace, graph: Graph) -> tuple[StoredValue, ...]:
+    read = ((key, x.backend) for key, x in trace.on_host.items() if type(x) is Region)
+    found = [
+        StoredValue(k, x.compression, x.storage_chunk if x.is_chunked else None) for k, x in read
+    ]
+    if (targets := call.output_targets) is not None and not graph.ends_at_break:
+        written = ((value.id, targets.compression_of(value)) for value in graph.results)
+        found += [StoredValue(key, each) for key, each in written if each and key[0] >= 0]
+    return tuple(found)
+
+
 def _advised(
     call: Call, trace: Trace, graph: Graph, constraints: MemoryConstraints
 ) -> tuple[Request, Autotuner | None]:
     """The request, with what has been measured if `auto` has a choice of sides."""
     request = call.request()
+    if stored := _stored(call, trace, graph):
+        request = with_costs(request, replace(request.machine.costs, stored=stored))
     machine, autotuner = request.machine, None
-    stored = ((key, x.backend) for key, x in trace.on_host.items() if type(x) is Region)
-    if chunks := tuple((k, x.storage_chunk) for k, x in stored if x.is_chunked and x.storage_chunk):
-        request = replace(request, storage_chunks=chunks)
     if call.advice is not None:
         request = call.advice(graph, request)
     elif request.strategy == "auto" and machine.gpu and not machine.missing:

@@ -16,12 +16,14 @@ from residency.core.errors import FileError
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
 from residency.io.dimensions import Dimensions, Group
-from residency.io.regions import Backend
+from residency.io.regions import Backend, Compression
 
 
 class AtomicOutput:
     """One output file or folder. It is made inside a new folder beside its target."""
 
+    compression: Compression = ""
+    """That of a new array in it."""
     holds_many = False
     #: Whether even a lone result needs a name inside it.
     needs_names = False

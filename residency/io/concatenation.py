@@ -29,6 +29,11 @@ class Concatenation(Backend):
         for index, part in self._under(box):
             copy_into(part, source[index])
 
+    def _write_frames(self, box: Box, frames: Sequence[HostArray]) -> None:
+        ((_, part),) = self._under(box)
+        assert isinstance(part, Region)
+        part.backend.write_frames(part.box, frames)
+
     def _under(self, box: Box) -> Iterator[tuple[tuple[slice, ...], Hosted]]:
         axis, side = self._axis, box[self._axis]
         first = bisect.bisect_right(self._starts, side.start) - 1
@@ -53,7 +58,7 @@ def slab_of(array: Hosted, axis: int, window: range) -> Hosted:
     step = backend.storage_chunk[axis] if backend.storage_chunk else 1
     storage_chunks = range(part.start // step * step, min(rounded_up(part.stop, step), length))
     slab = Concatenation(name, axis, [chunk_of(array, axis, storage_chunks)])
-    slab.storage_chunk, slab.is_chunked = backend.storage_chunk, backend.is_chunked
+    slab.stored_like(backend)
     inside = range(part.start - storage_chunks.start, part.stop - storage_chunks.start)
     found: Region = chunk_of(Region.of(slab), axis, inside)
     return found

@@ -29,7 +29,7 @@ class Decoded(Backend):
         dtype = decode(np.zeros(1, stored.spec.dtype)).dtype
         super().__init__(stored.name, Spec(stored.shape, dtype))
         self._stored, self._decode = stored, decode
-        self.storage_chunk, self.is_chunked = stored.storage_chunk, stored.is_chunked
+        self.stored_like(stored)
         self.places, self.dimensions = stored.places, stored.dimensions
 
     def _read(self, box: Box, target: HostArray) -> None:

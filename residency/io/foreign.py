@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import itertools
 import math
 import os
+import sys
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -22,19 +26,24 @@ from residency.io.boxes import (
     flat_chunk,
     shape_of,
     show,
+    size_of,
     slices,
     whole,
     within,
 )
+from residency.io.hdf5_filters import FilteredChunks
 from residency.io.library_locks import lock_for
 from residency.io.memory import InMemory
 from residency.io.missing_parts import check_open_files, check_zarr_chunks, hdf5_parts
 from residency.io.raw_hdf5 import raw_bytes_of
-from residency.io.regions import Backend, Region
+from residency.io.regions import Backend, Region, noting
 from residency.io.suitability import objection_to_array
+from residency.io.zarr_codecs import ZstdLayout, with_zarrs
 
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
 _WORTH_A_CALL = 2 * MIB
+#: Besides a few rows of them, for threads that run ahead.
+_SPARE_BLOCKS = 32
 
 
 def backend_of(name: str, array: Any, *, writing: bool = False) -> Backend:
@@ -43,6 +52,8 @@ def backend_of(name: str, array: Any, *, writing: bool = False) -> Backend:
     if isinstance(array, np.ndarray):
         return InMemory(name, array)
     kind = _Hdf5 if is_a(array, "h5py", "Dataset") else _Sliced
+    if type(array).__module__.startswith("xarray") and array.chunks:
+        kind = _Blocks
     return (_Zarr if is_a(array, "zarr", "Array") else kind)(name, array, writing)
 
 
@@ -98,16 +109,52 @@ class _Sliced(Backend):
         return array
 
 
+class _Blocks(_Sliced):
+    """An xarray object over a Dask array, whose blocks may differ in length, as months do.
+
+    A read takes whole blocks, and each is kept until all of it has been asked for.
+    """
+
+    def __init__(self, name: str, array: Any, writing: bool) -> None:
+        super().__init__(name, array, writing)
+        edges = (itertools.accumulate(lengths, initial=0) for lengths in array.chunks)
+        self._sides = [list(itertools.starmap(range, itertools.pairwise(each))) for each in edges]
+        self._held: dict[Box, tuple[HostArray, int]] = {}
+        self._most = 3 * math.prod(sorted(map(len, self._sides))[:-1]) + _SPARE_BLOCKS
+
+    def _read(self, box: Box, target: HostArray) -> None:
+        touched = (
+            [side for side in sides if max(side.start, own.start) < min(side.stop, own.stop)]
+            for sides, own in zip(self._sides, box, strict=True)
+        )
+        with lock_for(self.origin):
+            blocks = list(itertools.product(*touched))
+            if lacking := [block for block in blocks if block not in self._held]:
+                lazy = (self._array.data[slices(block)] for block in lacking)
+                found = zip(lacking, sys.modules["dask"].compute(*lazy), strict=True)
+                self._held |= {block: (self._checked(x, block), x.size) for block, x in found}
+            for block in blocks:
+                part, (array, left) = common(block, box), self._held.pop(block)
+                np.copyto(target[within(part, box)], array[within(part, block)])
+                if left > size_of(part):
+                    self._held[block] = array, left - size_of(part)
+            for block in list(self._held)[: -self._most]:
+                del self._held[block]
+
+
 class _Hdf5(_Sliced):
     def __init__(self, name: str, array: Any, writing: bool) -> None:
         super().__init__(name, array, writing)
         with lock_for(array):
             self.places = hdf5_parts(name, array)
             self._files = {each.container for each in self.places if array.is_virtual}
+            self.compression = "other" if array.id.get_create_plist().get_nfilters() else ""
         check_open_files(name, self._files)
 
     @functools.cached_property
     def _raw(self) -> Backend | None:
+        if self.compression:
+            return FilteredChunks.of(self, self._array)
         return raw_bytes_of(self.name, self._array) if hasattr(os, "preadv") else None
 
     def _read(self, box: Box, target: HostArray) -> None:
@@ -133,11 +180,19 @@ class _Zarr(_Sliced):
     """When one of a call's chunks fails, Zarr's tasks for the others run on, with their buffers.
 
     So it gets copies. Only a call for one chunk, which ends up in a file, is over when it returns.
+    So is any call of zarrs.
     """
 
-    @property
-    def _is_in_a_folder(self) -> bool:
-        return is_a(getattr(self._array, "store", None), "zarr.storage", "LocalStore")
+    def __init__(self, name: str, array: Any, writing: bool) -> None:
+        super().__init__(name, array, writing)
+        store = getattr(array, "store", None)
+        self._is_in_a_folder = is_a(store, "zarr.storage", "LocalStore")
+        # A subclass may count, log or change what it stores.
+        is_plain = self._is_in_a_folder and type(store).__name__ == "LocalStore"
+        self._fast: Any = with_zarrs(array) if is_plain else None
+        self._layout = ZstdLayout.of(array) if is_plain else None
+        self.frames = self._layout.frames if self._layout else None
+        self.compression = "zstd" if self._layout else "other" if array.compressors else ""
 
     @functools.cached_property
     def _edges(self) -> list[HostArray]:
@@ -147,9 +202,39 @@ class _Zarr(_Sliced):
     def _read(self, box: Box, target: HostArray) -> None:
         if self._is_in_a_folder:
             check_zarr_chunks(self._array, self._edges, box)
-        super()._read(box, target)
+        try:
+            if self._fast is None:
+                super()._read(box, target)
+            else:
+                self._read_fast(box, target)
+        except Exception:
+            self._name_damage(box)
+            raise
+
+    def _read_fast(self, box: Box, target: HostArray) -> None:
+        own = target if target.flags.c_contiguous else np.empty(target.shape, target.dtype)
+        buffers = importlib.import_module("zarr.buffer").default_buffer_prototype().nd_buffer
+        self._fast.get_basic_selection(slices(box), out=buffers.from_numpy_array(own))
+        if own is not target:
+            np.copyto(target, own)
+
+    def _name_damage(self, box: Box) -> None:
+        """Raise for the first chunk that cannot be read by itself."""
+        cell = _zarr_chunks(self._array, whole_shards=True) if self._is_in_a_folder else ()
+        for part in cells(box, cell, self.shape) if set(map(type, cell)) == {int} else ():
+            place = tuple(side.start // n for side, n in zip(part, cell, strict=True))
+            key = self._array.metadata.encode_chunk_key(place)
+            with noting(f"reading {self.name}{show(part)}, which is its chunk {key}"):
+                self._array[slices(common(part, box))]
+
+    def _write_frames(self, box: Box, frames: Sequence[HostArray]) -> None:
+        assert self._layout is not None
+        self._layout.write(box, frames)
 
     def _write(self, box: Box, source: HostArray) -> None:
+        if self._fast is not None:
+            self._fast[slices(box)] = source
+            return
         storage_chunk = self.storage_chunk or self.shape
         is_large = math.prod(storage_chunk) * source.itemsize >= _WORTH_A_CALL
         if not (box and is_large and self._is_in_a_folder):

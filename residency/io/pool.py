@@ -63,7 +63,7 @@ class IOPool:
             scratch, block = self._scratch_for(source, axis)
             self._copy_blocks(scratch, source, block)
             source = scratch
-        return Reader(source, axis, self._submit, self._spare(source, axis))
+        return Reader(source, axis, self.submit, self._spare(source, axis))
 
     def writer(
         self, sink: Backend, axis: int, order: Order = "rows", *, may_detour: bool = True
@@ -73,7 +73,7 @@ class IOPool:
         # Tiles may leave most of the sink's chunks unfinished for a long time.
         is_too_large = order == "tiles" and sink.spec.nbytes > self._room() // 2
         if not (is_too_large or self._is_too_wide(sink, axis)):
-            writer = Writer(sink, axis, self._submit, self._spare(sink, axis))
+            writer = Writer(sink, axis, self.submit, self._spare(sink, axis))
             self._unflushed.append(writer.flush)
             return writer
         if not may_detour:
@@ -154,13 +154,13 @@ class IOPool:
         self._expect(source.spec.nbytes)
         under_way: deque[Future[None]] = deque()
         for box in boxes.cells(boxes.whole(source.shape), block, source.shape):
-            under_way.append(self._submit(copy, box))
+            under_way.append(self.submit(copy, box))
             if len(under_way) > 2 * self._threads:
                 under_way.popleft().result()
         for future in under_way:
             future.result()
 
-    def _submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         return self._pool.submit(self._call, function, *args)
 
     def _expect(self, nbytes: int) -> None:

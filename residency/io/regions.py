@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,17 @@ class Place(NamedTuple):
     def in_file(cls, path: Any, part: str | None = None) -> Place:
         real = Path(path).resolve()
         return cls(file_at(str(real)), part, real.parent if part is None else real)
+
+
+Compression = Literal["", "zstd", "other"]
+"""It is "zstd" only where any encoder's frames will do."""
+
+
+class Frames(NamedTuple):
+    """The boxes that are each encoded by themselves, in C order and padded to their full shape."""
+
+    shape: Shape
+    fill: Any
 
 
 class _Note(str):
@@ -62,6 +73,9 @@ class Backend:
     """The smallest box that it moves at its full speed. None if any will do."""
     is_chunked = False
     """Whether writing part of a storage chunk rewrites all of it."""
+    compression: Compression = ""
+    frames: Frames | None = None
+    """With the compression "zstd": what `write_frames` takes."""
     activity: Activity | None = "file I/O"
     """What its time counts as in a profile. None for one that passes the work on to others."""
     origin: Any = None
@@ -93,6 +107,16 @@ class Backend:
             with self._at_work("writing", box):
                 self._write(box, source)
 
+    def write_frames(self, box: Box, frames: Sequence[HostArray]) -> None:
+        """Write one storage chunk from the frames that it touches, in C order."""
+        with self._at_work("writing", box):
+            self._write_frames(box, frames)
+
+    def stored_like(self, other: Backend) -> None:
+        """For one that passes its work on to the other."""
+        self.storage_chunk, self.is_chunked = other.storage_chunk, other.is_chunked
+        self.compression, self.frames = other.compression, other.frames
+
     def fetch(self, box: Box) -> HostArray:
         target = np.empty(shape_of(box), self.spec.dtype)
         self.read(box, target)
@@ -122,6 +146,9 @@ class Backend:
         raise NotImplementedError
 
     def _write(self, box: Box, source: HostArray) -> None:
+        raise NotImplementedError
+
+    def _write_frames(self, box: Box, frames: Sequence[HostArray]) -> None:
         raise NotImplementedError
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
 
 from residency.core.spec import HostArray
 from residency.io.boxes import Box, size_of
@@ -18,11 +19,8 @@ class Sink(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.name, backend.spec)
         self.backend, self._lock = backend, threading.Lock()
-        self.storage_chunk, self.is_chunked, self.origin = (
-            backend.storage_chunk,
-            backend.is_chunked,
-            backend.origin,
-        )
+        self.stored_like(backend)
+        self.origin = backend.origin
         self.is_touched = False
         self.start(0)
 
@@ -73,4 +71,9 @@ class Sink(Backend):
     def _write(self, box: Box, source: HostArray) -> None:
         self.is_touched = True
         self.backend.write(box, source)
+        self.wrote(box)
+
+    def _write_frames(self, box: Box, frames: Sequence[HostArray]) -> None:
+        self.is_touched = True
+        self.backend.write_frames(box, frames)
         self.wrote(box)

@@ -158,6 +158,8 @@ class Traits:
     """Whether the outputs are arrays whose lengths the real result may correct."""
     pure: bool = True
     scratch: Scratch = Scratch()
+    passes: int = 0
+    """About how often it goes through its arrays, where that is known to be more than once."""
     terms: int = 0
     """The size of its scalar graph, if it is elementwise and can be fused."""
     inline: Inline | None = None

@@ -13,6 +13,9 @@ from residency.ops.creation import symbolic
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError
 
+#: Three transforms, with their padding, product and cropping.
+_PASSES_BY_FFT = 16
+
 
 def convolution(
     function: Callable[..., Any],
@@ -48,6 +51,7 @@ def convolution(
         out=tuple(n if label == "." else label for label, n in zip(dims, lengths, strict=True)),
         dtype=dtype,
         halos=tuple((axis, axis, index_map) for axis, index_map in maps.items()),
+        passes=_PASSES_BY_FFT * by_fft,
         check=_check_finite if by_fft and dtype.kind in "fc" else None,
     )
 

@@ -68,6 +68,7 @@ class LibraryCall(Primitive):
     is_view: bool = False
     """Such a call takes its one array alone."""
     is_writable: bool = True
+    passes: int = 0
     is_step: bool = True
     """False for what is part of an expression, as an index is."""
     inline: Inline | None = None
@@ -125,7 +126,11 @@ class LibraryCall(Primitive):
         body = Body(arguments, self.evaluate, on_gpu, merge=merge, traceable=self.traceable)
         if self.check is not None:
             body = replace(body, on_chunk=functools.partial(_checked, body, self.check))
-        traits: dict[str, Any] = {"guessed": self.dims is None, "unproven": True}
+        traits: dict[str, Any] = {
+            "guessed": self.dims is None,
+            "unproven": True,
+            "passes": self.passes,
+        }
         traits |= {"is_step": self.is_step and not self.is_view, "inline": self.inline}
         description = described(
             found.returns, rules, body, not_on_gpu=self._why_cpu(values), **traits

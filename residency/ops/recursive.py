@@ -33,10 +33,10 @@ _WARP = 32
 _SOURCE = """
 extern "C" __global__ void residency_recursive(
     const T* __restrict__ x, const T* __restrict__ table, const T* __restrict__ first,
-    T* __restrict__ y, T* __restrict__ last, i8 n, i8 inner, i8 lines
+    T* __restrict__ y, T* __restrict__ last, i8 n, i8 inner, i8 threads
 ) {
     const i8 line = i8(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (line >= lines) return;
+    if (line >= threads) return;
     const i8 start = line / inner * n * inner + line % inner;
     const i8 state = line / inner * S * K * inner + line % inner;
     T b[S][K + 1], a[S][K + 1], z[S][K], now[AHEAD], next[AHEAD];

@@ -27,6 +27,7 @@ from residency.planner.windows import redundancy
 _MOST_HALO = (math.inf, 1 / 4, 1 / 16, 1 / 64, 1 / 256, 0.0)
 #: Work done twice for halos that is not worth a barrier.
 _BEARABLE_REDUNDANCY = 1.5
+_HIDDEN_COPIES = 0.05
 
 
 def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
@@ -45,7 +46,15 @@ def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
 
 
 def best(graph: Graph, schedules: list[Schedule], request: Request) -> Schedule:
-    return min(schedules, key=lambda each: (bool(too_large(graph, each, request)), each.seconds))
+    def price(schedule: Schedule) -> tuple[bool, float]:
+        """Copies that the kernels hide are not quite free."""
+        moved = sum(sum(stage.moved.values()) for stage in schedule.stages)
+        hidden = _HIDDEN_COPIES * moved / request.machine.costs.link_rate
+        return bool(too_large(graph, schedule, request)), schedule.seconds + hidden * bool(
+            schedule.remarks
+        )
+
+    return min(schedules, key=price) if schedules[1:] else schedules[0]
 
 
 def naive_groups(graph: Graph, sides: Mapping[int, Side]) -> list[Group]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from residency.core.costs import Costs, Machine, Side, Timing
 from residency.core.units import MIB
 from residency.ir.nodes import Operation, Step
-from residency.planner.schedule import Bound, Forecast, Instruction, Stage, Transfer
+from residency.planner.schedule import Access, Bound, Forecast, Instruction, Stage, Transfer
 from residency.planner.windows import redundancy
 
 #: A kernel's body that is neither timed nor traced is taken to be this many operations.
@@ -30,9 +30,9 @@ def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
     if (timed := costs.timings.figures.get((operation.id, side))) is not None:
         return timed
     traits, nbytes = operation.traits, _nbytes(operation)
-    passes = _PASSES_IN_A_KERNEL if traits.is_kernel else 1
+    passes = traits.passes or (_PASSES_IN_A_KERNEL if traits.is_kernel else 1)
     if side == "cpu":
-        passes = max(passes, traits.terms // 2) if traits.is_kernel else 1
+        passes = max(passes, traits.terms // 2) if traits.is_kernel else passes
         return Timing(passes * costs.cpu_overhead, passes * nbytes / costs.cpu_rate)
     if traits.inline and not traits.folds and not traits.inline.terms:
         return Timing(0.0, 0.0)
@@ -66,9 +66,45 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
         pace = statistics.fmean(
             corrections.get((op.id, stage.side), 1.0) for op in stage.operations
         )
-    lanes["compute"] *= work
-    bound = max(lanes, key=lanes.__getitem__)
-    return Forecast(pace * seconds_with(work), bound, pace * seconds_with(0.0))
+    files, encoding = _storage_seconds(stage, machine) if costs.stored else (0.0, 0.0)
+    lanes["compute"] *= work + encoding
+    lanes["files"] = files
+
+    def total(work: float) -> float:
+        """Codecs take the same cores as the CPU's kernels, and as the staging for the GPU's."""
+        seconds = pace * seconds_with(work + encoding)
+        return (
+            seconds + files if stage.side == "cpu" else max(seconds, files + lanes["host memory"])
+        )
+
+    return Forecast(total(work), max(lanes, key=lanes.__getitem__), total(0.0))
+
+
+def is_encoded(stage: Stage, access: Access, machine: Machine) -> bool:
+    """Whether a result for a zstd store is compressed on the device, if there is room for that."""
+    can_encode = machine.gpu is not None and machine.gpu.encodes and stage.side == "gpu"
+    is_in_rows = len(stage.tilings) == 1 and bool(access.axes) and access not in stage.ragged
+    return can_encode and is_in_rows and access.value.spec.nbytes >= machine.smallest_encoded
+
+
+def _storage_seconds(stage: Stage, machine: Machine) -> tuple[float, float]:
+    """The time that all cores take to read, decode, encode and write, and the device to encode."""
+    costs, on_cpu = machine.costs, stage.side == "cpu"
+    compressions = {each.id: each.compression for each in costs.stored}
+    read = [(a, a.value.spec.nbytes) for a in stage.reads] if on_cpu else []
+    read += [(up.access, up.crossing.nbytes) for up in stage.uploads]
+    files = encoding = 0.0
+    for access, nbytes in read:
+        if access.value.id[0] < 0 and (kind := compressions.get(access.value.id)) is not None:
+            files += nbytes / costs.file_rate + bool(kind) * nbytes / costs.decoding_rate
+    for access in stage.keeps if on_cpu else [down.access for down in stage.downloads]:
+        if kind := compressions.get(access.value.id):
+            files += (nbytes := access.value.spec.nbytes) / costs.file_rate
+            if kind == "zstd" and is_encoded(stage, access, machine):
+                encoding += nbytes / costs.gpu_encoding_rate
+            else:
+                files += nbytes / costs.encoding_rate
+    return files / costs.speed_up(costs.threads), encoding
 
 
 def _timing(instruction: Instruction, side: Side, costs: Costs) -> Timing:

@@ -53,8 +53,6 @@ class Request:
     prefetch: bool = True
     host_bytes: int | None = None
     """What the host can spare, which bounds the tiles on the CPU."""
-    storage_chunks: tuple[tuple[ValueId, tuple[int, ...]], ...] = ()
-    """Those of the inputs that are stored in chunks. Only the shape of tiles follows them."""
 
     @property
     def limit(self) -> int | None:

@@ -18,7 +18,7 @@ from residency.ir.nodes import Cuts, Graph, Operation, Prefix, SplitRule, Value,
 
 Strategy = Literal["auto", "naive", "resident", "streamed", "cpu", "unified"]
 ON_WHOLE_ARRAYS: tuple[Strategy, ...] = ("naive", "resident", "unified")
-Bound = Literal["link", "host memory", "compute", "launches"]
+Bound = Literal["link", "host memory", "compute", "launches", "files"]
 Key = tuple[ValueId, Axes]
 Rules = tuple[SplitRule | None, ...]
 """One for each of a stage's tilings, or None if the operation has no axis along that one."""

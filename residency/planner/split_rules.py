@@ -16,6 +16,8 @@ from residency.planner.request import Request
 _HANDY_SLICE = 32 * MIB
 _LARGEST_SLICE = 256 * MIB
 _ENOUGH_SLICES = 16
+#: An operation's largest input is not taken for a broadcast one if it is repeated only so often.
+_FEW = 64
 #: Input, output and temporaries, for a few chunks in flight.
 _SLICES_AT_ONCE = 8
 
@@ -51,9 +53,12 @@ def choose_rules(
         if avoid_merges:
             rules = [rule for rule in rules if rule.combine != "merge"] or rules
         largest_first = sorted(enumerate(operation.inputs), key=lambda item: -item[1].spec.nbytes)
+        elements = [0, *(value.spec.size for value in operation.outputs)]
         for position, value in largest_first:
             maker, place = value.id
-            if not rules or (rules[0].inputs[position] is None and not avoid_merges):
+            size, is_largest = value.spec.size, position == largest_first[0][0]
+            is_main = is_largest and size >= _FEW**2 and size * _FEW >= max(elements)
+            if not rules or (rules[0].inputs[position] is None and not (avoid_merges or is_main)):
                 continue  # A broadcast input has no say: it would drag the rest to an inner axis.
             if sides.get(maker) == sides[operation.id]:
                 offered = {

@@ -29,6 +29,8 @@ from residency.planner.transfers import counted
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
 _MANY_OPERATIONS = 200
+#: Of the time on the CPU, for a run that its files bound.
+_WORTH_THE_GPU = 0.85
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,7 +112,11 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
     costs, reason = request.machine.costs, "that is estimated to make the whole plan fastest"
     on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
     on_cpu, candidates = None, [on_gpu]
-    if too_large(graph, on_gpu, request) or _least_on_cpu(graph, costs) <= on_gpu.seconds:
+    if (
+        costs.stored
+        or too_large(graph, on_gpu, request)
+        or _least_on_cpu(graph, costs) <= on_gpu.seconds
+    ):
         candidates.insert(0, on_cpu := _fitted(graph, all_on("cpu", graph, reason), request))
     # No plan that uses the GPU beats the cost of starting one stage there.
     if (on_cpu is None or on_cpu.seconds > costs.stage_overhead) and len(graph.steps) > 1:
@@ -118,6 +124,15 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
         if _sides(cheapest) not in (_sides(known.placement) for known in candidates):
             candidates.append(_fitted(graph, cheapest, request))
     chosen = best(graph, candidates, request)
+    is_stalled = any(stage.forecast.bound == "files" for stage in chosen.stages)
+    if (
+        on_cpu
+        and is_stalled
+        and not (graph.touches_device or on_cpu.uses_gpu)
+        and chosen.seconds > _WORTH_THE_GPU * on_cpu.seconds
+    ):
+        reason = "reading and writing bound the run, so the GPU cannot help it"
+        return replace(on_cpu, placement=all_on("cpu", graph, reason))
     # Data that is on the device, or wanted there, leaves it only for a clear gain.
     is_close = on_gpu.seconds < 2 * (chosen.seconds + costs.stage_overhead)
     if graph.touches_device and is_close and not too_large(graph, on_gpu, request):

@@ -44,7 +44,8 @@ class TileShapes:
 
     def __init__(self, group: Group, request: Request) -> None:
         cuts = [group.rules, *_further_cuts(group)]
-        self._dims = [_dim(group, rules, dict(request.storage_chunks)) for rules in cuts]
+        stored = {x.id: x.storage_chunk for x in request.machine.costs.stored if x.storage_chunk}
+        self._dims = [_dim(group, rules, stored) for rules in cuts]
         self.counts = [1] * len(cuts)
         self.has_choice = len(cuts) > 1
 

@@ -208,7 +208,7 @@ def redundancy(stage: Stage) -> list[float]:
     middle = ChunkWindows(stage, middle_of(stage))
     return [
         math.prod(
-            _covered(len(side), rule.length, len(tiling)) if rule else len(tiling)
+            _covered(len(side), rule.length, tiling) if rule else len(tiling)
             for side, rule, tiling in itertools.zip_longest(
                 middle.window(at), instruction.rules, stage.tilings
             )
@@ -217,10 +217,13 @@ def redundancy(stage: Stage) -> list[float]:
     ]
 
 
-def _covered(window: int, length: int, count: int) -> float:
-    """Of `count` windows like the middle one. Those at the two ends lack half of its halo."""
-    own = length / count
-    return (window * count - max(window - own, 0) * (count > 2)) / length
+def _covered(window: int, length: int, tiling: Tiling) -> float:
+    """From the middle tile's window. Each border between tiles adds both halos."""
+    count = len(tiling)
+    own = len(tiling[(count - 1) // 2]) * length / tiling.length
+    if window <= own:
+        return window / own
+    return 1 + (window - own) * (2 if count == 2 else count - 1) / length
 
 
 def hull(*ranges: range) -> range:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,10 +24,12 @@ from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray
 from residency.io.regions import Hosted
 from residency.ir.nodes import Prefix, ValueId
-from residency.planner.schedule import Access, Key, Stage
+from residency.planner.estimates import is_encoded
+from residency.planner.schedule import Access, Key, Stage, Transfer
 from residency.planner.windows import Arrival, ChunkWindows, arrivals
 from residency.runtime.compute import Computation
 from residency.runtime.device_context import DeviceContext
+from residency.runtime.encoding import BATCHES_HELD, Encoding
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.stage_io import Pile, StageIO
 from residency.runtime.staging import Downloader, Lane, Milestone, Piece, Uploader
@@ -61,6 +64,7 @@ class Conveyor:
         self._sources: dict[Access, Hosted] = {}
         self._targets: dict[Access, Hosted] = {}
         self._piles: dict[Access, Pile] = {}
+        self._encodings: dict[Access, Encoding] = {}
         self._in_flight: deque[dict[Key, DeviceArray]] = deque()
         """The device arrays of each chunk that has not retired."""
         self._left: deque[Milestone] = deque()
@@ -90,7 +94,8 @@ class Conveyor:
         finally:
             uploader.has_stopped = True
             try:
-                join_all([*uploader.jobs, *downloader.jobs], quietly=has_failed)
+                encoding = (job for each in self._encodings.values() for job in each.jobs)
+                join_all([*uploader.jobs, *downloader.jobs, *encoding], quietly=has_failed)
             finally:
                 for relaying in (uploader.relaying, downloader.relaying):
                     relaying.wait()
@@ -100,6 +105,8 @@ class Conveyor:
                 for held in (*on_device, self._sources, self._targets, self._piles):
                     held.clear()
                 self._computation.clear()
+                for each in self._encodings.values():
+                    each.clear()
                 downloader.settle(quietly=has_failed)
 
     def _allocate(self) -> None:
@@ -116,7 +123,7 @@ class Conveyor:
         for access in filter(self._is_placed, stage.keeps):
             self._kept[access] = [device.empty(access.value.spec)]
         self._caching = {each.value.id: (each, device.empty(each.spec)) for each in stage.caching}
-        for transfer in stage.downloads:
+        for transfer in (each for each in stage.downloads if not self._is_encoded(each)):
             self._outbound.append(Lane(transfer, context, store))
             if self._is_placed(access := transfer.access):
                 self._targets[access] = self._io.target(access, context.results.empty)
@@ -124,6 +131,32 @@ class Conveyor:
                 self._piles[access] = self._io.pile(access)
         # The allocator may hand out a block that the compute stream is still using.
         device.uploads.wait(device.compute.record())
+
+    def _is_encoded(self, transfer: Transfer) -> bool:
+        """Set up its encoding, if its sink allows that and the device has room."""
+        stage, context, meter, access = (
+            self._stage,
+            self._context,
+            self._store.meter,
+            transfer.access,
+        )
+        if not is_encoded(stage, access, context.machine):
+            return False
+        wanted = BATCHES_HELD * context.tuning.encoded_bytes * len(stage.downloads)
+        spare = meter.held_bytes + self._device.spare_bytes(4 * wanted + stage.peak_bytes)
+        most = (
+            (min(spare, meter.limit or spare) - stage.peak_bytes)
+            // BATCHES_HELD
+            // len(stage.downloads)
+        )
+        if (sink := self._io.encoded_target(access, most)) is None:
+            return False
+        reason = f"{transfer.crossing.reason}, compressed on the device"
+        tally = meter.tally_for(replace(transfer.crossing, reason=reason))
+        batch_bytes = min(most, context.tuning.encoded_bytes)
+        setting = context, tally, self._io.pool.submit
+        self._encodings[access] = Encoding(sink, access.axis or 0, batch_bytes, *setting)
+        return True
 
     def _flow(self, chunks: Chunks, uploader: Uploader, downloader: Downloader) -> None:
         count, depth = self._stage.count, self._stage.depth
@@ -218,6 +251,8 @@ class Conveyor:
             else:  # A ragged piece may be a view of a buffer in the ring.
                 kept = shares[access].copy() if access in self._ragged else shares[access]
                 self._kept.setdefault(access, []).append(kept)
+        for access in (a for a in self._encodings if layout and a in shares):
+            self._encodings[access].put(layout.owned(access)[0], shares[access])  # type: ignore[union-attr]
         leaving = (lane.access for lane in self._outbound if lane.access in shares)
         self._in_flight[-1] = {access.key: device.contiguous(shares[access]) for access in leaving}
 

@@ -57,11 +57,14 @@ class Tuning:
     direct_bytes: int = 4 * MIB
     """A stage on whole arrays that moves no more each way skips the conveyor."""
     smallest_pooled: int = 256 * KIB
+    smallest_encoded: int = 64 * MIB
+    encoded_bytes: int = 256 * MIB
+    """How much is compressed at once. The encoder is parallel over storage chunks."""
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
     def machine(self, gpu: Gpu | None, missing: str = "") -> Machine:
         sizes = (self.piece_bytes, self.depth, self.direct_bytes, self.smallest_pooled)
-        return Machine(COSTS, gpu, *sizes, missing=missing)
+        return Machine(COSTS, gpu, *sizes, self.smallest_encoded, missing)
 
 
 class DeviceContext:

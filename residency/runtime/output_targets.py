@@ -19,7 +19,7 @@ from residency.io.library_locks import lock_for
 from residency.io.mappings import mapped
 from residency.io.memory import InMemory
 from residency.io.overlap import footprint, is_opaque, overlap
-from residency.io.regions import Backend, Region
+from residency.io.regions import Backend, Compression, Region
 from residency.io.scratch import ScratchFolder
 from residency.io.sinks import Sink
 from residency.io.suitability import is_dask, objection
@@ -36,6 +36,10 @@ class OutputTarget(Protocol):
     @property
     def is_new(self) -> bool:
         """Whether it is made for the run, so that no input can lie there."""
+
+    @property
+    def compression(self) -> Compression:
+        """As far as it is known before the target is opened."""
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         """Raise if the result with this name cannot go here."""
@@ -111,6 +115,10 @@ class OutputTargets:
     def takes_all_of(self, value: Value) -> bool:
         """Whether the caller wants no array of this result."""
         return all(path in self._assigned for path in self._paths.get(value.id, ()))
+
+    def compression_of(self, value: Value) -> Compression:
+        targets = filter(None, map(self._assigned.get, self._paths.get(value.id, ())))
+        return next((target.compression for target in targets), "")
 
     def sinks_for(self, value: Value, axis: int) -> list[Sink]:
         return [
@@ -244,6 +252,7 @@ class _GivenArray:
 
     def __init__(self, name: str, array: Any) -> None:
         self.backend = writable(name, array)
+        self.compression = self.backend.compression
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         own = self.backend.spec

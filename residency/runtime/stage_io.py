@@ -12,12 +12,12 @@ import numpy as np
 from residency.core.pieces import chunk_of
 from residency.core.spec import HostArray, Spec, resized
 from residency.core.units import MIB
-from residency.io.boxes import grown, whole, within
+from residency.io.boxes import grown, row_bytes, whole, within
 from residency.io.flat import FlatFile
 from residency.io.mappings import is_mapped
 from residency.io.memory import InMemory
 from residency.io.pool import IOPool, Order
-from residency.io.regions import Hosted, Region, copy_into
+from residency.io.regions import Backend, Hosted, Region, copy_into
 from residency.io.writing import Fork
 from residency.ir.nodes import Value
 from residency.planner.schedule import Access, Stage
@@ -57,16 +57,16 @@ class StageIO:
 
     def __exit__(self, *failure: object) -> None:
         if self.uses_files:
-            self._pool.close()
+            self.pool.close()
         self._budget.release(access.value for access in self._stage.outliving)
         self._made.clear()
 
     @property
     def uses_files(self) -> bool:
-        return "_pool" in vars(self)
+        return "pool" in vars(self)
 
     @functools.cached_property
-    def _pool(self) -> IOPool:
+    def pool(self) -> IOPool:
         return io_pool_for(self._store)
 
     def source(self, access: Access) -> Hosted:
@@ -76,12 +76,12 @@ class StageIO:
             if held.nbytes < _LARGE_MAPPING or not is_mapped(held):
                 return held
             held = Region.of(InMemory(value.name, held))
-        return replace(held, backend=self._pool.reader(held.backend, access.axis or 0, self._order))
+        return replace(held, backend=self.pool.reader(held.backend, access.axis or 0, self._order))
 
     def whole(self, value: Value) -> HostArray:
         held = self._store.host[value.id]
         if isinstance(held, Region):
-            held = self._pool.load(held.backend)[within(held.box, whole(held.backend.shape))]
+            held = self.pool.load(held.backend)[within(held.box, whole(held.backend.shape))]
         return normalized(held)
 
     def target(self, access: Access, empty: Callable[[Spec], HostArray]) -> Hosted:
@@ -90,11 +90,26 @@ class StageIO:
         if output_targets is None or not (sinks := output_targets.sinks_for(value, axis)):
             return self._stored(value, axis, empty)
         self._sunk.append(value)
-        targets = [self._pool.writer(sink, axis, self._order) for sink in sinks]
+        targets = [self.pool.writer(sink, axis, self._order) for sink in sinks]
         if not output_targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             kept = self._stored(value, axis, empty)
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
         return Region.of(targets[0] if len(targets) == 1 else Fork(targets))
+
+    def encoded_target(self, access: Access, most: int) -> Backend | None:
+        """The value's one sink, if that takes frames, and a row of its chunks is no larger."""
+        value, axis, targets = access.value, access.axis or 0, self._budget.output_targets
+        if targets is None or targets.compression_of(value) != "zstd":
+            return None
+        if not targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
+            return None
+        sink, *others = targets.sinks_for(value, axis)
+        if others or not (sink.frames and sink.storage_chunk):
+            return None
+        if row_bytes(value.spec, sink.storage_chunk, axis) > most:
+            return None
+        self._sunk.append(value)
+        return sink
 
     def pile(self, access: Access) -> Pile:
         pile = Pile(access, self._store)
@@ -103,7 +118,7 @@ class StageIO:
 
     def finish(self) -> None:
         if self.uses_files:
-            self._pool.flush()
+            self.pool.flush()
         self._store.host.update({value.id: made() for value, made in self._made.items()})
         for value in self._sunk:
             assert self._budget.output_targets is not None
@@ -121,7 +136,7 @@ class StageIO:
             column[other] = grown(resized(spec, other, 1).shape, spec, nbytes, [other])[other]
         scratch = budget.scratch.array(value.name, spec, axis, tuple(column))
         self._made[value] = lambda: Region.of(scratch)
-        return Region.of(self._pool.writer(scratch, axis, self._order, may_detour=False))
+        return Region.of(self.pool.writer(scratch, axis, self._order, may_detour=False))
 
 
 class Pile:

@@ -23,9 +23,9 @@ from residency.ir.nodes import Value, ValueId
 from residency.ir.samples import Samples
 from residency.ops.primitive import Primitive
 from residency.trace.inputs import as_constant, is_unchanged, snapshot
+from residency.trace.rematerialization import recipe_for
 from residency.trace.storage import AN_ARRAY, Version
 from residency.trace.trace import Outcome, SegmentRunner, Trace, TracedCall
-from residency.trace.widening import widening
 
 #: Work on constants is done at once, with no break, if it is no more than this.
 _FOLDED_OPERATIONS, _FOLDED_ELEMENTS = 256, 2**16
@@ -91,7 +91,7 @@ class Segments:
             return map_leaves(lambda x: self.enter(x) if type(x) is Version else x, version.content)
         if version.value is None and version.recipe:
             version.value = self._remade(*version.recipe)
-            version.recipe = None
+            version.recipe, version.was_remade = None, True
             self._live.append(weakref.ref(version))
         elif version.value is None:
             trace, last, device = self.trace, version.last, version.device
@@ -116,28 +116,26 @@ class Segments:
         for version in list(self._resident.values()):  # The planner may need their room.
             self.enter(version)
         live = [each for ref in self._live if (each := ref()) and each.value]
-        live = self._in_narrowest_form(live)
+        live = self._without_recipes(live)
         self.trace.kept = [version.value for version in live]
         self.trace.ends_at_break = True
         self.trace.finish(wanted)
         return live
 
-    def _in_narrowest_form(self, live: list[Version]) -> list[Version]:
-        """A value that widens its sources is not kept. They are, and it is made again from them."""
-        held = {version.value: version for version in live}
-        for version in live:
+    def _without_recipes(self, live: list[Version]) -> list[Version]:
+        """The versions to keep: some are left out, and the sources of those are added."""
+        held, left_out = {version.value: version for version in live}, set[Version]()
+        inputs = {value for value in held if value and value.id[0] < 0}
+        for version in (waiting := live.copy()):
             assert version.value is not None
-            if found := widening(self.trace, version.value):
+            if found := recipe_for(self.trace, version.value, () if version.was_remade else inputs):
                 calls, sources = found
                 for source in (source for source in sources if source not in held):
-                    held[source] = Version(source)
+                    waiting.append(held.setdefault(source, Version(source)))
                 version.recipe = calls, {source.id: held[source] for source in sources}
-        needed = {id(x) for each in live if each.recipe for x in each.recipe[1].values()}
-        for version in (version for version in live if version.recipe):
-            if id(version) in needed:
-                version.recipe = None
-            else:
-                version.value = None
+                left_out.add(version)
+        for version in left_out:
+            version.value = None
         return [each for each in dict.fromkeys([*live, *held.values()]) if each.value]
 
     def _remade(self, calls: Sequence[TracedCall], sources: dict[ValueId, Version]) -> Value:

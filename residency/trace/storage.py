@@ -43,6 +43,7 @@ class Version:
         "prefix",
         "recipe",
         "value",
+        "was_remade",
     )
 
     def __init__(self, value: Value) -> None:
@@ -54,6 +55,7 @@ class Version:
         self.prefix: tuple[Prefix, Any] | None = None
         self.recipe: Any = None
         """If it was not kept at a break: the calls that make it, and the versions they read."""
+        self.was_remade = False
         self.content = AN_ARRAY
         """What a kernel really returned in its place, with a `Version` for each array."""
         self.is_constant = False

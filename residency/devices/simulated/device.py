@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, get_args
 
@@ -119,11 +120,29 @@ class _Session:
     visiting = issuing
 
 
+class _Encoder:
+    def __init__(self, memory: Memory) -> None:
+        self._memory, self._stream = memory, _Stream(memory, Actor("an encoder's stream"))
+
+    def encode(self, rows: SimulatedArray, after: _Event, tally: Tally) -> list[HostArray]:
+        memory, data = self._memory, data_of(rows)
+        self._stream.wait(after)
+        with memory.lock:
+            memory.issue(self._stream.actor, data.nbytes / memory.costs.gpu_encoding_rate)
+            memory.device_history.access(self._stream.actor, byte_bounds(data), writes=False)
+            codec = importlib.import_module("numcodecs").Zstd()
+            frames = [np.frombuffer(codec.encode(row), np.uint8) for row in data]
+            for frame in frames:
+                tally.count("down", frame.nbytes)
+        self._stream.synchronize()
+        return frames
+
+
 class SimulatedDevice:
     index = 0
 
-    def __init__(self, capacity: int = 16 * GIB) -> None:
-        self.gpu = Gpu("the simulated device", capacity, modelled=True, granule=1)
+    def __init__(self, capacity: int = 16 * GIB, *, encodes: bool = False) -> None:
+        self.gpu = Gpu("the simulated device", capacity, modelled=True, granule=1, encodes=encodes)
         self.memory = memory = Memory(capacity, Costs())
         self.uploads = _Stream(memory, Actor("the upload stream"))
         self.compute = _Stream(memory, memory.compute)
@@ -187,6 +206,9 @@ class SimulatedDevice:
     ) -> _Relay:
         pinned(threads * burst)  # It uses no slots, but fails for want of them as a real one does.
         return self._relays[direction]
+
+    def encoder(self) -> _Encoder:
+        return _Encoder(self.memory)
 
     def copy_on_host(self, target: Hosted, source: Hosted) -> None:
         memory = self.memory

@@ -43,7 +43,7 @@ class _Pages(Backend):
 
     def __init__(self, name: str, spec: Spec, file: Any, pages: list[Any]) -> None:
         super().__init__(name, spec)
-        self._file, self._pages, self._lock = file, pages, threading.Lock()
+        self._file, self._pages, self._locks = file, pages, dict[int, threading.Lock]()
         size, key = spec.size // len(pages), pages[0].keyframe
         self._leading = next((n for n in range(spec.ndim) if math.prod(spec.shape[n:]) == size), 0)
         own, self._tile = spec.shape[self._leading :], None
@@ -52,6 +52,7 @@ class _Pages(Backend):
                 own if any(page.keyframe.chunks != key.chunks for page in pages) else key.chunks
             )
         self.storage_chunk = (*[1] * self._leading, *(self._tile or own))
+        self.compression = "other" if key.compression > 1 else ""
 
     def _read(self, box: Box, target: HostArray) -> None:
         inside, shape = box[self._leading :], self.shape[self._leading :]
@@ -86,7 +87,7 @@ class _Pages(Backend):
     def _opened(self, page: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if page.parent is not self._file:  # Another file of a set is open only for each page.
-                stack.enter_context(self._lock)
+                stack.enter_context(self._locks.setdefault(id(page.parent), threading.Lock()))
                 page.parent.filehandle.open()
                 stack.callback(page.parent.filehandle.close)
             yield

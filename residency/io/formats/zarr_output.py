@@ -45,6 +45,7 @@ class ZarrOutput(AtomicOutput):
     """Into an old store, each new array is moved by itself."""
 
     holds_many = True
+    compression = "zstd"
 
     def begin(self) -> None:
         self._zarr, self._version = library("zarr", self.shown), 3

@@ -1,0 +1,49 @@
+"""zstd on the device, by nvCOMP. It never decodes here, since it does not check its input."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import threading
+from typing import Any
+
+import numpy as np
+
+from residency.core.errors import DeviceError
+from residency.core.spec import HostArray
+from residency.devices.protocol import DeviceArray, Tally
+
+_counting = threading.Lock()
+
+
+@functools.cache
+def is_installed() -> bool:
+    return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvcomp"))
+
+
+class NvcompEncoder:
+    def __init__(self, cupy: Any, index: int) -> None:
+        try:
+            self._nvcomp = nvcomp = importlib.import_module("nvidia.nvcomp")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise DeviceError(
+                f"nvCOMP is installed, and could not be loaded: {error}\n"
+                "Install its build for this version of CUDA, or remove it."
+            ) from error
+        self._cupy, self._stream = cupy, cupy.cuda.Stream(non_blocking=True)
+        raw = {"algorithm": "Zstd", "bitstream_kind": nvcomp.BitstreamKind.RAW}
+        self._codec = nvcomp.Codec(**raw, device_id=index, cuda_stream=self._stream.ptr)
+
+    def encode(self, rows: DeviceArray, after: Any, tally: Tally) -> list[HostArray]:
+        with self._stream as stream:
+            stream.wait_event(after)
+            try:
+                batch = self._codec.encode(self._nvcomp.as_arrays(list(rows), stream.ptr))
+            finally:
+                stream.synchronize()  # Unlike nvCOMP's own wait, it lets other threads run.
+            frames = [self._cupy.asarray(batch[at]).view(np.uint8).get() for at in range(len(rows))]
+        with _counting:
+            for frame in frames:
+                tally.count("down", frame.nbytes)
+        return frames
