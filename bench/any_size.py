@@ -3,7 +3,6 @@
 Each is timed once after a first call, beside dask.array with CuPy under the same limit.
 """
 
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,7 +116,6 @@ def race(name, with_dask=True):
     first = clocked(lambda: pipeline(x, *rest))[0]
     seconds, peak, run = clocked(lambda: pipeline.options(profile=False).run(x, *rest))
     sent, found = run.crossings.bytes_up / x.nbytes, run.result
-    print(run.plan, file=sys.stderr)
     rows = [[name, f"{seconds:.2f}", f"{first:.2f}", f"{peak / GIB:.2f}", f"{sent:.2f}"]]
     targets = [(f"{name}: keeps to its limit", peak / limit, peak <= limit)]
     targets.append((f"{name}: planned in 2 s", planning / 2, planning < 2))

@@ -125,7 +125,7 @@ def test_the_source_of_a_recursive_filter(dtype, sections, order, compiled):
     kernel = Kernel("residency_recursive", recursive.source(x.dtype, sections, order))
     found = np.empty_like(x), np.empty_like(first)
     built(kernel)(*map(as_argument, (x, table, first, *found, 150, 3, 6)))
-    compiled.add(kernel)
+    compiled.add(kernel.source)
     assert_close(found, recursive._with_scipy(order != 2, table, x, first))
 
 

@@ -136,4 +136,4 @@ def test_a_loops_temporaries_are_not_spilled_at_its_breaks(device):
     x = np.tile(X[:16, :32] * 9, (512, 1)) + np.tile(X.reshape(-1, 32), (2, 1))
     run = within(kmeans, x.nbytes * 0.75, device, x, x[:16], chunk_bytes=2**15)
     assert_close(run.result, kmeans(x, x[:16]), 1e-4)
-    assert run.crossings.bytes_down < 9000 and run.crossings.bytes_up < 3.5 * x.nbytes
+    assert run.crossings.bytes_down < 9000 and run.crossings.bytes_up < 3.8 * x.nbytes

@@ -66,7 +66,7 @@ def test_recursive_filters(case, rows, device):
     assert_close(run.result, FILTERS[case](scipy.signal, X[:100]))
 
 
-@pytest.mark.parametrize("shape", [(5000,), (3, 2100, 2), (300, 70)])
+@pytest.mark.parametrize("shape", [(5000,), (3, 2100, 2), (2, 40, 2100)])
 def test_few_lines_are_filtered_in_blocks_and_many_as_they_are(shape, device):
     x, axis = RNG.normal(size=shape), len(shape) // 2
     zi = RNG.normal(size=(3, *shape[:axis], 2, *shape[axis + 1 :]))

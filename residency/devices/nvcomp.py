@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,12 @@ def is_installed() -> bool:
     return bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.nvcomp"))
 
 
+@functools.cache
+def _streams(cupy: Any, index: int) -> Iterator[Any]:
+    """They are never destroyed, since a codec still uses its stream as it goes."""
+    return itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(2)])
+
+
 class NvcompEncoder:
     def __init__(self, cupy: Any, index: int) -> None:
         try:
@@ -31,7 +39,7 @@ class NvcompEncoder:
                 f"nvCOMP is installed, and could not be loaded: {error}\n"
                 "Install its build for this version of CUDA, or remove it."
             ) from error
-        self._cupy, self._stream = cupy, cupy.cuda.Stream(non_blocking=True)
+        self._cupy, self._stream = cupy, next(_streams(cupy, index))
         raw = {"algorithm": "Zstd", "bitstream_kind": nvcomp.BitstreamKind.RAW}
         self._codec = nvcomp.Codec(**raw, device_id=index, cuda_stream=self._stream.ptr)
 

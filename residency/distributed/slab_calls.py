@@ -139,7 +139,7 @@ def _on_slab(body: Body, rule: SplitRule, window: range, others: Collection[Spli
         body,
         cpu=whole.cpu,
         gpu=whole.gpu,
-        wrap=whole.wrap,
+        check=whole.check,
         traceable=whole.traceable,
         on_chunk=shifted,
         slab=slab,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -81,6 +81,13 @@ class Opaque:
     """As it was declared, where the body is called on a slab that is cut in its own way."""
 
 
+class Check(NamedTuple):
+    """A test of each chunk's result. It is read at the end, so that no chunk waits for it."""
+
+    holds: Callable[[Any], Any]
+    fault: str
+
+
 @dataclass(frozen=True, slots=True)
 class Body:
     """The functions and plain arguments of one operation. They are bound anew on every call."""
@@ -95,7 +102,8 @@ class Body:
     resume: Callable[[Any], Body] | None = None
     """For a scan, whose chunks' results end with a state: the body that goes on from one."""
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
-    """Adds to either side's function, as a kernel's `carry` adds its state."""
+    """Gives either side's function the state of a kernel's `carry`."""
+    check: Check | None = None
     merge: Callable[[Any, Any], Any] | None = None
     finish: Callable[[Any], Any] | None = None
     """From the merged partial results to the result."""

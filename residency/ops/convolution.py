@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from residency.core.errors import InputError
-from residency.ir.nodes import IndexMap
+from residency.codegen.lowering import cast
+from residency.core.namespaces import scipy
+from residency.ir.calls import Check
+from residency.ir.nodes import IndexMap, Scratch
 from residency.ops.creation import symbolic
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError
 
 #: Three transforms, with their padding, product and cropping.
 _PASSES_BY_FFT = 16
+#: A typical tile's size with its padding. Three such are held at once, and two plans' work areas.
+_PADDED = 1.3
 
 
 def convolution(
@@ -51,15 +56,42 @@ def convolution(
         out=tuple(n if label == "." else label for label, n in zip(dims, lengths, strict=True)),
         dtype=dtype,
         halos=tuple((axis, axis, index_map) for axis, index_map in maps.items()),
-        passes=_PASSES_BY_FFT * by_fft,
-        check=_check_finite if by_fft and dtype.kind in "fc" else None,
+        **(_by_fft(function, x, dtype, tuple(axes)) if by_fft and dtype.kind in "fc" else {}),
     )
 
 
-def _check_finite(result: Any) -> None:
-    if not np.isfinite(result).all():
-        raise InputError(
-            "A convolution by FFT has met a NaN or an infinity. That spoils all of SciPy's result, "
-            "and here it would spoil one chunk.\n"
-            'Fill them first, or use ndimage.convolve or method="direct".'
-        )
+def _by_fft(function: Any, x: Any, dtype: np.dtype[Any], axes: tuple[int, ...]) -> dict[str, Any]:
+    fields: dict[str, Any] = {"passes": _PASSES_BY_FFT, "check": _IS_FINITE}
+    if function.__name__ in ("convolve", "fftconvolve") and dtype.char in "fdFD":
+        padded = _PADDED * dtype.itemsize / x.itemsize
+        fields["scratch"] = Scratch(per_input=3 * padded, lasting=2 * padded)
+        fields["on_gpu"] = functools.partial(_circular, axes, dtype)
+    return fields
+
+
+def _circular(
+    axes: tuple[int, ...], dtype: Any, x: Any, weights: Any, /, mode: str, **_: Any
+) -> Any:
+    """CuPy's pads for the full result, and holds twice as much. Here what wraps is dropped."""
+    fft, is_real, index = scipy(x).fft, dtype.kind == "f", [slice(None)] * x.ndim
+    lengths = []
+    for axis in axes:
+        n, reach = x.shape[axis], weights.shape[axis] - 1
+        index[axis] = slice(reach, n) if mode == "valid" else slice(reach // 2, reach // 2 + n)
+        padding = 0 if mode == "valid" else reach - reach // 2
+        lengths.append(fft.next_fast_len(max(n + padding, reach + 1), is_real))
+    forward, inverse = (fft.rfftn, fft.irfftn) if is_real else (fft.fftn, fft.ifftn)
+    spectrum = forward(cast(x, dtype), lengths, axes)
+    spectrum *= forward(cast(weights, dtype), lengths, axes)
+    return inverse(spectrum, lengths, axes, overwrite_x=True)[tuple(index)].copy()
+
+
+def _is_finite(result: Any) -> Any:
+    return np.isfinite(result).all()
+
+
+_IS_FINITE = Check(
+    _is_finite,
+    "has met a NaN or an infinity. By FFT, that spoils all of SciPy's result, and here it would "
+    'spoil one chunk.\nFill them first, or use ndimage.convolve or method="direct".',
+)

@@ -24,8 +24,8 @@ from residency.core.namespaces import cupy_has, device_library, is_cupy, is_on_d
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.ir.callees import Description
-from residency.ir.calls import Arguments, Body, Returns, new_memory
-from residency.ir.nodes import Cuts, IndexMap, Inline, SplitRule, Value
+from residency.ir.calls import Arguments, Body, Check, Returns, new_memory
+from residency.ir.nodes import Cuts, IndexMap, Inline, Scratch, SplitRule, Value
 from residency.ir.samples import Samples, as_tuple
 from residency.ir.splits import Axis
 from residency.ops.creation import symbolic
@@ -59,8 +59,10 @@ class LibraryCall(Primitive):
     """That of `out`. Without the two, calls on small arrays tell."""
     halos: tuple[tuple[int, int, IndexMap], ...] = ()
     """More cuts: an axis of the first operand with labels, its place in the result, and its map."""
-    check: Callable[[Any], None] | None = None
-    """Raises for a result that was cut in one of those ways, and would otherwise differ."""
+    check: Check | None = None
+    """For a result that was cut in one of those ways."""
+    scratch: Scratch | None = None
+    """Without it, samples tell."""
     on_gpu: Callable[..., Any] | None = None
     why_cpu: str = ""
     shortest: int | None = 16
@@ -133,11 +135,11 @@ class LibraryCall(Primitive):
         }
         traits |= {"is_step": self.is_step and not self.is_view, "inline": self.inline}
         description = described(
-            found.returns, rules, body, not_on_gpu=self._why_cpu(values), **traits
+            found.returns, rules, body, self.scratch or Scratch(), self._why_cpu(values), **traits
         )
         return replace(
             description,
-            measured=new_memory(),
+            measured=None if self.scratch else new_memory(),
             may_alias=found.may_alias,
             gives_an_array=found.gives_an_array,
             keeps_order=found.keeps_order,
@@ -186,13 +188,8 @@ class LibraryCall(Primitive):
         return sorted(rules, key=lambda rule: (rule.combine == "merge", rule.outputs[0] or 0))
 
 
-def _checked(body: Body, check: Callable[[Any], None], cuts: Cuts) -> Body:
-    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        check(result := function(*args, **kwargs))
-        return result
-
-    has_halo = any(rule.index_map.halo for rule, _ in cuts)
-    return replace(body, wrap=lambda each: functools.partial(call, each)) if has_halo else body
+def _checked(body: Body, check: Check, cuts: Cuts) -> Body:
+    return replace(body, check=check) if any(rule.index_map.halo for rule, _ in cuts) else body
 
 
 def library_call(

@@ -26,8 +26,8 @@ from residency.ops.scans import Scan
 
 #: More states than this would not stay in a thread's registers.
 _MOST_STATES = 64
-#: Fewer lines are cut in blocks of this length. So many outrun the link as they are.
-_MANY_LINES, _BLOCK = 256, 512
+#: Fewer lines would leave the card idle, and are cut in blocks of this length.
+_MANY_LINES, _BLOCK = 4096, 512
 _WARP = 32
 #: A line's next samples are loaded while these are filtered, since nothing else hides that wait.
 _SOURCE = """

@@ -82,21 +82,28 @@ def _with_rules(
         bearable = max(repeats, default=1) <= _BEARABLE_REDUNDANCY
         return bearable and not too_large(graph, schedule, request)
 
-    previous = None
+    previous, least = None, math.inf
     for most_halo in _MOST_HALO:
         groups = _groups(graph, request, sides, rules, most_halo)
         if groups == previous:
             continue
-        previous = groups
+        previous, own = groups, math.inf
         for may_recompute in (True, False):
             stages, remarks = stages_within_limit(graph, groups, request, may_recompute)
             yield (schedule := Schedule(placement, stages, tuple(remarks)))
             if request.forced or is_good(schedule):
                 return
-            if not remarks:
+            own = own if too_large(graph, schedule, request) else min(own, schedule.seconds)
+            if may_recompute and not _recomputes(schedule):
                 break
-        if not any(group.halo_share for group in groups):
-            return
+        if own > least or not any(group.halo_share for group in groups):
+            return  # More barriers have stopped paying.
+        least = own
+
+
+def _recomputes(schedule: Schedule) -> bool:
+    numbers = [op.id for stage in schedule.stages for op in stage.operations]
+    return bool(schedule.remarks) and len(set(numbers)) < len(numbers)
 
 
 def _groups(

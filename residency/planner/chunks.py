@@ -45,7 +45,7 @@ _OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
 _WORTH_CHANGING = 0.85
 #: The share of work that halos may repeat before tiles are weighed.
 _BEARABLE_HALOS = 0.5
-#: Tiles that cost so many times what whole arrays would should have at least half of the limit.
+#: Tiles that cost so many times what whole arrays would should have most of the limit.
 _COSTLY_TILES = 2
 #: A thread on the CPU holds about so many arrays as large as its window.
 _WINDOWS_OF_A_THREAD = 4
@@ -82,6 +82,18 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling
     else:
         largest = max(value.spec.nbytes for value in chunked)
         slices = _default_slices(group, request, chunked, largest)
+        if (
+            group.side == "gpu"
+            and slices < length
+            and any(op.traits.inline for op in group.operations)
+        ):
+            # A broadcast that is fused into its reduction takes no room.
+            issued = draft(along(group, Tiling.even(length, max(slices, 1))), 1).instructions
+            real = {a.value for i in issued for a in (*i.inputs, *i.outputs) if not i.deferred}
+            real -= {a.value for i in issued for a in i.outputs if i.deferred}
+            real.update(value for value in chunked if value.id[0] not in group.ids)
+            stored = [value for value in chunked if value in real] or chunked
+            slices = _default_slices(group, request, stored, max(v.spec.nbytes for v in stored))
         is_chunked_on_gpu = group.side == "gpu" and slices < length
         is_fused = not any(op.traits.is_kernel and op.traits.opaque for op in group.operations)
         stage = (
@@ -149,7 +161,7 @@ def _in_tiles(
         for depth in (_OVERLAPPING,) if can_shrink else (_OVERLAPPING, 2, 1):
             if stored + (working := usage.working(depth)) / filled <= limit:
                 is_costly = shapes.cost(shapes.counts) > _COSTLY_TILES
-                lacking = stored - round(limit * (1 / 2 if is_costly else 1 - _CRAMPED))
+                lacking = stored - round(limit * (1 / 4 if is_costly else 1 - _CRAMPED))
                 return Fit(shapes.grid, depth, stored + working, max(lacking, 0))
         if not can_shrink:
             return Fit(shapes.grid, 1, stored + working, stored + working - limit)

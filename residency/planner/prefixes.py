@@ -14,8 +14,9 @@ from residency.ir.nodes import Graph, Prefix, Value
 from residency.planner.request import Request
 from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule, Stage
 
-#: Of the limit. The rest absorbs fragmentation and errors of estimate.
-_FILLED = 0.95
+#: Of the limit. The rest absorbs fragmentation and errors of estimate. A new prefix leaves a little
+#: more, so that it need not be filled again if the next turn of a loop holds a few more values.
+_FILLED, _FILLED_AT_FIRST = 0.97, 0.94
 #: Of the value. Less is not worth its copies on the device.
 _LEAST = 1 / 32
 #: One that an earlier run has left is kept if it is this share of what would fit.
@@ -41,11 +42,11 @@ def with_prefixes(graph: Graph, schedule: Schedule, request: Request) -> Schedul
         # A window that lies in the prefix is copied out of it.
         extra = {at: _chunk_bytes(stages[at], value) for at in uses}
         peaks = (stages[at].peak_bytes + extra.get(at, 0) for at in range(first, last + 1))
-        room = limit * _FILLED - max(peaks, default=0) - gpu.granule
-        whole = value.spec.shape[axis]
+        taken, whole = max(peaks, default=0) + gpu.granule, value.spec.shape[axis]
+        room = limit * _FILLED_AT_FIRST - taken
         prefix = Prefix(value, axis, min(math.floor(room * whole / value.spec.nbytes), whole))
         is_worth = not uses or (old is not None and old.length >= _GOOD_ENOUGH * prefix.length)
-        if old is not None and old.length <= prefix.length and is_worth:
+        if old is not None and old.spec.nbytes + taken <= limit * _FILLED and is_worth:
             inherited.append(prefix := old)
         elif (
             prefix.length < max(_LEAST * whole, 1)

@@ -19,6 +19,9 @@ from residency.planner.request import Request
 from residency.planner.schedule import Stage
 from residency.planner.transfer_insertion import insert_transfers
 
+#: Recomputed halos add to those of their readers, in more work and in smaller tiles.
+_WITH_HALOS = 4
+
 
 def stages_within_limit(
     graph: Graph, groups: Sequence[Group], request: Request, may_recompute: bool
@@ -48,6 +51,7 @@ class _Spiller:
         self.evicted = set(request.constraints.evicted)
         self.remarks: list[str] = []
         self._costs, self._kept = request.machine.costs, set(graph.kept)
+        self._outputs = (*graph.results, *graph.kept)
         delivered = graph.results if graph.delivery == "cpu" else ()
         self._on_host = {value.id for value in (*graph.on_host, *delivered)}
         for op in (op for group in groups if group.side == "cpu" for op in group.operations):
@@ -64,12 +68,30 @@ class _Spiller:
             groups, seconds = found
             spilling = self._crossing_seconds(value, len(groups))
             if seconds < spilling:
-                self.groups = [groups.get(at, group) for at, group in enumerate(self.groups)]
+                self.groups = self._pruned([groups.get(at, x) for at, x in enumerate(self.groups)])
                 way = "it is computed again"
             times = [format_seconds(each) for each in (seconds, spilling)]
             way += f" (estimated: {times[0]} to recompute, {times[1]} to spill)"
         size = format_bytes(value.spec.nbytes)
         self.remarks.append(f"There is no room to keep {value.name} ({size}), so {way}.")
+
+    def _pruned(self, groups: list[Group]) -> list[Group]:
+        """Without the work whose results all of its readers now make for themselves."""
+        wanted, left = {value.id[0] for value in self._outputs}, []
+        for group in reversed(groups):
+            own, needed = set[int](), list[int]()
+            for at, op in reversed(list(enumerate(group.operations))):
+                if op.id in wanted or op.id in own or not op.traits.pure:
+                    own.update(value.id[0] for value in op.inputs)
+                    needed.insert(0, at)
+            wanted |= own - group.ids
+            if len(needed) == len(group.operations):
+                left.append(group)
+            elif needed:
+                operations = tuple(group.operations[at] for at in needed)
+                rules = tuple(group.rules[at] for at in needed if group.rules)
+                left.append(Group(group.side, operations, rules))
+        return left[::-1]
 
     def _crossing_seconds(self, value: Value, readers: int) -> float:
         crossings = readers + (value.id not in self._on_host)
@@ -92,7 +114,8 @@ class _Spiller:
                 own = extended.ids
                 read = {source.id for op in group.operations for source in op.inputs}
                 sources = distinct(v for op in added for v in op.inputs if v.id[0] not in own)
-                seconds += sum(timing_of(op, "gpu", self._costs).seconds for op in added)
+                work = sum(timing_of(op, "gpu", self._costs).seconds for op in added)
+                seconds += work * (_WITH_HALOS if extended.halo_share > group.halo_share else 1)
                 seconds += sum(self._crossing_seconds(v, 1) for v in sources if v.id not in read)
         return (changed, seconds) if changed else None
 

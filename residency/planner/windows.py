@@ -185,12 +185,8 @@ def probes(stage: Stage) -> list[ChunkWindows]:
         indices.update(itertools.islice((n + more for n in starts for more in (0, 1)), 4))
         if len(indices) > _MOST_PROBES:
             break
-    if stage.is_backward:
-        indices.add(count - 1)
-    firsts = sorted({0, middle_of(stage) // count * count})
-    return [
-        ChunkWindows(stage, n + at) for n in firsts for at in sorted(indices) if 0 <= at < count
-    ]
+    first = middle_of(stage) // count * count
+    return [ChunkWindows(stage, first + at) for at in sorted(indices) if 0 <= at < count]
 
 
 def middle_of(stage: Stage) -> int:

@@ -14,7 +14,7 @@ from residency.codegen.interpreter import Start
 from residency.codegen.lowering import Traced, traced
 from residency.core.copies import running_kernel
 from residency.core.costs import Side
-from residency.core.errors import DeclarationError, KernelError
+from residency.core.errors import DeclarationError, InputError, KernelError
 from residency.core.namespaces import device_library, xp
 from residency.core.pieces import Box, box_of, part_of
 from residency.core.spec import same_bits
@@ -66,6 +66,7 @@ class Computation:
         }
         self._scans = {i.operation.id: Scan(store.scope) for i in stage.instructions if i.scans}
         self._bounds = Bounds()
+        self._holding: dict[tuple[Operation, str], Any] = {}
         self._ignores_flags: dict[int, bool] = {}
         self._private: dict[tuple[int, Key], Any] = {}
         """On the host, each kernel's own copy of the inputs that all chunks read whole."""
@@ -85,6 +86,10 @@ class Computation:
                 given = result = self._call(instruction, body, layout, window, inputs)
                 if scan is not None:
                     result = self._noting(operation, lambda: "in its carry", scan.take, body, given)
+                if body.check is not None:
+                    with self._lock:
+                        so_far = self._holding.get(key := (operation, body.check.fault), True)
+                        self._holding[key] = body.check.holds(result) & so_far
                 if instruction.merges:
                     part = position, _placed(instruction, window)
                     partials[part] = self._owned(operation, result)
@@ -132,9 +137,14 @@ class Computation:
     def clear(self) -> None:
         for held in (self._merged, self._waiting, self._private, self._checks, self._scans):
             held.clear()
+        self._holding.clear()
 
     def finish_checks(self) -> None:
         self._bounds.check()
+        while self._holding:
+            (op, fault), holds = self._holding.popitem()
+            if not holds:
+                raise InputError(f"{op.name} ({op.source}) {fault}")
         for op in self._stage.operations if self._checks else ():
             for _, check in self._checks.pop(op.id, ()):
                 self._noting(op, lambda: _IN_CHECK, check.finish)
