@@ -35,7 +35,7 @@ def corrected(x):
 def frames():
     """One row of chunks: a smooth scene with shot noise, on a pedestal."""
     y, x = np.ogrid[:SIDE, :SIDE]
-    scene = 900 * (1.1 + np.sin(x / 97) * np.cos(y / 61))
+    scene = 75 * (1.1 + np.sin(x / 97) * np.cos(y / 61))
 
     def frame(seed):
         return (100 + np.random.default_rng(seed).poisson(scene)).astype(np.uint16)

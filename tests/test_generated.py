@@ -39,6 +39,8 @@ FUSED = """
     a / (ndimage.convolve(a, a[:5, :4], mode="mirror", origin=1) + 1)
     np.median(i, axis=1, keepdims=True) + np.percentile(i, 30, axis=-1)[:, None]
     (e := np.exp(a - a.max(1, keepdims=True))) / e.sum(1, keepdims=True)
+    (r := a.astype("f4")) - np.median(r, axis=1, keepdims=True)
+    (r := np.where(a > 3, np.nan, a // 0.5).astype("f4")) * np.quantile(r, 0.3, -1, keepdims=True)
     (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + 1e-5)
 """.strip().splitlines()
 FILTERS = (

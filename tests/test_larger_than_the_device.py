@@ -95,6 +95,18 @@ def test_order_statistics_of_more_than_fits_are_exact(case, dtype, device):
     assert run.crossings.bytes_down < 99
 
 
+@pytest.mark.parametrize("limit", [200_000, 10**8])
+def test_a_quantile_of_an_integer_is_an_element(limit, device):
+    for x in (np.arange(30_000) + 2**60 + 1, np.append(np.arange(3e4), np.inf)):
+        run = within(lambda x: np.quantile(x, [0, 1]), limit, device, x)
+        assert_same(run.result, x[[0, -1]])
+
+
+def test_an_input_that_only_just_fits_makes_way_for_chunks():
+    pipeline = rs.pipeline(np.median, strategy="streamed", device="simulated", memory_limit=100_000)
+    assert max(x.count for x in pipeline.plan(rs.Spec(20_000, "f4"))._schedule.stages) < 100
+
+
 def test_a_median_takes_two_passes_over_float32():
     pipeline = rs.pipeline(np.median, strategy="streamed", device="simulated", memory_limit="1GiB")
     crossings = pipeline.plan(rs.Spec((2**16, 2**16), "f4")).crossings

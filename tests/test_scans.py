@@ -66,12 +66,39 @@ def test_recursive_filters(case, rows, device):
     assert_close(run.result, FILTERS[case](scipy.signal, X[:100]))
 
 
-@pytest.mark.parametrize("shape", [(5000,), (3, 2100, 2), (2, 40, 2100)])
-def test_few_lines_are_filtered_in_blocks_and_many_as_they_are(shape, device):
-    x, axis = RNG.normal(size=shape), len(shape) // 2
-    zi = RNG.normal(size=(3, *shape[:axis], 2, *shape[axis + 1 :]))
-    found = rs.pipeline(signal.sosfilt, strategy="resident", device=device)(SOS, x, axis, zi)
-    assert_close(found, scipy.signal.sosfilt(SOS, x, axis, zi), 1e-11)
+@pytest.mark.parametrize("shape", [(5000,), (3, 2100, 2)])
+def test_a_low_cutoff_on_a_large_offset_keeps_its_digits(shape, device):
+    x, axis = RNG.normal(size=shape) + 1000, len(shape) // 2
+    sos, zi = (
+        scipy.signal.butter(2, 1e-5, "high", output="sos"),
+        np.ones((1, *shape[:axis], 2, *shape[axis + 1 :])),
+    )
+    found = rs.pipeline(signal.sosfilt, strategy="resident", device=device)(sos, x, axis, zi)
+    assert_close(found, scipy.signal.sosfilt(sos, x, axis, zi), 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("work", "x"),
+    [
+        (lambda x: np.maximum.accumulate(x), RNG.integers(0, 99, 9000).astype("M8[s]")),
+        (lambda x: x[x > 0].cumsum(), np.ones(20_000)),
+        (lambda x: x[x > 9].cumsum(), np.ones(20_000)),
+        (lambda x: rs.ndimage.maximum_filter(x, 9).cumsum(0).cumsum(1), np.ones((40, 1200))),
+        (lambda x: signal.sosfiltfilt(SOS.astype("f4"), x, 0), np.tile(X, (20, 1)) > 0),
+        (lambda x: signal.lfilter([1], [1, -1.1], x), np.arange(30_000.0) // 29_980),
+    ],
+)
+def test_scans_of_more_than_fits(work, x, device):
+    found = rs.pipeline(work, strategy="streamed", device=device, memory_limit=64_000)(x)
+    assert_close(found, work(x))
+
+
+def test_a_state_may_be_a_number(chunked):
+    @rs.kernel(split=0, carry="start")
+    def numbered(x, start=0):
+        return x + rs.xp(x).arange(start, start + len(x)), start + len(x)
+
+    assert_same(streamed(numbered, X[:, 0], **chunked).result, numbered(X[:, 0]))
 
 
 def test_on_the_cpu_a_line_has_scipys_bits_and_lines_go_side_by_side():

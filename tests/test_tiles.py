@@ -142,6 +142,15 @@ def blurred(x, sigma=1):
     return ndimage.gaussian_filter(x, sigma)
 
 
+def test_what_the_stage_itself_reads_is_not_merged_across_tiles(device):
+    def work(x):
+        return (y := blurred(x)).max(axis=2) + y[:, :, 3]
+
+    run = rs.pipeline(work, strategy="streamed", device=device, memory_limit=150_000).run(VOLUME)
+    assert_close(run.result, work(VOLUME))
+    assert is_tiled(run.plan)
+
+
 def test_a_wide_halo_under_a_small_limit():
     pipeline = rs.pipeline(blurred, strategy="streamed", device="simulated", memory_limit=GIB)
     plan = pipeline.plan(rs.Spec((2048,) * 3, "f4"), 16)

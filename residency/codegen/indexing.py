@@ -225,6 +225,11 @@ def along_rows(how: str, x: ScalarExpr) -> ScalarExpr:
     return ScalarExpr(tape, node, x.dtype, (*x._shape[:-1], 1))
 
 
+def reinterpreted(x: ScalarExpr, dtype: Any) -> ScalarExpr:
+    node = x._tape.add("bits", (x._tape.node(x, x.dtype),), kind_of(np.dtype(dtype)))
+    return ScalarExpr(x._tape, node, np.dtype(dtype), x._shape)
+
+
 def repeated(
     step: Callable[..., Any], starts: Sequence[Any], turns: range, *, is_unrolled: bool
 ) -> Sequence[Any]:

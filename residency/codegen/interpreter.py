@@ -66,6 +66,8 @@ class _Interpreter(Evaluator):
             return self._scalars[detail] if operation == "scalar" else detail
         if operation == "cast":
             return np.asarray(given[0]).astype(kind)
+        if operation == "bits":
+            return np.asarray(given[0]).view(kind)
         if operation == "checked":
             position = np.asarray(given[0]).astype(np.intp)
             is_outside = (position < -given[1]) | (position >= given[1])

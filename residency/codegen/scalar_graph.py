@@ -7,6 +7,7 @@ as in broadcasting. Besides NumPy's elementwise functions, a node is one of thes
     constant        the integer `detail`
     position        the index's own item at `detail`, which is negative
     cast            its operand in another dtype
+    bits            its operand's bits, as another dtype of that size
     at              its first operand at another index, which the others make up
     guarded         its second operand, which loads nothing unless the first is true
     checked         a position from an integer, which is an error outside the second operand's range

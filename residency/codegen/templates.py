@@ -41,6 +41,10 @@ struct f2 {
 PRELUDE = f"""
 #define INLINE __device__ __forceinline__
 {HALF}
+template <class B, class A> INLINE B bits(A a) {{
+    union {{ A from; B to; }} both = {{a}};
+    return both.to;
+}}
 template <class R> struct alignas(2 * sizeof(R)) Complex {{
     R re, im;
     Complex() = default;
@@ -234,6 +238,8 @@ def expression(operation: str, operands: list[str], last: Node, kind: Kind) -> s
     text, given = operands[0], last.kind
     if (operation, last.operation, given[0]) == ("power", "scalar", "f"):
         text = f"scalar_power({operands[0]}, {operands[1]})"  # NumPy has the same exact routes.
+    elif operation == "bits":
+        text = f"bits<{kind}>({text})"
     elif operation == "cast":
         text = converted(text, given, kind)
     else:

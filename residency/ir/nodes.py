@@ -158,6 +158,8 @@ class Traits:
     """Whether the outputs are arrays whose lengths the real result may correct."""
     pure: bool = True
     scratch: Scratch = Scratch()
+    serial: int = 0
+    """How many steps one of the GPU's threads takes in a row, however few lines there are."""
     passes: int = 0
     """About how often it goes through its arrays, where that is known to be more than once."""
     terms: int = 0

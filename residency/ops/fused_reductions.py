@@ -6,11 +6,11 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from residency.codegen.indexing import along_rows, element, filled, ordered, repeated
+from residency.codegen.indexing import along_rows, element, filled, ordered, reinterpreted, repeated
 from residency.core.spec import Spec
 from residency.ir.nodes import Inline
 from residency.ops.statistics import Folded, Mean, Position, Statistic, Variance
@@ -34,9 +34,7 @@ def fused_reduction(
         return None, None
     if _is_short(spec, axes):
         return Inline((n,), 3 * n), functools.partial(_in_a_thread, method, axes, keepdims, dtype)
-    is_of_rows = keepdims and axes == [spec.ndim - 1] and spec.size // n >= FEWEST_ROWS
-    is_real = spec.dtype.char in "fd" and dtype.char in "fd"
-    if is_of_rows and is_real and _LONGEST_SHORT < n <= _LONGEST_ROW:
+    if _is_of_rows(spec, axes, keepdims) and spec.dtype.char in "fd" and dtype.char in "fd":
         return Inline((0,), 4, is_along_rows=True), functools.partial(_of_rows, method, dtype)
     return None, None
 
@@ -45,10 +43,21 @@ def fused_quantile(
     spec: Spec, q: float | None, axes: Sequence[int], keepdims: bool, dtype: np.dtype[Any]
 ) -> Fusing:
     """With no `q`, it is the median."""
-    if not (spec.size and _is_short(spec, axes)):
-        return None, None
     n = math.prod(spec.shape[axis] for axis in axes)
-    return Inline((n,), n * n // 2), functools.partial(_quantile, q, axes, keepdims, dtype)
+    if spec.size and _is_short(spec, axes):
+        neighbours = functools.partial(_in_registers, axes, keepdims)
+        return Inline((n,), n * n // 2), functools.partial(_quantile, neighbours, n, q, dtype)
+    if spec.size and _is_of_rows(spec, axes, keepdims) and np.can_cast(spec.dtype, np.float32):
+        traceable = functools.partial(_quantile, _by_bisection, n, q, dtype)
+        return Inline((0,), 128, is_along_rows=True), traceable
+    return None, None
+
+
+def _is_of_rows(spec: Spec, axes: Sequence[int], keepdims: bool) -> bool:
+    is_last = keepdims and axes == [spec.ndim - 1]
+    return is_last and _LONGEST_SHORT < spec.shape[-1] <= min(
+        _LONGEST_ROW, spec.size // FEWEST_ROWS
+    )
 
 
 def _is_short(spec: Spec, axes: Sequence[int]) -> bool:
@@ -104,13 +113,42 @@ def _without_nan(x: Any, stand_in: Any) -> Any:
     return np.where(x != x, stand_in, x)
 
 
+def _in_registers(axes: Sequence[int], keepdims: bool, x: Any, rank: int) -> list[Any]:
+    """The element of this rank, and the next if there is one. Both are NaN if any element is."""
+    n = math.prod(x._shape[axis] for axis in axes)
+    items = ordered([element(x, axes, keepdims, at) for at in range(n)])
+    return [items[rank], items[min(rank + 1, n - 1)]]
+
+
+def _by_bisection(x: Any, rank: int) -> list[Any]:
+    """The same along rows. Each pass finds one bit, of a key that is in the order of the values."""
+    x, top = x.astype(np.float32), 2**31
+    bits, where = reinterpreted(x, np.uint32), cast(Any, np.where)
+    keys, low = where(bits >= top, ~bits, bits | top), filled(x._tape, np.uint32(0))
+
+    def count(is_counted: Any) -> Any:
+        return along_rows("add", is_counted.astype(np.int32))
+
+    for bit in reversed(range(32)):
+        low = where(count(keys < low | 1 << bit) <= rank, low | 1 << bit, low)
+    above = along_rows("minimum", where(keys > low, keys, 2 * top - 1))
+    high = np.where(count(keys <= low) > min(rank + 1, x._shape[-1] - 1), low, above)
+    values = (reinterpreted(where(key >= top, key ^ top, ~key), "f4") for key in (low, high))
+    has_nan = count(x != x) > 0
+    return [np.where(has_nan, np.nan, value) for value in values]
+
+
 def _quantile(
-    q: float | None, axes: Sequence[int], keepdims: bool, dtype: Any, /, *args: Any, **kwargs: Any
+    neighbours: Callable[..., list[Any]],
+    n: int,
+    q: float | None,
+    dtype: Any,
+    /,
+    *args: Any,
+    **_: Any,
 ) -> Any:
-    n = math.prod(args[0]._shape[axis] for axis in axes)
-    items = ordered([element(args[0], axes, keepdims, at) for at in range(n)])
     below, share = divmod((n - 1) * (0.5 if q is None else q), 1)
-    low, high = (items[min(int(below) + more, n - 1)].astype(np.float64) for more in (0, 1))
+    low, high = (x.astype(np.float64) for x in neighbours(args[0], int(below)))
     if q is None:
         return ((low + high) / 2 if share else low).astype(dtype)
     gap = high - low

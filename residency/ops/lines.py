@@ -34,7 +34,7 @@ def _partition(function: Callable[..., Any], a: Any, kth: Any, axis: Any = -1, *
 
 
 def _median(skips_nan: bool, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    low, high, share = _neighbours(a, 0.5, axis, keepdims, skips_nan)
+    low, high, share = (x.astype(float) for x in _neighbours(a, 0.5, axis, keepdims, skips_nan))
     return np.where(share > 0, (low + high) / 2, low)
 
 
@@ -49,7 +49,15 @@ def _quantile(
     **_: Any,
 ) -> Any:
     low, high, share = _neighbours(a, np.divide(q, scale), axis, keepdims, skips_nan)
+    if _picks_an_end(q, scale):
+        return low
+    low, high = low.astype(float), high.astype(float)
     return np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
+
+
+def _picks_an_end(q: Any, scale: int) -> bool:
+    """For a quantile of an integer 0 or 1, NumPy does not interpolate."""
+    return scale == 1 and np.asarray(q).dtype.kind in "biu"
 
 
 def _neighbours(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> list[Any]:
@@ -74,7 +82,7 @@ def _neighbours(a: Any, q: Any, axis: Any, keepdims: bool, skips_nan: bool) -> l
             position = np.where(known < length, length - 1.0, position)
         below = np.floor(position)
         ends = (np.minimum(below + more, np.maximum(known - 1, below)) for more in (0, 1))
-        found.append([*(ranked(x.astype(int)).astype(float) for x in ends), position - below])
+        found.append([*(ranked(x.astype(int)) for x in ends), position - below])
     return [np.stack(parts).reshape(*np.shape(q), *shape) for parts in zip(*found, strict=True)]
 
 
@@ -106,6 +114,7 @@ def _order_statistic(
             and scale
             and a._is_known
             and axis is not None
+            and not _picks_an_end(q, scale)
             and not np.ndim(0 if q is None else q)
         ):
             dtype = function(np.ones(1, a.dtype), *[q] * (q is not None)).dtype

@@ -1,8 +1,8 @@
 """Recursive filters as scans: `lfilter`, `sosfilt`, and `sosfiltfilt` in two passes.
 
 The state is SciPy's on both sides. CuPy's filters have another, so the GPU has a kernel of its own,
-in which a thread runs along one line. Few lines are cut in blocks that run side by side. Since the
-filter is linear, each block's first state follows from what the earlier ones give from none.
+in which a thread runs along one line with SciPy's arithmetic. Blocks of a line could run side by
+side, joined by powers of the transition matrix, but a low cutoff then loses six digits.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from residency.codegen.lowering import cast
 from residency.codegen.nvrtc import launch
 from residency.codegen.scalar_graph import kind_of
 from residency.codegen.templates import PRELUDE
-from residency.core.namespaces import beside, is_cupy, is_on_device, scipy, xp
+from residency.core.namespaces import beside, is_cupy, scipy, xp
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, resized
 from residency.ops.creation import symbolic
@@ -26,8 +26,6 @@ from residency.ops.scans import Scan
 
 #: More states than this would not stay in a thread's registers.
 _MOST_STATES = 64
-#: Fewer lines would leave the card idle, and are cut in blocks of this length.
-_MANY_LINES, _BLOCK = 4096, 512
 _WARP = 32
 #: A line's next samples are loaded while these are filtered, since nothing else hides that wait.
 _SOURCE = """
@@ -96,7 +94,7 @@ def sosfiltfilt(sos: Any, x: Any, axis: int, padtype: Any, padlen: Any, dtype: A
         raise UnsupportedError
     step = functools.partial(_forward, padtype, edge)
     more: dict[str, Any] = {"gives_state": states + edge + 1, "shortest": edge + 1}
-    forward = Scan("sosfiltfilt", step, axis, dtype, why_cpu=_why_cpu(sos), **more)
+    forward = Scan("sosfiltfilt", step, axis, dtype, why_cpu=_why_cpu(sos), is_serial=True, **more)
     y, state = forward(x, symbolic(sos), symbolic(steady))
     end = chunk_of(state, axis, range(states, states + edge + 1))
     end = (end if x.dtype.kind == "c" else end.real).astype(x.dtype)
@@ -114,7 +112,17 @@ def _scan(
     given = [] if state is None else [state.astype(dtype, copy=False)]
     length = 0 if state is None else state.shape[axis]
     step = functools.partial(_filtered, name == "lfilter")
-    scan = Scan(name, step, axis, dtype, bool(given), length, why_cpu=_why_cpu(table), **more)
+    scan = Scan(
+        name,
+        step,
+        axis,
+        dtype,
+        bool(given),
+        length,
+        why_cpu=_why_cpu(table),
+        is_serial=True,
+        **more,
+    )
     return scan(x, symbolic(table), *given)
 
 
@@ -157,10 +165,6 @@ def _filtered(
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     lines, first = (cast(each, dtype).reshape(outer, -1, inner) for each in (x, state))
     run = functools.partial(_with_cupy if is_cupy(x) else beside(x, _with_scipy), is_direct)
-    # Beyond the second order, the powers of the transition matrix lose too many digits.
-    has_blocks = outer * inner < _MANY_LINES and x.shape[axis] > 2 * _BLOCK and table.shape[1] <= 6
-    if is_on_device(x) and has_blocks:
-        run = functools.partial(_in_blocks, run)
     y, last = run(cast(table, dtype), lines, first)
     return y.reshape(x.shape), last.reshape(shape)
 
@@ -186,21 +190,3 @@ def source(dtype: np.dtype[Any], sections: int, order: int) -> str:
     sizes = f"constexpr int S = {sections}, K = {order}, AHEAD = {128 // dtype.itemsize};"
     loop = '#define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); ++i)'
     return f"{PRELUDE}typedef {kind_of(dtype)} T;\n{sizes}\n{loop}{_SOURCE}"
-
-
-def _in_blocks(run: Any, table: Any, x: Any, first: Any) -> tuple[Any, Any]:
-    library, (outer, n, inner), states = xp(x), x.shape, first.shape[1]
-    count, wide = (n - 1) // _BLOCK, np.promote_types(x.dtype, np.float64)
-    blocks = x[:, : count * _BLOCK].reshape(outer * count, _BLOCK, inner)
-    _, ends = run(table, blocks, library.zeros((outer * count, states, inner), x.dtype))
-    units = library.eye(states, dtype=wide)[None]
-    _, power = run(cast(table, wide), library.zeros((1, _BLOCK, states), wide), units)
-    starts = np.concatenate([first[:, None], ends.reshape(outer, count, states, inner)], 1)
-    starts = cast(starts, wide)
-    for gap in (1 << bit for bit in range(count.bit_length())):
-        starts[:, gap:] += power @ starts[:, :-gap]
-        power = power @ power
-    starts = cast(starts, x.dtype)
-    y, _ = run(table, blocks, starts[:, :-1].reshape(outer * count, states, inner))
-    rest, last = run(table, x[:, count * _BLOCK :], starts[:, -1])
-    return np.concatenate([y.reshape(outer, -1, inner), rest], 1), last

@@ -20,7 +20,7 @@ from residency.ir.callees import Description
 from residency.ir.calls import Arguments, Body
 from residency.ir.nodes import Cuts, Scratch, SplitRule
 from residency.ir.samples import Samples
-from residency.ops.primitive import Primitive, UnsupportedError, described
+from residency.ops.primitive import Primitive, described
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Scan(Primitive):
     direction: Literal[-1, 1] = 1
     shortest: int = 1
     why_cpu: str = ""
+    is_serial: bool = False
+    """Whether one of the GPU's threads goes along each whole line."""
     keeps_order: bool = False
 
     @property
@@ -75,7 +77,11 @@ class Scan(Primitive):
 
         body = Body(arguments, self.evaluate, self.evaluate, on_chunk=on_chunk)
         returns = (made, resized(made, self.axis, self.gives_state)) if self.gives_state else made
-        traits = {"is_step": True, "unproven": True}
+        traits = {
+            "is_step": True,
+            "unproven": True,
+            "serial": made.shape[self.axis] * self.is_serial,
+        }
         return described(returns, rules, body, Scratch(per_output=2.0), self.why_cpu, **traits)
 
     def _stepped(self, state: Any, x: Any, *tables: Any) -> tuple[Any, Any]:
@@ -92,10 +98,9 @@ def accumulation(function: Callable[..., Any], name: str, why_cpu: str = "") -> 
     step = _accumulating(function)
 
     def rule(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-        a, axis = (a.reshape(-1), 0) if axis is None or not a.ndim else (a, axis)
+        if axis is None or not a.ndim:
+            a, axis = a if a.ndim == 1 else a.reshape(-1), 0
         dtype = function(np.ones(1, a.dtype), axis=0, dtype=dtype).dtype
-        if not a.size:
-            raise UnsupportedError
         axis = normalize_axis_index(axis, a.ndim)
         return Scan(name, step, axis, dtype, why_cpu=why_cpu, keeps_order=True)(a)
 
@@ -108,7 +113,8 @@ def _accumulating(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]
         """The state goes in front of the data, so that the order of the terms is NumPy's."""
         length, x = x.shape[axis], cast(x, dtype)
         x = x if state is None else np.concatenate([state, x], axis)
-        result, end = function(x, axis=axis, dtype=dtype), x.shape[axis]
+        result = function(x, axis=axis, dtype=None if dtype.kind in "mM" else dtype)
+        end = x.shape[axis]
         return chunk_of(result, axis, range(end - length, end)), chunk_of(
             result, axis, range(end - 1, end)
         )

@@ -120,7 +120,7 @@ def _sosfiltfilt(function: Function, given: Given) -> Any:
     if at_once * _COPIES > binder(x).room():
         sos = binder(x).known(sos) if is_symbolic(sos) else sos
         if sos is not None:
-            dtype = _tried(function, given | {"sos": sos, "padlen": 0}, x, 1).dtype
+            dtype = _tried(function, given | {"sos": sos, "padlen": 1}, x, 2).dtype
             padding = given.get("padtype", "odd"), given.get("padlen")
             return recursive.sosfiltfilt(np.atleast_2d(sos).copy(), x, axis, *padding, dtype)
     return _along(function, given)

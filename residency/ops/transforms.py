@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from residency.ops.creation import symbolic
 from residency.ops.inlining import inlined
 from residency.ops.library import along
-from residency.ops.primitive import binder
+from residency.ops.primitive import UnsupportedError, binder
 
 Rule = Callable[..., Any]
 
@@ -54,7 +54,9 @@ def _axis_by_axis(function: Callable[..., Any], x: Any, s: Any, axes: Any, norm:
     axes = range(-len(x.shape if s is None else s), 0) if axes is None else axes
     axes = normalize_axis_tuple(axes, x.ndim, allow_duplicate=True)
     block = math.prod(x.shape[axis] for axis in axes) * np.result_type(x.dtype, "c8").itemsize
-    if len(set(axes)) < max(len(axes), 2) or block * _COPIES <= binder(x).room():
+    if len(set(axes)) < len(axes):
+        raise UnsupportedError
+    if len(axes) < 2 or x.shape[axes[-1]] < 2 or block * _COPIES <= binder(x).room():
         return None
     kind, module = function.__name__[:-1], importlib.import_module(_DROP_INS[function.__module__])
     lengths = [None] * len(axes) if s is None else s

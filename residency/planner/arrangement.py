@@ -94,16 +94,16 @@ def _with_rules(
             if request.forced or is_good(schedule):
                 return
             own = own if too_large(graph, schedule, request) else min(own, schedule.seconds)
-            if may_recompute and not _recomputes(schedule):
+            if may_recompute and not (remarks and _recomputes(schedule, groups)):
                 break
         if own > least or not any(group.halo_share for group in groups):
             return  # More barriers have stopped paying.
         least = own
 
 
-def _recomputes(schedule: Schedule) -> bool:
-    numbers = [op.id for stage in schedule.stages for op in stage.operations]
-    return bool(schedule.remarks) and len(set(numbers)) < len(numbers)
+def _recomputes(schedule: Schedule, groups: list[Group]) -> bool:
+    ran = ({op.id for op in stage.operations} for stage in schedule.stages)
+    return list(filter(None, ran)) != [group.ids for group in groups]
 
 
 def _groups(
@@ -124,4 +124,6 @@ def _groups(
     if request.strategy not in ON_WHOLE_ARRAYS:
         alone.update(op.id for op in uncut if op.traits.is_kernel)
     alone.update(number for number, rule in rules.items() if reaches_far(rule, most_halo))
+    if not most_halo:  # By itself, an operation can be tiled whatever its neighbours allow.
+        alone.update(number for number, rule in rules.items() if rule.index_map.halo)
     return group_operations(operations, sides, rules, alone, most_halo)

@@ -40,6 +40,8 @@ _FILLED = 0.85
 _OVERLAPPING = 3
 #: A stage is cramped if stored values leave it less than this share of the limit.
 _CRAMPED = 1 / 8
+#: So many of the shortest chunks are cramped by less.
+_VERY_MANY = 1024
 #: Multiples of the default chunk to weigh. Longer ones on the CPU would leave the cache.
 _OTHER_SIZES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 2, 4)
 _WORTH_CHANGING = 0.85
@@ -190,7 +192,8 @@ def _along_one_axis(
             least = min(least, stored + working)
             if stored + working / (1 if as_asked else _FILLED) <= limit:
                 roomy = (chunks == preferred and depth > 1) or len(chunks) == 1
-                lacking = 0 if roomy else stored - round(limit * (1 - _CRAMPED))
+                cramped = 1 / 2 if last and len(chunks) > _VERY_MANY else _CRAMPED
+                lacking = 0 if roomy else stored - round(limit * (1 - cramped))
                 return Fit(along(group, chunks), depth, stored + working, max(lacking, 0))
         if last:
             depth = min(deepest, len(preferred))

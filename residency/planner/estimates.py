@@ -19,6 +19,8 @@ from residency.planner.windows import redundancy
 _PASSES_IN_A_KERNEL = 3
 #: A GPU evaluates about so many terms of a scalar graph in the time that it moves a byte.
 _TERMS_FOR_A_BYTE = 16
+#: For one step of a recursive filter on the GPU.
+_SERIAL_SECONDS = 40e-9
 #: The allocator recycles smaller blocks, and asks the system for each larger one.
 _FRESH_FROM = 32 * MIB
 
@@ -38,7 +40,8 @@ def timing_of(operation: Operation, side: Side, costs: Costs) -> Timing:
         return Timing(0.0, 0.0)
     if traits.terms:  # It shares its launch, and its reads and writes, with its neighbours.
         return Timing(0.0, nbytes / costs.gpu_rate / _PASSES_IN_A_KERNEL)
-    return Timing(passes * costs.launch_overhead, passes * nbytes / costs.gpu_rate)
+    seconds = max(passes * nbytes / costs.gpu_rate, traits.serial * _SERIAL_SECONDS)
+    return Timing(passes * costs.launch_overhead, seconds)
 
 
 def step_seconds(step: Step, side: Side, costs: Costs) -> float:

@@ -164,6 +164,9 @@ def _following(group: Group, seed: Operation, first: SplitRule, taken: list[Rule
     made = (pair for op in cut for pair in _axes(op, chosen[op.id]) if pair[0].id[0] in own)
     if any(axes.get(value.id) != axis for value, axis in made):
         return None
+    merged = {number for number, rule in chosen.items() if rule.combine == "merge"}
+    if any(value.id[0] in merged for op in operations for value in op.inputs):
+        return None
     is_broken = any(barriers(cut, dict.fromkeys(chosen, group.side), chosen).values())
     return None if is_broken else tuple(chosen.get(op.id) for op in operations)
 

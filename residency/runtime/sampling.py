@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any, TypeVar
 
 import numpy as np
@@ -74,7 +75,12 @@ def _sample(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -
         )
         add_advice(error, arrays.side)
         raise
-    many = isinstance(result, tuple | list)
+    if (
+        (many := isinstance(result, tuple | list))
+        and body.resume
+        and isinstance(result[-1], Number)
+    ):
+        result = (*result[:-1], arrays.from_scalar(result[-1], Spec.of(np.asarray(result[-1]))))
     outputs = [arrays.own(item) for item in (result if many else [result])]
     if not outputs or any(output is None for output in outputs):
         raise KernelError(
