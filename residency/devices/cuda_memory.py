@@ -13,6 +13,10 @@ from residency.core.units import format_bytes, rounded_up
 from residency.devices.protocol import Meter
 
 _ALLOCATION_FAILED = 2
+#: Caches go at this share of the limit, since the driver also counts their code and blocks' rests.
+_NEARLY = 0.9
+#: One stage may need so many for each of its chunks.
+_FEW_PLANS = 4
 
 
 class _Lease:
@@ -49,7 +53,7 @@ def largest_block(allocator: Any, least: int, most: int) -> int:
 
 @contextlib.contextmanager
 def metered(
-    cuda: Any, allocator: Any, meter: Meter, drop_caches: Callable[[], None]
+    cuda: Any, allocator: Any, meter: Meter, drop_caches: Callable[[bool], None]
 ) -> Iterator[None]:
     """Send this thread's allocations to `allocator`, through the meter."""
 
@@ -57,8 +61,8 @@ def metered(
         if not size:
             return allocator(size)
         nbytes = rounded_up(size, UNKNOWN_GPU.granule)
-        if meter.limit is not None and meter.held_bytes + nbytes > meter.limit:
-            drop_caches()
+        if meter.limit is not None and meter.held_bytes + nbytes > _NEARLY * meter.limit:
+            drop_caches(meter.held_bytes + nbytes > meter.limit)
         meter.check(nbytes)
         try:
             pointer = allocator(size)
@@ -78,14 +82,15 @@ def metered(
 
 def _trimming(cuda: Any, pool: Any, meter: Meter) -> Any:
     """A pool keeps freed blocks, which the driver still counts. They go before it grows too far."""
-    if pool is None or (limit := meter.limit) is None:
+    if pool is None or meter.limit is None:
         return contextlib.nullcontext()
+    most = _NEARLY * meter.limit
 
     class Trimming(cuda.MemoryHook):  # type: ignore[misc]
         name = "residency"
 
         def alloc_preprocess(self, *, mem_size: int, **_: int) -> None:
-            if meter.held_bytes + pool.free_bytes() + mem_size > limit:
+            if meter.held_bytes + pool.free_bytes() + mem_size > most:
                 pool.free_all_blocks()
 
     return Trimming()
@@ -119,9 +124,11 @@ class FftPlans:
             meter.hold(-self._inherited)
             self._meter = None
 
-    def drop(self) -> None:
+    def drop(self, is_urgent: bool) -> None:
         """Make room. Windows of many shapes would otherwise fill it with their plans."""
         if self._meter is not None and "cupy.cuda.cufft" in sys.modules:
-            self._cupy.fft.config.get_plan_cache().clear()
-            self._meter.hold(-self._inherited)
-            self._inherited = 0
+            cache = self._cupy.fft.config.get_plan_cache()
+            if is_urgent or cache.get_curr_size() > _FEW_PLANS:
+                cache.clear()
+                self._meter.hold(-self._inherited)
+                self._inherited = 0

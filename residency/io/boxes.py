@@ -94,10 +94,12 @@ def flat_chunk(spec: Spec, order: Sequence[int]) -> Shape:
     return grown((1,) * spec.ndim, spec, _RUN_BYTES, order[::-1])
 
 
-def block_of(spec: Spec, storage_chunk: Shape | None, across: int | None = None) -> Shape:
+def block_of(
+    spec: Spec, storage_chunk: Shape | None, across: int | None = None, times: int = 1
+) -> Shape:
     """Enough storage chunks to be worth a call. It is only one thick `across` an axis."""
     axes = [axis for axis in reversed(range(spec.ndim)) if axis != across]
-    return grown(storage_chunk or (1,) * spec.ndim, spec, _BLOCK_BYTES, axes)
+    return grown(storage_chunk or (1,) * spec.ndim, spec, times * _BLOCK_BYTES, axes)
 
 
 def kept_chunks(chunks: Sequence[int] | None, old: Shape, new: Spec) -> Shape | None:

@@ -190,6 +190,8 @@ class _Zarr(_Sliced):
         # A subclass may count, log or change what it stores.
         is_plain = self._is_in_a_folder and type(store).__name__ == "LocalStore"
         self._fast: Any = with_zarrs(array) if is_plain else None
+        if self._fast is not None:  # It has threads of its own, and a call holds the GIL for long.
+            self.read_factor = 4
         self._layout = ZstdLayout.of(array) if is_plain else None
         self.frames = self._layout.frames if self._layout else None
         self.compression = "zstd" if self._layout else "other" if array.compressors else ""
@@ -232,16 +234,18 @@ class _Zarr(_Sliced):
         self._layout.write(box, frames)
 
     def _write(self, box: Box, source: HostArray) -> None:
-        if self._fast is not None:
-            self._fast[slices(box)] = source
-            return
         storage_chunk = self.storage_chunk or self.shape
         is_large = math.prod(storage_chunk) * source.itemsize >= _WORTH_A_CALL
-        if not (box and is_large and self._is_in_a_folder):
+        array = self._array if self._fast is None else self._fast
+        if box and is_large and self._is_in_a_folder:
+            for cell in cells(box, storage_chunk, self.shape):
+                content = source[within(part := common(box, cell), box)]
+                if not (part == cell and self._layout and self._layout.encode(cell, content)):
+                    array[slices(part)] = content
+        elif self._fast is None:
             super()._write(box, source)
-            return
-        for part in (common(box, cell) for cell in cells(box, storage_chunk, self.shape)):
-            self._array[slices(part)] = source[within(part, box)]
+        else:
+            self._fast[slices(box)] = source
 
 
 def _dtype_of(array: Any) -> Any:

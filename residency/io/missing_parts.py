@@ -97,12 +97,15 @@ def check_zarr_chunks(array: Any, edges: Sequence[HostArray], box: Box) -> None:
 
     `edges` has where each file's part of each axis ends.
     """
-    metadata, folder = array.metadata, Path(array.store.root, array.path)
+    metadata, folder = array.metadata, os.path.join(array.store.root, array.path)
     last = metadata.codecs[-1] if metadata.zarr_format == 3 else metadata.compressor
     is_blosc = type(last).__name__.startswith("Blosc")
     ends = (x.searchsorted([s[0], s[-1]], "right") for x, s in zip(edges, box, strict=True))
     for index in itertools.product(*(range(first, final + 1) for first, final in ends)):
-        path = folder / metadata.encode_chunk_key(index)
-        with contextlib.suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-            needed = max(int.from_bytes(file.read(16)[12:], "little"), 16) if is_blosc else 1
-            check_length(path, os.fstat(file.fileno()).st_size, needed)
+        path, needed = os.path.join(folder, metadata.encode_chunk_key(index)), 1
+        with contextlib.suppress(FileNotFoundError):
+            if is_blosc:
+                with open(path, "rb", buffering=0) as file:
+                    needed = max(int.from_bytes(file.read(16)[12:], "little"), 16)
+            if (size := os.stat(path).st_size) < needed:
+                check_length(Path(path), size, needed)

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.spec import HostArray
+from residency.core.spec import HostArray, Spec
 from residency.io import boxes
+from residency.io.blocks import BlockPool
 from residency.io.boxes import Box
 from residency.io.regions import Backend
 
@@ -32,8 +33,10 @@ class Reader(Backend):
         """It may hold so many `spare` blocks besides its rows."""
         super().__init__(source.name, source.spec)
         self._source, self._axis, self._submit = source, axis, submit
-        self._block = boxes.block_of(source.spec, source.storage_chunk, axis)
+        self._block = boxes.block_of(source.spec, source.storage_chunk, axis, source.read_factor)
+        spare = max(spare // source.read_factor, 1)
         self._most = _ROWS * boxes.row_cells(self.shape, self._block, axis) + spare
+        self._memory = BlockPool(Spec(self._block, source.spec.dtype))
         self._lock = threading.Lock()
         self._cache: OrderedDict[Box, Future[HostArray]] = OrderedDict()
 
@@ -54,12 +57,16 @@ class Reader(Backend):
             part = boxes.common(block, box)
             np.copyto(target[boxes.within(part, box)], loading.result()[boxes.within(part, block)])
 
+    def _load(self, block: Box) -> HostArray:
+        self._source.read(block, loaded := self._memory.empty(boxes.shape_of(block)))
+        return loaded
+
     def _loading(self, part: Box) -> list[tuple[Box, Future[HostArray]]]:
         found, cache = [], self._cache
         with self._lock:
             for block in boxes.cells(part, self._block, self.shape):
                 if block not in cache:
-                    cache[block] = self._submit(self._source.fetch, block)
+                    cache[block] = self._submit(self._load, block)
                 cache.move_to_end(block)
                 found.append((block, cache[block]))
             while len(cache) > self._most:

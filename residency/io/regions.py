@@ -73,6 +73,8 @@ class Backend:
     """The smallest box that it moves at its full speed. None if any will do."""
     is_chunked = False
     """Whether writing part of a storage chunk rewrites all of it."""
+    read_factor = 1
+    """A call that reads is worth its cost only for so many times the usual block."""
     compression: Compression = ""
     frames: Frames | None = None
     """With the compression "zstd": what `write_frames` takes."""
@@ -116,6 +118,7 @@ class Backend:
         """For one that passes its work on to the other."""
         self.storage_chunk, self.is_chunked = other.storage_chunk, other.is_chunked
         self.compression, self.frames = other.compression, other.frames
+        self.read_factor = other.read_factor
 
     def fetch(self, box: Box) -> HostArray:
         target = np.empty(shape_of(box), self.spec.dtype)

@@ -14,8 +14,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from residency.core.spec import HostArray
+from residency.core.spec import HostArray, Spec
 from residency.io import boxes
+from residency.io.blocks import BlockPool
 from residency.io.boxes import Box
 from residency.io.reading import Submit
 from residency.io.regions import Backend
@@ -38,6 +39,7 @@ class Writer(Backend):
         self._sink, self._axis, self._submit = sink, axis, submit
         self._block = boxes.block_of(sink.spec, sink.storage_chunk, axis)
         self._most = max(boxes.row_cells(self.shape, self._block, axis), spare)
+        self._memory = BlockPool(Spec(self._block, sink.spec.dtype))
         self._lock = threading.Lock()
         self._unfinished: dict[Box, _Unfinished] = {}
         self._backlog: deque[Future[None]] = deque()
@@ -62,7 +64,7 @@ class Writer(Backend):
     def _add(self, block: Box, share: Box, source: HostArray) -> None:
         with self._lock:
             if (held := self._unfinished.get(block)) is None:
-                array = np.empty(boxes.shape_of(block), self.spec.dtype)
+                array = self._memory.empty(boxes.shape_of(block))
                 held = self._unfinished[block] = _Unfinished(array, array.size)
         np.copyto(held.array[boxes.within(share, block)], source)
         with self._lock:

@@ -18,7 +18,7 @@ import numpy as np
 
 from residency.core.files import write_whole
 from residency.core.spec import HostArray
-from residency.io.boxes import Box, cells
+from residency.io.boxes import Box, cells, within
 from residency.io.regions import Frames
 
 #: Those for which zarrs gives just what zarr-python does.
@@ -81,6 +81,17 @@ class ZstdLayout:
         is_regular = metadata["chunk_grid"]["name"] == "regular"
         return cls(array, _names(codecs), sharding) if fits and is_regular else None
 
+    def encode(self, box: Box, content: HostArray) -> bool:
+        """Write one storage chunk, with a copy less than zarrs. False if a part may be empty."""
+        array, fill = self._array, self.frames.fill
+        parts = [content[within(chunk, box)] for chunk in cells(box, array.chunks, array.shape)]
+        if fill != fill or any(x.flat[0] == fill and (x == fill).all() for x in parts):
+            return False
+        codec = importlib.import_module("numcodecs").Zstd(0)
+        encoded = (codec.encode(_padded(part, self.frames)) for part in parts)
+        self.write(box, [np.frombuffer(frame, np.uint8) for frame in encoded])
+        return True
+
     def write(self, box: Box, frames: Sequence[HostArray]) -> None:
         array = self._array
         cell = array.shards or array.chunks
@@ -106,6 +117,14 @@ class ZstdLayout:
         listed = _checked(index) if has_checksum else [index]
         chunks = [piece for part in parts for piece in part]
         return [*listed, *chunks] if is_first else [*chunks, *listed]
+
+
+def _padded(part: HostArray, frames: Frames) -> HostArray:
+    if part.shape == frames.shape:
+        return np.ascontiguousarray(part)
+    whole = np.full(frames.shape, frames.fill, part.dtype)
+    whole[tuple(map(slice, part.shape))] = part
+    return whole
 
 
 def _names(codecs: Sequence[dict[str, Any]]) -> list[str]:

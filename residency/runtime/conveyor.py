@@ -13,6 +13,7 @@ results come down after the last.
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,7 +30,7 @@ from residency.planner.schedule import Access, Key, Stage, Transfer
 from residency.planner.windows import Arrival, ChunkWindows, arrivals
 from residency.runtime.compute import Computation
 from residency.runtime.device_context import DeviceContext
-from residency.runtime.encoding import BATCHES_HELD, Encoding
+from residency.runtime.encoding import BATCHES_HELD, SCRATCH, Encoding
 from residency.runtime.sides import DeviceArrays
 from residency.runtime.stage_io import Pile, StageIO
 from residency.runtime.staging import Downloader, Lane, Milestone, Piece, Uploader
@@ -140,15 +141,11 @@ class Conveyor:
             self._store.meter,
             transfer.access,
         )
-        if not is_encoded(stage, access, context.machine):
+        if not (is_encoded(stage, access, context.machine) and self._io.takes_frames(access)):
             return False
-        wanted = BATCHES_HELD * context.tuning.encoded_bytes * len(stage.downloads)
-        spare = meter.held_bytes + self._device.spare_bytes(4 * wanted + stage.peak_bytes)
-        most = (
-            (min(spare, meter.limit or spare) - stage.peak_bytes)
-            // BATCHES_HELD
-            // len(stage.downloads)
-        )
+        spare = self._device.spare_bytes(sys.maxsize) + meter.held_bytes
+        spare = (min(spare, meter.limit or spare) - stage.peak_bytes) // len(stage.downloads)
+        most = (spare - SCRATCH) // BATCHES_HELD
         if (sink := self._io.encoded_target(access, most)) is None:
             return False
         reason = f"{transfer.crossing.reason}, compressed on the device"

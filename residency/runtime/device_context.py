@@ -58,8 +58,8 @@ class Tuning:
     """A stage on whole arrays that moves no more each way skips the conveyor."""
     smallest_pooled: int = 256 * KIB
     smallest_encoded: int = 64 * MIB
-    encoded_bytes: int = 256 * MIB
-    """How much is compressed at once. The encoder is parallel over storage chunks."""
+    encoded_bytes: int = 512 * MIB
+    """How much is compressed at once. A batch of chunks of 4 MiB takes 0.1 s, however few."""
     pool_bytes: int = field(default_factory=lambda: host_memory() // 4)
 
     def machine(self, gpu: Gpu | None, missing: str = "") -> Machine:

@@ -14,7 +14,7 @@ import numpy as np
 
 from residency.core.namespaces import xp
 from residency.core.pieces import Box, chunk_of
-from residency.core.units import rounded_up
+from residency.core.units import MIB, rounded_up
 from residency.devices.protocol import DeviceArray, Encoder, Event, Tally
 from residency.io import boxes
 from residency.io.reading import Submit
@@ -23,8 +23,8 @@ from residency.runtime.device_context import DeviceContext
 from residency.runtime.threads import Job
 
 _IN_FLIGHT = 2
-#: The device memory that all this takes, with the encoder's own, in batches.
-BATCHES_HELD = 12
+#: The device memory that all this takes: so many batches, and nvCOMP's scratch for any batch.
+BATCHES_HELD, SCRATCH = 10, _IN_FLIGHT * 1280 * MIB
 
 
 class Encoding:

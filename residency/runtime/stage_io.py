@@ -96,11 +96,14 @@ class StageIO:
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
         return Region.of(targets[0] if len(targets) == 1 else Fork(targets))
 
+    def takes_frames(self, access: Access) -> bool:
+        targets = self._budget.output_targets
+        return targets is not None and targets.compression_of(access.value) == "zstd"
+
     def encoded_target(self, access: Access, most: int) -> Backend | None:
         """The value's one sink, if that takes frames, and a row of its chunks is no larger."""
         value, axis, targets = access.value, access.axis or 0, self._budget.output_targets
-        if targets is None or targets.compression_of(value) != "zstd":
-            return None
+        assert targets is not None
         if not targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             return None
         sink, *others = targets.sinks_for(value, axis)
