@@ -18,6 +18,7 @@ AS_CUDA = """
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define atomicAdd(place, n) (*(place) += n)
 #define __shared__
 #define __syncthreads()
 #define __shfl_xor_sync(mask, x, gap) (x)

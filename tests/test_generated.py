@@ -12,9 +12,9 @@ import residency as rs
 import residency.numpy
 from residency.codegen import nvrtc
 from residency.codegen.indexing import ordered
-from residency.codegen.kernels import Kernel
-from residency.ndimage import ready, windowed
-from residency.ops import fused_reductions, recursive
+from residency.codegen.kernels import Kernel, counting
+from residency.ndimage import ready
+from residency.ops import fused_reductions, histogram, recursive
 from tests.compilers import as_argument, built, nvrtcs_complaint, on_the_host
 from tests.helpers import assert_close, assert_same
 from tests.test_random_programs import is_as_numpy
@@ -37,6 +37,8 @@ FUSED = """
     (i * 3).max(1) + i.sum(1) + i.mean(1) + i.std(1) + (i > 7).any(1)
     np.median(x, axis=1)
     a / (ndimage.convolve(a, a[:5, :4], mode="mirror", origin=1) + 1)
+    a * ndimage.gaussian_filter1d(a, 2.0, 0, order=1) - ndimage.laplace(a, mode="constant", cval=2)
+    np.hypot(ndimage.sobel(a, 0, mode="nearest"), ndimage.sobel(a, 1, "i2"))
     np.median(i, axis=1, keepdims=True) + np.percentile(i, 30, axis=-1)[:, None]
     (e := np.exp(a - a.max(1, keepdims=True))) / e.sum(1, keepdims=True)
     (r := a.astype("f4")) - np.median(r, axis=1, keepdims=True)
@@ -65,7 +67,7 @@ def smoothed(a):
 def _small_work_is_fused(monkeypatch):
     monkeypatch.setattr(fused_reductions, "FEWEST_OUTPUTS", 1)
     monkeypatch.setattr(fused_reductions, "FEWEST_ROWS", 1)
-    monkeypatch.setattr(windowed, "FEWEST_FUSED", 3000)
+    monkeypatch.setattr(ready, "FEWEST_FUSED", 3000)
     residency.ops.primitive.descriptions.clear()
     yield
     residency.ops.primitive.descriptions.clear()
@@ -100,6 +102,36 @@ def test_it_is_one_kernel_and_may_be_cut(source, device):
     assert only.is_indexed
     for chunk_bytes in (1, 3000):
         run_as_numpy(source, strategy="streamed", device=device, chunk_bytes=chunk_bytes)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "a - ndimage.gaussian_filter(a, (1, 2), (0, 1), mode=('mirror', 'constant'), cval=3)",
+        "ndimage.uniform_filter((a * 99).astype('u1'), (4, 5), origin=(1, -2), axes=(1, 0)) // 3",
+        "ndimage.gaussian_filter(a.reshape(12, 20, 15), (1, 0, 1), output='f4', radius=2) > 0.5",
+    ],
+)
+def test_a_filters_last_pass_shares_a_kernel_with_its_readers(source, device):
+    run = run_as_numpy(source, strategy="resident", device=device)
+    assert "_filter" in instructions(run.plan)[-1].members[0].operation.name
+    assert len([x for x in run.plan._schedule.stages[0].steps if x.isidentifier()]) == 1
+    for options in [{"strategy": "cpu"}, {"strategy": "streamed", "device": device}]:
+        run_as_numpy(source, chunk_bytes=3000, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "edges"), [("f4", np.linspace(-1, 1, 8)), ("i1", [-2, 0, 0, 3]), ("f8", [0.0, 1.0])]
+)
+def test_the_source_of_a_histogram(dtype, edges, compiled):
+    x, edges = np.append(RNG.normal(0, 2, 999), edges).astype(dtype), np.array(edges)
+    x[:2] = (np.nan, np.inf) if dtype[0] == "f" else 0
+    work, counts = histogram.binned(x, edges), np.zeros((3, len(edges) - 1), "i8")
+    layout, _, integers = work.laid_out()
+    compiled.add((kernel := counting(work.graph, layout)).source)
+    given = *work.arrays, *work.scalars, *integers, counts, *counts.shape, x.size
+    built(kernel)(*map(as_argument, given))
+    assert_same(counts.sum(0), np.histogram(x, edges)[0])
 
 
 @pytest.mark.parametrize("source", FUSED)

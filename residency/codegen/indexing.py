@@ -64,6 +64,11 @@ def argument(tape: Tape, number: int) -> Position:
     return Position(tape, "scalar", (), len(tape.scalars) - 1)
 
 
+def as_position(x: ScalarExpr) -> Position:
+    """For integers that are known to be in range."""
+    return Position(x._tape, "unchecked", (x._tape.node(x, x.dtype),))
+
+
 def _shifted(position: Any, tape: Tape, by: int) -> Any:
     if not by:
         return position

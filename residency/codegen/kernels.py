@@ -115,6 +115,17 @@ def _by_rows(graph: ScalarGraph, layout: Layout, lanes: int) -> Kernel:
     return _kernel("residency_rows", writer, _ACROSS)
 
 
+@functools.lru_cache(maxsize=256)
+def counting(graph: ScalarGraph, layout: Layout) -> Kernel:
+    """It counts each value of one flat output that is not negative, in one of several copies."""
+    writer, name = Writer(graph, layout), "residency_counting"
+    place = writer.value(graph.outputs[0], writer.in_whole(writer.split("thread", ["n0"])))
+    count = f"if ({place} >= 0) atomicAdd(&counts[thread % copies * bins + {place}], 1ULL);"
+    body = "\n".join(["if (thread >= threads) return;", *writer.lines, count])
+    more = ["u8* counts", "i8 copies", "i8 bins", "i8 threads"]
+    return Kernel(name, writer.kernel(name, more, body))
+
+
 def _stores(writer: Writer, index: list[Sum]) -> str:
     """The statements that store the outputs, after those that compute them have been written."""
     flat = str(index[0])

@@ -87,13 +87,17 @@ def generated(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def stencil(function: Callable[..., Any], *arrays: Any) -> Any:
+    return deferred_stencil(function, *arrays).outputs()[0]
+
+
+def deferred_stencil(function: Callable[..., Any], *arrays: Any) -> Fused:
     """The result, shaped like the first array, of a function that may read its arrays anywhere.
 
     It is traced once for each of its values, so it must be hashable and have no other state.
     """
     arrays = tuple(x if x.flags.c_contiguous else x.copy() for x in arrays)
     found, starts = _stencil(function, *map(Spec.of, arrays)), [()] * (len(arrays) + 1)
-    return found.on_parts(arrays, starts, arrays[0].shape, None).outputs()[0]
+    return found.on_parts(arrays, starts, arrays[0].shape, None)
 
 
 @functools.lru_cache(maxsize=256)

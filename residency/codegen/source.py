@@ -146,6 +146,8 @@ class Writer(Evaluator):
         if operation == "table":
             table = self._tables.setdefault(detail, f"table{len(self._tables)}")
             return self.named(kind, f"{table}[{given[0]}]")
+        if operation == "unchecked":
+            return self.position(f"ix({given[0]})")
         if operation == "checked":
             return self._checked(given[0], self.graph.nodes[operands[0]].kind, given[1], guard)
         if kind == INDEX:

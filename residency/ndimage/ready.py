@@ -12,6 +12,7 @@ import numpy as np
 from residency.core.errors import OptionError
 from residency.core.namespaces import beside, is_cupy, xp
 from residency.core.spec import Spec
+from residency.ir.nodes import Inline
 from residency.ndimage import separable, windowed
 from residency.ndimage.arguments import (
     WRAPPING,
@@ -28,10 +29,14 @@ from residency.ndimage.arguments import (
 from residency.ndimage.host import on_host
 from residency.ops.primitive import has_symbols, is_symbolic
 from residency.trace.dispatch import store
+from residency.trace.inlining import as_one_step
 from residency.trace.kernel import Kernel
 from residency.trace.tracer import tracer_for
 
 _ARRAYS = ("input", "mask", "output", "weights", "footprint", "structure")
+#: On fewer elements, a kernel for each use of a filter would not repay compiling it.
+FEWEST_FUSED = 2**20
+_MOST_TAPS = 64
 
 
 class Filter(Kernel):
@@ -57,7 +62,7 @@ class Filter(Kernel):
         )
         self._declaration.takes_samples, self._declaration.opaque = True, None
         self._declaration.why_only_cpu = functools.partial(why_only_scipy, fn.__name__)
-        self._declaration.fusing = functools.partial(windowed.fusing, fn.__name__, signature)
+        self._declaration.fusing = functools.partial(_fusing, fn.__name__, signature)
         self._declaration.is_steady = True  # Those options read nothing but the call's arguments.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -72,9 +77,21 @@ class Filter(Kernel):
         if not (
             tracer_for(args, kwargs) and (is_symbolic(output) or isinstance(output, np.ndarray))
         ):
-            return super().__call__(*bound.args, **bound.kwargs)
+            return self._called(bound)
         bound.arguments["output"] = output.dtype  # type: ignore[union-attr]
-        return store(output, super().__call__(*bound.args, **bound.kwargs), "unsafe")
+        return store(output, self._called(bound), "unsafe")
+
+    def _called(self, bound: inspect.BoundArguments) -> Any:
+        """The last of several passes is a call of its own, so that it can be fused."""
+        call, name, x = super().__call__, self._declaration.name, bound.arguments["input"]
+        if not (is_symbolic(x) and x.size >= FEWEST_FUSED and (tracer := tracer_for((x,), {}))):
+            return call(*bound.args, **bound.kwargs)
+        given = {key: each.default for key, each in bound.signature.parameters.items()}
+        calls = separable.in_two(name, given | bound.arguments)
+        if not (calls and _as_one_graph(name, calls[1])):
+            return call(*bound.args, **bound.kwargs)
+        with as_one_step(tracer, name):
+            return call(**{**calls[1], "input": call(**calls[0])})
 
 
 def run(name: str, given: Given) -> Any:
@@ -85,6 +102,27 @@ def run(name: str, given: Given) -> Any:
     # A pipeline keeps such a call on the CPU. This one is made by a kernel, or directly.
     copies = {key: each.get() if is_cupy(each) else each for key, each in given.items()}
     return delivered(xp(x).asarray(on_host(name, copies)), given)
+
+
+def _as_one_graph(name: str, given: Given) -> tuple[int, Callable[..., Any]] | None:
+    x, kind = given["input"], separable if name in separable.FILTERS else windowed
+    found = kind.as_one_graph(name, given) if x.size >= FEWEST_FUSED else None
+    if found is None or not 0 < found[0] <= _MOST_TAPS or WRAPPING in modes_of(given).values():
+        return None
+    dtypes = x.dtype, given.get("weights", x).dtype, output_dtype(name, given)
+    return found if all(each.kind in "biuf" for each in dtypes) else None
+
+
+def _fusing(name: str, signature: inspect.Signature, given: Given) -> tuple[Inline, Any] | None:
+    """A linear filter on a large array shares its kernel with the work that follows it."""
+    if (found := _as_one_graph(name, given)) is None:
+        return None
+    (taps, graph), arrays = found, [each for each in ("input", "weights") if each in given]
+
+    def traceable(*args: Any, **kwargs: Any) -> Any:
+        return graph(*map(signature.bind(*args, **kwargs).arguments.get, arrays))
+
+    return Inline((taps,) * len(arrays), 4 * taps), traceable
 
 
 def _halos(name: str, given: Given) -> dict[int, int]:

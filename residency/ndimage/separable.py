@@ -7,6 +7,8 @@ most for integers, where each pass truncates and CuPy's own filters are off by o
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +25,14 @@ from residency.ndimage.arguments import Given, by_axis, delivered, modes_of, out
 from residency.ndimage.neighbours import Neighbours, stored
 
 _LEAST_SIGMA = 1e-15
-
 _MOST_UNROLLED = 40
+#: Passes that read more for one output are faster if each is stored.
+_MOST_IN_SEVERAL = 9
+#: The parameters that may have a value for each axis.
+_BY_AXIS = {
+    "gaussian_filter": ("sigma", "order", "radius", "mode"),
+    "uniform_filter": ("size", "origin", "mode"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +117,47 @@ def _filtered(
 ) -> Any:
     if not passes or not x.size:
         return cast(x, dtype).copy()
+    return _in_turn(stencil, passes, modes, dtype, fill, x)
+
+
+def _in_turn(
+    apply: Callable[..., Any],
+    passes: list[Pass],
+    modes: dict[int, str],
+    dtype: np.dtype[Any],
+    fill: float,
+    x: Any,
+) -> Any:
     result = x
     for each in passes:
         one = _OnePass(each, modes[each.axis], fill, dtype.str)
-        result = stencil(one, x, result) if each.adds else stencil(one, result)
+        result = apply(one, x, result) if each.adds else apply(one, result)
     return result
+
+
+def as_one_graph(name: str, given: Given) -> tuple[int, Callable[..., Any]] | None:
+    """How many elements it reads for each output, and its scalar graph, unless passes cost less."""
+    passes = FILTERS[name](given)
+    lengths = [len(each.weights) for each in passes]
+    taps = sum(lengths) if any(each.adds for each in passes) else math.prod(lengths)
+    if not passes or (len(passes) > 1 and taps > _MOST_IN_SEVERAL):
+        return None
+    setting = modes_of(given), output_dtype(name, given), float(np.real(given["cval"]))
+    return taps, functools.partial(_in_turn, operator.call, passes, *setting)
+
+
+def in_two(name: str, given: Given) -> tuple[Given, Given] | None:
+    """The arguments of two calls that give the same, of which the second is the last pass."""
+    if name not in _BY_AXIS or len(passes := FILTERS[name](given)) < 2 or as_one_graph(name, given):
+        return None
+    values = {key: by_axis(given, key) for key in _BY_AXIS[name]}
+    *first, last = (each.axis for each in passes)
+
+    def along(*axes: int) -> Given:
+        own = {key: tuple(each[axis] for axis in axes) for key, each in values.items()}
+        return {**given, **own, "axes": axes}
+
+    return along(*first), along(last)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ reads `axes` and `iterations` differently from SciPy.
 
 from __future__ import annotations
 
-import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,12 +18,11 @@ from residency.codegen.indexing import at, filled, repeated
 from residency.codegen.lowering import cast, generated, stencil
 from residency.codegen.scalar_tracer import ScalarExpr
 from residency.core.namespaces import scipy, xp
-from residency.ir.nodes import Inline
 from residency.ndimage.arguments import (
     MIRRORED,
     SHAPES,
-    WRAPPING,
     Given,
+    axes_of,
     by_axis,
     delivered,
     modes_of,
@@ -36,8 +35,6 @@ How = Literal["sum", "minimum", "maximum", "nan"]
 """What is taken of a window. "nan" leaves the result as it is, unless the window holds a NaN."""
 
 _MOST_UNROLLED = 64
-#: On fewer elements, a kernel for each use of a filter would not repay compiling it.
-FEWEST_FUSED = 2**20
 #: SciPy leaves out smaller weights, so that they spread no NaN.
 _LEAST_WEIGHT = np.finfo(np.float64).eps
 
@@ -125,22 +122,12 @@ def _filtered(
     return stencil(window, x, *others.values()) if x.size else cast(x, dtype)
 
 
-def fusing(name: str, signature: inspect.Signature, given: Given) -> tuple[Inline, Any] | None:
-    """A correlation on a large array shares its kernel with the work that follows it."""
-    x, weights = given["input"], given.get("weights")
-    if weights is None or x.size < FEWEST_FUSED or not 0 < weights.size <= _MOST_UNROLLED:
+def as_one_graph(name: str, given: Given) -> tuple[int, Callable[..., Any]] | None:
+    """For a correlation: how many elements it reads for each output, and its scalar graph."""
+    weights, dtype = given.get("weights"), output_dtype(name, given)
+    if weights is None or axes_of(given) != tuple(range(given["input"].ndim)):
         return None
-    dtype, modes = output_dtype(name, given), modes_of(given)
-    is_real = all(each.kind in "biuf" for each in (x.dtype, weights.dtype, dtype))
-    if not is_real or list(modes) != list(range(x.ndim)) or WRAPPING in modes.values():
-        return None
-    window = _window("sum", name, given, weights.shape, dtype, ("table",))
-
-    def traceable(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs).arguments
-        return window(bound["input"], bound["weights"])
-
-    return Inline((weights.size, weights.size), 4 * weights.size), traceable
+    return weights.size, _window("sum", name, given, weights.shape, dtype, ("table",))
 
 
 def _window(

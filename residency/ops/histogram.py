@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from residency.codegen.lowering import cast, generated
-from residency.codegen.nvrtc import launch
-from residency.codegen.scalar_graph import Kind, kind_of
-from residency.codegen.templates import PRELUDE
+from residency.codegen.fused import Fused
+from residency.codegen.indexing import as_position, at, filled, repeated
+from residency.codegen.kernels import counting
+from residency.codegen.lowering import deferred_stencil, generated
 from residency.core.errors import PlanError
 from residency.core.namespaces import beside, is_cupy, xp
 from residency.core.spec import Spec
@@ -25,22 +25,6 @@ from residency.ops.primitive import Primitive, described
 #: Threads spread their additions over copies of the histogram, so that few wait for one another.
 _MOST_COPIES = 256
 _MOST_COUNTERS = 2**16
-_COUNTING = """
-extern "C" __global__ void residency_histogram(
-    const {T}* x, const {E}* edges, u8* counts, i8 size, i8 bins, i8 copies
-) {{
-    const i8 i = i8(blockIdx.x) * blockDim.x + threadIdx.x;
-    if (i >= size) return;
-    const {E} v = {E}(x[i]);
-    if (!(v >= edges[0] && v <= edges[bins])) return;
-    i8 low = 0, high = bins;
-    while (high - low > 1) {{
-        const i8 middle = (low + high) / 2;
-        if (edges[middle] <= v) low = middle; else high = middle;
-    }}
-    atomicAdd(&counts[i % copies * bins + low], 1ULL);
-}}
-"""
 
 
 @dataclass(frozen=True)
@@ -142,11 +126,10 @@ class Histogram(Primitive):
         bins = edges.size - 1
         copies = _copies(bins, x.size)
         counts = cupy.zeros(copies * bins, np.int64)
-        compared = cast(edges, np.promote_types(x.dtype, edges.dtype))
-        source = _source(kind_of(x.dtype), kind_of(compared.dtype))
-        launch(
-            cupy, source, "residency_histogram", x.size, x, compared, counts, x.size, bins, copies
-        )
+        if x.size:
+            work = binned(x.ravel(), edges)
+            kernel = counting(work.graph, work.laid_out()[0])
+            work.launch(kernel, x.size, counts, copies, bins, x.size)
         return fold(counts.reshape(1, copies, bins), "add", counts.dtype).reshape(bins), edges
 
     def _finish(self, dtype: np.dtype[Any], partial: Any) -> Any:
@@ -191,6 +174,21 @@ def _copies(bins: int, size: int) -> int:
     return max(min(_MOST_COPIES, min(_MOST_COUNTERS, size // 64) // bins), 1)
 
 
-@functools.cache
-def _source(given: Kind, edges: Kind) -> str:
-    return PRELUDE + _COUNTING.format(T=given, E=edges)
+def binned(x: Any, edges: Any) -> Fused:
+    """The bin of each element of a flat array, or -1."""
+    return deferred_stencil(_by_bisection, x, edges)
+
+
+def _by_bisection(x: Any, edges: Any) -> Any:
+    dtype, bins = np.promote_types(x.dtype, edges.dtype), edges._shape[0] - 1
+    x, ends = x.astype(dtype), [filled(x._tape, np.int64(n), x._shape) for n in (0, bins)]
+
+    def edge(number: Any) -> Any:
+        return at(edges, [as_position(number)], x._shape).astype(dtype)
+
+    def halve(_: Any, low: Any, high: Any) -> list[Any]:
+        is_above = edge(middle := (low + high) >> 1) <= x
+        return [np.where(is_above, middle, low), np.where(is_above, high, middle)]
+
+    low, _ = repeated(halve, ends, range(max((bins - 1).bit_length(), 1)), is_unrolled=False)
+    return np.where((edge(ends[0]) <= x) & (x <= edge(ends[1])), low, -1)

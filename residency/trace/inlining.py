@@ -6,8 +6,9 @@ on real arrays.
 
 from __future__ import annotations
 
+import contextlib
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,10 @@ def inlined_call(
     inputs = [(x._storage, x._storage.version) for x in leaves((args, kwargs)) if type(x) is Symbol]
     own = (x._storage for x in leaves((args, kwargs)) if type(x) is Symbol)
     sources = dict(zip(own, filter(_is_array, given), strict=True))
-    trace, outer, names = tracer.trace, tracer.inlining, dict(tracer.trace.names)
-    tracer.inlining = outer or (trace.numbered(kernel.name), trace.count + MOST_INLINED)
+    trace, names = tracer.trace, dict(tracer.trace.names)
     start, caught = trace.count, refusals.set([])
     try:
-        with tracer.without_breaks():
+        with as_one_step(tracer, kernel.name), tracer.without_breaks():
             result = kernel.fn(*args, **kwargs)
         is_read_only = all(storage.version is version for storage, version in inputs)
         if (
@@ -61,12 +61,21 @@ def inlined_call(
     except Exception:  # If the fault is real, the body raises it again on real arrays.
         kernel.may_inline &= trace.count - start < MOST_INLINED // 2
     finally:
-        tracer.inlining = outer
         refusals.reset(caught)
     trace.names = names
-    if outer:
+    if tracer.inlining:
         raise UnsupportedError
     return []
+
+
+@contextlib.contextmanager
+def as_one_step(tracer: BreakingTracer, name: str) -> Iterator[None]:
+    outer, trace = tracer.inlining, tracer.trace
+    tracer.inlining = outer or (trace.numbered(name), trace.count + MOST_INLINED)
+    try:
+        yield
+    finally:
+        tracer.inlining = outer
 
 
 def _returned(leaf: Any, sources: dict[Storage, Any]) -> Any:
