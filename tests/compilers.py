@@ -1,5 +1,6 @@
 """Generated kernels without a GPU: run through the host's compiler, and compiled by NVRTC."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -8,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from residency.codegen import fused, kernels, nvrtc, templates
 from residency.codegen.interpreter import OutOfBoundsError
@@ -80,13 +82,41 @@ def on_the_host(monkeypatch):
     return sources
 
 
-def nvrtcs_complaint(source):
-    """Empty if it compiles."""
+@contextlib.contextmanager
+def all_sources_checked():
+    """NVRTC's front end must accept the source of all that the simulated device has run."""
+    spaces, interpret = {}, fused.with_numpy
+
+    def noted(graph, scalars, arrays, shape, starts):
+        if 0 not in shape:
+            layout, space, _ = fused.Fused(graph, scalars, arrays, shape, shape, starts).laid_out()
+            spaces[graph, layout] = space
+        return interpret(graph, scalars, arrays, shape, starts)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fused, "with_numpy", noted)
+        yield
+    if spaces and has_nvrtc():
+        sources = {kernels.kernel_for(*key, space)[0].source for key, space in spaces.items()}
+        bodies = (x.removeprefix(templates.PRELUDE).replace('extern "C"', "") for x in sources)
+        unit = "".join(f"namespace k{at} {{\n{body}}}\n" for at, body in enumerate(bodies))
+        assert not nvrtcs_complaint(templates.PRELUDE + unit, "--fdevice-syntax-only")
+
+
+def has_nvrtc():
+    return bool(importlib.util.find_spec("nvidia") and _nvrtc_path())
+
+
+def _nvrtc_path():
     folders = importlib.util.find_spec("nvidia").submodule_search_locations
-    path = next(path for each in folders for path in Path(each).glob("*/lib/libnvrtc.so.*"))
-    library, program = ctypes.CDLL(path), ctypes.c_void_p()
+    return next((x for each in folders for x in Path(each).glob("*/lib/libnvrtc.so.*")), None)
+
+
+def nvrtcs_complaint(source, *more):
+    """Empty if it compiles."""
+    library, program = ctypes.CDLL(_nvrtc_path()), ctypes.c_void_p()
     library.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"", 0, None, None)
-    options = [each.encode() for each in (*nvrtc.OPTIONS, "-arch=compute_90", "-w")]
+    options = [each.encode() for each in (*nvrtc.OPTIONS, "-arch=compute_90", "-w", *more)]
     failed = library.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 9)(*options))
     library.nvrtcGetProgramLogSize(program, ctypes.byref(size := ctypes.c_size_t()))
     library.nvrtcGetProgramLog(program, log := ctypes.create_string_buffer(size.value))

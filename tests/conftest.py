@@ -10,6 +10,7 @@ from residency.devices.simulated import SimulatedDevice
 from residency.runtime.device_context import DeviceContext
 from tests.clusters import TRIO, client  # noqa: F401
 from tests.commands import command, folder, way  # noqa: F401
+from tests.compilers import all_sources_checked
 from tests.helpers import RELAYED, TINY
 from tests.stand_ins import cuda, rig  # noqa: F401
 
@@ -35,6 +36,12 @@ def _no_managed_memory_unasked(request):
 def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _all_generated_source_compiles():
+    with all_sources_checked():
         yield
 
 

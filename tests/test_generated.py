@@ -1,6 +1,5 @@
 """Views, gathers, joins and reductions inside generated kernels, and those kernels' source."""
 
-import importlib.util
 import shutil
 
 import numpy as np
@@ -15,7 +14,7 @@ from residency.codegen.indexing import ordered
 from residency.codegen.kernels import Kernel, counting
 from residency.ndimage import ready
 from residency.ops import fused_reductions, histogram, recursive
-from tests.compilers import as_argument, built, nvrtcs_complaint, on_the_host
+from tests.compilers import as_argument, built, has_nvrtc, nvrtcs_complaint, on_the_host
 from tests.helpers import assert_close, assert_same
 from tests.test_random_programs import is_as_numpy
 
@@ -76,7 +75,7 @@ def _small_work_is_fused(monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     """The simulated device runs the source, and afterwards NVRTC must accept all of it."""
-    if not (shutil.which("g++") and importlib.util.find_spec("nvidia")):
+    if not (shutil.which("g++") and has_nvrtc()):
         pytest.skip("needs g++ and NVRTC")
     yield (sources := on_the_host(monkeypatch))
     assert sources and not list(filter(None, map(nvrtcs_complaint, sources)))

@@ -108,18 +108,18 @@ class _Peak:
     def lasting(self, layouts: list[ChunkWindows]) -> int:
         """Each shape of window that a kernel meets leaves a plan, which goes if room is short.
 
-        So tiles, which have many shapes, are given room for the largest alone.
+        So tiles, which have many shapes, are given room for the largest alone. Calls of one size
+        are taken to share a plan.
         """
-        stage, total = self._stage, 0.0
+        stage, plans = self._stage, {0.0}
         if any(scratch.lasting for scratch in self._scratch):
             layouts = [*layouts, ChunkWindows(stage, stage.count - 1)]
         for position, scratch in enumerate(self._scratch):
             if scratch.lasting:
                 scaling = _scaling(stage.instructions[position])
                 windows = filter(all, (layout.window(position) for layout in layouts))
-                sizes = {scratch.lasting * self._total(scaling, window) for window in windows}
-                total = max([total, *sizes]) if stage.tilings[1:] else total + sum(sizes)
-        return round(total)
+                plans.update(scratch.lasting * self._total(scaling, x) for x in windows)
+        return round(max(plans) if stage.tilings[1:] else sum(plans))
 
     def _extra(
         self, position: int, instruction: Instruction, layout: ChunkWindows, made: int

@@ -240,7 +240,7 @@ class _TransferInserter:
     def _downloads(
         self, made: Iterable[Access], position: int, operations: Sequence[Operation] = ()
     ) -> tuple[Transfer, ...]:
-        kernels = {op.id for op in operations if op.traits.is_kernel}
+        kernels = {op.id for op in operations if op.traits.is_kernel and not op.is_inlined}
         downloads = []
         for access in made:
             value = access.value
