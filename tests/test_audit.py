@@ -213,10 +213,7 @@ def test_without_cupti_the_error_says_what_to_install(rig, monkeypatch):
 
 
 def test_without_a_driver_the_error_points_to_the_simulated_device(monkeypatch):
-    def missing(name):
-        raise OSError(name)
-
-    monkeypatch.setattr(driver.ctypes, "CDLL", missing)
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     monkeypatch.setattr(cupti, "driver", driver.driver.__wrapped__)
     with pytest.raises(rs.DeviceError, match='device="simulated"'), rs.audit():
         pytest.fail("The block ran.")

@@ -21,7 +21,7 @@ from residency.devices import nvcomp, relay
 from residency.devices.cuda_managed import CudaManaged
 from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool_of
 from residency.devices.cuda_streams import CudaStream, NvtxRange, Past
-from residency.devices.driver import driver
+from residency.devices.discovery import cuda_library
 from residency.devices.protocol import DeviceArray, Encoder, Event, Meter, Relay, Session, Tally
 from residency.io.regions import Hosted, copy_into
 
@@ -122,7 +122,7 @@ class CudaDevice:
         with cuda.Device(self.index):
             kinds = [{"disable_timing": True}, {}, {}] * (threads * relay.SLOTS)
             events, stream = [cuda.Event(**kind) for kind in kinds], cuda.Stream(non_blocking=True)
-            handles = relay.Handles(driver().library, cuda.driver.ctxGetCurrent(), stream, events)
+            handles = relay.Handles(cuda_library(), cuda.driver.ctxGetCurrent(), stream, events)
         with contextlib.suppress(OSError):
             return relay.CudaRelay(direction, slots, threads, handles)
         return None

@@ -19,16 +19,14 @@ from typing import Any
 from residency.core.costs import UNKNOWN_GPU, Gpu
 from residency.devices import nvcomp
 
-_WINDOWS = sys.platform == "win32"
 #: It prints the UUID of each card in CUDA's order. Another process runs it, since it starts CUDA.
 _LISTING = """
-import ctypes, sys, uuid
-cuda, found, number = ctypes.CDLL(sys.argv[1]), ctypes.create_string_buffer(16), 0
-while cuda.cuInit(0) == 0 and cuda.cuDeviceGetUuid(found, number) == 0:
-    print(f"GPU-{uuid.UUID(bytes=found.raw)}")
-    number += 1
+from uuid import UUID
+from cuda.bindings import driver
+driver.cuInit(0)
+for number in range(driver.cuDeviceGetCount()[1] or 0):
+    print(f"GPU-{UUID(bytes=driver.cuDeviceGetUuid(number)[1].bytes)}")
 """
-_CUDA = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 _SIMULATE = 'To try a pipeline without a GPU, use device="simulated".'
 _visible: dict[object, tuple[object, list[tuple[str, Gpu]]]] = {}
 
@@ -88,10 +86,15 @@ def find_link(index: int) -> Link | None:
     return next((link for card, link in cards if card is gpu), None)
 
 
+def cuda_library() -> ctypes.CDLL:
+    """Loading it starts nothing. Importing NVIDIA's bindings would add 0.1 s to a first call."""
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 @functools.cache
 def find_driver() -> Driver | None:
-    try:  # Loading it starts nothing.
-        ctypes.CDLL(_CUDA)
+    try:
+        cuda_library()
     except OSError:
         return None
     import pynvml as nvml
@@ -176,7 +179,7 @@ def _listed(
 def _fastest_first() -> list[str]:
     """The UUIDs in CUDA's order, which for unequal cards only CUDA knows."""
     settings = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
-    command = [sys.executable, "-I", "-c", _LISTING, _CUDA]
+    command = [sys.executable, "-P", "-c", _LISTING]
     return subprocess.run(command, env=settings, capture_output=True, text=True).stdout.split()
 
 

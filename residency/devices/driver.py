@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import sys
-from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Literal
+import importlib
+from typing import Any, Literal
 
 from residency.core.errors import DeviceError
 
@@ -14,63 +12,63 @@ MemoryKind = Literal["pageable", "pinned", "device", "managed"]
 
 #: In the place of a device's number.
 THE_CPU = -1
-_NOT_INITIALIZED = 3
-_MEMORY_TYPE, _IS_MANAGED = 2, 8
 _KINDS: dict[int, MemoryKind] = {0: "pageable", 1: "pinned"}
 
 
 class CudaDriver:
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._cuda = library
+    """Each function of NVIDIA's bindings returns a status, which is 0 if it worked, and results."""
 
-    @property
-    def library(self) -> ctypes.CDLL:
-        return self._cuda
+    def __init__(self, bindings: Any) -> None:
+        self._cuda = bindings
 
     def is_initialized(self) -> bool:
-        return bool(self._cuda.cuCtxGetCurrent(byref(c_void_p())) != _NOT_INITIALIZED)
+        status, _ = self._cuda.cuCtxGetCurrent()
+        return bool(status != self._cuda.CUresult.CUDA_ERROR_NOT_INITIALIZED)
 
     def devices_in_use(self) -> list[int]:
         """Those on which this process has started CUDA."""
-        count, active, found = c_int(), c_int(), []
-        self._cuda.cuDeviceGetCount(byref(count))
-        for device in range(count.value):
-            self._cuda.cuDevicePrimaryCtxGetState(device, byref(c_uint()), byref(active))
-            found += [device] * bool(active.value)
-        return found
+        devices = range(self._cuda.cuDeviceGetCount()[1] or 0)
+        return [each for each in devices if self._cuda.cuDevicePrimaryCtxGetState(each)[2]]
 
     def synchronize(self) -> None:
         """Wait for all the work of this process. A fault in that work is left to its owner."""
-        cuda, context = self._cuda, c_void_p()
+        cuda = self._cuda
         cuda.cuCtxSynchronize()
         for device in self.devices_in_use():
-            if not cuda.cuDevicePrimaryCtxRetain(byref(context), device):
-                cuda.cuCtxPushCurrent_v2(context)
+            status, context = cuda.cuDevicePrimaryCtxRetain(device)
+            if not status:
+                cuda.cuCtxPushCurrent(context)
                 cuda.cuCtxSynchronize()
-                cuda.cuCtxPopCurrent_v2(byref(context))
-                cuda.cuDevicePrimaryCtxRelease_v2(device)
+                cuda.cuCtxPopCurrent()
+                cuda.cuDevicePrimaryCtxRelease(device)
 
     def kind_of(self, address: int) -> MemoryKind | None:
         """None if the driver cannot tell."""
-        kind, is_managed = c_uint(), c_uint()
-        wanted = (c_int * 2)(_MEMORY_TYPE, _IS_MANAGED)
-        places = (c_void_p * 2)(ctypes.addressof(kind), ctypes.addressof(is_managed))
-        if self._cuda.cuPointerGetAttributes(2, wanted, places, c_uint64(address)):
-            return None
-        return "managed" if is_managed.value else _KINDS.get(kind.value, "device")
+        names = self._cuda.CUpointer_attribute
+        wanted = [names.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, names.CU_POINTER_ATTRIBUTE_IS_MANAGED]
+        status, found = self._cuda.cuPointerGetAttributes(len(wanted), wanted, address)
+        return None if status else "managed" if found[1] else _KINDS.get(int(found[0]), "device")
 
     def advise(self, address: int, nbytes: int, advice: int, device: int) -> None:
-        """CuPy cannot name the CPU under CUDA 13. The driver keeps the entry that can."""
-        self._call("cuMemAdvise", c_uint64(address), c_size_t(nbytes), advice, device)
+        """CuPy cannot name the CPU under CUDA 13."""
+        what = self._cuda.CUmem_advise(advice)
+        self._call("cuMemAdvise", address, nbytes, what, self._location(device))
 
     def prefetch(self, address: int, nbytes: int, device: int, stream: int) -> None:
-        place = c_uint64(address), c_size_t(nbytes)
-        self._call("cuMemPrefetchAsync", *place, device, c_void_p(stream))
+        self._call("cuMemPrefetchAsync", address, nbytes, self._location(device), 0, stream)
+
+    def _location(self, device: int) -> Any:
+        location, kind = self._cuda.CUmemLocation(), "HOST" if device == THE_CPU else "DEVICE"
+        location.type = getattr(self._cuda.CUmemLocationType, f"CU_MEM_LOCATION_TYPE_{kind}")
+        location.id = max(device, 0)
+        return location
 
     def _call(self, name: str, *arguments: object) -> None:
-        if status := getattr(self._cuda, name)(*arguments):
+        """The bindings for CUDA 12 have the form that takes a location under another name."""
+        (status,) = getattr(self._cuda, f"{name}_v2", getattr(self._cuda, name))(*arguments)
+        if status:
             raise DeviceError(
-                f"The driver refused {name}, with error {status}.\n"
+                f"The driver refused {name}, with error {int(status)}.\n"
                 "Use prefetch=False, or a strategy with explicit copies."
             )
 
@@ -79,9 +77,10 @@ class CudaDriver:
 def driver() -> CudaDriver:
     """Loading it starts nothing."""
     try:
-        return CudaDriver(ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"))
-    except OSError:
+        (found := CudaDriver(importlib.import_module("cuda.bindings.driver"))).is_initialized()
+    except (ImportError, RuntimeError):
         raise DeviceError(
             "No NVIDIA driver was found, so there are no real copies to see.\n"
             'Without a GPU, run a pipeline with device="simulated" and audit=True.'
         ) from None
+    return found
