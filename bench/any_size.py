@@ -103,7 +103,7 @@ def clocked(call):
     return seconds, footprint.device, result
 
 
-def race(name, with_dask=True):
+def race(name, with_dask):
     """Rows of figures, and targets."""
     import cupy as cp
 
@@ -169,7 +169,7 @@ def _floor_of_filtering(x):
     return 16 * max(times)
 
 
-def measure(nbytes, names=WORKLOADS, with_dask=True):
+def measure(nbytes, with_dask, names=WORKLOADS):
     rows, targets = [["", "s", "first call", "GiB, by the driver", "uploads"]], []
     for name in names:
         more = race(name, with_dask)

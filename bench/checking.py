@@ -6,6 +6,9 @@ import time
 import residency as rs
 from residency.report.text import table
 
+#: The tables of figures so far.
+printed = []
+
 
 class WrongResultError(Exception):
     """A contender's result differs from the reference."""
@@ -60,6 +63,7 @@ def in_blocks(contenders, check, rounds=3, warm_ups=4):
 def judged(rows, targets):
     """Print a table of figures, and each (target, ratio, met). True if all are met."""
     verdicts = [[name, f"{ratio:.3f}×", "met" if met else "MISSED"] for name, ratio, met in targets]
+    printed.append(rows)
     figures = table(rows, right=range(1, len(rows[0])))
     print(figures, table(verdicts, right=[1]), sep="\n\n", flush=True)
     return all(met for _, _, met in targets)

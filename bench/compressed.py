@@ -74,13 +74,14 @@ def best(call, before=lambda: None, repeats=2):
     return min(times)
 
 
-def parts_alone(folder, row, rows):
+def parts_alone(folder, row, rows, baselines):
     import numcodecs
     import tensorstore
     import zarr
 
     path, codec, figures = folder / "x.zarr", numcodecs.Zstd(0), {}
-    figures["zarr-python reads"] = best(lambda: zarr.open_array(path)[...], repeats=1)
+    if baselines:
+        figures["zarr-python reads"] = best(lambda: zarr.open_array(path)[...], repeats=1)
     for name, settings in {
         "zarrs": ZARRS,
         "the fused pipeline": {
@@ -131,12 +132,12 @@ def hdf5(folder, row, rows):
         return {"h5py reads": best(lambda: file["x"][...], repeats=1), "gzip HDF5 to a mean": ours}
 
 
-def measure(nbytes):
+def measure(nbytes, baselines):
     row, rows = frames(), 2 * nbytes // (256 * MIB)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         source, out = filled_store(folder / "x.zarr", row, rows), folder / "y.zarr"
-        figures, sizes = parts_alone(folder, row, rows), {}
+        figures, sizes = parts_alone(folder, row, rows, baselines), {}
 
         def stored(label, call, repeats=2):
             figures[label] = best(call, lambda: empty_store(out, rows), repeats)
@@ -176,15 +177,14 @@ def measure(nbytes):
                         1,
                     )
         figures |= hdf5(folder, row, max(rows // 4, 1))
-        peaks = []
-        for array in (source, filled_store(folder / "long.zarr", row, 10 * rows)):
+        for array in (source, filled_store(folder / "long.zarr", row, 10 * rows)) * baselines:
             with Footprint() as footprint:
                 figures["ten times the size"] = best(lambda array=array: pipeline(array), repeats=1)
-            peaks.append(footprint.host)
-    return report(figures, sizes, peaks, has_nvcomp)
+            print(f"For {array.nbytes // MIB:,} MiB, host memory grew by {footprint.host // MIB}.")
+    return report(figures, sizes, has_nvcomp)
 
 
-def report(figures, sizes, peaks, has_nvcomp):
+def report(figures, sizes, has_nvcomp):
     def ratio(name, one, other, most):
         return name, figures[one] / other, figures[one] / other <= most
 
@@ -194,13 +194,10 @@ def report(figures, sizes, peaks, has_nvcomp):
         ratio("a mean: 1.25× the fastest reader", "to a mean", reader, 1.25),
         ratio("a store: 1.25× libzstd", "to a store, on the CPU", codec, 1.25),
         ratio("HDF5: 0.2× h5py", "gzip HDF5 to a mean", figures["h5py reads"], 0.2),
-        ratio(
-            "ten times the size: linear",
-            "ten times the size",
-            10 * figures["to a mean, on the GPU"],
-            1.15,
-        ),
     ]
+    if "ten times the size" in figures:
+        linear = 10 * figures["to a mean, on the GPU"]
+        targets.append(ratio("ten times the size: linear", "ten times the size", linear, 1.15))
     if has_nvcomp:
         ours, theirs = "to a store, with nvCOMP", "dask.array to a store"
         larger = sizes[ours] / sizes[theirs]
@@ -214,6 +211,5 @@ def report(figures, sizes, peaks, has_nvcomp):
                 1 / 3,
             ),
         ]
-    grown = " and ".join(str(peak // MIB) for peak in peaks)
-    print(f"\nCompressed stores. At the two sizes, host memory grew by {grown} MiB.\n")
+    print("\nCompressed stores\n")
     return judged([["", "ms"], *([key, f"{1e3 * x:,.0f}"] for key, x in figures.items())], targets)

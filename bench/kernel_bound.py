@@ -23,7 +23,7 @@ from bench.workloads import photograph, random_floats
 from examples.deconvolution import richardson_lucy
 from examples.tomography import back_project
 
-ON_HOST, ON_DEVICE = "Residency, host to host", "Residency"
+ON_HOST, ON_DEVICE = "Residency, host to host", "Residency, on the device"
 PEERS = {"jax.jit": ("jax", Jax), "torch.compile": ("torch", Torch)}
 CACHES = "XDG_CACHE_HOME CUPY_CACHE_DIR TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR CUDA_CACHE_PATH"
 
@@ -86,7 +86,7 @@ def timed(call, repeats=5):
     return times[0], statistics.median(times[2:] or times[1:]), result
 
 
-def race(name, nbytes, with_peers=True):
+def race(name, nbytes, baselines):
     """Each contender's first and warm times. All results are held to the CPU's on a part."""
     import cupy as cp
 
@@ -108,9 +108,9 @@ def race(name, nbytes, with_peers=True):
     enter(ON_HOST, lambda: pipeline(*arguments))
     source, target = pinned_like(arguments[0]), pinned_like(expected.get())
     figures["the link"] = timed(link_alone(source, target, 1, name != "kmeans"))[:2]
-    if with_peers and (by_hand := getattr(raw_kernels, name, None)):
+    if by_hand := getattr(raw_kernels, name, None):
         enter("by hand", lambda: by_hand(*on_device))
-    for peer, (module, library) in PEERS.items() if with_peers else ():
+    for peer, (module, library) in PEERS.items() if baselines else ():
         if importlib.util.find_spec(module):
             cp.get_default_memory_pool().free_all_blocks()
             work = getattr(compiled_steps, name)(own := library())
@@ -133,16 +133,18 @@ def _check_a_part(name, function, arguments, found):
     numpy.testing.assert_allclose(found, expected, atol=2e-3 * abs(expected).max())
 
 
-def in_a_process(name, nbytes):
+def in_a_process(name, nbytes, baselines):
     with tempfile.TemporaryDirectory() as folder:
         settings = os.environ | dict.fromkeys(CACHES.split(), folder)
         command = [sys.executable, "-m", "bench.kernel_bound", name, str(nbytes)]
+        command += ["--baselines"] * baselines
         return json.loads(subprocess.check_output(command, env=settings).splitlines()[-1])
 
 
-def measure(nbytes):
-    races = {name: in_a_process(name, nbytes) for name in WORKLOADS}
-    wide, targets, leads = races.pop("wide")[ON_DEVICE], [], []
+def measure(nbytes, baselines):
+    names = [name for name in WORKLOADS if baselines or name != "wide"]
+    races = {name: in_a_process(name, nbytes, baselines) for name in names}
+    wide, targets, leads = races.pop("wide", {}).get(ON_DEVICE), [], []
     for name, figures in races.items():
         first, warm = ({key: times[at] for key, times in figures.items()} for at in (0, 1))
         kernels = [warm[key] for key in ("by hand", *PEERS) if key in warm]
@@ -155,11 +157,12 @@ def measure(nbytes):
         targets.append((f"{name}: a first call in 3 s, and before PyTorch's", share, share < 1))
     if leads:
         targets.append(("ahead in the mean", mean := statistics.geometric_mean(leads), mean < 1))
-    pace = wide[1] / 20 / races["backproject"][ON_DEVICE][1]
-    targets.append(("1,800 angles: ready in 10 s", (wait := wide[0] - wide[1]) / 10, wait < 10))
-    targets.append(("1,800 angles: no slower for each update", pace, pace <= 1))
-    rows = [["ms; first call", *races]]
-    for key in ("the link", ON_HOST, ON_DEVICE, "by hand", *PEERS):
+    if wide:
+        pace, wait = wide[1] / 20 / races["backproject"][ON_DEVICE][1], wide[0] - wide[1]
+        targets.append(("1,800 angles: ready in 10 s", wait / 10, wait < 10))
+        targets.append(("1,800 angles: no slower for each update", pace, pace <= 1))
+    rows = [["ms: warm; first call", *races]]
+    for key in ("the link", ON_HOST, ON_DEVICE, "by hand", *(PEERS if baselines else ())):
         times = (figures.get(key) for figures in races.values())
         rows.append([key, *(f"{1e3 * t[1]:.1f}; {1e3 * t[0]:,.0f}" if t else "" for t in times)])
     print("\nWork that its kernels bound\n")
@@ -167,4 +170,4 @@ def measure(nbytes):
 
 
 if __name__ == "__main__":
-    print(json.dumps(race(sys.argv[1], int(sys.argv[2]))))
+    print(json.dumps(race(sys.argv[1], int(sys.argv[2]), len(sys.argv) > 3)))

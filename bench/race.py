@@ -1,4 +1,4 @@
-"""One workload under every contender: `python -m bench.race NAME BYTES REPEATS FILE [--brief]`.
+"""One workload under every contender: `python -m bench.race NAME BYTES REPEATS FILE [--baselines]`.
 
 It gets a process of its own, because JAX never gives device memory back.
 """
@@ -7,7 +7,6 @@ import functools
 import importlib.util
 import json
 import statistics
-import subprocess
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -18,12 +17,12 @@ from bench.checking import WrongResultError, checker, in_turns, timed
 from bench.footprint import Footprint
 from bench.peers import blocks, by_hand, compilers
 from bench.standings import Entry
-from bench.workloads import WORKLOADS, chain5
+from bench.workloads import WORKLOADS
 from residency.core.units import format_bytes
 
 #: A peer is called again until it has had the repeats, or two calls and this many seconds.
-PATIENCE = 2.5
-KEPT = 5
+PATIENCE = 1.5
+KEPT = 3
 #: A workload that takes Residency longer than this gets three repeats at most.
 SLOW = 0.7
 #: What would take minutes runs on so small a part of the data, and its time is scaled up.
@@ -93,12 +92,16 @@ class Race:
         self.entries[name] = Entry([share * first.first], None, *figures, share, check.is_wrong)
 
     def peers(self):
-        workload, arguments, name = self.workload, self.arguments, self.workload.name
+        workload, arguments = self.workload, self.arguments
         resident = functools.partial(by_hand.resident, workload, arguments)
         self.peer(standings.RESIDENT_PINNED, lambda: resident(self.target))
         streams = by_hand.three_streams(workload, self.source, arguments[1:], self.target)
         self.peer(standings.STREAMS, streams)
         self.peer(standings.DASK, lambda: blocks.run(workload, arguments))
+
+    def baselines(self):
+        workload, arguments, name = self.workload, self.arguments, self.workload.name
+        self.peer(standings.RESIDENT, lambda: by_hand.resident(workload, arguments))
         naive = functools.partial(by_hand.naive, workload)
         self.once(standings.NAIVE, naive, NAIVE_SHARE.get(name, 1))
         self.once(standings.NUMPY, lambda given: workload.plain(*given), NUMPY_SHARE.get(name, 32))
@@ -113,13 +116,6 @@ class Race:
             jax = compilers.Jax()
             in_jax = compilers.on_device(jax, name, arguments)
             self.peer(standings.JAX, lambda: jax.down(in_jax()))
-
-    def in_new_processes(self):
-        for name, contender in (standings.NEW_OWN, "residency"), (standings.NEW_CUPY, "cupy"):
-            given = (self.workload.name, contender, str(self.nbytes))
-            command = [sys.executable, "-m", "bench.first_call", *given]
-            printed = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-            self.entries[name] = Entry([float(printed)])
 
 
 class _Noting:
@@ -141,14 +137,12 @@ def _first_call(call, check):
     return Entry([], seconds, footprint.device, footprint.host)
 
 
-def main(name, nbytes, repeats, path, brief=None):
+def main(name, nbytes, repeats, path, baselines=None):
     race = Race(WORKLOADS[name], int(nbytes), int(repeats))
     title, uploaded = race.own()
-    race.peer(standings.RESIDENT, lambda: by_hand.resident(race.workload, race.arguments))
-    if not brief:
-        race.peers()
-        if race.workload.body is chain5:
-            race.in_new_processes()
+    race.peers()
+    if baselines:
+        race.baselines()
     entries = {name: asdict(entry) for name, entry in race.entries.items()}
     Path(path).write_text(json.dumps({"title": title, "uploaded": uploaded, "entries": entries}))
 

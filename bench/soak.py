@@ -5,8 +5,11 @@ import functools
 import logging
 import platform
 import random
+import shutil
 import signal
+import tempfile
 from collections import Counter, deque
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -78,10 +81,33 @@ def large(x):
     return x[x > 1]
 
 
+def settling(x, *_):
+    for turn in range(3):
+        x = np.tanh(x) if x[turn, 0] > x.mean() else x / 2
+    return x
+
+
+def along_time(x, *_):
+    return rs.signal.lfilter(*np.float32([[0.5, 0], [1, -0.5]]), x, axis=0)
+
+
+def blurred(x):
+    return rs.ndimage.gaussian_filter(x, 5)
+
+
+def camera(x):
+    """Large enough to be compressed on the device."""
+    return np.broadcast_to((abs(x[:, None]) * 9).astype("u2"), (len(x), 128 * MIB // x.nbytes)) + 1
+
+
 PROGRAMS = {
     **{name: (name, WORKLOADS[name].plain) for name in LINK_BOUND},
     "both sides": ("spectra", lambda x, window, _: np.tanh(reverse_rows(x * window)) + x),
     "ragged": ("chain5", large),
+    "breaks": ("spectra", settling),
+    "scan": ("spectra", along_time),
+    "tiles": ("volume", blurred),
+    "encoded": ("chain5", camera),
 }
 
 
@@ -90,7 +116,7 @@ class Soak:
         self._device, self._sizes = device, sizes
         self._fault = fault = Fault()
         self._case = functools.cache(self._new_case)
-        self._kept = deque()
+        self._kept, self._folder = deque(), tempfile.TemporaryDirectory()
         self.outcomes = Counter()
 
         @rs.kernel(split=True, returns=lambda x: x)
@@ -122,13 +148,17 @@ class Soak:
         pick = random.Random(seed).choice
         name, nbytes = pick(list(PROGRAMS)), pick(self._sizes)
         (forms, small, expected), kind = self._case(name, nbytes), pick([*FAULTS, *[None] * 10])
-        kind = None if (name, kind) == ("ragged", "sink") else kind
+        kind = None if kind == "sink" and name in ("ragged", "encoded") else kind
         x = forms[-1] if kind == "source" else pick(forms)
         outs = [None, None, None, fresh := np.empty_like(expected), Stored(fresh, self._fault)]
         out = outs[-1] if kind == "sink" else None if name == "ragged" else pick(outs)
         strategies = ["streamed"] * 3 + ["auto", "resident", "naive"] * (kind is None)
         strategy = pick(strategies)
         limit = pick([None, None, 64 * MIB + 8 * nbytes]) if strategy == "streamed" else None
+        if name == "tiles" and strategy == "streamed":
+            limit = 3 * MIB // 2
+        if name == "encoded":
+            strategy, limit, out = "streamed", None, Path(self._folder.name, f"{seed}.zarr")
         pipeline = self._pipelines[name, kind in ("kernel", "memory", "Ctrl-C")].options(
             strategy=strategy,
             memory_limit=limit,
@@ -145,6 +175,9 @@ class Soak:
         if self._fault.has_struck and kind != "memory":
             raise WrongResultError(f"{name}: the fault {kind!r} was swallowed")
         self.outcomes[kind if self._fault.has_struck else None, "right"] += 1
+        if name == "encoded":
+            fresh = rs.open(out)[...]
+            shutil.rmtree(out)
         self._kept.append((name, result if out is None else fresh, expected))
         self.check(leaving=pick(range(4)))
 

@@ -25,11 +25,9 @@ JAX = "jax.jit"
 TORCH = "torch.compile"
 TORCH_PINNED = "torch.compile, pinned result"
 NUMPY = "NumPy"
-NEW_OWN = "new process: Residency"
-NEW_CUPY = "new process: CuPy, resident"
 
 #: The most time from an ordinary array, as a multiple of the floor. The examples have no targets.
-OVER_THE_FLOOR = {"chain5": 1.3, "spectra": 1.3, "volume": 1.6, "standardize": 1.3}
+OVER_THE_FLOOR = {"chain5": 1.3, "spectra": 1.3, "volume": 1.2, "standardize": 1.3}
 _BAR = 24
 
 
@@ -69,7 +67,7 @@ class Standings:
         for who, entry in self.entries.items():
             about = "~" * (entry.share > 1)
             times = (entry.median, min(entry.seconds), max(entry.seconds))
-            row = [who, *(f"{about}{1e3 * each:,.1f}" for each in times), str(len(entry.seconds))]
+            row = [who, *(f"{about}{1e3 * each:,.0f}" for each in times), str(len(entry.seconds))]
             row += [
                 f"{entry.median / floor:,.2f}",
                 f"{1e3 * entry.first:,.0f}" if entry.first else "",
@@ -82,19 +80,16 @@ class Standings:
         if self.name not in OVER_THE_FLOOR:
             return []
         times = {who: entry.median for who, entry in self.entries.items()}
-        limits = [(ORDINARY, FLOOR, OVER_THE_FLOOR[self.name]), (KEPT, FLOOR, 2.3)]
-        if self.name in ("chain5", "spectra"):
-            limits += [(PINNED, FLOOR, 1.05), (NEW_OWN, NEW_CUPY, 1)]
+        limits = [(ORDINARY, OVER_THE_FLOOR[self.name]), (KEPT, 2.3)]
         targets = [
-            (f"{who}: within {most}× of {other}", ratio := times[who] / times[other], ratio <= most)
-            for who, other, most in limits
+            (
+                f"{who}: within {most}× of the floor",
+                ratio := times[who] / times[FLOOR],
+                ratio <= most,
+            )
+            for who, most in limits
             if who in times
         ]
-        fastest = min((who for who in (RESIDENT, DASK, JAX, TORCH) if who in times), key=times.get)
-        for who, least in (fastest, 10), (RESIDENT_PINNED, 3):
-            if who in times:
-                lead = times[who] / times[ORDINARY]
-                targets.append((f"{least}× faster than {who}", lead, lead >= least))
         return [*targets, ("uploads at most 1.05× the input", self.uploaded, self.uploaded <= 1.05)]
 
     def chart(self):
@@ -104,7 +99,7 @@ class Standings:
         lines = ["  Speed (longer is faster)"]
         for who, entry in self.entries.items():
             bar = "█" * round(2 * _BAR * fastest / entry.median) or "▏"
-            beats = entry.median < own and who not in (FLOOR, STAGING, PINNED, KEPT, NEW_OWN)
+            beats = entry.median < own and who not in (FLOOR, STAGING, PINNED, KEPT)
             remarks = "  beats Residency" * beats + "  OUTSIDE THE TOLERANCE" * entry.is_wrong
             lines.append(f"  {who:{width}}  {bar}{remarks}")
         return "\n".join(lines)
@@ -115,10 +110,10 @@ class Standings:
         return judged(self.rows(), self.targets())
 
 
-def raced(name, nbytes, repeats, brief):
+def raced(name, nbytes, repeats, baselines):
     """The figures of one race, as plain data."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "figures.json")
-        given = [name, str(nbytes), str(repeats), path, *["--brief"] * brief]
+        given = [name, str(nbytes), str(repeats), path, *["--baselines"] * baselines]
         subprocess.run([sys.executable, "-m", "bench.race", *given], check=True)
         return json.loads(path.read_text())

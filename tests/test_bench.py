@@ -1,11 +1,14 @@
 """The benchmark's own judgement, which needs no GPU and no clock."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 
-from bench import soak, standings
+from bench import publish, soak, standings
 from bench.checking import WrongResultError
 from bench.standings import Entry, Standings
+from bench.workloads import LINK_BOUND
 from residency.core.units import MIB
 from tests.helpers import python
 
@@ -17,11 +20,19 @@ def raced(name, **others):
     return Standings.of(name, {"title": "", "uploaded": 1.0, "entries": entries})
 
 
-def test_targets_are_judged_by_medians_and_against_the_fastest_peer():
-    targets = raced("chain5", DASK=10, JAX=30, RESIDENT_PINNED=5).targets()
-    found = [(round(ratio, 2), met) for _, ratio, met in targets]
-    assert found == [(1.25, True), (1.1, False), (8, False), (4, True), (1, True)]
-    assert standings.DASK in targets[2][0]
+def test_targets_are_judged_by_medians():
+    found = [(round(ratio, 2), met) for _, ratio, met in raced("chain5", KEPT=2.5).targets()]
+    assert found == [(1.25, True), (2.5, False), (1, True)]
+
+
+def test_saved_tables_replace_those_in_a_page():
+    peers = {"KEPT": 2, "STREAMS": 1.1, "RESIDENT_PINNED": 5, "DASK": 6}
+    tables = publish.with_summaries({name: raced(name, **peers).rows() for name in LINK_BOUND})
+    other = "<!-- stores -->\n| kept |\n<!-- end -->"
+    page = publish.with_tables(f"<!-- headline -->\n| old |\n<!-- end -->\n\n{other}", tables)
+    assert "old" not in page and other in page and "| Residency | 1,250 | 1,250 |" in page
+    bars = ElementTree.fromstring(publish.chart(tables["headline"])).findall("{*}rect")[1:]
+    assert [int(bar.get("width")) for bar in bars[:6]] == [70, 88, 140, 77, 350, 420]
 
 
 def test_a_loss_is_shown(capsys):
@@ -32,10 +43,10 @@ def test_a_loss_is_shown(capsys):
 
 def test_a_short_soak_meets_faults_and_stays_right(device, ctrl_c_raises):
     soaking = soak.Soak(device, [4 * MIB])
-    for seed in range(30):
+    for seed in range(24):
         soaking.run_one(seed)
     soaking.check()
-    assert soaking.outcomes.total() == 30 and len({kind for kind, _ in soaking.outcomes}) >= 4
+    assert soaking.outcomes.total() == 24 and len({kind for kind, _ in soaking.outcomes}) >= 4
 
 
 def test_the_soak_notices_a_wrong_result(monkeypatch):

@@ -89,6 +89,7 @@ class Trial:
 
     def __init__(self, monkeypatch, cpu, gpu=1e-5, *, started=True, size=MIB // 4):
         self.spent = []
+        monkeypatch.setattr(Autotuner, "lost", 0.0)
         self.autotuner, self._started = Autotuner(), started
         self._trace = rs.pipeline(along_rows)._call("", (numbers(256, size // 1024),), {})
         self._trace = self._trace.trace(fresh=True)
@@ -131,19 +132,32 @@ def test_cuda_starts_only_once_it_would_have_paid(monkeypatch):
     trial = Trial(monkeypatch, cpu=0.03, started=False)
     assert trial.calls(100, cpu=0.0055, gpu=5e-4) == "c" * 100 and trial.spent == []
     assert "yet to repay starting CUDA" in trial.schedule.placement[0].reason
-    assert trial.calls(200, cpu=0.0055, gpu=5e-4).lstrip("c") > "g" * 50
+    assert trial.calls(300, cpu=0.0055, gpu=5e-4).lstrip("c") > "g" * 50
     assert trial.spent == ["start", "calibration", "samples"]
 
 
 def test_a_long_call_measures_at_once_and_a_short_one_does_not_calibrate(monkeypatch):
-    trial = Trial(monkeypatch, cpu=1.0, started=False)
+    trial = Trial(monkeypatch, cpu=20.0, started=False)
     assert trial.calls(1, gpu=1e-3) == "g" and trial.spent == ["start", "calibration", "samples"]
     trial = Trial(monkeypatch, cpu=0.01)
     assert trial.calls(1, gpu=1e-3) == "g" and trial.spent == ["start", "samples"]
 
 
+def test_one_call_that_starting_cuda_would_slow_stays_on_the_cpu(monkeypatch):
+    trial = Trial(monkeypatch, cpu=4.0, started=False)
+    assert trial.calls(1, cpu=0.7) == "c" and trial.spent == []
+    assert trial.calls(4, cpu=0.7, gpu=0.01) == "cggg"
+
+
+def test_what_other_pipelines_have_lost_counts_towards_starting_cuda(monkeypatch):
+    trial = Trial(monkeypatch, cpu=4.0, started=False)
+    assert trial.calls(2, cpu=0.7) == "cc"
+    trial.autotuner = Autotuner()
+    assert trial.calls(1, gpu=0.01) == "g"
+
+
 def test_a_late_start_is_corrected_like_any_other(monkeypatch):
-    sides = Trial(monkeypatch, cpu=0.03, started=False).calls(400, cpu=0.0055, gpu=0.2)
+    sides = Trial(monkeypatch, cpu=0.03, started=False).calls(500, cpu=0.0055, gpu=0.2)
     assert sides.strip("c") == "ggg" and sides.endswith("c")
 
 

@@ -209,3 +209,9 @@ def test_what_no_tile_can_hold_is_refused_before_any_work():
     pipeline = rs.pipeline(blurred, strategy="streamed", device="simulated", memory_limit="16MiB")
     with pytest.raises(rs.PlanError, match=r"(?s)memory_limit is 16.0 MiB.*smallest tiles"):
         pipeline.plan(rs.Spec((2048,) * 3, "f4"), 16)
+
+
+def test_a_tight_limit_makes_no_chunk_shorter_than_a_stride():
+    pipeline = rs.pipeline(lambda x: rs.ndimage.gaussian_filter(x.reshape(-1, 256, 256), 2))
+    tight = pipeline.options(device="simulated", strategy="streamed", memory_limit="2MiB")
+    assert max(stage.count for stage in tight.plan(rs.Spec(2**20, "f4"))._schedule.stages) < 1000

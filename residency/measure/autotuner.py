@@ -3,9 +3,9 @@
 Measuring has four parts, and each is done only if it could pay:
 
     1. The kernels are timed on the CPU. It ends here if even a hopeful GPU would be no faster.
-    2. CUDA is started, if what the GPU might save in a run of such calls would repay that. Until
-       then the calls stay on the CPU, and what they lose counts towards it.
-    3. The machine is calibrated on the same terms, and the kernels are timed on the GPU.
+    2. CUDA is started once that would have paid: when what this call might save, and what the
+       process's earlier calls have lost on the CPU, add up to its cost.
+    3. The machine is calibrated, unless the call is brief, and the kernels are timed on the GPU.
     4. A few warm runs correct the figures. The placement changes only for one that is then
        predicted to be clearly faster, and once it survives such a review it is settled.
 
@@ -18,6 +18,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 from residency.core.costs import Costs, Side, Timing, Timings
 from residency.core.errors import DeviceError
@@ -35,10 +36,10 @@ from residency.runtime.device_context import DeviceContext
 from residency.runtime.registry import DeviceOption, is_ready, try_context
 from residency.trace.trace import Trace
 
-#: About what starting CUDA, or calibrating, takes.
-_START_SECONDS = 1.0
-#: A call is taken to be one of so many.
-_EXPECTED_CALLS = 50
+#: About what a first call on the GPU adds: importing CuPy, starting CUDA and pinning memory.
+_START_SECONDS = 1.5
+#: On the CPU. A shorter call does not pay for calibrating the machine.
+_BRIEF = 0.02
 #: A review takes two warm runs, or one on the GPU that lasts more than so many seconds.
 _LONG_RUN = 0.25
 _CLEARLY_FASTER = 0.9
@@ -74,6 +75,9 @@ def autotuner_of(trace: Trace, graph: Graph, request: Request) -> Autotuner:
 class Autotuner:
     """Calls on several threads may each decide. The last to finish then stands."""
 
+    lost: ClassVar[float] = 0.0
+    """What all calls have lost by waiting for CUDA to start."""
+
     def __init__(self) -> None:
         self._advice: Request | None = None
         self._figures: Figures = {}
@@ -82,7 +86,6 @@ class Autotuner:
         """Where estimates alone would put each kernel that is not fused."""
         self._hoped: float | None = None
         """While CUDA is not worth starting: the time that the GPU might take."""
-        self._lost = 0.0
         self._reviews = self._runs = 0
         self._observed: dict[int, tuple[Stage, list[float]]] = {}
         self._is_due = False
@@ -97,7 +100,7 @@ class Autotuner:
             self._figures |= self._first_figures(trace, graph, request)
         elif self._is_due:
             self._correct(advice.machine.costs, request.machine.modelled)
-        elif self._hoped is None or not (self._lost >= _START_SECONDS or is_ready(device)):
+        elif self._hoped is None or not _may_start(device, 0.0):
             if advice.machine.gpu is not request.machine.gpu:
                 machine = replace(advice.machine, gpu=request.machine.gpu)
                 advice = self._advice = replace(advice, machine=machine)
@@ -116,7 +119,7 @@ class Autotuner:
     def observe(self, schedule: Schedule, seconds: Mapping[int, float]) -> None:
         """Note what the stages of a real run took."""
         if self._hoped is not None:
-            self._lost += max(sum(seconds.values()) - self._hoped, 0.0)
+            Autotuner.lost += max(sum(seconds.values()) - self._hoped, 0.0)
         self._runs += 1
         is_cold = self._runs == 1 and schedule.uses_gpu
         if self._reviews < _MOST_REVIEWS and not is_cold:
@@ -170,16 +173,15 @@ class Autotuner:
         if chosen.uses_gpu and not request.machine.modelled:
             on_cpu = plan(graph, on_one_side("cpu", graph, informed))
             saving = on_cpu.seconds - chosen.seconds
-            if not (on_cpu.uses_gpu or is_ready(device) or self._repays(saving)):
+            if not (on_cpu.uses_gpu or _may_start(device, saving)):
                 self._hoped = chosen.seconds
                 reason = f"the GPU might save {format_seconds(saving)} a call, which has yet to "
                 return on_one_side("cpu", graph, informed, f"{reason}repay starting CUDA")
             if (context := try_context(device)) is None:
                 return informed
             has_room = (request.memory_limit or ROOM) >= ROOM
-            costs = calibrated(
-                costs, context, may_measure=has_room and self._repays(on_cpu.seconds)
-            )
+            is_worth = on_cpu.seconds >= _BRIEF or self.lost >= _START_SECONDS
+            costs = calibrated(costs, context, may_measure=has_room and is_worth)
             if saving > 0:
                 self._figures = gpu_figures(trace, graph, request, context) | self._figures
             informed = self._informed(request, costs)
@@ -198,9 +200,6 @@ class Autotuner:
         timings = Timings(dict(self._figures), dict(self._corrections))
         return with_costs(request, replace(costs, timings=timings))
 
-    def _repays(self, stake: float) -> bool:
-        return max(stake * _EXPECTED_CALLS, self._lost) >= _START_SECONDS
-
     def _correct(self, costs: Costs, is_modelled: bool) -> None:
         """Bring the figures into line with the runs."""
         self._reviews += 1
@@ -218,6 +217,10 @@ class Autotuner:
 
     def _is_untimed(self, op: Operation, side: Side) -> bool:
         return op.traits.is_kernel and (op.id, side) not in self._figures
+
+
+def _may_start(device: DeviceOption, saving: float) -> bool:
+    return Autotuner.lost + saving >= _START_SECONDS or is_ready(device)
 
 
 def _is_foregone(graph: Graph, request: Request) -> bool:

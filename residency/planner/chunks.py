@@ -179,7 +179,8 @@ def _along_one_axis(
     if fewest := _fewest_chunks(group, request):
         # Once chunks cannot be shorter, fewer are in flight.
         deepest = min(deepest, 1 if fewest > length else _OVERLAPPING)
-    shortest = max(round(group.halo_share * length / 4), group.shortest)
+    strides = (r.index_map.take * length // r.length for r in group.rules if r.index_map.take > 1)
+    shortest = max(round(group.halo_share * length / 4), group.shortest, *strides)
     chunks, least = preferred, math.inf
     while True:
         slices = len(chunks[0]) if len(chunks) > 1 else length
