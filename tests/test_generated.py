@@ -11,7 +11,7 @@ import residency as rs
 import residency.numpy
 from residency.codegen import nvrtc
 from residency.codegen.indexing import ordered
-from residency.codegen.kernels import Kernel, counting
+from residency.codegen.kernels import KernelSource, counting
 from residency.ndimage import ready
 from residency.ops import fused_reductions, histogram, recursive
 from tests.compilers import as_argument, built, has_nvrtc, nvrtcs_complaint, on_the_host
@@ -155,7 +155,7 @@ def test_the_source_of_a_recursive_filter(dtype, sections, order, compiled):
     x, first = (RNG.normal(size=(2, n, 3)).astype(dtype) for n in (150, sections * order))
     form = {"output": "sos", "N": 2 * sections} if order == 2 else {"N": order}
     table = np.reshape(scipy.signal.butter(Wn=0.3, **form), (sections, -1)).astype(dtype)
-    kernel = Kernel("residency_recursive", recursive.source(x.dtype, sections, order))
+    kernel = KernelSource("residency_recursive", recursive.source(x.dtype, sections, order))
     found = np.empty_like(x), np.empty_like(first)
     built(kernel)(*map(as_argument, (x, table, first, *found, 150, 3, 6)))
     compiled.add(kernel.source)

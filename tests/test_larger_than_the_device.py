@@ -6,6 +6,7 @@ import scipy.fft
 
 import residency as rs
 import residency.fft
+from bench import any_size
 from tests.helpers import assert_close, assert_same
 
 RNG = np.random.default_rng(21)
@@ -149,3 +150,10 @@ def test_a_loops_temporaries_are_not_spilled_at_its_breaks(device):
     run = within(kmeans, x.nbytes * 0.75, device, x, x[:16], chunk_bytes=2**15)
     assert_close(run.result, kmeans(x, x[:16]), 1e-4)
     assert run.crossings.bytes_down < 9000 and run.crossings.bytes_up < 3.8 * x.nbytes
+
+
+def test_a_loop_that_spills_in_each_turn_says_so_once():
+    pipeline = rs.pipeline(any_size.deconvolve, strategy="streamed", device="cuda")
+    _, spec, limit, rest = any_size.WORKLOADS["deconvolve"]
+    text = str(pipeline.options(memory_limit=limit).plan(spec, *rest))
+    assert text.count("no room to keep estimate") == 1 and len(text.splitlines()) < 50

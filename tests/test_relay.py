@@ -121,7 +121,7 @@ def test_the_time_on_the_link_is_scaled_up_from_the_timed_bursts(driver):
     source = source[-source.ctypes.data % BURST :][: 400 * BURST]
     passage = started(opened(driver, "up", 5), target := np.empty_like(source), source)
     passage.wait()
-    start, stop, on_link = passage.transit(origin)
+    start, stop, on_link = passage.copy_times(origin)
     assert 0 <= start < stop <= time.monotonic() - origin.issued
     assert on_link == pytest.approx(400e-12, rel=1e-3, abs=0)
     assert_same(target, source)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from residency.api.items import Drawer, Item
+from residency.api.items import Item, ItemReader
 from residency.api.running import traced_to_run
 from residency.core.namespaces import is_on_device
 from residency.core.trees import is_among
@@ -107,7 +107,7 @@ class ItemWindow:
 
 
 def windows(
-    fn: Callable[..., Any], items: Drawer, call_on: Callable[[Item], Call]
+    fn: Callable[..., Any], items: ItemReader, call_on: Callable[[Item], Call]
 ) -> Iterator[list[Batch]]:
     """If the iterable raises, the items before that still come first."""
     may_trace_ahead = not (

@@ -27,7 +27,7 @@ class Item(NamedTuple):
     """
 
 
-class Drawer:
+class ItemReader:
     """An iterator may refill one buffer for every item, so its arrays are copied as they come.
 
     An array that comes again, unchanged and in the same place, is the same copy.

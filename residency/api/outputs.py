@@ -23,7 +23,7 @@ from residency.io.regions import Backend, noting
 from residency.ir.nodes import Value
 from residency.report.run import Run
 from residency.runtime.output_targets import (
-    Given,
+    GivenArrays,
     OutputTarget,
     OutputTargets,
     TargetTree,
@@ -215,7 +215,7 @@ class Out:
             for p, x in leaves
             if isinstance(x, str | os.PathLike)
         ]
-        self.given = Given(replaced(out, {path: None for path, _ in self._wanted}))
+        self.given = GivenArrays(replaced(out, {path: None for path, _ in self._wanted}))
         self.files = OutputFiles([location for _, location in self._wanted], overwrite=overwrite)
 
     def assign(self, result: Any, unsure: Collection[Path]) -> Mapping[Path, OutputTarget]:

@@ -13,7 +13,7 @@ from typing import Any, Unpack, overload
 from residency.api.batches import windows
 from residency.api.breakeven import breakeven
 from residency.api.compare import compare
-from residency.api.items import Drawer
+from residency.api.items import ItemReader
 from residency.api.mapping import Results
 from residency.api.outputs import Out, run_into
 from residency.api.running import for_the_caller, plan_of
@@ -164,7 +164,7 @@ class Pipeline:
                 "map works on copies of its items, so it takes no mutates.\n"
                 f"Call {self._name} for each item."
             )
-        drawn = Drawer(items, signature_of(self._fn), len(args), kwargs)
+        drawn = ItemReader(items, signature_of(self._fn), len(args), kwargs)
         quiet = self.options(progress=False) if options.progress else self
         batches = windows(
             self._fn, drawn, lambda item: quiet._call("map", item.args + args, kwargs)

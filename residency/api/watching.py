@@ -23,8 +23,8 @@ def watched(kernel: Declaration, on_partial: Callable[[float], None]) -> Declara
     """The kernel, with bodies that get writable copies, and raise if they change one unasked."""
     fn = _watching(kernel, kernel.fn)
     gpu_fn = fn if kernel.gpu_fn is kernel.fn else _watching(kernel, kernel.gpu_fn)
-    twin = kernel.with_bodies(fn, gpu_fn)
-    twin.opaque = None  # `verify` makes a fuller check of its own.
+    watched = kernel.with_bodies(fn, gpu_fn)
+    watched.opaque = None  # `verify` makes a fuller check of its own.
     if (merge := kernel.options.reduce) is not None:
 
         def measuring(*partials: Any) -> Any:
@@ -34,9 +34,9 @@ def watched(kernel: Declaration, on_partial: Callable[[float], None]) -> Declara
                     on_partial(largest(leaf))
             return merge(*partials)
 
-        twin.options = copy.copy(kernel.options)
-        twin.options.reduce = measuring
-    return twin
+        watched.options = copy.copy(kernel.options)
+        watched.options.reduce = measuring
+    return watched
 
 
 def _watching(kernel: Declaration, body: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,10 +10,9 @@ call. Until then, each call looks for a chunk in which more of them vary.
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ import numpy as np
 
 from residency.checks.trials import Trial, Window, on_host
 from residency.core.caches import Cache
-from residency.core.copies import copy_log
+from residency.core.copies import unaudited
 from residency.core.costs import Side
 from residency.core.errors import DeclarationError
 from residency.core.namespaces import is_on_device, xp
@@ -127,7 +126,7 @@ class SeamCheck:
             return
         self._trial = trial = replace(self._trial, library=xp(inputs[0]))
         span, window = range(start, start + trial.length_of(inputs)), Window(inputs, result, line)
-        with _aside():
+        with unaudited():
             if body is not None:
                 self._check_scan(replace(trial, body=body), window)
                 return
@@ -144,7 +143,7 @@ class SeamCheck:
 
     def finish(self) -> None:
         """After the last chunk."""
-        with _aside():
+        with unaudited():
             reserve, self._reserve = self._reserve, None
             # Blank data is never remembered: other blank data may fail.
             is_new = reserve and not any(reserve[0] and reserve[0] <= x for x in self.earlier)
@@ -328,17 +327,6 @@ def _changes_in(x: Any, axis: int) -> HostArray:
         if not is_on_device(x):
             raise
         return _changes_in(on_host(x), axis)
-
-
-@contextlib.contextmanager
-def _aside() -> Iterator[None]:
-    """Like a sample's, a check's copies and warnings are no part of the run."""
-    audited = copy_log.set(None)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        copy_log.reset(audited)
 
 
 def _has_content(leaf: Any) -> bool:

@@ -10,12 +10,12 @@ import traceback
 from collections.abc import Sequence
 
 from residency.cli import records
-from residency.cli.commands import Outcome
+from residency.cli.commands import CommandResult
 from residency.core.errors import OptionError
 from residency.executor.audits import audit
 
 
-def run_audit(script: str, words: Sequence[str]) -> Outcome:
+def run_audit(script: str, words: Sequence[str]) -> CommandResult:
     path = os.path.expanduser(script)
     if not os.path.isfile(path):
         raise OptionError(
@@ -36,7 +36,9 @@ def run_audit(script: str, words: Sequence[str]) -> Outcome:
     finally:
         sys.argv, sys.path[:] = argv, search
     fault = ending and f"{path} {ending}. The audit covers it up to there."
-    return Outcome(str(found), records.of_audit(found) | {"fault": fault or None}, fault, found)
+    return CommandResult(
+        str(found), records.of_audit(found) | {"fault": fault or None}, fault, found
+    )
 
 
 def _run(path: str) -> str:

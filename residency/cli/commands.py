@@ -26,7 +26,7 @@ from residency.core.trees import keyed_leaves
 from residency.executor.call import Call
 from residency.executor.options import Options
 from residency.io.sources import FileSource
-from residency.report.pictures.page import Shown
+from residency.report.pictures.page import Displayable
 from residency.report.text import sections, table
 from residency.runtime.output_targets import is_number
 from residency.trace.options import signature_of
@@ -36,14 +36,14 @@ _OPTIONS = ("strategy", "device", "memory_limit", "chunk_bytes", "host_limit", "
 _BETWEEN_SIZES = re.compile(r"(?<!\d),|(?<=\d{4}),|(?<=e\d),|,(?=\s|\d{4})")
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     text: str
     record: records.Record
     fault: str = ""
-    shown: Shown | None = None
+    shown: Displayable | None = None
 
 
-def carry_out(arguments: Namespace) -> Outcome:
+def carry_out(arguments: Namespace) -> CommandResult:
     command, flags = arguments.command, vars(arguments)
     names = (*_OPTIONS, "audit", "prefetch", "progress", "rtol", "atol")
     given = {name: flags[name] for name in names if flags.get(name) is not None}
@@ -83,21 +83,23 @@ def carry_out(arguments: Namespace) -> Outcome:
             raise
 
 
-def _report(command: str, call: Call, sizes: str | None) -> Outcome:
+def _report(command: str, call: Call, sizes: str | None) -> CommandResult:
     if command == "plan":
         plan = plan_of(call)
-        return Outcome(str(plan), records.of_plan(plan), shown=plan)
+        return CommandResult(str(plan), records.of_plan(plan), shown=plan)
     if command == "compare":
         comparison = compare(call)
-        return Outcome(str(comparison), records.of_comparison(comparison), shown=comparison)
+        return CommandResult(str(comparison), records.of_comparison(comparison), shown=comparison)
     if command == "breakeven":
         sweep = breakeven(call, sizes and _BETWEEN_SIZES.split(sizes))
-        return Outcome(str(sweep), records.of_breakeven(sweep), shown=sweep)
+        return CommandResult(str(sweep), records.of_breakeven(sweep), shown=sweep)
     verify(call)
-    return Outcome(f"{call.title}\nEvery kernel agrees with its plain function.", {"passed": True})
+    return CommandResult(
+        f"{call.title}\nEvery kernel agrees with its plain function.", {"passed": True}
+    )
 
 
-def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
+def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> CommandResult:
     if not is_saved:
         print("residency: There is no -o, so the results are not saved.", file=sys.stderr)
     run = run_into(call, outputs, outputs.files)
@@ -113,7 +115,7 @@ def _run(call: Call, outputs: Outputs, *, is_saved: bool) -> Outcome:
         faults.append(f"Not saved, being no array: {', '.join(unsaved)}.")
     fault = " ".join(faults)
     text = sections(str(run), table(rows) if rows else "")
-    return Outcome(text, records.of_run(run) | {"results": results}, fault, run)
+    return CommandResult(text, records.of_run(run) | {"results": results}, fault, run)
 
 
 def _result(name: str, leaf: Any) -> records.Record:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from residency.api.pipeline import pipeline
-from residency.cli.commands import Outcome
+from residency.cli.commands import CommandResult
 from residency.core.units import GIB, MIB, parse_bytes
 from residency.executor.options import Options
 from residency.report.text import paragraph, sections
@@ -52,7 +52,7 @@ def chain5(x: Any) -> Any:
     return center(squash(compress(root(scale(x)))))
 
 
-def run_demo(device: str, size: str | None) -> Outcome:
+def run_demo(device: str, size: str | None) -> CommandResult:
     machine = machine_for(Options().updated({"device": device}).device)
     gpu = machine.gpu
     if size is not None:
@@ -66,4 +66,4 @@ def run_demo(device: str, size: str | None) -> Outcome:
     comparison = chain5.options(device=device).compare(x)
     missing = paragraph(machine.missing) if gpu is None else ""
     text = sections(str(comparison["streamed"].plan), str(comparison), missing)
-    return Outcome(text, {}, shown=comparison)
+    return CommandResult(text, {}, shown=comparison)

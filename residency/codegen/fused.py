@@ -13,7 +13,7 @@ import numpy as np
 
 from residency.codegen import nvrtc
 from residency.codegen.interpreter import OutOfBoundsError, Start, with_numpy
-from residency.codegen.kernels import Kernel, kernel_for
+from residency.codegen.kernels import KernelSource, kernel_for
 from residency.codegen.scalar_graph import Node, ScalarGraph, kind_of
 from residency.codegen.scalar_tracer import Shape
 from residency.codegen.source import Layout, strided
@@ -23,7 +23,7 @@ from residency.core.namespaces import beside, device_library, is_cupy, xp
 _LARGEST_SHORT = 2**31 - 2**20
 
 
-class Bounds:
+class BoundsFlag:
     """A flag in pinned memory, which kernels set for an index that is out of range."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Fused:
     """As its reader sees it."""
     starts: tuple[Start, ...] = ()
     """For each array and then the outputs. Empty if the graph is elementwise."""
-    bounds: Bounds | None = None
+    bounds: BoundsFlag | None = None
 
     @classmethod
     def of(cls, graph: ScalarGraph, scalars: Sequence[Any], arrays: Sequence[Any]) -> Fused:
@@ -106,7 +106,7 @@ class Fused:
         """With the shape that its kernel goes through, and the kernel's integer arguments."""
         return _laid_out(tuple([x.shape for x in self.arrays]), self.own_shape, self.starts)
 
-    def launch(self, kernel: Kernel, threads: int, *more: Any) -> None:
+    def launch(self, kernel: KernelSource, threads: int, *more: Any) -> None:
         cupy, integers = xp(self.on_device), self.laid_out()[2]
         if "checked" in self.graph.operations:
             assert self.bounds is not None

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from residency.codegen.scalar_graph import Node, ScalarGraph
-from residency.codegen.source import Layout, Sum, Writer
+from residency.codegen.source import Layout, SourceWriter, Sum
 from residency.codegen.templates import expression
 
 #: A thread makes several outputs. So it has several loads in flight, and works out just once what
@@ -36,14 +36,16 @@ template <int LANES, class A, class F> INLINE A across(A a, F step) {
 """
 
 
-class Kernel(NamedTuple):
+class KernelSource(NamedTuple):
     """Its last arguments are the outputs, and the number of threads."""
 
     name: str
     source: str
 
 
-def kernel_for(graph: ScalarGraph, layout: Layout, shape: Sequence[int]) -> tuple[Kernel, int]:
+def kernel_for(
+    graph: ScalarGraph, layout: Layout, shape: Sequence[int]
+) -> tuple[KernelSource, int]:
     """With the number of threads that it takes."""
     if "reduce" in graph.operations:
         lanes = BLOCK if shape[-1] >= _LONG_ROW else WARP
@@ -56,7 +58,7 @@ def kernel_for(graph: ScalarGraph, layout: Layout, shape: Sequence[int]) -> tupl
 @functools.lru_cache(maxsize=1024)
 def _by_elements(
     graph: ScalarGraph, layout: Layout, is_long: tuple[bool, ...]
-) -> tuple[Kernel, int, int]:
+) -> tuple[KernelSource, int, int]:
     """With the axis along which each thread makes several outputs, and how many."""
 
     def lines(axis: int, count: int) -> int:
@@ -77,9 +79,9 @@ def _by_elements(
     return _kernel("residency_mapping", _unrolled(graph, layout, axis, count)), axis, count
 
 
-def _unrolled(graph: ScalarGraph, layout: Layout, axis: int, count: int) -> Writer:
+def _unrolled(graph: ScalarGraph, layout: Layout, axis: int, count: int) -> SourceWriter:
     """At the end of the axis, some outputs are made twice, so that none needs a test."""
-    writer, lengths = Writer(graph, layout), [f"n{each}" for each in range(layout.rank)]
+    writer, lengths = SourceWriter(graph, layout), [f"n{each}" for each in range(layout.rank)]
     length, share = f"ix(n{axis})", writer.named("ix", f"ix((n{axis} + {count - 1}) / {count})")
     first = writer.split("thread", [*lengths[:axis], share, *lengths[axis + 1 :]])
     if axis == layout.rank - 1:
@@ -96,9 +98,9 @@ def _unrolled(graph: ScalarGraph, layout: Layout, axis: int, count: int) -> Writ
 
 
 @functools.lru_cache(maxsize=1024)
-def _by_rows(graph: ScalarGraph, layout: Layout, lanes: int) -> Kernel:
+def _by_rows(graph: ScalarGraph, layout: Layout, lanes: int) -> KernelSource:
     """A pass over the row for each reduction, and one for the outputs. The row stays in cache."""
-    writer, length = Writer(graph, layout), f"ix(n{layout.rank - 1})"
+    writer, length = SourceWriter(graph, layout), f"ix(n{layout.rank - 1})"
     row = writer.split(f"thread / {lanes}", [f"n{axis}" for axis in range(layout.rank - 1)])
     lane = writer.named("ix", f"ix(thread % {lanes})")
     for node in (node for node in graph.nodes if node.operation == "reduce"):
@@ -116,17 +118,17 @@ def _by_rows(graph: ScalarGraph, layout: Layout, lanes: int) -> Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def counting(graph: ScalarGraph, layout: Layout) -> Kernel:
+def counting(graph: ScalarGraph, layout: Layout) -> KernelSource:
     """It counts each value of one flat output that is not negative, in one of several copies."""
-    writer, name = Writer(graph, layout), "residency_counting"
+    writer, name = SourceWriter(graph, layout), "residency_counting"
     place = writer.value(graph.outputs[0], writer.in_whole(writer.split("thread", ["n0"])))
     count = f"if ({place} >= 0) atomicAdd(&counts[thread % copies * bins + {place}], 1ULL);"
     body = "\n".join(["if (thread >= threads) return;", *writer.lines, count])
     more = ["u8* counts", "i8 copies", "i8 bins", "i8 threads"]
-    return Kernel(name, writer.kernel(name, more, body))
+    return KernelSource(name, writer.kernel(name, more, body))
 
 
-def _stores(writer: Writer, index: list[Sum]) -> str:
+def _stores(writer: SourceWriter, index: list[Sum]) -> str:
     """The statements that store the outputs, after those that compute them have been written."""
     flat = str(index[0])
     for axis, position in enumerate(index[1:], 1):
@@ -135,7 +137,7 @@ def _stores(writer: Writer, index: list[Sum]) -> str:
     return " ".join(f"y{at}[{flat}] = {value};" for at, value in enumerate(values))
 
 
-def _kernel(name: str, writer: Writer, heading: str = "") -> Kernel:
+def _kernel(name: str, writer: SourceWriter, heading: str = "") -> KernelSource:
     outputs = [f"{kind}* __restrict__ y{at}" for at, kind in enumerate(writer.graph.output_kinds)]
     body = "\n".join(["if (thread >= threads) return;", *writer.lines])
-    return Kernel(name, writer.kernel(name, [*outputs, "i8 threads"], body, heading))
+    return KernelSource(name, writer.kernel(name, [*outputs, "i8 threads"], body, heading))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from residency.codegen.fused import Bounds, Fused
+from residency.codegen.fused import BoundsFlag, Fused
 from residency.codegen.interpreter import Start
 from residency.codegen.scalar_graph import ScalarGraph
 from residency.codegen.scalar_tracer import Shape, Tape, sealed
@@ -34,7 +34,11 @@ class Traced(NamedTuple):
         return Fused.of(self.graph, self.scalars, [inputs[at] for at in self.arrays])
 
     def on_parts(
-        self, inputs: Sequence[Any], starts: Sequence[Start], shape: Shape, bounds: Bounds | None
+        self,
+        inputs: Sequence[Any],
+        starts: Sequence[Start],
+        shape: Shape,
+        bounds: BoundsFlag | None,
     ) -> Fused:
         """`starts` has one for each input, and a last for the outputs, which have this shape."""
         arrays, own = [inputs[at] for at in self.arrays], [starts[at] for at in self.arrays]

@@ -44,7 +44,7 @@ class Sum(NamedTuple):
         return self.variable or f"ix({self.constant})"
 
 
-class Writer(Evaluator):
+class SourceWriter(Evaluator):
     def __init__(self, graph: ScalarGraph, layout: Layout) -> None:
         super().__init__(graph)
         self.lines: list[str] = []

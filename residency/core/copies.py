@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from residency.core.units import KIB
 
@@ -73,6 +77,17 @@ copy_log: ContextVar[CopyLog | None] = ContextVar("copy_log", default=None)
 running_kernel: ContextVar[str | None] = ContextVar("running_kernel", default=None)
 #: The logs of all audits that are listening to a real GPU.
 open_logs: list[CopyLog] = []
+
+
+@contextlib.contextmanager
+def unaudited() -> Iterator[None]:
+    """For a check or a trial. Like a sample's, its copies and warnings are no part of the run."""
+    audited = copy_log.set(None)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        copy_log.reset(audited)
 
 
 def is_audited() -> bool:

@@ -55,9 +55,9 @@ def cupy_has(module: str, name: str, nbytes: int) -> bool:
     """
     if "cupy" not in sys.modules and (nbytes < 2**20 or not importlib.util.find_spec("cupy")):
         return True
-    twin = module.replace("numpy", "cupy", 1) if module.startswith("numpy") else f"cupyx.{module}"
+    on_gpu = module.replace("numpy", "cupy", 1) if module.startswith("numpy") else f"cupyx.{module}"
     try:
-        return hasattr(importlib.import_module(twin), name)
+        return hasattr(importlib.import_module(on_gpu), name)
     except ImportError:
         return False
 

@@ -20,7 +20,7 @@ from residency.core.spec import HostArray, Spec
 from residency.devices import nvcomp, relay
 from residency.devices.cuda_managed import CudaManaged
 from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool_of
-from residency.devices.cuda_streams import CudaStream, NvtxRange, Past
+from residency.devices.cuda_streams import CompletedEvent, CudaStream, NvtxRange
 from residency.devices.discovery import cuda_library
 from residency.devices.protocol import DeviceArray, Encoder, Event, Meter, Relay, Session, Tally
 from residency.io.regions import Hosted, copy_into
@@ -81,7 +81,7 @@ class CudaDevice:
         self._runtime.setDevice(self.index)
 
     def mark(self) -> Event:
-        return Past()
+        return CompletedEvent()
 
     def named(self, name: str) -> AbstractContextManager[None]:
         return NvtxRange(self._nvtx, name) if self._nvtx else contextlib.nullcontext()

@@ -9,7 +9,7 @@ from residency.core.words import printable
 from residency.devices.protocol import Event
 
 
-class Past:
+class CompletedEvent:
     """An event that has already happened. Python's own hand-offs between threads order memory."""
 
     def synchronize(self) -> None:

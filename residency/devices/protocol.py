@@ -117,7 +117,7 @@ class Stream(Protocol):
         """Block this thread until the stream is idle."""
 
 
-class Transit(NamedTuple):
+class CopyTimes(NamedTuple):
     """In seconds."""
 
     start: float
@@ -126,7 +126,7 @@ class Transit(NamedTuple):
     """For how much of that time the link was moving the piece."""
 
 
-class Passage(Protocol):
+class RelayJob(Protocol):
     """A piece on its way through a relay. It must be waited for, and its arrays kept till then."""
 
     def wait(self) -> None:
@@ -135,7 +135,7 @@ class Passage(Protocol):
     def check(self) -> None:
         """Raise if it failed."""
 
-    def transit(self, origin: Any) -> Transit:
+    def copy_times(self, origin: Any) -> CopyTimes:
         """Its times, from a stamp of a stream that was idle."""
 
 
@@ -147,7 +147,7 @@ class Relay(Protocol):
 
     def start(
         self, device: DeviceArray, host: HostArray, tally: Tally, after: Any, *, timed: bool
-    ) -> Passage:
+    ) -> RelayJob:
         """Copy between contiguous arrays that are not empty, once the event `after` has passed."""
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
-from residency.devices.protocol import DeviceArray, Tally, Transit
+from residency.devices.protocol import CopyTimes, DeviceArray, Tally
 
 #: For each thread, and for each slot, as in relay.c.
 SLOTS, EVENTS = 2, 3
@@ -87,9 +87,9 @@ class CudaRelay:
 
     def start(
         self, device: DeviceArray, host: HostArray, tally: Tally, after: Any, *, timed: bool
-    ) -> _Passage:
+    ) -> _RelayJob:
         job = _Job(host.ctypes.data, device.data.ptr, host.nbytes, after.ptr, timed)
-        passage = _Passage(self, job, (host, after))
+        passage = _RelayJob(self, job, (host, after))
         self._library.relay_start(self._handle, byref(job))
         tally.count(self._direction, host.nbytes)
         return passage
@@ -100,7 +100,7 @@ def _close(library: ctypes.CDLL, handle: c_void_p, process: int, in_use: object)
         library.relay_close(handle)
 
 
-class _Passage:
+class _RelayJob:
     def __init__(self, relay: CudaRelay, job: _Job, in_use: object) -> None:
         self._relay, self._job, self._in_use = relay, job, in_use
 
@@ -115,9 +115,9 @@ class _Passage:
                 "with CUDA_LAUNCH_BLOCKING=1, or under compute-sanitizer."
             )
 
-    def transit(self, origin: Any) -> Transit:
+    def copy_times(self, origin: Any) -> CopyTimes:
         job = self._job
         on_link = job.stop - job.start
         if job.timed_bytes:
             on_link = min(job.timed_seconds * job.nbytes / job.timed_bytes, on_link)
-        return Transit(job.start - origin.issued, job.stop - origin.issued, on_link)
+        return CopyTimes(job.start - origin.issued, job.stop - origin.issued, on_link)

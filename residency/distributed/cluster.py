@@ -21,7 +21,13 @@ from residency.core.context import stopping
 from residency.core.costs import Machine, Side
 from residency.core.errors import ClusterError, OptionError
 from residency.core.version import VERSION
-from residency.distributed.gpu_assignment import GpuAssignment, Offer, assigned, machine_of, offer
+from residency.distributed.gpu_assignment import (
+    GpuAssignment,
+    WorkerInfo,
+    assigned,
+    machine_of,
+    offer,
+)
 from residency.distributed.serialized import Serialized
 from residency.executor.call import Call
 from residency.ir.calls import Body, Returns
@@ -200,7 +206,7 @@ class Cluster:
             return self.on_a_worker(_sample, kernel, body, specs)
         return sampler(lambda: None)(kernel, body, side, specs)
 
-    def _offers(self) -> dict[str, Offer]:
+    def _offers(self) -> dict[str, WorkerInfo]:
         answers = self.ask(self.addresses(), offer, self.device == "simulated")
         for address, answer in answers.items():
             if isinstance(answer, Exception) or answer.version != VERSION:

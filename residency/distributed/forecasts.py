@@ -25,7 +25,7 @@ from residency.planner.phases import Phase
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Schedule
 from residency.planner.strategies import plan
-from residency.report.cluster import ClusterPlan, Outlook
+from residency.report.cluster import ClusterForecast, ClusterPlan
 from residency.report.plan import Title
 from residency.runtime.buffer_cache import BufferCache
 from residency.runtime.host_budget import HostMemoryError
@@ -90,14 +90,14 @@ def cluster_plan(
     return ClusterPlan(title, job.trace.graph(), job.request, schedule, phases, workers, outlook)
 
 
-def _outlook(pool: WorkerPool, planned_phases: Sequence[PlannedPhase]) -> Outlook:
+def _outlook(pool: WorkerPool, planned_phases: Sequence[PlannedPhase]) -> ClusterForecast:
     counts = Counts()
     counts.expect(planned.phase for planned in planned_phases)
     for phase, index, worker, subgraph, cached, schedule in _planned(pool, planned_phases):
         peak = schedule.peak_device_bytes + cached
         crossings = subgraph.explained(schedule.crossings)
         counts.add(phase, index, worker, Report(crossings, schedule.seconds, peak, {}))
-    return Outlook(counts.crossings, counts.seconds, counts.peak_device_bytes)
+    return ClusterForecast(counts.crossings, counts.seconds, counts.peak_device_bytes)
 
 
 def _spec_of(access: Access, held: range) -> Spec:

@@ -32,7 +32,7 @@ _last_used: list[str] = []
 
 
 @dataclass(frozen=True)
-class Offer:
+class WorkerInfo:
     """A worker's account of itself."""
 
     version: str
@@ -80,7 +80,7 @@ class GpuAssignment:
         return min(filter(None, (memory_limit, self.share)), default=None)
 
 
-def offer(is_simulated: bool, dask_worker: Any) -> Offer:
+def offer(is_simulated: bool, dask_worker: Any) -> WorkerInfo:
     """Called on a worker. It does not start CUDA."""
     cards: list[tuple[str, Gpu]] = []
     missing = ""
@@ -95,10 +95,10 @@ def offer(is_simulated: bool, dask_worker: Any) -> Offer:
         cards = visible_cards()
     memory, host = dask_worker.memory_manager.memory_limit or None, socket.gethostname()
     threads, last = dask_worker.state.nthreads, next(iter(_last_used), None)
-    return Offer(VERSION, host, tuple(cards), missing, memory, threads, CORES, last)
+    return WorkerInfo(VERSION, host, tuple(cards), missing, memory, threads, CORES, last)
 
 
-def assigned(offers: Mapping[str, Offer]) -> dict[str, GpuAssignment]:
+def assigned(offers: Mapping[str, WorkerInfo]) -> dict[str, GpuAssignment]:
     """By address, in order. A worker stays with the card that it has started CUDA on."""
     users: Counter[tuple[str, str]] = Counter()
     chosen: dict[str, int] = {}
@@ -127,7 +127,7 @@ def assigned(offers: Mapping[str, Offer]) -> dict[str, GpuAssignment]:
 
 
 def machine_of(
-    offers: Mapping[str, Offer], assignments: Mapping[str, GpuAssignment], is_auto: bool
+    offers: Mapping[str, WorkerInfo], assignments: Mapping[str, GpuAssignment], is_auto: bool
 ) -> Machine:
     """What to plan for: the worker with the least."""
     gpus = [assignment.gpu for assignment in assignments.values() if assignment.gpu]

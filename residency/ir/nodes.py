@@ -174,7 +174,7 @@ class Traits:
     is_step: bool = False
     """Whether it is a step by itself though it is no kernel, as a library's function is."""
     unproven: bool = False
-    """Whether it is to go to the CPU if it fails on the GPU, as a call of CuPy's twin may."""
+    """Whether it is to go to the CPU if it fails on the GPU, as a call of CuPy's own may."""
     updates: bool = False
     """Whether it can make its output in the memory of its first input."""
 

@@ -55,7 +55,7 @@ class Listener:
     def __init__(self, log: CopyLog, *, hears_all: bool) -> None:
         """Unless it `hears_all`, it gets only the copies of the run whose log this is."""
         self.log, self.hears_all = log, hears_all
-        self.heard: list[tuple[records.Moved, _Call]] = []
+        self.heard: list[tuple[records.CopyRecord, _Call]] = []
         self.thread = threading.get_ident()
         self.seconds_lost: Callable[[], float] = float
         """To recognizing data, since it began."""

@@ -17,7 +17,7 @@ PAGE_COUNTERS: dict[str, PageEventKind] = {
 }
 
 
-class Moved(NamedTuple):
+class CopyRecord(NamedTuple):
     call: int
     """CUPTI's number for the driver's call. They rise."""
     direction: Way
@@ -26,7 +26,7 @@ class Moved(NamedTuple):
     pinned: bool
 
 
-def read(cupti: Any, record: Any) -> Moved | PageEvent | None:
+def read(cupti: Any, record: Any) -> CopyRecord | PageEvent | None:
     """A record is valid only until its buffer is given back, so its fields are copied."""
     kinds = cupti.ActivityKind
     if record.kind == kinds.UNIFIED_MEMORY_COUNTER:
@@ -38,7 +38,7 @@ def read(cupti: Any, record: Any) -> Moved | PageEvent | None:
         return None
     way = _WAYS.get(cupti.ActivityMemcpyKind(record.copy_kind).name)
     pinned = cupti.ActivityMemoryKind.PAGEABLE not in (record.src_kind, record.dst_kind)
-    return way and Moved(
+    return way and CopyRecord(
         int(record.correlation_id), way, int(record.bytes), _seconds(record), pinned
     )
 

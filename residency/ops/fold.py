@@ -14,10 +14,10 @@ from typing import Any, Literal
 import numpy as np
 
 from residency.codegen.fused import Fused
-from residency.codegen.kernels import Kernel
+from residency.codegen.kernels import KernelSource
 from residency.codegen.lowering import cast
 from residency.codegen.scalar_graph import Kind, ScalarGraph, kind_of
-from residency.codegen.source import Layout, Writer
+from residency.codegen.source import Layout, SourceWriter
 from residency.codegen.templates import computed_as
 from residency.core.namespaces import beside, is_cupy, xp
 
@@ -145,8 +145,8 @@ def _folding(
     nan: int | None,
     working: Kind,
     centres: Kind,
-) -> Kernel:
-    writer, name = Writer(graph, layout), "residency_folding"
+) -> KernelSource:
+    writer, name = SourceWriter(graph, layout), "residency_folding"
     index = writer.split("i", [f"n{axis}" for axis in range(layout.rank)])
     output = writer.value(graph.outputs[0], writer.in_whole(index))
     body = _CODE.format(
@@ -158,4 +158,4 @@ def _folding(
     )
     more = ["const C* centres", "A* y", "i8 count", "i8 lanes", "i8 inner", "i8 threads"]
     heading = f"typedef {working} A; typedef {centres} C;"
-    return Kernel(name, writer.kernel(name, more, body, heading))
+    return KernelSource(name, writer.kernel(name, more, body, heading))

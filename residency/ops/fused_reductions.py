@@ -13,7 +13,7 @@ import numpy as np
 from residency.codegen.indexing import along_rows, element, filled, ordered, reinterpreted, repeated
 from residency.core.spec import Spec
 from residency.ir.nodes import Inline
-from residency.ops.statistics import Folded, Mean, Position, Statistic, Variance
+from residency.ops.statistics import ArgExtreme, Folded, Mean, Statistic, Variance
 
 #: One thread takes up to so many elements. Threads that share a row keep it in cache.
 _LONGEST_SHORT, _LONGEST_ROW = 63, 2**15
@@ -84,7 +84,7 @@ def _in_a_thread(method: Any, axes: Sequence[int], keepdims: bool, dtype: Any, x
 
     if isinstance(method, Folded) and dtype == x.dtype == np.float32:
         method = replace(method, dtype=dtype)  # As in NumPy. Widening would take most of the time.
-    if not isinstance(method, Position):
+    if not isinstance(method, ArgExtreme):
         return _by_folds(method, fold, n).astype(dtype)
     first = item(0)
     return over(better, [first, filled(x._tape, _PLACE.type(0), first._shape)])[1].astype(dtype)

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from residency.codegen.lowering import cast
-from residency.core.copies import copy_log
+from residency.core.copies import unaudited
 from residency.core.namespaces import cupy_has, device_library, is_cupy, is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
@@ -35,7 +35,7 @@ from residency.ops.primitive import Primitive, UnsupportedError, binder, describ
 LETTERS = "abcdefghijklmnopqrstuvwxyzαβγδεζηθικλμνξοπρστυφχψω"  # noqa: RUF001
 _LARGEST_TABLE = 2**16
 
-#: The functions whose twins in CuPy have failed their trial.
+#: The functions whose counterparts in CuPy have failed their trial.
 _differing: set[str] = set()
 
 
@@ -270,14 +270,11 @@ class _Compared:
         if not self.has_passed:
             expected, arrays = self.trial()
             _differing.add(self.name)
-            audited = copy_log.set(None)  # Like a sample's, these copies are no part of the run.
-            try:
+            with unaudited():
                 library = device_library.get()()
                 found = self.arguments.call(self.function, list(map(library.array, arrays)))
                 for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
                     np.testing.assert_allclose(ours.get(), theirs, 1e-4, 1e-5, strict=True)
-            finally:
-                copy_log.reset(audited)
             _differing.discard(self.name)
             self.has_passed = True
         return self.function(*args, **kwargs)

@@ -22,7 +22,7 @@ from residency.ir.samples import Samples
 from residency.ops.fold import lanes_for
 from residency.ops.fused_reductions import fused_reduction
 from residency.ops.primitive import Primitive, described
-from residency.ops.statistics import Position, Statistic, statistic
+from residency.ops.statistics import ArgExtreme, Statistic, statistic
 
 _WITH_NAN_FORMS = ("sum", "prod", "mean", "min", "max", "argmin", "argmax", "var", "std")
 NAMES = (*_WITH_NAN_FORMS, *(f"nan{name}" for name in _WITH_NAN_FORMS), "any", "all")
@@ -73,7 +73,7 @@ class Reduction(Primitive):
             return described(returns, placed, body, not_on_gpu=reason)
         inline, traceable = fused_reduction(method, spec, axes, shapes.keepdims, dtype)
         body = _body(arguments, method, shapes, dtype, traceable)
-        folds = shapes.adjacent and not (isinstance(method, Position) and method.skips_nan)
+        folds = shapes.adjacent and not (isinstance(method, ArgExtreme) and method.skips_nan)
         return described(
             returns, rules, body, _scratch(method, shapes, spec, dtype), folds=folds, inline=inline
         )
@@ -162,7 +162,7 @@ def _body(
 def _scratch(method: Statistic, shapes: _Shapes, spec: Spec, dtype: np.dtype[Any]) -> Scratch:
     outer, n, inner = shapes.block_shape(spec.shape)
     lanes = 8 * outer * inner * (lanes_for(outer, n, inner) - 1)
-    copies = (not shapes.adjacent) + 2 * (isinstance(method, Position) and method.skips_nan)
+    copies = (not shapes.adjacent) + 2 * (isinstance(method, ArgExtreme) and method.skips_nan)
     return Scratch(
         per_input=copies + lanes / spec.nbytes, per_output=8 * method.words / dtype.itemsize
     )

@@ -103,7 +103,7 @@ class Variance:
 
 
 @dataclass(frozen=True)
-class Position:
+class ArgExtreme:
     """Where the first extreme lies. As in NumPy, a NaN is the most extreme unless it is skipped."""
 
     how: How
@@ -148,7 +148,7 @@ def statistic(
         hows: tuple[How, How] = ("minimum", "fmin") if "min" in base else ("maximum", "fmax")
         if given.kind == "c":
             return None
-        return Position(hows[0], skips_nan) if "arg" in base else Folded(hows[skips_nan], given)
+        return ArgExtreme(hows[0], skips_nan) if "arg" in base else Folded(hows[skips_nan], given)
     if base in ("var", "std"):
         return Variance(skips_nan, ddof, base == "std") if result.kind == "f" else None
     if result.kind == "b" or not np.can_cast(given, result, "same_kind"):

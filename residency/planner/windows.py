@@ -116,7 +116,7 @@ def _ranges(stage: Stage, dim: int, place: int) -> _Ranges:
     return found
 
 
-class Part(NamedTuple):
+class WindowPart(NamedTuple):
     """A box of a value, and where it lies in a window, which may wrap around."""
 
     source: Box
@@ -128,8 +128,8 @@ class Arrival(NamedTuple):
 
     carried: Box
     """Its first part, which the previous chunk already had."""
-    cached: list[Part]
-    fresh: list[Part]
+    cached: list[WindowPart]
+    fresh: list[WindowPart]
 
 
 def arrivals(stage: Stage) -> Iterator[tuple[ChunkWindows, dict[Access, Arrival]]]:
@@ -159,7 +159,7 @@ def _arrival(access: Access, held: Box, previous: Box, cached: int) -> Arrival:
     ]
     arrival = Arrival((range(own.start, middle), *held[1:]), [], [])
     for each in itertools.product(*sides):
-        part = Part(*zip(*each, strict=True))
+        part = WindowPart(*zip(*each, strict=True))
         (arrival.cached if part.source[0].start < cached else arrival.fresh).append(part)
     return arrival
 

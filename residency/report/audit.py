@@ -12,7 +12,7 @@ from residency.core.crossings import Crossings
 from residency.core.errors import DeviceError
 from residency.core.units import counted, format_bytes, format_rate, format_seconds
 from residency.report.findings import Finding, findings
-from residency.report.pictures.page import Shown
+from residency.report.pictures.page import Displayable
 from residency.report.pictures.parts import Part, facts, prose, tabled, titled
 from residency.report.text import paragraph, sections, table
 
@@ -47,7 +47,7 @@ class PageCounts:
     is_thrashing: bool
 
 
-class Audit(Shown):
+class Audit(Displayable):
     """That of `rs.audit()` is filled in when its block ends."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from residency.core.units import format_bytes, format_seconds
 from residency.report.pictures.curve import curve
-from residency.report.pictures.page import Shown
+from residency.report.pictures.page import Displayable
 from residency.report.pictures.parts import Part, prose, tabled, titled
 from residency.report.text import paragraph, sections, table
 
@@ -25,7 +25,7 @@ class Point:
     measured_gpu: float
 
 
-class Breakeven(Shown):
+class Breakeven(Displayable):
     """Iterating gives a point for each size, the smallest first."""
 
     def __init__(

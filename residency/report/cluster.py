@@ -16,7 +16,7 @@ from residency.planner.schedule import Schedule
 from residency.report.plan import Plan, Title
 
 
-class Outlook(NamedTuple):
+class ClusterForecast(NamedTuple):
     crossings: Crossings
     seconds: float
     peak_device_bytes: int
@@ -31,7 +31,7 @@ class ClusterPlan(Plan):
         schedule: Schedule,
         phases: Sequence[Phase],
         workers: int,
-        outlook: Callable[[], Outlook],
+        outlook: Callable[[], ClusterForecast],
     ) -> None:
         """`schedule` has the stages of each phase's first slab. The others wait until asked for."""
         super().__init__(call, graph, request, schedule)

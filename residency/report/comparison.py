@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from residency.core.crossings import Crossings
 from residency.core.units import format_bytes, format_seconds
 from residency.report.pictures.markup import tag
-from residency.report.pictures.page import Shown
+from residency.report.pictures.page import Displayable
 from residency.report.pictures.parts import Part, by_strategy, prose, titled
 from residency.report.plan import Plan
 from residency.report.profile import Profile
@@ -25,7 +25,7 @@ class Measurement:
     """That of one run."""
 
 
-class Comparison(Shown, Mapping[str, Measurement]):
+class Comparison(Displayable, Mapping[str, Measurement]):
     """Measurements by strategy. A strategy that cannot run the pipeline has none."""
 
     def __init__(

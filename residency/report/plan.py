@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,8 +24,8 @@ from residency.report.folding import (
     folded_stages,
     unnumbered,
 )
-from residency.report.pictures.dag import Placing, graphs
-from residency.report.pictures.page import Shown
+from residency.report.pictures.dag import PlacementView, graphs
+from residency.report.pictures.page import Displayable
 from residency.report.pictures.parts import (
     Part,
     by_strategy,
@@ -53,7 +54,7 @@ class Title(NamedTuple):
         return printable(f"{self.name}({abridged([f'{v.name} {v.spec}' for v in self.arrays])})")
 
 
-class Plan(Shown):
+class Plan(Displayable):
     """How a pipeline would run on given shapes and dtypes. Print it to see every decision."""
 
     def __init__(
@@ -164,11 +165,13 @@ class Plan(Shown):
         return titled("By strategy", by_strategy(figures, time))
 
     def _graphs(self, label: str, crossings: Crossings) -> Part:
-        placings = [Placing(f"{self.strategy}, {label}: {crossings}", self.placement, crossings)]
+        placings = [
+            PlacementView(f"{self.strategy}, {label}: {crossings}", self.placement, crossings)
+        ]
         if self._schedule.uses_gpu:
             naive = self._naive
             sides = {placed.step: placed.side for placed in naive.placement}
-            placings.insert(0, Placing(f"naive: {naive.crossings}", sides, naive.crossings))
+            placings.insert(0, PlacementView(f"naive: {naive.crossings}", sides, naive.crossings))
         return titled("Graph", graphs(self._graph, placings))
 
     def _details(self, crossings: Crossings) -> list[Part]:
@@ -234,8 +237,10 @@ class Plan(Shown):
 
     def _remarks(self) -> list[str]:
         schedule, machine = self._schedule, self._request.machine
-        remarks = [*filter(None, [self._kept()]), *schedule.remarks[:_MOST_REMARKS]]
-        if (more := len(schedule.remarks) - _MOST_REMARKS) > 0:
+        # A loop's turns differ only in their numbers and estimates.
+        alike = {re.sub(r"#\d+| \(estimated.*", "", each): each for each in schedule.remarks}
+        remarks = [*filter(None, [self._kept()]), *list(alike.values())[:_MOST_REMARKS]]
+        if (more := len(alike) - _MOST_REMARKS) > 0:
             remarks.append(f"There is no room to keep {more} more.")
         why: dict[tuple[Side, str], list[str]] = {}
         for placed in schedule.placement:

@@ -13,7 +13,7 @@ from residency.core.words import printable
 from residency.report.audit import Audit
 from residency.report.folding import break_lines
 from residency.report.pictures.markup import tag
-from residency.report.pictures.page import PAGES, Shown
+from residency.report.pictures.page import PAGES, Displayable
 from residency.report.pictures.parts import Part, facts, prose, tabled, titled
 from residency.report.plan import Plan, beside_naive, crossing_list, heading, placed_on
 from residency.report.profile import Profile
@@ -37,7 +37,7 @@ class Worker:
 
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Run(Shown):
+class Run(Displayable):
     _SUFFIXES = (*PAGES, ".json")
 
     result: Any

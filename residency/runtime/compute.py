@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from residency.checks.seams import SeamCheck, seam_check
-from residency.codegen.fused import Bounds, Fused
+from residency.codegen.fused import BoundsFlag, Fused
 from residency.codegen.interpreter import Start
 from residency.codegen.lowering import Traced, traced
 from residency.core.copies import running_kernel
@@ -23,8 +23,9 @@ from residency.ir.calls import Body
 from residency.ir.nodes import Operation
 from residency.planner.schedule import Access, Instruction, Key, Stage
 from residency.planner.windows import ALL, ChunkWindows, made_from
+from residency.runtime.guards import Guard
 from residency.runtime.results import MismatchError, ResultCheck, place
-from residency.runtime.scans import Scan
+from residency.runtime.scans import ScanState
 from residency.runtime.sides import Arrays
 from residency.runtime.store import Store
 from residency.trace.inputs import looks_like_array
@@ -64,12 +65,12 @@ class Computation:
             for i in stage.instructions
             if i.operation.traits.opaque and (checks := _checks_of(i, store, arrays.side))
         }
-        self._scans = {i.operation.id: Scan(store.scope) for i in stage.instructions if i.scans}
-        self._bounds = Bounds()
+        self._scans = {
+            i.operation.id: ScanState(store.scope) for i in stage.instructions if i.scans
+        }
+        self._bounds = BoundsFlag()
         self._holding: dict[tuple[Operation, str], Any] = {}
-        self._ignores_flags: dict[int, bool] = {}
-        self._private: dict[tuple[int, Key], Any] = {}
-        """On the host, each kernel's own copy of the inputs that all chunks read whole."""
+        self._guard = Guard(arrays, store.bodies)
 
     def chunk(self, layout: ChunkWindows, live: dict[Key, Any]) -> None:
         """Run the stage on the inputs in `live`, and leave there what outlives the chunk."""
@@ -135,7 +136,7 @@ class Computation:
         return finished
 
     def clear(self) -> None:
-        for held in (self._merged, self._waiting, self._private, self._checks, self._scans):
+        for held in (self._merged, self._waiting, self._guard, self._checks, self._scans):
             held.clear()
         self._holding.clear()
 
@@ -217,42 +218,14 @@ class Computation:
                 return fused
             outputs = self._noting(operation, where, fused.outputs)
             return outputs[0] if len(outputs) == 1 else outputs
-        is_foreign = operation.traits.is_kernel or operation.traits.unproven
-        given = self._guarded(instruction, inputs) if is_foreign else inputs
+        given = inputs
+        if operation.traits.is_kernel or operation.traits.unproven:
+            is_pending = any(check.is_pending for _, check in self._checks.get(operation.id, ()))
+            given = self._guard.inputs(instruction, inputs, is_pending=is_pending)
         result = self._noting(operation, where, call_body, body, arrays.side, given)
         if operation.traits.unused and not all(map(same_bits, given, inputs)):
             raise KernelError(discarded(operation, "It wrote to an array, but a kernel works"))
         return result
-
-    def _guarded(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
-        """The inputs as a kernel gets them. The host's read-only flag does not stop all writes."""
-        arrays, op = self._arrays, instruction.operation
-        checks, on_host = self._checks.get(op.id, ()), arrays.side == "cpu"
-        if on_host and not (op.traits.opaque and self._may_ignore_flags(op)):
-            return [arrays.guarded(x, at_risk=False) for x in inputs]
-        is_pending = any(check.is_pending for _, check in checks)
-        is_read_again = op.traits.unused or (op.traits.may_write and is_pending)
-        copies_all = bool(op.traits.opaque and (on_host or is_read_again))
-        copied = self._store.bodies[op.id].mutates or [False] * len(inputs)
-        guarded = []
-        for x, access, at_risk, is_copied in zip(
-            inputs, instruction.inputs, instruction.at_risk, copied, strict=True
-        ):
-            at_risk = (at_risk or copies_all) and not is_copied
-            if at_risk and on_host and instruction.rules and not access.axes:
-                with self._lock:
-                    if (key := (op.id, access.key)) not in self._private:
-                        self._private[key] = x.copy()
-                x, at_risk = self._private[key], False
-            guarded.append(arrays.guarded(x, at_risk=at_risk))
-        return guarded
-
-    def _may_ignore_flags(self, op: Operation) -> bool:
-        if op.id not in self._ignores_flags:
-            body = self._store.bodies[op.id]
-            ignores = body.opaque is None or body.state(contents=False).may_ignore_flags
-            self._ignores_flags[op.id] = ignores
-        return self._ignores_flags[op.id]
 
     def _owned(self, operation: Operation, partial: Any) -> Any:
         """A kernel's partial result outlives its chunk, and may be a view of the chunk."""

@@ -32,8 +32,8 @@ from residency.runtime.compute import Computation
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.encoding import BATCHES_HELD, SCRATCH, Encoding
 from residency.runtime.sides import DeviceArrays
-from residency.runtime.stage_io import Pile, StageIO
-from residency.runtime.staging import Downloader, Lane, Milestone, Piece, Uploader
+from residency.runtime.stage_io import RaggedBuffer, StageIO
+from residency.runtime.staging import Downloader, Fence, Lane, Piece, Uploader
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import join_all
@@ -64,11 +64,11 @@ class Conveyor:
         self._io = StageIO(stage, store)
         self._sources: dict[Access, Hosted] = {}
         self._targets: dict[Access, Hosted] = {}
-        self._piles: dict[Access, Pile] = {}
+        self._ragged_buffers: dict[Access, RaggedBuffer] = {}
         self._encodings: dict[Access, Encoding] = {}
         self._in_flight: deque[dict[Key, DeviceArray]] = deque()
         """The device arrays of each chunk that has not retired."""
-        self._left: deque[Milestone] = deque()
+        self._left: deque[Fence] = deque()
 
     def run(self) -> dict[int, Observed]:
         """Run the stage. However it ends, nothing is in flight afterwards."""
@@ -103,7 +103,7 @@ class Conveyor:
                 for stream in (device.uploads, device.compute, device.downloads):
                     stream.synchronize()
                 on_device = (self._in_flight, self._rings, self._carried, self._kept, self._caching)
-                for held in (*on_device, self._sources, self._targets, self._piles):
+                for held in (*on_device, self._sources, self._targets, self._ragged_buffers):
                     held.clear()
                 self._computation.clear()
                 for each in self._encodings.values():
@@ -129,7 +129,7 @@ class Conveyor:
             if self._is_placed(access := transfer.access):
                 self._targets[access] = self._io.target(access, context.results.empty)
             elif access in self._ragged:
-                self._piles[access] = self._io.pile(access)
+                self._ragged_buffers[access] = self._io.ragged_buffer(access)
         # The allocator may hand out a block that the compute stream is still using.
         device.uploads.wait(device.compute.record())
 
@@ -157,7 +157,7 @@ class Conveyor:
 
     def _flow(self, chunks: Chunks, uploader: Uploader, downloader: Downloader) -> None:
         count, depth = self._stage.count, self._stage.depth
-        arrived: deque[Milestone] = deque()
+        arrived: deque[Fence] = deque()
         # Relayed pieces would otherwise queue behind pinned chunks, which all need them.
         uploader.relaying.join(uploader.send_through(_UNCUT).relayed)
         for turn in range(count):
@@ -268,7 +268,7 @@ class Conveyor:
             target: Hosted = box_of(self._targets[access], access.axes, layout.owned(access))
             return target
         if access in self._ragged:
-            return self._piles[access].place_for(source)
+            return self._ragged_buffers[access].place_for(source)
         return self._io.target(access, self._context.results.empty)
 
     def _is_placed(self, access: Access) -> bool:

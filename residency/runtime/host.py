@@ -20,7 +20,7 @@ from residency.planner.windows import ChunkWindows
 from residency.runtime.blas import blas_threads, openmp_threads
 from residency.runtime.compute import Computation
 from residency.runtime.sides import HOST, normalized
-from residency.runtime.stage_io import Pile, StageIO
+from residency.runtime.stage_io import RaggedBuffer, StageIO
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES, chunk_pool, raise_first
 from residency.trace.trace import Observed
@@ -47,8 +47,8 @@ def run_on_host(stage: Stage, store: Store) -> dict[int, Observed]:
 class _InOrder:
     """For results that are joined or merged in the chunks' order, however the chunks finish."""
 
-    def __init__(self, piles: dict[Key, Pile], most_ahead: int) -> None:
-        self._piles, self._most_ahead = piles, most_ahead
+    def __init__(self, ragged: dict[Key, RaggedBuffer], most_ahead: int) -> None:
+        self._ragged_buffers, self._most_ahead = ragged, most_ahead
         self._changed, self._next = threading.Condition(), 0
         self._waiting: dict[int, dict[Key, HostArray]] = {}
 
@@ -59,13 +59,13 @@ class _InOrder:
 
     def add(self, index: int, live: dict[Key, Any]) -> None:
         with self._changed:
-            pieces = {key: live[key] for key in self._piles if key in live}
+            pieces = {key: live[key] for key in self._ragged_buffers if key in live}
             if index != self._next:  # A piece may be a view that holds all of its chunk.
                 pieces = {key: piece.copy() for key, piece in pieces.items()}
             self._waiting[index] = pieces
             while self._next in self._waiting:
                 for key, piece in self._waiting.pop(self._next).items():
-                    copy_into(self._piles[key].place_for(piece), piece)
+                    copy_into(self._ragged_buffers[key].place_for(piece), piece)
                 self._next += 1
             self._changed.notify_all()
 
@@ -76,8 +76,8 @@ def _run_chunks(
     sources = [(a, stage_io.source(a)) for a in stage.reads if a.axes]
     chunked = [access for access in stage.keeps if access.axes]
     targets = [(a, stage_io.target(a, _empty)) for a in chunked if a not in stage.ragged]
-    piles = {a.key: stage_io.pile(a) for a in chunked if a in stage.ragged}
-    in_order = _InOrder(piles, _MOST_AHEAD * CORES) if piles or stage.merges else None
+    ragged = {a.key: stage_io.ragged_buffer(a) for a in chunked if a in stage.ragged}
+    in_order = _InOrder(ragged, _MOST_AHEAD * CORES) if ragged or stage.merges else None
     tickets = itertools.count()
     failures: dict[int, BaseException] = {}
 

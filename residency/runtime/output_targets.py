@@ -14,7 +14,7 @@ from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import Path, keyed_leaves, subscripts
 from residency.io.dimensions import Dimensions
-from residency.io.foreign import backend_of, is_packed
+from residency.io.foreign import backend_of
 from residency.io.library_locks import lock_for
 from residency.io.mappings import mapped
 from residency.io.memory import InMemory
@@ -22,6 +22,7 @@ from residency.io.overlap import footprint, is_opaque, overlap
 from residency.io.regions import Backend, Compression, Region
 from residency.io.scratch import ScratchFolder
 from residency.io.sinks import Sink
+from residency.io.sliced import is_packed
 from residency.io.suitability import is_dask, objection
 from residency.ir.nodes import Value, ValueId
 from residency.trace.dimensions import dimensions_of_results
@@ -201,7 +202,7 @@ def is_number(leaf: Any) -> bool:
     return isinstance(leaf, scalars) and not objection("", np.asarray(leaf))
 
 
-class Given:
+class GivenArrays:
     """The caller's own arrays, nested like the result."""
 
     def __init__(self, out: Any) -> None:

@@ -13,7 +13,7 @@ from residency.core.copies import is_audited
 from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
-from residency.devices.protocol import DeviceArray, Event, Passage, Relay, Tally
+from residency.devices.protocol import DeviceArray, Event, Relay, RelayJob, Tally
 from residency.planner.schedule import Stage
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.stopwatch import Stopwatch
@@ -28,7 +28,7 @@ class Relaying:
     ) -> None:
         self._context, self._direction, self._watch = context, direction, watch
         self._largest = max((each.largest for each in stage.transfers(direction)), default=0)
-        self._pending: deque[tuple[Passage, str, int]] = deque()
+        self._pending: deque[tuple[RelayJob, str, int]] = deque()
         self.started = 0
         self.has_failed = False
 
@@ -42,8 +42,8 @@ class Relaying:
     def start(self, device: DeviceArray, host: HostArray, tally: Tally, after: Event) -> None:
         assert self.relay is not None
         self.join(self.started + 1 - _MOST_PENDING)
-        passage = self.relay.start(device, host, tally, after, timed=self._watch.is_timing)
-        self._pending.append((passage, tally.value, host.nbytes))
+        job = self.relay.start(device, host, tally, after, timed=self._watch.is_timing)
+        self._pending.append((job, tally.value, host.nbytes))
         self.started += 1
 
     def join(self, count: int) -> None:
@@ -54,8 +54,8 @@ class Relaying:
 
     def wait(self) -> None:
         """Wait for all that are left, however they end."""
-        for passage, _, _ in self._pending:
-            passage.wait()
+        for job, _, _ in self._pending:
+            job.wait()
 
     def finish(self) -> None:
         """After `wait`: raise if one has failed."""
@@ -63,10 +63,10 @@ class Relaying:
             self._account()
 
     def _account(self) -> None:
-        passage, name, nbytes = self._pending.popleft()
+        job, name, nbytes = self._pending.popleft()
         try:
-            passage.check()
+            job.check()
         except DeviceError:
             self.has_failed = True
             raise
-        self._watch.relayed(passage, self._direction, name, nbytes)
+        self._watch.relayed(job, self._direction, name, nbytes)

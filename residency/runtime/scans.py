@@ -11,7 +11,7 @@ from residency.runtime.results import describe
 from residency.runtime.threads import CancelledError, CancelScope
 
 
-class Scan:
+class ScanState:
     def __init__(self, scope: CancelScope) -> None:
         self.body: Body | None = None
         """The next chunk's, unless that is the first."""

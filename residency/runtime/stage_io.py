@@ -114,10 +114,10 @@ class StageIO:
         self._sunk.append(value)
         return sink
 
-    def pile(self, access: Access) -> Pile:
-        pile = Pile(access, self._store)
-        self._made[access.value] = pile.whole
-        return pile
+    def ragged_buffer(self, access: Access) -> RaggedBuffer:
+        ragged_buffer = RaggedBuffer(access, self._store)
+        self._made[access.value] = ragged_buffer.whole
+        return ragged_buffer
 
     def finish(self) -> None:
         if self.uses_files:
@@ -142,7 +142,7 @@ class StageIO:
         return Region.of(self.pool.writer(scratch, axis, self._order, may_detour=False))
 
 
-class Pile:
+class RaggedBuffer:
     """A ragged value's pieces, in order. Once memory has no room for them, they go to scratch."""
 
     def __init__(self, access: Access, store: Store) -> None:

@@ -52,7 +52,7 @@ class Piece:
         return "direct" if self.is_pinned else "relayed" if relaying.relay else "staged"
 
 
-class Milestone(NamedTuple):
+class Fence(NamedTuple):
     """What must be over before a chunk's pieces have all crossed."""
 
     event: Event
@@ -154,7 +154,7 @@ class Uploader:
             return min(tuning.relay_lead, self._depth // 2)
         return min(tuning.lead, self._depth - 1)
 
-    def send_through(self, chunk: int) -> Milestone:
+    def send_through(self, chunk: int) -> Fence:
         """Start the copies that chunks up to this one need."""
         uploads = self._context.device.uploads
         while self._top_up() and self._queue[0].chunk <= chunk:
@@ -171,7 +171,7 @@ class Uploader:
             if way == "staged":
                 self._sent[queued.slot] = uploads.record()
             self._queue.popleft()
-        return Milestone(uploads.record(), self.relaying.started)
+        return Fence(uploads.record(), self.relaying.started)
 
     def _top_up(self) -> bool:
         """Queue pieces until there is one for each slot. False if none are left at all."""
@@ -216,7 +216,7 @@ class Downloader:
     def jobs(self) -> list[Job]:
         return list(self._drains.values())
 
-    def receive(self, pieces: Iterable[Piece], computed: Event) -> Milestone:
+    def receive(self, pieces: Iterable[Piece], computed: Event) -> Fence:
         """Start the copies of a chunk's results, which the event follows."""
         downloads = self._context.device.downloads
         downloads.wait(computed)
@@ -233,7 +233,7 @@ class Downloader:
             if isinstance(piece.host, Region):
                 piece.host.backend.touch()
                 self._in_place.append(piece.host)
-        return Milestone(downloads.record(), self.relaying.started)
+        return Fence(downloads.record(), self.relaying.started)
 
     def settle(self, *, quietly: bool) -> None:
         """Once nothing is in flight, tell sinks what has landed in them, unless a copy failed."""

@@ -14,7 +14,7 @@ from typing import Any
 from residency.core.crossings import Direction
 from residency.core.spans import COMPUTE, DOWNLOADS, UPLOADS, Activity, Recorder, Span, timed
 from residency.core.spec import HostArray
-from residency.devices.protocol import Device, DeviceArray, Passage, Stamp, Stream, Tally
+from residency.devices.protocol import Device, DeviceArray, RelayJob, Stamp, Stream, Tally
 from residency.io.regions import Hosted, Region
 
 #: About as many as can be in flight. Older ones are read while the stage goes on.
@@ -70,12 +70,12 @@ class Stopwatch:
     def is_timing(self) -> bool:
         return self._recorder is not None
 
-    def relayed(self, passage: Passage, direction: Direction, name: str, nbytes: int) -> None:
+    def relayed(self, job: RelayJob, direction: Direction, name: str, nbytes: int) -> None:
         """Its bursts are drawn together at its end, as one copy."""
         if (recorder := self._recorder) is None:
             return
         origin, then = self._origin
-        start, stop, on_link = passage.transit(origin)
+        start, stop, on_link = job.copy_times(origin)
         start = max(then + start, self._relayed_until.get(direction, 0.0))
         stop = self._relayed_until[direction] = max(then + stop, start)
         activity, lane = _COPIES[direction]

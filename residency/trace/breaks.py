@@ -24,11 +24,11 @@ from residency.trace.causes import Cause
 from residency.trace.dispatch import on_host
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
-from residency.trace.storage import AN_ARRAY, Loan, Storage, new_loan
+from residency.trace.storage import AN_ARRAY, ExportedView, Storage, new_export
 from residency.trace.symbolic import Symbol
 from residency.trace.tracer import Tracer
 
-#: So many of a storage's loans are compared at each use of it. Older ones are compared at the end.
+#: So many of a storage's exports are compared at each use of it, and older ones at the end.
 _WATCHED = 8
 _ALIASED = (
     "A library wrote to a real array that it was given for {}, while others for the same memory "
@@ -63,7 +63,7 @@ class BreakingTracer(Tracer):
         self._refusal, self.inlines = refusal, inlines
         self._wanted_breaks: int | None = None
         """Inside `without_breaks`, how many have been refused."""
-        self._old_loans: list[tuple[str, Loan]] = []
+        self._old_exports: list[tuple[str, ExportedView]] = []
 
     @property
     def may_break(self) -> bool:
@@ -174,64 +174,64 @@ class BreakingTracer(Tracer):
         """A real array that stays in step with the symbol, as a view of it would."""
         self.value_of(symbol)
         storage, views = symbol._storage, symbol._views
-        if lent := [loan for loan in storage.loans[-_WATCHED:] if loan.views == views]:
+        if lent := [export for export in storage.exports[-_WATCHED:] if export.views == views]:
             return lent[0].array
         if type(before := self.fetch(symbol, cause)) is not np.ndarray:
             return before
-        storage.loans = [*storage.loans, loan := new_loan(storage, views, before)]
-        return loan.array
+        storage.exports = [*storage.exports, export := new_export(storage, views, before)]
+        return export.array
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
         is_real = type(array) is np.ndarray
         symbol = Symbol(self, Storage(version, not is_real or array.flags.c_contiguous), True)
         if shares and isinstance(array, np.ndarray):
-            symbol._storage.loans = [Loan((), array, version.held, array, is_real=True)]
+            symbol._storage.exports = [ExportedView((), array, version.held, array, is_real=True)]
         return symbol
 
     def take_back(self, storage: Storage) -> None:
-        name, loans = storage.version.last.name, list(storage.loans)
-        watched, storage.loans = loans[-_WATCHED:], ()
-        changed = [loan for loan in watched if loan.is_changed]
-        if not (all(loan.is_real for loan in changed) or storage.has_known_order):
+        name, exports = storage.version.last.name, list(storage.exports)
+        watched, storage.exports = exports[-_WATCHED:], ()
+        changed = [export for export in watched if export.is_changed]
+        if not (all(export.is_real for export in changed) or storage.has_known_order):
             raise TraceError(_UNORDERED.format(name))
-        for loan in changed:
-            loan.before = loan.array.copy()
-            Tracer.write(self, Symbol(self, storage, True, loan.views), self.lift(loan.before))
-        self._old_loans += [(name, loan) for loan in loans[-_WATCHED - 1 : -_WATCHED]]
-        loans[-_WATCHED:] = [loan for loan in watched if loan.is_held]
-        others = [loan for loan in loans if changed and changed != [loan]]
+        for export in changed:
+            export.before = export.array.copy()
+            Tracer.write(self, Symbol(self, storage, True, export.views), self.lift(export.before))
+        self._old_exports += [(name, export) for export in exports[-_WATCHED - 1 : -_WATCHED]]
+        exports[-_WATCHED:] = [export for export in watched if export.is_held]
+        others = [export for export in exports if changed and changed != [export]]
         if self._refresh(storage, others):
             raise TraceError(_ALIASED.format(name))
-        storage.loans = loans
+        storage.exports = exports
 
     def write(self, target: Symbol, value: Symbol) -> None:
         if target._as_view is not None:
             target._become(target._as_view())
         self.value_of(target)
         storage = target._storage
-        loans, storage.loans = storage.loans, ()
+        exports, storage.exports = storage.exports, ()
         super().write(target, value)
-        if loans:
+        if exports:
             outer, self._wanted_breaks = self._wanted_breaks, None  # It is too late to go back.
             try:
-                self._refresh(storage, loans)
+                self._refresh(storage, exports)
             finally:
-                storage.loans, self._wanted_breaks = loans, outer
+                storage.exports, self._wanted_breaks = exports, outer
 
-    def _refresh(self, storage: Storage, loans: Sequence[Loan]) -> bool:
+    def _refresh(self, storage: Storage, exports: Sequence[ExportedView]) -> bool:
         """Bring real arrays up to date, and tell whether any was not."""
         was_stale = False
-        for loan in loans:
-            loan.before = self.fetch(Symbol(self, storage, True, loan.views), causes.STILL_LENT)
-            if loan.is_changed:
-                was_stale, loan.array[...] = True, loan.before
+        for export in exports:
+            export.before = self.fetch(Symbol(self, storage, True, export.views), causes.STILL_LENT)
+            if export.is_changed:
+                was_stale, export.array[...] = True, export.before
         return was_stale
 
     def settle_loans(self, result: Any) -> None:
         """Once the function has returned."""
         returned = [x._storage for x in leaves(result) if type(x) is Symbol]
-        for storage in (storage for storage in (*self.arguments, *returned) if storage.loans):
+        for storage in (storage for storage in (*self.arguments, *returned) if storage.exports):
             self.take_back(storage)
-        for name, _ in (each for each in dict.fromkeys(self._old_loans) if each[1].is_changed):
+        for name, _ in (each for each in dict.fromkeys(self._old_exports) if each[1].is_changed):
             raise TraceError(_ALIASED.format(name))

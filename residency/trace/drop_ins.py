@@ -76,21 +76,21 @@ def scipys(
     def wrap(name: str, thing: Any) -> Any:
         if not callable(thing) or isinstance(thing, type | np.ufunc):
             return thing
-        twin = Twin(module, name)
-        rule = rule_for(twin)
+        dispatcher = Dispatcher(module, name)
+        rule = rule_for(dispatcher)
 
         @functools.wraps(thing)
         def call(*args: Any, **kwargs: Any) -> Any:
             if not has_symbols((args, kwargs)):
-                return twin(*args, **kwargs)
-            return dispatch.with_output(twin, rule, args, kwargs)
+                return dispatcher(*args, **kwargs)
+            return dispatch.with_output(dispatcher, rule, args, kwargs)
 
         return _of_this_package(call, f"residency.{module}", name)
 
     return wrap
 
 
-class Twin:
+class Dispatcher:
     """A function of SciPy's, or CuPy's in its place for arrays on the GPU."""
 
     def __init__(self, module: str, name: str) -> None:
@@ -108,7 +108,7 @@ class Twin:
         return getattr(module, self.__name__)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Twin, (self.__module__[6:], self.__name__)
+        return Dispatcher, (self.__module__[6:], self.__name__)
 
     def __repr__(self) -> str:
         return f"{self.__module__}.{self.__name__}"

@@ -65,12 +65,12 @@ class Version:
 class Storage:
     __slots__ = (
         "__weakref__",
+        "aliases",
         "argument",
+        "exports",
         "is_contiguous",
-        "loans",
         "order",
         "retired",
-        "twins",
         "version",
     )
 
@@ -82,8 +82,8 @@ class Storage:
         """That of NumPy's array, if it is known to have another order and no gaps."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
-        self.loans: Sequence[Loan] = ()
-        self.twins: weakref.WeakSet[Storage] | None = None
+        self.exports: Sequence[ExportedView] = ()
+        self.aliases: weakref.WeakSet[Storage] | None = None
         """Those, itself included, that may or may not be the same memory in NumPy."""
         self.retired = ""
         """Why it may not be used any more."""
@@ -94,11 +94,11 @@ class Storage:
         return bool(self.is_contiguous or self.order or is_flat)
 
     def may_be(self, other: Storage) -> None:
-        self.twins = other.twins = other.twins or weakref.WeakSet([other])
-        self.twins.add(self)
+        self.aliases = other.aliases = other.aliases or weakref.WeakSet([other])
+        self.aliases.add(self)
 
 
-class Loan:
+class ExportedView:
     """A real array that a library was given for a view. A write to either must reach the other."""
 
     def __init__(
@@ -127,16 +127,16 @@ class Loan:
         return not same_bits(self.array, self.before)
 
 
-def new_loan(storage: Storage, views: Views, content: HostArray) -> Loan:
-    """Loans are views of one array, so they overlap and have their strides as in NumPy.
+def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedView:
+    """Exports are views of one array, so they overlap and have their strides as in NumPy.
 
     Only the part that is lent is filled in. A small part of a huge array is a copy instead.
     """
     spec = storage.version.last.spec
-    memory = next((loan.memory for loan in storage.loans if loan.memory is not None), None)
+    memory = next((export.memory for export in storage.exports if export.memory is not None), None)
     is_bearable = memory is not None or spec.nbytes <= max(_SPARE_BYTES, 4 * content.nbytes)
     if not (is_bearable and all(type(view) in (Index, Transpose, Reshape) for view in views)):
-        return Loan(views, content.copy(), content, None)
+        return ExportedView(views, content.copy(), content, None)
     if memory is None:
         whole = content.shape if not views else spec.shape
         order = storage.order or range(len(whole))
@@ -145,10 +145,10 @@ def new_loan(storage: Storage, views: Views, content: HostArray) -> Loan:
     for each in views:
         view = each.evaluate(view)
     if not (isinstance(view, np.ndarray) and view.flags.writeable and view.shape == content.shape):
-        return Loan(views, content.copy(), content, None)
+        return ExportedView(views, content.copy(), content, None)
     view[...] = content
     # Views of a plain view would refer to `memory`, and `is_held` could not tell of them.
-    return Loan(views, as_strided(view), content, memory)
+    return ExportedView(views, as_strided(view), content, memory)
 
 
 def aliasing(

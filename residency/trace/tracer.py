@@ -202,7 +202,7 @@ class Tracer:
         is_foreign = leaf._tracer is not self or active.get() is IN_KERNEL
         if storage.retired or self.ended or is_foreign or get_ident() != self._thread:
             self._refuse_use(leaf)
-        if storage.loans:
+        if storage.exports:
             self.take_back(storage)
         return self.peek(leaf) if leaf._views else storage.version.value or self.peek(leaf)
 
@@ -262,7 +262,7 @@ class Tracer:
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
         storage.version = self._version_of(value)
-        others = [twin for twin in storage.twins or () if twin is not storage]
+        others = [alias for alias in storage.aliases or () if alias is not storage]
         if (argument := storage.argument) is not None:
             if argument.id not in self.changes and len(self.arguments) > 1:
                 self.trace.may_be_skipped = False

@@ -15,7 +15,7 @@ from residency.core.crossings import Direction
 from residency.core.errors import DeviceError
 from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.units import GIB
-from residency.devices.protocol import Meter, Tally, Transit
+from residency.devices.protocol import CopyTimes, Meter, Tally
 from residency.devices.simulated.arrays import SimulatedArray, data_of
 from residency.devices.simulated.managed import SimulatedManaged
 from residency.devices.simulated.memory import Memory, poison
@@ -65,7 +65,7 @@ class _Stream:
         self.record().synchronize()
 
 
-class _Passage(NamedTuple):
+class _RelayJob(NamedTuple):
     arrived: _Event
     seconds: float
 
@@ -75,9 +75,9 @@ class _Passage(NamedTuple):
     def check(self) -> None:
         return
 
-    def transit(self, origin: _Stamp) -> Transit:
+    def copy_times(self, origin: _Stamp) -> CopyTimes:
         stop = self.arrived.clock.seconds - origin.seconds
-        return Transit(stop - self.seconds, stop, self.seconds)
+        return CopyTimes(stop - self.seconds, stop, self.seconds)
 
 
 class _Relay:
@@ -89,12 +89,12 @@ class _Relay:
 
     def start(
         self, device: SimulatedArray, host: HostArray, tally: Tally, after: _Event, *, timed: bool
-    ) -> _Passage:
+    ) -> _RelayJob:
         memory, stream = self._memory, self._stream
         stream.wait(after)
         _link(memory, stream.actor, data_of(device), host, up=self._direction == "up")
         tally.count(self._direction, host.nbytes)
-        return _Passage(stream.record(), memory.costs.link_seconds(host.nbytes))
+        return _RelayJob(stream.record(), memory.costs.link_seconds(host.nbytes))
 
 
 class _Session:

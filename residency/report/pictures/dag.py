@@ -24,7 +24,7 @@ _GUTTER, _TRACK, _MARK, _INDENT = 72, 9, 108, 48
 _ARROWS = {"up": "↑", "down": "↓"}
 
 
-class Placing(NamedTuple):
+class PlacementView(NamedTuple):
     title: str
     sides: Mapping[str, Side]
     crossings: Crossings
@@ -38,7 +38,7 @@ class _Row(NamedTuple):
     is_step: bool = False
 
 
-def graphs(graph: Graph, placings: Sequence[Placing]) -> Part:
+def graphs(graph: Graph, placings: Sequence[PlacementView]) -> Part:
     rows = list(_rows(graph))
     heads = tag("div", (tag("h3", each.title) for each in placings), kind="pair heads")
     panels = tag("div", (tag("div", _panel(rows, each)) for each in placings), kind="pair")
@@ -69,7 +69,7 @@ def _rows(graph: Graph) -> Iterator[_Row]:
     yield from inputs(graph.results)
 
 
-def _panel(rows: Sequence[_Row], placing: Placing) -> Markup:
+def _panel(rows: Sequence[_Row], placing: PlacementView) -> Markup:
     marks = _marks(rows, placing.crossings)
     sides = [placing.sides.get(row.name, "cpu") if row.is_step else None for row in rows]
     drawn = list(_edges(rows, sides, marks))

@@ -29,7 +29,7 @@ class _Sweep(Protocol):
     def _curve(self) -> Markup: ...
 
 
-class Shown:
+class Displayable:
     _SUFFIXES: tuple[str, ...] = PAGES
 
     def save(self, path: str | os.PathLike[str], *, breakeven: _Sweep | None = None) -> Path:
