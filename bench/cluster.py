@@ -1,4 +1,9 @@
-"""On a Dask cluster: one worker's pace, the bytes as workers are added, and the graph's cost."""
+"""On a Dask cluster: one worker's pace, the bytes as workers are added, and the graph's cost.
+
+The peer runs once for each of two block sizes, and the faster counts. Its tasks map the file
+themselves, and write whole Zarr chunks. A graph's time covers tracing, planning, building and
+pickling, for workers that exist only on paper.
+"""
 
 import contextlib
 import logging
@@ -28,7 +33,7 @@ from residency.io.regions import Region
 from residency.io.sharing import shared
 from residency.runtime.device_context import Tuning
 from residency.runtime.host_budget import HostBudget
-from residency.runtime.output_targets import Given, OutputTargets
+from residency.runtime.output_targets import GivenArrays, OutputTargets
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES
 
@@ -193,7 +198,7 @@ def _graphs():
 
 def _built(pipeline, x, out, pool):
     call = pipeline._call("run", (x,), {})
-    trace, output_targets = call.trace(fresh=True), OutputTargets(Given(out))
+    trace, output_targets = call.trace(fresh=True), OutputTargets(GivenArrays(out))
     budget = HostBudget(output_targets=output_targets)
     output_targets.begin(trace, budget.scratch)
     output_targets.bind(trace)

@@ -1,4 +1,9 @@
-"""From file to file: how time and host memory grow, and the pace against each part alone."""
+"""From file to file: how time and host memory grow, and the pace against each part alone.
+
+Files stay in the system's cache and are not synced, so these are no disk's rates. Reading alone is
+raw reads of the same file, and writing alone is from results in memory. Each uses the number of
+threads that did best on an eighth of the data.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,8 @@
-"""chain5 on a large input, with and without a memory limit."""
+"""chain5 on a large input, with and without a memory limit.
+
+The memory is the most that `cudaMemGetInfo` shows in use during a further call, above what was
+before.
+"""
 
 import statistics
 

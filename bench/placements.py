@@ -1,4 +1,8 @@
-"""A CPU-only step in the middle: `auto` beside every placement, each forced."""
+"""A CPU-only step in the middle: `auto` beside every placement, each forced.
+
+All placements are forced and timed, and then the best three again, beside `auto`. Real runs correct
+only the placement in use, so `auto` can settle on the second best of two that are close.
+"""
 
 import functools
 import itertools

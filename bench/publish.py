@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/benchmarks.md")
 HEADLINE = (
     *(standings.FLOOR, standings.ORDINARY, standings.KEPT),
-    *(standings.STREAMS, standings.RESIDENT_PINNED, standings.DASK),
+    *(standings.STREAMS, standings.RESIDENT_PINNED, standings.TORCH_PINNED, standings.DASK),
 )
 LABELS, BARS, LINE = 240, 420, 18
 
@@ -27,7 +27,11 @@ def side_by_side(tables, title, cell, contenders=None):
         {row[0]: dict(zip(tables[name][0], row, strict=True)) for row in tables[name][1:]}
         for name in LINK_BOUND
     ]
-    rows = ([who, *(cell(race[who]) for race in races)] for who in contenders or races[0])
+    rows = (
+        [who, *(cell(race[who]) for race in races)]
+        for who in contenders or races[0]
+        if who in races[0]
+    )
     return [[title, *LINK_BOUND], *(row for row in rows if any(row[1:]))]
 
 

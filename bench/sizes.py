@@ -1,4 +1,8 @@
-"""chain5 from tiny to huge: `auto` beside the best fixed choice, and beside its own prediction."""
+"""chain5 from tiny to huge: `auto` beside the best fixed choice, and beside its own prediction.
+
+Contenders take turns at blocks of warm calls. From 16 MiB, one that is 5× behind sits out the
+larger sizes.
+"""
 
 import functools
 

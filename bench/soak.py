@@ -1,4 +1,8 @@
-"""Mixed runs with injected failures. Every result must be right, and memory must stay flat."""
+"""Mixed runs with injected failures. Every result must be right, and memory must stay flat.
+
+A case is a program, a size, a strategy, a chunk size, a memory limit, a kind of input and of `out`,
+and in one of three a fault.
+"""
 
 import ctypes
 import functools

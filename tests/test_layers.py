@@ -12,8 +12,8 @@ def test_the_checked_layers_are_the_documented_ones():
     (layers,) = (each["layers"] for each in contracts if each["type"] == "layers")
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     table = page.partition("| In `residency/` |")[2].partition("\n\n")[0]
-    documented = re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)
-    assert [name for layer in layers for name in layer.split(" | ")] == ["__main__", *documented]
+    documented = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+    assert layers == ["__main__", *(row.replace("`", "").replace(",", " |") for row in documented)]
 
 
 def test_every_folder_of_code_is_a_package():

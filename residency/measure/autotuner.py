@@ -39,13 +39,13 @@ from residency.trace.trace import Trace
 #: About what a first call on the GPU adds: importing CuPy, starting CUDA and pinning memory.
 _START_SECONDS = 1.5
 #: On the CPU. A shorter call does not pay for calibrating the machine.
-_BRIEF = 0.02
+_WORTH_CALIBRATING = 0.02
 #: A review takes two warm runs, or one on the GPU that lasts more than so many seconds.
 _LONG_RUN = 0.25
 _CLEARLY_FASTER = 0.9
 _MOST_REVIEWS = 3
 #: How many times faster the GPU must be by estimates, for nothing to be measured.
-_FOREGONE = 8
+_FAR_FASTER = 8
 #: How many times the model's figure, and how long, a time must be to count beside that model.
 _FAR_SLOWER, _BEYOND_NOISE = 4, 5e-3
 _NEVER = Timing(0.0, 1e6)
@@ -84,7 +84,7 @@ class Autotuner:
         self._corrections: dict[tuple[int, Side], float] = {}
         self._estimated: dict[int, Side] = {}
         """Where estimates alone would put each kernel that is not fused."""
-        self._hoped: float | None = None
+        self._gpu_estimate: float | None = None
         """While CUDA is not worth starting: the time that the GPU might take."""
         self._reviews = self._runs = 0
         self._observed: dict[int, tuple[Stage, list[float]]] = {}
@@ -93,19 +93,19 @@ class Autotuner:
     def advise(self, trace: Trace, graph: Graph, request: Request, device: DeviceOption) -> Request:
         """The request, with measured costs and the chosen placement."""
         advice = self._advice
-        if advice is None and _is_foregone(graph, request):
+        if advice is None and _needs_no_timing(graph, request):
             self._advice, self._reviews = request, _MOST_REVIEWS
             return request
         if advice is None:
             self._figures |= self._first_figures(trace, graph, request)
         elif self._is_due:
             self._correct(advice.machine.costs, request.machine.modelled)
-        elif self._hoped is None or not _may_start(device, 0.0):
+        elif self._gpu_estimate is None or not _may_start(device, 0.0):
             if advice.machine.gpu is not request.machine.gpu:
                 machine = replace(advice.machine, gpu=request.machine.gpu)
                 advice = self._advice = replace(advice, machine=machine)
             return advice
-        was_waiting = self._hoped is not None
+        was_waiting = self._gpu_estimate is not None
         self._advice = self._decide(trace, graph, request, device)
         if advice is None or _sides(advice) != _sides(self._advice):
             self._runs, self._reviews = 0, 0 if was_waiting else self._reviews
@@ -118,8 +118,8 @@ class Autotuner:
 
     def observe(self, schedule: Schedule, seconds: Mapping[int, float]) -> None:
         """Note what the stages of a real run took."""
-        if self._hoped is not None:
-            Autotuner.lost += max(sum(seconds.values()) - self._hoped, 0.0)
+        if self._gpu_estimate is not None:
+            Autotuner.lost += max(sum(seconds.values()) - self._gpu_estimate, 0.0)
         self._runs += 1
         is_cold = self._runs == 1 and schedule.uses_gpu
         if self._reviews < _MOST_REVIEWS and not is_cold:
@@ -162,9 +162,9 @@ class Autotuner:
     def _decide(
         self, trace: Trace, graph: Graph, request: Request, device: DeviceOption
     ) -> Request:
-        incumbent = None if self._hoped is not None else self._advice
+        incumbent = None if self._gpu_estimate is not None else self._advice
         costs = (self._advice or request).machine.costs
-        informed, self._hoped = self._informed(request, costs), None
+        informed, self._gpu_estimate = self._informed(request, costs), None
         chosen = plan(graph, informed)
         is_open = chosen.seconds > costs.stage_overhead and not request.machine.modelled
         if is_open and not costs.calibrated and is_ready(device) and (ready := try_context(device)):
@@ -174,13 +174,13 @@ class Autotuner:
             on_cpu = plan(graph, on_one_side("cpu", graph, informed))
             saving = on_cpu.seconds - chosen.seconds
             if not (on_cpu.uses_gpu or _may_start(device, saving)):
-                self._hoped = chosen.seconds
+                self._gpu_estimate = chosen.seconds
                 reason = f"the GPU might save {format_seconds(saving)} a call, which has yet to "
                 return on_one_side("cpu", graph, informed, f"{reason}repay starting CUDA")
             if (context := try_context(device)) is None:
                 return informed
             has_room = (request.memory_limit or ROOM) >= ROOM
-            is_worth = on_cpu.seconds >= _BRIEF or self.lost >= _START_SECONDS
+            is_worth = on_cpu.seconds >= _WORTH_CALIBRATING or self.lost >= _START_SECONDS
             costs = calibrated(costs, context, may_measure=has_room and is_worth)
             if saving > 0:
                 self._figures = gpu_figures(trace, graph, request, context) | self._figures
@@ -223,7 +223,7 @@ def _may_start(device: DeviceOption, saving: float) -> bool:
     return Autotuner.lost + saving >= _START_SECONDS or is_ready(device)
 
 
-def _is_foregone(graph: Graph, request: Request) -> bool:
+def _needs_no_timing(graph: Graph, request: Request) -> bool:
     """Whether the work is all known, and so far faster on the GPU that no timing could matter."""
     if any(op.traits.opaque or op.traits.only for op in graph.operations):
         return False
@@ -233,7 +233,7 @@ def _is_foregone(graph: Graph, request: Request) -> bool:
     if not estimated.crossings.count:
         return True
     on_cpu = sum(step_seconds(step, "cpu", costs) for step in graph.steps)
-    return on_cpu > max(_FOREGONE * estimated.seconds, 2 * _START_SECONDS)
+    return on_cpu > max(_FAR_FASTER * estimated.seconds, 2 * _START_SECONDS)
 
 
 def with_costs(request: Request, costs: Costs) -> Request:

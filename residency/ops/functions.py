@@ -1,7 +1,7 @@
 """The table: each of NumPy's functions that has a rule, and the primitives that a call comes to.
 
-A rule takes the function's arguments. If it raises `UnsupportedError` or `TypeError`, or needs what
-is not known yet, the call is an opaque step instead.
+A rule takes the function's arguments. If it raises `UnsupportedError`, treats a symbolic value in a
+way that it does not allow, or needs what is not known yet, the call is an opaque step instead.
 """
 
 from __future__ import annotations

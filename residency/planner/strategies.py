@@ -28,6 +28,7 @@ from residency.planner.transfer_insertion import insert_transfers
 from residency.planner.transfers import counted
 
 _CAN_RUN_ON_GPU = "it can run on the GPU"
+_IS_FASTEST = "that is estimated to make the whole plan fastest"
 _MANY_OPERATIONS = 200
 #: Of the time on the CPU, for a run that its files bound.
 _WORTH_THE_GPU = 0.85
@@ -108,21 +109,21 @@ def _by_rule(graph: Graph, request: Request) -> Placement | None:
 
 def _fastest(graph: Graph, request: Request) -> Schedule:
     if (fixed := request.fixed) is not None:
-        return _fitted(graph, as_given(fixed, graph), request)
-    costs, reason = request.machine.costs, "that is estimated to make the whole plan fastest"
-    on_gpu = _fitted(graph, all_on("gpu", graph, reason), request)
+        return _constrained(graph, as_given(fixed, graph), request)
+    costs, reason = request.machine.costs, _IS_FASTEST
+    on_gpu = _constrained(graph, all_on("gpu", graph, reason), request)
     on_cpu, candidates = None, [on_gpu]
     if (
         costs.stored
         or too_large(graph, on_gpu, request)
         or _least_on_cpu(graph, costs) <= on_gpu.seconds
     ):
-        candidates.insert(0, on_cpu := _fitted(graph, all_on("cpu", graph, reason), request))
+        candidates.insert(0, on_cpu := _constrained(graph, all_on("cpu", graph, reason), request))
     # No plan that uses the GPU beats the cost of starting one stage there.
     if (on_cpu is None or on_cpu.seconds > costs.stage_overhead) and len(graph.steps) > 1:
         cheapest = minimum_cut(graph, costs)
         if _sides(cheapest) not in (_sides(known.placement) for known in candidates):
-            candidates.append(_fitted(graph, cheapest, request))
+            candidates.append(_constrained(graph, cheapest, request))
     chosen = best(graph, candidates, request)
     is_stalled = any(stage.forecast.bound == "files" for stage in chosen.stages)
     if (
@@ -132,7 +133,7 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
         and chosen.seconds > _WORTH_THE_GPU * on_cpu.seconds
     ):
         reason = "reading and writing bound the run, so the GPU cannot help it"
-        return replace(on_cpu, placement=all_on("cpu", graph, reason))
+        return _explained(on_cpu, reason)
     # Data that is on the device, or wanted there, leaves it only for a clear gain.
     is_close = on_gpu.seconds < 2 * (chosen.seconds + costs.stage_overhead)
     if graph.touches_device and is_close and not too_large(graph, on_gpu, request):
@@ -143,7 +144,15 @@ def _fastest(graph: Graph, request: Request) -> Schedule:
         return on_gpu
     times = [format_seconds(schedule.seconds) for schedule in (chosen, on_gpu)]
     reason = f"the plan is estimated at {times[0]} on the CPU, and {times[1]} with the GPU"
-    return replace(chosen, placement=all_on("cpu", graph, reason))
+    return _explained(chosen, reason)
+
+
+def _explained(schedule: Schedule, reason: str) -> Schedule:
+    """A step that a rule has placed keeps that rule's reason."""
+    placed = (
+        replace(x, reason=reason) if x.reason == _IS_FASTEST else x for x in schedule.placement
+    )
+    return replace(schedule, placement=tuple(placed))
 
 
 def _least_on_cpu(graph: Graph, costs: Costs) -> float:
@@ -156,7 +165,7 @@ def _sides(placement: Placement) -> list[Side]:
     return [placed.side for placed in placement]
 
 
-def _fitted(graph: Graph, placement: Placement, request: Request) -> Schedule:
+def _constrained(graph: Graph, placement: Placement, request: Request) -> Schedule:
     """The schedule of a placement, with the steps that the device cannot hold moved to the CPU."""
     placement = _moved(graph, placement, request.constraints.on_cpu, "it ran out of device memory")
     while True:

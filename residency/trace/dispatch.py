@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from residency.trace.inputs import looks_like_array
 from residency.trace.labels import is_labelled
 
 Function = Callable[..., Any]
+
+_log = logging.getLogger("residency")
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
@@ -82,6 +85,7 @@ def attempted(
     except ResidencyError:
         raise
     except (UnsupportedError, TypeError, AttributeError, KeyError):
+        _log.debug("A rule does not cover this call.", exc_info=True)
         return []
 
 
