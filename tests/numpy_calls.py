@@ -49,6 +49,9 @@ STREAMING = [
     np.tile(a, (2, 3)); np.tile(v, (2, 1)); np.diagonal(s, 1, 1, 2); np.trace(s, 0, 1, 2)
     np.lib.stride_tricks.sliding_window_view(v, 5).mean(-1); x.view("i4"); z.view("f4")
     np.lib.stride_tricks.sliding_window_view(a, (3, 2))
+    np.lib.stride_tricks.sliding_window_view(a, (3, 2))[1::2, None, ::3, 1:] * 2
+    np.lib.stride_tricks.sliding_window_view(v, 6)[::2][1:-1:2].max(1)
+    np.unravel_index(a.argmax(1), (3, 99))
 
     np.concatenate([x, y]); np.concatenate([v, k, [1, 2], i]); np.concatenate((a, n), axis=1)
     np.concatenate([a, b], axis=None); np.stack([x, y, x], 1); np.stack(list(a)); np.vstack([a, n])

@@ -51,3 +51,14 @@ def test_every_function_in_the_table_is_called_here():
 
 def test_a_squeezed_scalar_stays_a_scalar():
     assert rs.pipeline(lambda x: np.isscalar(np.squeeze(x.sum())))(np.ones(3))
+
+
+@pytest.mark.parametrize("shape", [(2**18,), (512, 512)])
+def test_windows_that_a_stride_skips_are_never_made(shape, device):
+    def centred(x):
+        every = (slice(None, None, 16),) * x.ndim
+        return np.lib.stride_tricks.sliding_window_view(x, (32,) * x.ndim)[every] * 2
+
+    x = np.random.default_rng(0).random(shape, "f4")
+    run = rs.pipeline(centred, strategy="resident", device=device, fuse=False).run(x)
+    assert (run.result == centred(x)).all() and run.peak_device_bytes < 12 * x.nbytes

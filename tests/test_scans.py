@@ -214,3 +214,10 @@ def test_a_cluster_shares_out_the_other_axes(x, client, device):
     run = rs.pipeline(work, strategy="streamed", **options).run(x)
     assert_close(run.result, work(x))
     assert ("axis 1" in str(run.plan)) == (x.ndim > 1)
+
+
+@pytest.mark.parametrize("a", [[2, 1], 2])
+def test_a_float_state_makes_a_filter_of_integers_one_of_floats(a, chunked):
+    x, zi = np.arange(99, dtype="u2"), np.ones(2)
+    pipeline = rs.pipeline(lambda x: rs.signal.lfilter([2, 1, 1], a, x, zi=zi), chunk_bytes=40)
+    assert_close(pipeline.options(**chunked)(x), scipy.signal.lfilter([2, 1, 1], a, x, zi=zi))

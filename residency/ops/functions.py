@@ -17,9 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from residency.core.errors import PlanError
-from residency.core.namespaces import xp
 from residency.introspection.purity import is_kernel
-from residency.ir.nodes import IndexMap
 from residency.ir.splits import is_whole_number
 from residency.ops import (
     creation,
@@ -39,6 +37,7 @@ from residency.ops.library import Cut, labels, library_call
 from residency.ops.masks import Bincount
 from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
 from residency.ops.views import Broadcast, Reshape, Transpose
+from residency.ops.windows import windows
 
 Rule = Callable[..., Any]
 
@@ -126,30 +125,6 @@ def _concatenate(
         [np.empty(0, x.dtype) for x in parts], dtype=dtype, casting=casting
     ).dtype
     return joining.concatenated(parts, axis or 0, dtype)
-
-
-def _windows(x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False) -> Any:
-    lengths = _lengths(window_shape)
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim, None, True)
-    for at, n in zip(axes, lengths, strict=True):
-        if not 0 < n <= x.shape[at]:
-            raise UnsupportedError
-        dims = labels(x.ndim, [at])
-        out = (*(x.shape[at] - n + 1 if label == "." else label for label in dims), n)
-        halos = ((at, at, IndexMap(0, n - 1, trim=n == 1)),)
-        rule = {"out": out, "dtype": x.dtype, "halos": halos, "is_view": True, "is_writable": False}
-        here, there = (
-            functools.partial(f, window_shape=n, axis=at)
-            for f in (sliding_window_view, _window_copies)
-        )
-        x = library_call(here, [Cut(x, dims)], {}, name="windows", on_gpu=there, **rule)
-    return x
-
-
-def _window_copies(x: Any, window_shape: int, axis: int) -> Any:
-    library, length = xp(x), window_shape
-    starts = library.arange(x.shape[axis] - length + 1)
-    return np.moveaxis(x.take(starts[:, None] + library.arange(length), axis), axis + 1, -1)
 
 
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
@@ -292,6 +267,8 @@ _INLINED = """
     iscomplex isneginf isposinf isreal meshgrid nan_to_num outer polyval rollaxis rot90
     select sinc split stack tensordot trapezoid tril triu unstack unwrap vsplit vstack
 """.split()
+#: These change their first argument, which must then be symbolic.
+WRITING = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 RULES: dict[Callable[..., Any], Rule] = {
     **{getattr(np, name): inlined(getattr(np, name)) for name in _INLINED},
@@ -316,7 +293,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.expand_dims: _expand_dims,
     np.broadcast_to: lambda array, shape, subok=False: Broadcast(_lengths(shape))(array),
     np.broadcast_arrays: _broadcast_arrays,
-    sliding_window_view: _windows,
+    sliding_window_view: windows,
     np.diagonal: _diagonal,
     np.diag: _diag,
     np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: _diagonal(
@@ -343,14 +320,15 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.astype: lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
     np.copy: lambda a, order="K", subok=False: a.copy(order),
     **{f: _looked_up(f) for f in (np.digitize, np.i0, np.interp, np.isin)},
+    np.unravel_index: lambda indices, shape, order="C": library_call(
+        np.unravel_index, [Cut(indices, labels(np.ndim(indices))), _lengths(shape), order], {}
+    ),
     np.searchsorted: _looked_up(np.searchsorted, 1),
     np.convolve: lambda a, v, mode="full": convolution(np.convolve, a, v, mode),
     np.correlate: lambda a, v, mode="valid": convolution(np.correlate, a, v, mode),
     np.copyto: _copyto,
-    **{f: writing(f) for f in (np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)},
+    **{f: writing(f) for f in WRITING if f is not np.copyto},
 }
-#: These change their first argument, which must then be symbolic.
-WRITING = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 #: These read no element.
 OF_SPECS = (
     *(np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from residency.core.spec import Spec
 from residency.ir.nodes import IndexMap
 from residency.ops import recursive
 from residency.ops.convolution import convolution
@@ -129,9 +130,10 @@ def _sosfiltfilt(function: Function, given: Given) -> Any:
 def _recursive_dtype(function: Function, given: Given, x: Any) -> np.dtype[Any]:
     if not x.size:
         raise UnsupportedError
-    dtype = _tried(function, given | {"zi": None}, x, 1).dtype
     zi = given.get("zi")
-    return np.result_type(dtype, *([] if zi is None else [symbolic(zi).dtype]))
+    like = Spec(x.shape, np.result_type(x.dtype, *([] if zi is None else [symbolic(zi).dtype])))
+    dtype: np.dtype[Any] = _tried(function, given | {"zi": None}, like, 1).dtype
+    return dtype
 
 
 def _resample_poly(function: Function, given: Given) -> Any:

@@ -8,6 +8,7 @@ usually right. Others are tried only when it shows a symptom, and the fastest th
     recomputing joins too many halos    spill instead
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -58,16 +59,13 @@ def best(graph: Graph, schedules: list[Schedule], request: Request) -> Schedule:
 
 
 def naive_groups(graph: Graph, sides: Mapping[int, Side]) -> list[Group]:
-    """One for each step. A guess ends its group, since what follows may be planned again."""
-    return [
-        Group(sides[operations[0].id], operations)
+    """One for each step. A guess stands apart, since what follows may be planned again."""
+    runs = (
+        tuple(run)
         for step in graph.steps
-        for operations in (
-            [(op,) for op in step.operations]
-            if any(op.traits.unsure for op in step.operations)
-            else [step.operations]
-        )
-    ]
+        for _, run in itertools.groupby(step.operations, lambda op: op.traits.unsure and [op.id])
+    )
+    return [Group(sides[run[0].id], run) for run in runs]
 
 
 def _with_rules(

@@ -75,9 +75,12 @@ def way_out(stage: Stage, request: Request) -> str:
             )
     if request.strategy in ON_WHOLE_ARRAYS:
         return f'Strategy "{request.strategy}" works on whole arrays. Use "streamed" or "auto".'
+    largest = max(stage.operations, key=lambda op: sum(value.spec.nbytes for value in op.inputs))
+    has_split = any(op.traits.opaque for op in stage.operations)
     return (
         "That is with the smallest tiles, their halos and scratch, and the arrays that arrive "
-        f'uncut or must stay. {more}, let split name more axes, or use strategy="cpu".'
+        f"uncut or must stay. Its largest operation is {largest.name} ({largest.source}). "
+        f'{more}, {"let split name more axes, " * has_split}or use strategy="cpu".'
     )
 
 

@@ -23,6 +23,7 @@ from residency.ops.library import Cut, labels, library_call
 from residency.ops.matmul import MATMUL
 from residency.ops.primitive import Primitive, is_symbolic
 from residency.ops.views import Index, is_basic
+from residency.ops.windows import indexed
 from residency.trace import causes, dispatch
 from residency.trace.causes import Cause
 from residency.trace.labels import is_labelled
@@ -231,7 +232,7 @@ class Symbol:
         if type(index) is int and _is_shuffling(sys._getframe(1)):
             return Index(index)(self).copy()
         if is_basic(index) or (isinstance(index, str) and not self._known_dtype):
-            return Index(index)(self)
+            return indexed(self, index) if self._views else Index(index)(self)
         if is_basic(items := subscripts.normalized(index)):
             return Index(items)(self)
         found = dispatch.attempted(self._tracer, subscripts.getitem, (self, items), {})
