@@ -24,7 +24,6 @@ _WIDEST_RANGE = 2**12
 def on_host(name: str, given: Given) -> Any:
     x = np.asarray(given["input"])
     ndimage, given = scipy(x).ndimage, {**given, "input": x}
-    # Older releases of SciPy lack some of the arguments that default to None.
     passed = {key: value for key, value in given.items() if value is not None}
     if name == "uniform_filter" and not _suits_a_running_sum(x, given):
         return delivered(_box_mean(given), given)
