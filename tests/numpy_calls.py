@@ -61,6 +61,8 @@ STREAMING = [
     {"; ".join(f"np.pad(a, (3, 2), {mode!r})" for mode in ("edge", "wrap", "reflect", "symmetric"))}
     np.diff(x, axis=0); np.diff(v, 2, prepend=0); np.diff(m, axis=0); np.gradient(x)
     np.gradient(n, 0.5, axis=0, edge_order=2); np.trapezoid(a, dx=2, axis=0); np.unwrap(a * 4)
+    np.unwrap(n * 1.0, axis=0, period=4); np.unwrap(a * 9, 5, 0); np.append(a, n, 1)
+    np.append(v.astype('f4'), 1.5); np.append(a, [1, 2])
 
     np.zeros_like(x); np.ones_like(n, "f4"); np.full_like(x, 3); np.empty_like(x).shape, x + 1
     np.zeros((30, 4)); np.ones(50, int); np.full((20, 3), 2.5); np.full((9, 40), v)

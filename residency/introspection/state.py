@@ -457,13 +457,11 @@ def _attributes_of(
 
 def _is_special(name: str, member: Any) -> bool:
     """Whether it is a method that an operator or a built-in function may call."""
-    is_method = name.startswith("__") and isinstance(member, types.FunctionType)
-    is_generated = is_method and member.__code__.co_filename == "<string>"  # As by `dataclass`.
-    return (
-        is_method
-        and not is_generated
-        and not re.fullmatch(r"__(new|(post_)?init|set.*|del.*|repr|eq|hash)__", name)
-    )
+    if not (name.startswith("__") and isinstance(member, types.FunctionType)):
+        return False
+    is_generated = member.__code__.co_filename in ("<string>", dataclasses.__file__)
+    others = r"__(new|(post_)?init|set.*|del.*|repr|eq|hash|annotate.*)__"
+    return not (is_generated or re.fullmatch(others, name))
 
 
 def _has_contents(thing: Any) -> bool:

@@ -142,6 +142,22 @@ def _diag(v: Any, k: int = 0) -> Any:
     return np.where(creation.CREATORS[np.eye](len(v), dtype=bool), v, v.dtype.type(0))
 
 
+def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
+    parts = [np.ravel(arr), np.ravel(values)] if axis is None else [arr, values]
+    return np.concatenate(parts, axis or 0)
+
+
+def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
+    if p.dtype.kind != "f" or p.shape[axis] < 2:
+        raise UnsupportedError
+    steps, half = np.diff(p, axis=axis), period / 2
+    shortest = (steps + half) % period - half
+    shortest = np.where((shortest == -half) & (steps > 0), half, shortest)
+    turns = np.where(abs(steps) < (half if discont is None else discont), 0, shortest - steps)
+    first, rest = np.split(p, [1], axis)
+    return np.concatenate([first, rest + turns.cumsum(axis)], axis)
+
+
 def _average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
@@ -262,10 +278,10 @@ def _histogram(
 
 #: NumPy writes these in terms of functions that have rules.
 _INLINED = """
-    angle append array_split atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
+    angle array_split atleast_1d atleast_2d atleast_3d column_stack corrcoef cov
     diff dsplit dstack fix flatnonzero flip fliplr flipud gradient hsplit hstack isclose
     iscomplex isneginf isposinf isreal meshgrid nan_to_num outer polyval rollaxis rot90
-    select sinc split stack tensordot trapezoid tril triu unstack unwrap vsplit vstack
+    select sinc split stack tensordot trapezoid tril triu unstack vsplit vstack
 """.split()
 #: These change their first argument, which must then be symbolic.
 WRITING = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
@@ -283,6 +299,8 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.count_nonzero: lambda a, axis=None, **more: a.astype(bool).sum(axis, np.intp, **more),
     np.allclose: lambda *args, **kwargs: np.isclose(*args, **kwargs).all(),
     np.array_equal: lambda a1, a2: np.shape(a1) == np.shape(a2) and np.equal(a1, a2).all(),
+    np.append: _append,
+    np.unwrap: _unwrap,
     np.average: _average,
     np.histogram: _histogram,
     np.bincount: _bincount,

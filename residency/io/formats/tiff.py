@@ -130,11 +130,16 @@ def _is_of_a_set(file: Any) -> bool:
 def _check_counts(path: Path, file: Any) -> None:
     """tifffile follows the description, and says nothing of the pages that it leaves out."""
     first, pages = file.series[0], file.pages
-    if first.kind not in _DESCRIBED:
+    is_given_up = file.is_imagej and first.kind in ("generic", "uniform")
+    if first.kind in _DESCRIBED:
+        levels = (level for each in file.series for level in each.levels)
+        counted = sum(level.size // max(level.keyframe.size, 1) for level in levels)
+    elif is_given_up:
+        counted = file.imagej_metadata.get("images", len(pages))
+    else:
         return
-    counted = sum(x.size // max(x.keyframe.size, 1) for each in file.series for x in each.levels)
     has_more = counted < len(pages) and pages.get(len(pages) - 1).shape == first.keyframe.shape
-    is_short = counted > len(pages) > 1 and first.kind == "imagej"
+    is_short = counted > len(pages) > 1 and (is_given_up or first.kind == "imagej")
     if has_more or is_short:
         raise FileError(
             f"{path} has {len(pages)} pages, and its description counts {counted}.\n"
