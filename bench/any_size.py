@@ -140,7 +140,8 @@ def race(name, with_dask):
     if with_dask:
         from bench.peers import limited
 
-        seconds, peak, _ = clocked(lambda: getattr(limited, name)(x, *rest, limit=limit))
+        given = [SOS] if name == "rereference" else rest
+        seconds, peak, _ = clocked(lambda: getattr(limited, name)(x, *given))
         rows.append(["  dask.array with CuPy", f"{seconds:.2f}", "", f"{peak / GIB:.2f}", ""])
     cp.get_default_memory_pool().free_all_blocks()
     return rows, targets

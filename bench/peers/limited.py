@@ -53,7 +53,7 @@ def _windows(function, arrays, chunks, depth, out):
     return out
 
 
-def deconvolve(volume, psf, limit):
+def deconvolve(volume, psf):
     psf, convolve = cp.asarray(psf), cupyx.scipy.signal.fftconvolve
     mirrored = cp.flip(psf).copy()
 
@@ -68,25 +68,24 @@ def deconvolve(volume, psf, limit):
     return estimate
 
 
-def blur(volume, limit):
+def blur(volume):
     def work(x):
         return cupyx.scipy.ndimage.gaussian_filter(x, 16)
 
     return _windows(work, [volume], 192, (64,) * 3, np.empty_like(volume))
 
 
-def rereference(recording, limit):
+def rereference(recording, sos):
     """Dask carries no state, so it takes a halo within which the response dies away."""
-    from bench.any_size import SOS
 
     def work(x):
-        filtered = cupyx.scipy.signal.sosfilt(cp.asarray(SOS), x.astype("f4"), axis=0)
+        filtered = cupyx.scipy.signal.sosfilt(cp.asarray(sos), x.astype("f4"), axis=0)
         return filtered - cp.median(filtered, axis=1, keepdims=True)
 
     return _windows(work, [recording], (2**16, -1), (2**11, 0), np.empty(recording.shape, "f4"))
 
 
-def kmeans(x, centres, limit):
+def kmeans(x, centres):
     def sums(block, centres):
         with cp.cuda.Stream.ptds:
             points, centres = _up(block), cp.asarray(centres)
