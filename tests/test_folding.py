@@ -39,6 +39,15 @@ def test_a_guessed_size_is_in_no_total_or_verdict():
     assert "bound by" not in plan
 
 
+def test_an_input_keeps_its_size_when_a_selection_takes_its_name():
+    def positive(x):
+        x = x[x > 0]
+        return x * 2
+
+    plan = str(rs.pipeline(positive, **ON_DEVICE).plan(rs.Spec((2**20,), "f4")))
+    assert re.search(r"up +x +4\.0 MiB", plan) and re.search(r"down +x \* 2 +\?", plan)
+
+
 def test_an_input_is_drawn_beside_the_line_between_two_steps(tmp_path):
     first, second = rs.kernel(np.negative, split=True), rs.kernel(np.add, split=True)
     plan = rs.pipeline(lambda x, y: second(first(x), y)).plan(numbers(4), numbers(4))

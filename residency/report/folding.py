@@ -57,10 +57,10 @@ def folded_stages(rows: Sequence[Sequence[str]]) -> list[list[str]]:
     return folded
 
 
-def crossing_rows(crossings: Iterable[Crossing], guessed: Collection[str] = ()) -> list[list[str]]:
+def crossing_rows(crossings: Iterable[Crossing], guessed: Collection[int] = ()) -> list[list[str]]:
     alike: dict[tuple[str, ...], list[Crossing]] = {}
     for each in crossings:
-        size = "?" if each.value in guessed else format_bytes(each.nbytes)
+        size = "?" if id(each) in guessed else format_bytes(each.nbytes)
         key = each.direction, unnumbered(each.value), size, unnumbered(each.reason)
         alike.setdefault(key, []).append(each)
     rows = []

@@ -86,7 +86,7 @@ class Plan(Displayable):
         """The graph breaks. A plan that has not run ends at the first."""
         return self._breaks
 
-    @property
+    @functools.cached_property
     def _naive(self) -> Schedule:
         return naive_plan(self._graph, self._request.machine)
 
@@ -127,11 +127,12 @@ class Plan(Displayable):
         return _CALL_SECONDS + _OPERATION_SECONDS * sum(1 for _ in self._operations)
 
     def __repr__(self) -> str:
+        guessed = self._guessed_crossings()
         return sections(
             heading(self),
-            beside_naive(self, "planned", self.crossings, self._guessed),
+            beside_naive(self, "planned", self.crossings, guessed),
             self._stages(),
-            crossing_list(self.crossings, self._guessed),
+            crossing_list(self.crossings, guessed),
             *map(paragraph, (*break_lines(self.breaks), *self._remarks())),
         )
 
@@ -203,15 +204,21 @@ class Plan(Displayable):
         return {step.name: step for step in self._graph.steps}
 
     @functools.cached_property
-    def _guessed(self) -> set[str]:
-        """The names of the values whose sizes will be known only in a run."""
+    def _guessed(self) -> set[int]:
+        """The operations whose results' sizes will be known only in a run."""
         unsure: set[int] = set()
         for op in self._operations if not self._has_run else ():
             is_sized_by_data = op.traits.dynamic or (op.traits.guessed and not op.traits.is_kernel)
             is_kept = op.traits.folds and not op.outputs[0].spec.shape
             if is_sized_by_data or (not is_kept and any(v.id[0] in unsure for v in op.inputs)):
                 unsure.add(op.id)
-        return {v.name for op in self._operations if op.id in unsure for v in op.outputs}
+        return unsure
+
+    def _guessed_crossings(self) -> set[int]:
+        """By `id`, since a guess may equal a known crossing in name and size."""
+        stages = (*self._schedule.stages, *self._naive.stages) if self._schedule.uses_gpu else ()
+        transfers = (each for stage in stages for each in (*stage.uploads, *stage.downloads))
+        return {id(x.crossing) for x in transfers if x.access.value.id[0] in self._guessed}
 
     def _numbered_rows(self) -> list[list[str]]:
         head, *rows = self._rows()
@@ -228,7 +235,7 @@ class Plan(Displayable):
         stages = (stage for stage in self._schedule.stages if stage.side == "gpu")
         kept = (access.value for stage in stages for access in stage.keeps)
         sizes = (
-            (v.name, "?" if v.name in self._guessed else format_bytes(v.spec.nbytes)) for v in kept
+            (v.name, "?" if v.id[0] in self._guessed else format_bytes(v.spec.nbytes)) for v in kept
         )
         sized = abridged(
             list(dict.fromkeys(f"{unnumbered(name)} ({size})" for name, size in sizes))
@@ -305,7 +312,7 @@ def placed_on(plan: Plan) -> str:
 
 
 def beside_naive(
-    plan: Plan, label: str, crossings: Crossings, guessed: Collection[str] = ()
+    plan: Plan, label: str, crossings: Crossings, guessed: Collection[int] = ()
 ) -> str:
     if not plan._schedule.uses_gpu:
         return "  Nothing crosses: every step is on the CPU."
@@ -318,12 +325,12 @@ def beside_naive(
     return table(rows, right=(1, 2))
 
 
-def _known_bytes(crossings: Crossings, guessed: Collection[str]) -> str:
-    known = [each.nbytes for each in crossings if each.value not in guessed]
+def _known_bytes(crossings: Crossings, guessed: Collection[int]) -> str:
+    known = [each.nbytes for each in crossings if id(each) not in guessed]
     return format_bytes(sum(known)) + " + ?" * (len(known) < crossings.count)
 
 
-def crossing_list(crossings: Crossings, guessed: Collection[str] = ()) -> str:
+def crossing_list(crossings: Crossings, guessed: Collection[int] = ()) -> str:
     if len(rows := crossing_rows(crossings, guessed)) > _MOST_CROSSINGS:
         rows[_MOST_CROSSINGS - 2 : -1] = [["", f"{len(rows) - _MOST_CROSSINGS + 1} more", "", ""]]
     return table(rows, right=(2,), wrap=3) if rows else ""
