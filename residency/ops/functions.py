@@ -142,11 +142,6 @@ def _diag(v: Any, k: int = 0) -> Any:
     return np.where(creation.CREATORS[np.eye](len(v), dtype=bool), v, v.dtype.type(0))
 
 
-def _append(arr: Any, values: Any, axis: int | None = None) -> Any:
-    parts = [np.ravel(arr), np.ravel(values)] if axis is None else [arr, values]
-    return np.concatenate(parts, axis or 0)
-
-
 def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
     if p.dtype.kind != "f" or p.shape[axis] < 2:
         raise UnsupportedError
@@ -299,7 +294,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.count_nonzero: lambda a, axis=None, **more: a.astype(bool).sum(axis, np.intp, **more),
     np.allclose: lambda *args, **kwargs: np.isclose(*args, **kwargs).all(),
     np.array_equal: lambda a1, a2: np.shape(a1) == np.shape(a2) and np.equal(a1, a2).all(),
-    np.append: _append,
+    np.append: lambda arr, values, axis=None: _concatenate((arr, values), axis),
     np.unwrap: _unwrap,
     np.average: _average,
     np.histogram: _histogram,
