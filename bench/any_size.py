@@ -116,14 +116,15 @@ def race(name, with_dask):
     first = clocked(lambda: pipeline(x, *rest))[0]
     seconds, peak, run = clocked(lambda: pipeline.options(profile=False).run(x, *rest))
     sent, found = run.crossings.bytes_up / x.nbytes, run.result
+    sample = found[:: (step := 1 + len(found) // 64)].copy()
     rows = [[name, f"{seconds:.2f}", f"{first:.2f}", f"{peak / GIB:.2f}", f"{sent:.2f}"]]
     targets = [(f"{name}: keeps to its limit", peak / limit, peak <= limit)]
     targets.append((f"{name}: planned in 2 s", planning / 2, planning < 2))
     if name == "deconvolve":
-        found, run = found[::8].copy(), None
+        found = run = None
         free(x, *rest)
         unlimited, peak, whole = clocked(lambda: free(x, *rest))
-        numpy.testing.assert_allclose(found, whole[::8], 5e-3)
+        numpy.testing.assert_allclose(sample, whole[::step], 5e-3)
         rows.append(["  with no limit", f"{unlimited:.2f}", "", f"{peak / GIB:.2f}", ""])
         targets.append((f"{name}: 2.5× that", seconds / unlimited, seconds <= 2.5 * unlimited))
         del whole
@@ -141,7 +142,9 @@ def race(name, with_dask):
         from bench.peers import limited
 
         given = [SOS] if name == "rereference" else rest
-        seconds, peak, _ = clocked(lambda: getattr(limited, name)(x, *given))
+        seconds, peak, theirs = clocked(lambda: getattr(limited, name)(x, *given))
+        error = abs(theirs[::step] - sample).max() / abs(sample).max()
+        targets.append((f"{name}: dask.array agrees", error, error < 5e-3))
         rows.append(["  dask.array with CuPy", f"{seconds:.2f}", "", f"{peak / GIB:.2f}", ""])
     cp.get_default_memory_pool().free_all_blocks()
     return rows, targets
