@@ -14,7 +14,7 @@ import pytest
 
 import residency as rs
 from residency.devices.simulated import RaceError, SimulatedDevice
-from residency.runtime import conveyor, execution, relaying, staging
+from residency.runtime import conveyor, on_device, relaying, staging
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.threads import Job
 from tests.helpers import RELAYED, TINY, add_one, along_columns, along_rows, check, double, numbers
@@ -63,7 +63,7 @@ def rebuild(monkeypatch, module, line):
         monkeypatch.setitem(sys.modules, original.__name__, copy)
         tree = Remover().visit(tree) if original is module else tree
         exec(compile(tree, original.__file__, "exec"), vars(copy))
-    monkeypatch.setattr(execution, "Conveyor", copy.Conveyor)
+    monkeypatch.setattr(on_device, "Conveyor", copy.Conveyor)
     monkeypatch.setattr(sys.modules[staging.__name__], "Job", PromptJob)
 
 

@@ -290,6 +290,10 @@ class Stage:
         """The values whose chunks have any length."""
         return {access for i in self.instructions if i.joins for access in i.outputs}
 
+    def is_placed(self, access: Access) -> bool:
+        """Whether each chunk has its own place in the whole array."""
+        return access.axis is not None and access not in self.ragged
+
     @functools.cached_property
     def host_reads(self) -> list[Access]:
         """What it needs to find on the host."""

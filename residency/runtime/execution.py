@@ -35,6 +35,7 @@ from residency.runtime.delivery import on_the_device, to_the_caller
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.host import run_on_host
 from residency.runtime.host_budget import HostBudget
+from residency.runtime.on_device import DeviceStage, transfers_for
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.threads import (
@@ -44,7 +45,6 @@ from residency.runtime.threads import (
     scheduler_pool,
     task_pool,
 )
-from residency.runtime.whole import is_direct, run_whole
 from residency.trace.trace import Observed, Outcome, Stored, Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
@@ -272,7 +272,6 @@ class Execution:
         assert self._on_device is not None
         context, session = self._on_device
         store = self._store
-        is_whole = bool(stage.paging) or is_direct(stage, context)
 
         def attempt() -> dict[int, Observed] | None:
             before = set(store.device)
@@ -280,8 +279,7 @@ class Execution:
             watch = Stopwatch(context.device, self._recorder, self.modelled_seconds)
             try:
                 with context.device.named(f"stage {stage.title}"):
-                    setting = stage, store, context, watch
-                    return run_whole(*setting) if is_whole else Conveyor(*setting).run()
+                    return DeviceStage(stage, store, context, watch).run()
             except MemoryError as error:
                 if type(error).__module__.startswith("numpy") or is_from_storage(error):
                     raise  # It is the host that is full.
@@ -302,7 +300,8 @@ class Execution:
 
         # Only the issuing thread can drop the FFT plans that an earlier stage has left there.
         if not stage.is_opaque and (stage.count == 1 or not self._has_issued):
-            return context.visit(store.scope, session, attempt, aside=not is_whole)
+            has_helpers = transfers_for(stage, context) is Conveyor
+            return context.visit(store.scope, session, attempt, aside=has_helpers)
         self._has_issued = True
         return context.issue(store.scope, session, attempt, work=stage)
 
