@@ -9,8 +9,8 @@ import scipy.sparse
 
 import residency as rs
 from residency.devices.simulated import SimulatedDevice
+from residency.executor import local
 from residency.runtime.device_context import DeviceContext
-from residency.trace.trace import Trace
 from tests.helpers import (
     STRATEGIES,
     add_one,
@@ -167,8 +167,8 @@ def test_an_array_is_unpacked_into_its_rows(options):
 
 
 def test_a_loop_learns_from_its_first_wrong_guess(monkeypatch):
-    revisions, revised = [], Trace.revised
-    monkeypatch.setattr(Trace, "revised", lambda *args: revisions.append(1) or revised(*args))
+    revisions, revised = [], local.revised
+    monkeypatch.setattr(local, "revised", lambda *args: revisions.append(1) or revised(*args))
     top = rs.kernel(lambda x: x.max(), split=False)
 
     def loop(x):

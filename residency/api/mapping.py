@@ -45,6 +45,7 @@ from residency.runtime.results import MismatchError
 from residency.runtime.threads import CancelScope, interruptible
 from residency.trace.batching import stacked
 from residency.trace.inputs import looks_like_array
+from residency.trace.revision import with_arguments
 from residency.trace.trace import Trace
 
 #: Copying a larger item into a stack takes longer than a run of its own.
@@ -178,7 +179,7 @@ class _Mapper:
             call = replace(call, args=(*item.args, *call.args[len(item.args) :]))
         trace = batch.trace
         if trace and not trace.breaks:
-            trace = trace.with_arguments(item.arrays)
+            trace = with_arguments(trace, item.arrays)
         running = None
         nbytes = batch.growth + sum(x.nbytes for x in item.arrays)
         if trace and not batch.is_in_turn and nbytes <= _LARGEST_OVERLAPPED:
@@ -207,7 +208,7 @@ class _Mapper:
                         raise
                     if is_full:  # The shared arrays may have taken the room that it needs.
                         self._shared_inputs.give_up()
-                return in_turn(batch.trace and batch.trace.with_arguments(item.arrays))
+                return in_turn(batch.trace and with_arguments(batch.trace, item.arrays))
             except Exception as error:
                 error.add_note(f"Raised on item {item.number} of the map.")
                 raise

@@ -28,6 +28,7 @@ from residency.runtime.output_targets import writable
 from residency.runtime.results import MismatchError
 from residency.trace.labels import labelled
 from residency.trace.mutations import Mutated
+from residency.trace.revision import with_kept_as_results
 from residency.trace.trace import Trace
 
 
@@ -38,7 +39,7 @@ def plan_of(call: Call) -> Plan:
     trace = call.trace(fresh=True, reads_data=False)
     if cluster := cluster_of(call):
         plan: Plan = plan_on_cluster(
-            call, trace.with_kept_as_results() if trace.breaks else trace, cluster.pool
+            call, with_kept_as_results(trace) if trace.breaks else trace, cluster.pool
         )
     else:
         graph = trace.graph("cpu" if trace.breaks else call.delivery)

@@ -44,7 +44,9 @@ from residency.report.plan import Plan, Title
 from residency.report.run import Run
 from residency.runtime.delivery import to_the_caller
 from residency.runtime.store import Store
-from residency.trace.trace import Outcome, Stored, Trace
+from residency.trace.outcome import Outcome, Stored
+from residency.trace.revision import revised, with_kept_as_results
+from residency.trace.trace import Trace
 
 _log = logging.getLogger("residency")
 _turns: set[int] = set()
@@ -71,7 +73,7 @@ class ClusterRunner(Runner):
     def run(self, trace: Trace, *, is_last: bool = False) -> Outcome:
         if is_last:
             return super().run(trace, is_last=True)
-        outcome = super().run(trace.with_kept_as_results())
+        outcome = super().run(with_kept_as_results(trace))
         (result, arrays), (_, made) = outcome.result, self.job.trace.result
         pairs = zip(leaves(made), leaves(arrays), strict=True)
         stored = {v.id: Stored(np.asarray(x), None) for v, x in pairs if isinstance(v, Value)}
@@ -230,7 +232,7 @@ class ClusterRunner(Runner):
         observed, distributions = learned(self.job.trace, found, watch.reports)
         self._held.distributions |= distributions
         if observed:
-            self.job = replace(self.job, trace=self.job.trace.revised(observed, ()))
+            self.job = replace(self.job, trace=revised(self.job.trace, observed, ()))
 
     def _recover(self) -> None:
         """Stop the round's tasks, and find out who and what is still there."""

@@ -30,7 +30,8 @@ from residency.report.plan import Title
 from residency.runtime.buffer_cache import BufferCache
 from residency.runtime.host_budget import HostMemoryError
 from residency.runtime.sampling import sampler
-from residency.trace.trace import Stored, Trace
+from residency.trace.outcome import Stored
+from residency.trace.trace import Trace
 
 
 class PlannedPhase(NamedTuple):

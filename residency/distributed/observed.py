@@ -12,7 +12,8 @@ from residency.core.trees import leaves, map_leaves
 from residency.distributed.blocks import Distribution, Key
 from residency.distributed.counts import Report
 from residency.ir.nodes import Operation, Value, ValueId
-from residency.trace.trace import Observed, Trace
+from residency.trace.outcome import Observed
+from residency.trace.trace import Trace
 
 
 def learned(
@@ -35,7 +36,7 @@ def learned(
                     distributions[number, place] = distribution._replace(entry=(value.id, at))
         differs = any(not isinstance(x, Spec) or x != value.spec for value, x in real.items())
         if differs or trace.guess_behind(op.outputs[0]):
-            result = trace.recorded(number).result
+            result = trace.calls[number].result
             observed[number] = Observed(map_leaves(lambda x: real.get(x, x), result))  # noqa: B023
     return observed, distributions
 

@@ -35,7 +35,9 @@ from residency.planner.transfer_insertion import RESULT_REASON
 from residency.planner.windows import ALL
 from residency.runtime.buffer_cache import BufferCache
 from residency.trace.inputs import is_plain_array
-from residency.trace.trace import Stored, Trace
+from residency.trace.outcome import Stored
+from residency.trace.revision import add_again
+from residency.trace.trace import Trace
 
 Host = Callable[[Access, range], Any]
 """Gives a range of a value that the phase reads."""
@@ -97,7 +99,7 @@ class WholeSubgraph(Subgraph):
         now = {t.value.id: trace.add_input(t.value.name, host(t, ALL)) for t in phase.reads}
         for part in phase.parts:
             call = program.calls[part.operation.id]
-            made = zip(values_in(call.result), leaves(trace.add_again(call, now)), strict=False)
+            made = zip(values_in(call.result), leaves(add_again(trace, call, now)), strict=False)
             now = {before.id: after for before, after in made} | now
         for access in phase.exports:
             self._export(access.value, now[access.value.id])

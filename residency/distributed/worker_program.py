@@ -48,7 +48,7 @@ class WorkerProgram:
             name,
             replace(options, client=None, progress=False, host_limit=None),
             phases,
-            calls={n: replace(trace.recorded(n), description=None) for n in numbers},
+            calls={n: replace(trace.calls[n], description=None) for n in numbers},
             bodies={n: trace.bodies[n] for n in numbers},
             measured={n: new_memory() for n in numbers if n in trace.measured},
             results={value.id for value in trace.graph().results},

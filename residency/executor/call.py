@@ -30,9 +30,10 @@ from residency.runtime.registry import holder_of, machine_for, try_context
 from residency.runtime.sampling import sampler
 from residency.trace.inputs import accepted, is_source, looks_like_array
 from residency.trace.labels import call_labelled, has_labels, stripped
+from residency.trace.outcome import Stored
 from residency.trace.segments import RestartError
 from residency.trace.symbolic import Symbol
-from residency.trace.trace import Stored, Trace
+from residency.trace.trace import Trace
 from residency.trace.tracing import Mode, trace_function
 
 _STRICT = "strict=True allows none."

@@ -30,7 +30,9 @@ from residency.report.profile import Profile, Timeline
 from residency.report.run import Run
 from residency.runtime.execution import Execution
 from residency.runtime.registry import holder_of
-from residency.trace.trace import Outcome, Trace
+from residency.trace.outcome import Outcome
+from residency.trace.revision import moved_to_cpu, revised
+from residency.trace.trace import Trace
 
 _log = logging.getLogger("residency")
 _DECLARE = 'If it uses a library that works on the host only, declare it with where="cpu".'
@@ -81,10 +83,10 @@ class LocalRunner(Runner):
         self._ran += [stage for _, stage in sorted(progress.stages.items())]
         if progress.failed:
             self._misplaced += [(autotuner, progress.failed)] if autotuner else []
-            trace = trace.moved_to_cpu(on_trial(progress.failed), "it failed on the GPU")
+            trace = moved_to_cpu(trace, on_trial(progress.failed), "it failed on the GPU")
         if progress.observed:
             done = (op for stage in self._ran for op in stage.operations)
-            trace = trace.revised(progress.observed, done)
+            trace = revised(trace, progress.observed, done)
         return trace
 
     def _retreat(self, stage: Stage, said: list[str], left: Graph) -> MemoryConstraints:

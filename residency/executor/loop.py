@@ -18,7 +18,8 @@ from residency.report.run import Run, log_run
 from residency.report.segments import joined_plans
 from residency.runtime.host_budget import HostBudget
 from residency.runtime.registry import idle_bytes
-from residency.trace.trace import Outcome, Trace
+from residency.trace.outcome import Outcome
+from residency.trace.trace import Trace
 
 
 class Runner(ABC):

@@ -26,7 +26,7 @@ _variants: Cache[object, set[object]] = Cache(4096)
 
 def fingerprint(op: Operation, trace: Trace) -> object:
     """What an operation does, whatever the sizes of its arrays."""
-    callee, body = trace.recorded(op.id).callee, trace.bodies[op.id]
+    callee, body = trace.calls[op.id].callee, trace.bodies[op.id]
     if isinstance(callee, Stacked):
         return fingerprint(callee.operation, callee.trace), callee.differs
     if not isinstance(callee, Declaration):

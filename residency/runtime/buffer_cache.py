@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from residency.devices.protocol import DeviceArray
 from residency.ir.nodes import Value, ValueId
-from residency.trace.trace import Stored
+from residency.trace.outcome import Stored
 
 
 class Buffer(NamedTuple):

@@ -45,7 +45,8 @@ from residency.runtime.threads import (
     scheduler_pool,
     task_pool,
 )
-from residency.trace.trace import Observed, Outcome, Stored, Trace
+from residency.trace.outcome import Observed, Outcome, Stored
+from residency.trace.trace import Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
 _BRIEF = 0.02

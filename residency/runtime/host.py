@@ -23,7 +23,7 @@ from residency.runtime.sides import HOST, normalized
 from residency.runtime.stage_io import RaggedBuffer, StageIO
 from residency.runtime.store import Store
 from residency.runtime.threads import CORES, chunk_pool, raise_first
-from residency.trace.trace import Observed
+from residency.trace.outcome import Observed
 
 #: Chunks for each core.
 _MOST_AHEAD = 8

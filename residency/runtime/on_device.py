@@ -21,7 +21,7 @@ from residency.runtime.sides import DeviceArrays
 from residency.runtime.stopwatch import Stopwatch
 from residency.runtime.store import Store
 from residency.runtime.transfers import Transfers
-from residency.trace.trace import Observed
+from residency.trace.outcome import Observed
 
 
 def transfers_for(stage: Stage, context: DeviceContext) -> type[Transfers]:

@@ -21,7 +21,7 @@ from residency.planner.windows import ChunkWindows
 from residency.runtime.sides import HOST, Arrays
 from residency.runtime.store import Store
 from residency.trace.inputs import looks_like_array
-from residency.trace.trace import Observed
+from residency.trace.outcome import Observed
 
 _WHOLE = range(0)
 

@@ -105,7 +105,7 @@ class Stacked(Callee):
             inline=None,
             updates=False,
         )
-        callee = self.trace.recorded(op.id).callee
+        callee = self.trace.calls[op.id].callee
         if op.traits.terms or isinstance(callee, Elementwise):
             on_gpu = functools.partial(body.call, "gpu")
             direct = Body(arguments, lambda *xs: body.on_terms(xs), lambda *xs: on_gpu(xs))
@@ -204,7 +204,7 @@ def is_same_work(one: Trace, other: Trace) -> bool:
         return False
     for op in one.graph().operations:
         ours, theirs = one.bodies[op.id], other.bodies[op.id]
-        calls = one.recorded(op.id), other.recorded(op.id)
+        calls = one.calls[op.id], other.calls[op.id]
         given = [(call.arguments.args, call.arguments.kwargs) for call in calls]
         if op.traits.is_kernel:
             pairs = ((ours.cpu, theirs.cpu), (ours.gpu, theirs.gpu), (ours.merge, theirs.merge))

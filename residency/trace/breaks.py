@@ -130,7 +130,7 @@ class BreakingTracer(Tracer):
     def as_python_has_it(self, symbol: Symbol) -> Any:
         """The result of a library's function that may be no array, such as a count or a list."""
         value = self.peek(symbol)
-        if self._refusal or not self.trace.recorded(value.id[0]).is_unforeseen:
+        if self._refusal or not self.trace.calls[value.id[0]].is_unforeseen:
             return symbol
         return self.settled(symbol, "its result")
 

@@ -51,7 +51,7 @@ def dimensions_of_results(trace: Trace) -> dict[Path, Dimensions]:
 
 
 def _through(op: Operation, trace: Trace, inputs: list[Dimensions]) -> Iterator[_Found]:
-    call = trace.recorded(op.id)
+    call = trace.calls[op.id]
     callee: Any = call.callee
     if call.observed is not None:
         return

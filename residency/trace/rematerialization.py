@@ -36,11 +36,11 @@ def recipe_for(
         sources = distinct([*sources, *trace.operations[number].inputs])
         sources = [source for source in sources if source.id[0] not in numbers]
         costly = [source for source in sources if source not in free]
-    return list(map(trace.recorded, sorted(numbers))), sources
+    return list(map(trace.calls.__getitem__, sorted(numbers))), sources
 
 
 def _is_light(trace: Trace, value: Value) -> bool:
     if (op := trace.operations.get(value.id[0])) is None or len(op.outputs) > 1:
         return False
     is_sure = not trace.guess_behind(value) and trace.bodies[op.id].errors is None
-    return is_sure and type(trace.recorded(op.id).callee) in _LIGHT
+    return is_sure and type(trace.calls[op.id].callee) in _LIGHT

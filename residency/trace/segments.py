@@ -23,9 +23,11 @@ from residency.ir.nodes import Value, ValueId
 from residency.ir.samples import Samples
 from residency.ops.primitive import Primitive
 from residency.trace.inputs import as_constant, is_unchanged, snapshot
+from residency.trace.outcome import Outcome
 from residency.trace.rematerialization import recipe_for
+from residency.trace.revision import add_again
 from residency.trace.storage import AN_ARRAY, Version
-from residency.trace.trace import Outcome, SegmentRunner, Trace, TracedCall
+from residency.trace.trace import SegmentRunner, Trace, TracedCall
 
 #: Work on constants is done at once, with no break, if it is no more than this.
 _FOLDED_OPERATIONS, _FOLDED_ELEMENTS = 256, 2**16
@@ -141,7 +143,7 @@ class Segments:
     def _remade(self, calls: Sequence[TracedCall], sources: dict[ValueId, Version]) -> Value:
         now = {key: self.enter(version) for key, version in sources.items()}
         for call in calls:
-            now[call.result.id] = self.trace.add_again(call, now)
+            now[call.result.id] = add_again(self.trace, call, now)
         return now[calls[-1].result.id]  # type: ignore[no-any-return]
 
     def run(self, wanted: Any) -> Any:
@@ -194,7 +196,7 @@ class Segments:
             if (number := (each := waiting.pop()).id[0]) < 0:
                 arrays[each.id] = trace.on_host.get(each.id)
             elif number not in numbers:
-                op, callee = trace.operations[number], trace.recorded(number).callee
+                op, callee = trace.operations[number], trace.calls[number].callee
                 sizes = (x.spec.size for x in (*op.inputs, *op.outputs))
                 if not isinstance(callee, Primitive) or op.traits.guessed:
                     return None

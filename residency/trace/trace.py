@@ -1,27 +1,20 @@
-"""The calls that a pipeline made, and the graph that follows from them.
-
-An uncut kernel without `returns` is taken to return an array like its first argument, and
-unknown lengths are guessed too. When the real result differs, `revised` works through the same
-calls again with that fact. The user's function does not run again, and every call and input keeps
-its id.
-"""
+"""The calls that a pipeline made, and the graph that follows from them."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from residency.core.breaks import Break
 from residency.core.costs import Side
-from residency.core.errors import KernelError, TraceError
+from residency.core.errors import TraceError
 from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import Path, leaves, map_leaves, map_named_leaves
-from residency.introspection.closures import value_key
 from residency.introspection.state import State
 from residency.io.regions import HOSTED, Hosted, Region
 from residency.ir.callees import Callee, Description
@@ -30,6 +23,7 @@ from residency.ir.nodes import Graph, Operation, Prefix, Traits, Value, ValueId,
 from residency.ir.samples import Sampled, Samples, with_tables
 from residency.ir.steps import build_graph, numbered
 from residency.ops.primitive import Primitive
+from residency.trace.abstract_eval import Described, abstract_eval
 from residency.trace.guesses import Guesses
 from residency.trace.inputs import (
     as_constant,
@@ -38,18 +32,11 @@ from residency.trace.inputs import (
     snapshot,
 )
 from residency.trace.labels import Labels
+from residency.trace.outcome import Observed, Outcome
 from residency.trace.program import Program, program_for
 
 _BARE = {Value, bool, int, float}
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
-_numbers = itertools.count()
-
-
-@dataclass(frozen=True, slots=True)
-class Observed:
-    """What an operation really returned, with a `Spec` in the place of each array."""
-
-    returned: Any
 
 
 @dataclass(slots=True)
@@ -77,36 +64,11 @@ class TracedCall:
         return Arguments(self.args, self.kwargs)
 
 
-class Stored(NamedTuple):
-    """Where a run has left a value. It is on one side at least."""
-
-    host: Hosted | None
-    device: Any
-    prefix: tuple[Prefix, Any] | None = None
-
-
-class Outcome(NamedTuple):
-    result: Any
-    kept: list[Any]
-    """What each of the trace's kept values turned out to be, with a `Value` for each array."""
-    stored: Mapping[ValueId, Stored]
-
-
 class SegmentRunner(Protocol):
     def run(self, trace: Trace) -> Outcome:
         """Run a trace that ends at a graph break."""
 
     def close(self) -> None: ...
-
-
-class _Described(NamedTuple):
-    """A description, as it is kept for all calls on the same specs and plain values."""
-
-    description: Description
-    number: int | None = None
-    """No other has it. None if it is not kept."""
-    state: State | None = None
-    """That of a fused kernel. The description is good while it holds."""
 
 
 class Trace:
@@ -153,10 +115,10 @@ class Trace:
         """False if the trace looked at more than the arguments' specs and the function's names."""
         self.shares_state = False
         """Whether tracing again could change what its kernels read."""
-        self._calls: list[TracedCall] = []
+        self.calls: list[TracedCall] = []
         self.names: dict[str, int] = {}
-        self._errors: dict[int, Mapping[str, Any]] = {}
-        self._on_cpu: dict[int, str] = {}
+        self.errors: dict[int, Mapping[str, Any]] = {}
+        self.on_cpu: dict[int, str] = {}
         self._is_revision = is_revision
         #: What tells it from other traces. A None in it makes it unlike all.
         self._signature: list[Hashable] = []
@@ -212,61 +174,30 @@ class Trace:
             kinds = ", ".join(type(arg).__name__ for arg in args)
             error.add_note(f"Raised at {source}, on what kernels returned ({kinds}).")
             raise
-        self._calls.append(TracedCall(callee, args, kwargs, source, result))
+        self.calls.append(TracedCall(callee, args, kwargs, source, result))
         self._signature.append(None)
         return result
-
-    def add_again(
-        self, call: TracedCall, now: Mapping[ValueId, Any], observed: Observed | None = None
-    ) -> Any:
-        """Record another trace's call, with what its values have become."""
-        given = _in_terms_of(now, (call.args, call.kwargs))
-        observed = observed or call.observed
-        count = len(call.result) if observed is None and isinstance(call.result, tuple) else None
-        return self.add_call(
-            call.callee,
-            given,
-            call.source,
-            observed,
-            call.unpacked or count,
-            call.name,
-            call.is_inlined,
-        )
 
     @property
     def count(self) -> int:
         """Of the calls so far."""
-        return len(self._calls)
+        return len(self.calls)
 
     def set_errors(self, number: int, errors: Mapping[str, Any]) -> None:
         """Run a call under this `np.errstate`. Only the CPU can raise floating-point errors."""
-        self._errors[number] = errors
+        self.errors[number] = errors
         self._signature.append((number, *errors.items()))
         if (op := self.operations.get(number)) is not None:
             self.bodies[number] = replace(self.bodies[number], errors=errors)
             if op.traits.only is None and not {"raise", "call"}.isdisjoint(errors.values()):
-                self._hold_to_cpu({number: "it is under np.errstate"})
+                self.hold_to_cpu({number: "it is under np.errstate"})
 
-    def moved_to_cpu(self, numbers: Iterable[int], reason: str) -> Trace:
-        new = self._copy()
-        new.program, new.operations = Program(), self.operations.copy()
-        new._on_cpu = self._on_cpu | dict.fromkeys(numbers, reason)
-        new._hold_to_cpu(new._on_cpu)
-        return new
-
-    def with_kept_as_results(self) -> Trace:
-        """For a run that can keep nothing: its result is the old one, and what it has made."""
-        new = self._copy()
-        made = [each for each in self.kept if values_in(each)[:1] and values_in(each)[0].id[0] >= 0]
-        new.program, new.result = Program(), (self.result, made)
-        return new
-
-    def _hold_to_cpu(self, reasons: Mapping[int, str]) -> None:
+    def hold_to_cpu(self, reasons: Mapping[int, str]) -> None:
         for op in filter(None, map(self.operations.get, reasons)):
             traits = replace(op.traits, only="cpu", only_reason=reasons[op.id])
             self.operations[op.id] = replace(op, traits=traits)
 
-    def _copy(self) -> Trace:
+    def copy(self) -> Trace:
         new = Trace.__new__(Trace)
         vars(new).update(vars(self))
         return new
@@ -287,9 +218,9 @@ class Trace:
             results = [value.id for value in values_in(self.result)]
             kept = self.kept and tuple([value.id for value in values_in(self.kept)])
             self.program = program_for((*self._signature, *results, kept or ()))
-        self._keep_unused()
+        self.keep_unused()
 
-    def _keep_unused(self) -> None:
+    def keep_unused(self) -> None:
         """A kernel whose result is not used may be there to raise or to save, so it runs."""
         pairs = zip(self.operations.values(), self.bodies.values(), strict=True)
         kept = [op for op, body in pairs if op.traits.opaque or any(body.mutates)]
@@ -340,18 +271,6 @@ class Trace:
     def is_pure(self) -> bool:
         return all(operation.traits.pure for operation in self.operations.values())
 
-    def with_arguments(self, arrays: Sequence[Any], samples: Samples | None = None) -> Trace:
-        """The same calls, on other arrays of the same specs and sides as its first inputs."""
-        new = self._copy()
-        # A revision may add constants.
-        new.inputs = self.inputs.copy()
-        new.on_host, new.on_device = self.on_host.copy(), self.on_device.copy()
-        for at, array in enumerate(arrays):
-            (new.on_host if isinstance(array, HOSTED) else new.on_device)[-1, at] = array
-        if samples is not None:
-            new.samples, samples.used_memory = samples, self.samples.used_memory
-        return new
-
     def sampled(self, op: Operation, specs: Sequence[Spec]) -> list[Sampled]:
         """The inputs for a sample of an operation, with these specs."""
         rules = [
@@ -373,12 +292,9 @@ class Trace:
         remembered = self.remembered
         return bool(remembered) and not (self.is_pure and remembered <= self.graph(delivery).ids)
 
-    def recorded(self, number: int) -> TracedCall:
-        return self._calls[number]
-
     def kernel_arguments(self) -> list[Arguments]:
         """Those of each kernel call, in order."""
-        return [call.arguments for call in self._calls if call.callee.is_kernel]
+        return [call.arguments for call in self.calls if call.callee.is_kernel]
 
     def guess_behind(self, value: Value, attribute: str = "shape") -> Operation | None:
         """The operation whose unknown result makes this part of the value's spec a guess."""
@@ -388,59 +304,24 @@ class Trace:
     def unpack(self, value: Value, count: int) -> tuple[Value, ...] | None:
         """Take a guessed result to be a tuple of `count` arrays, unless it was used as one."""
         number = value.id[0]
-        operation, call = self.operations[number], self._calls[number]
-        used = any(value in later.arguments.values for later in self._calls[number + 1 :])
+        operation, call = self.operations[number], self.calls[number]
+        used = any(value in later.arguments.values for later in self.calls[number + 1 :])
         if not call.is_unforeseen or call.unpacked is not None or used:
             return None
-        call = self._calls[number] = replace(call, unpacked=count)
+        call = self.calls[number] = replace(call, unpacked=count)
         self._signature.append((number, count))
         call.result = _values(number, operation.name, (value.spec,) * count)
         traits = _for_outputs(operation.traits, count)
         self.operations[number] = replace(operation, outputs=call.result, traits=traits)
         return tuple(call.result)
 
-    def revised(self, observed: Mapping[int, Observed], ran: Iterable[Operation]) -> Trace:
-        """The same calls, given what some of those that ran returned against the plan."""
-        # A guess that held must not be made again, from what other calls have returned.
-        held = (op.id for op in ran if self.operations[op.id].traits.guessed)
-        specs = {at: map_leaves(lambda value: value.spec, self._calls[at].result) for at in held}
-        observed = {**{at: Observed(returned) for at, returned in specs.items()}, **observed}
-        new = Trace(self.samples, is_revision=True)
-        new.inputs, new.on_host, new.on_device = self.inputs, self.on_host, self.on_device
-        new.arguments, new.ends_at_break = self.arguments, self.ends_at_break
-        new.resident, new.breaks, new.earlier = self.resident, self.breaks, self.earlier
-        new.guesses, new.labels = Guesses(self.guesses), self.labels
-        now: dict[ValueId, Any] = {}
-        for number, call in enumerate(self._calls):
-            result = new.add_again(call, now, observed.get(number))
-            if number in self._errors:
-                new.set_errors(number, self._errors[number])
-            if call.observed is None and number in self.operations and values_in(call.result):
-                now.update(self._matched(number, call.result, result))
-        self.guesses.check_reads(now)
-        new.result, new.kept = _in_terms_of(now, (self.result, self.kept))
-        new._on_cpu = self._on_cpu
-        new._hold_to_cpu(self._on_cpu)
-        new._keep_unused()
-        return new
-
-    def _matched(self, number: int, before: Any, after: Any) -> dict[ValueId, Any]:
-        """What each value of a call's earlier result has become."""
-        if isinstance(before, Value):
-            return {before.id: after}
-        if not isinstance(after, tuple | list) or len(after) != len(before):
-            operation = self.operations[number]
-            found = f"{len(after)} results" if isinstance(after, tuple | list) else "one result"
-            raise KernelError(
-                f"The pipeline unpacks {len(before)} results from {operation.name} "
-                f"({operation.source}), which returned {found}.\n"
-                f"Return a tuple of {len(before)}, or unpack as many as it returns."
-            )
-        return {value.id: item for value, item in zip(before, after, strict=True)}
-
     def _add_operation(self, call: TracedCall, inputs: tuple[Value, ...]) -> None:
-        number, callee = len(self._calls), call.callee
-        described, known, state = self._abstract_eval(call, inputs)
+        number, callee = len(self.calls), call.callee
+        described, known, state = (
+            abstract_eval(callee, call.args, call.kwargs, self.samples, self.guesses, self.on_host)
+            if call.observed is None
+            else Described(callee.unplanned(call.arguments))
+        )
         if callee.is_kernel and not call.is_inlined:
             name = self.numbered(callee.label(call.args))
         else:
@@ -464,7 +345,7 @@ class Trace:
             call.result = _values(number, name, returns)
             outputs = tuple(values_in(call.result))
         operation = Operation(number, name, call.source, inputs, outputs, traits, call.is_inlined)
-        self._calls.append(call)
+        self.calls.append(call)
         self.operations[number], self.bodies[number] = operation, described.body
         is_alike = known is not None and not self._is_revision
         self._signature.append(
@@ -480,42 +361,6 @@ class Trace:
             self.measured[number] = described.measured
         if call.observed is None:
             self.guesses.note(operation, described)
-
-    def _abstract_eval(self, call: TracedCall, inputs: tuple[Value, ...]) -> _Described:
-        """A call's description. It is worked out once for each callee, specs and plain values."""
-        samples, callee = self.samples, call.callee
-        if call.observed is not None:
-            return _Described(callee.unplanned(call.arguments))
-        cache, key = callee.cache() or (None, None)
-        try:
-            key = key, len(call.args), *map(_key_of, call.args), *map(_key_of, call.kwargs.items())
-        except TypeError:
-            cache = None
-        if cache is not None and (known := cache.get(key)) is not None:
-            is_stale = (
-                samples.fresh
-                and known.description.sampled
-                and known.number not in samples.described
-            )
-            if not is_stale and (known.state is None or known.state.holds()):
-                return known  # type: ignore[no-any-return]
-        samples.arrays = self.on_host
-        try:
-            described = callee.describe(call.arguments, samples)
-        except Exception:
-            if not self.guesses.behind_any(inputs):
-                raise
-            # The fault may lie in a guess. If it does not, it shows when the call runs.
-            return _Described(callee.unplanned(call.arguments))
-        finally:
-            samples.arrays = {}
-        if cache is None or (samples.assumed and callee.is_kernel):
-            return _Described(described)
-        is_fused = callee.is_kernel and described.traits.terms
-        state = described.body.state(contents=False) if is_fused else None
-        samples.described.add(number := next(_numbers))
-        cache[key] = known = _Described(described, number, state)
-        return known
 
     def _lift(self, leaf: Any) -> Any:
         """An array that is not symbolic becomes an input. Other leaves stay as they are."""
@@ -538,19 +383,6 @@ def _is_plain(leaf: Any) -> bool:
     return type(leaf) is not Value and (
         is_plain_array(leaf) or is_on_device(leaf) or type(leaf) is Region
     )
-
-
-def _key_of(argument: Any) -> Hashable:
-    if (kind := type(argument)) is Value:
-        return argument.spec  # type: ignore[no-any-return]
-    if kind is tuple or (kind is list and values_in(argument)):
-        return kind, *map(_key_of, argument)
-    key: Hashable = value_key(argument)
-    return key
-
-
-def _in_terms_of(now: Mapping[ValueId, Any], tree: Any) -> Any:
-    return map_leaves(lambda x: now.get(x.id, x) if isinstance(x, Value) else x, tree)
 
 
 def _fingerprint(call: TracedCall) -> object:

@@ -91,7 +91,7 @@ class Tracer:
             return map_leaves(self._symbol_for, result)
         if callee.is_view and type(args[0]) is Symbol and type(given[0]) is Value:
             return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
-        described = self.segments.trace.recorded(number).description
+        described = self.segments.trace.calls[number].description
         assert described is not None
         is_ordered &= callee.keeps_order or (described.keeps_order and _are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
@@ -160,9 +160,7 @@ class Tracer:
     def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
         storage, trace, kind = operand._storage, self.trace, "view"
         is_array = view.gives_an_array or (operand._is_array and type(view) is not Index)
-        if (culprit := trace.guess_behind(base, "dtype")) and trace.recorded(
-            culprit.id
-        ).is_unforeseen:
+        if (culprit := trace.guess_behind(base, "dtype")) and trace.calls[culprit.id].is_unforeseen:
             kind = "unknown"
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
             kind = "copy"  # NumPy's scalars share nothing.
