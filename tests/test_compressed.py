@@ -1,6 +1,7 @@
 """Compressed stores: read and written by the fast ways, and just as any other reader has them."""
 
 import collections
+import math
 import multiprocessing
 import threading
 from dataclasses import replace
@@ -19,6 +20,8 @@ import residency as rs
 from residency.devices.cuda import CudaDevice
 from residency.devices.simulated import SimulatedDevice
 from residency.io import hdf5_filters
+from residency.io.zarr_arrays import ZarrArray
+from residency.planner import chunks
 from residency.runtime.device_context import DeviceContext, Tuning
 from tests.helpers import assert_same, notes
 
@@ -189,6 +192,21 @@ def test_blocks_of_unlike_lengths_are_each_computed_once(chunked):
     found = rs.pipeline(lambda x: x[:, 0, 0] + x.max((1, 2)), chunk_bytes=2**17, **chunked)(source)
     assert_same(found, np.repeat(np.arange(0, 24, 2, dtype="f4"), months))
     assert set(computed.values()) == {1}
+
+
+@pytest.mark.parametrize("sink_chunks", [(32, 64, 128), (16, 64, 64), (24, 100, 128)])
+def test_the_cpus_tiles_follow_the_storage_chunks(sink_chunks, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "_LARGEST_CACHED", 2**19)
+    x = np.random.default_rng(0).integers(0, 9, (70, 600, 1000), "u2")
+    source = zarr.create_array(tmp_path / "x", data=x, chunks=(32, 64, 128))
+    sink = zarr.create_array(tmp_path / "y", shape=x.shape, dtype="u2", chunks=sink_chunks)
+    read, plain = [], ZarrArray._read
+    monkeypatch.setattr(ZarrArray, "_read", lambda *args: read.append(args[1]) or plain(*args))
+    pipeline = rs.pipeline(lambda x: (x * 2, x.sum(0)), strategy="cpu", host_limit="256MiB")
+    run = pipeline.run(source, out=(sink, None))
+    assert sum(math.prod(map(len, box)) for box in read) == x.size
+    assert len(run.plan._schedule.stages[0].tilings) == (1 if 100 in sink_chunks else 3)
+    assert_same((sink[...], run.result[1]), (x * 2, x.sum(0)))
 
 
 def test_auto_counts_the_codecs_and_stays_on_the_cpu_if_they_bound_the_run(tmp_path):

@@ -210,6 +210,17 @@ def test_a_loop_is_one_stage_whose_turns_share_their_source(compiled):
     assert counts[0] == counts[1] <= 5 < len(instructions(run.plan)) < 12
 
 
+def test_small_work_is_stored_for_a_reduction_that_reads_all_of_it():
+    def nearest(x, sums, counts):
+        return ((x[:, None] - sums / counts) ** 2).sum(2).min(1)
+
+    given = RNG.random((5000, 20)), RNG.random((4, 20)), 1 + RNG.random((4, 1))
+    run = rs.pipeline(nearest, strategy="streamed", device="simulated").run(*given)
+    assert_close(run.result, nearest(*given))
+    shapes = [each.outputs[0].value.spec.shape for each in instructions(run.plan)]
+    assert shapes == [(4, 20), (5000,)]
+
+
 @pytest.mark.gpu
 def test_kernels_are_kept_on_disk_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
     compiler, compiled = pytest.importorskip("cupy").cuda.compiler, []

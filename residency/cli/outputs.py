@@ -69,6 +69,7 @@ class _Dropped:
 
     is_new = True
     compression: Compression = ""
+    storage_chunk = None
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         return

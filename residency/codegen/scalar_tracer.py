@@ -164,7 +164,7 @@ class ScalarExpr(NDArrayOperatorsMixin):
     def __pow__(self, exponent: Any) -> Any:
         if self.dtype == _BOOL:  # Its result's dtype differs between NumPy's releases.
             self._tape.refuse()
-        if self.dtype.kind == "c" and type(exponent) is int and exponent == 2:
+        if self.dtype.kind in "fc" and type(exponent) is int and exponent == 2:
             return self._tape.ufunc(np.square, [self])
         return self._tape.ufunc(np.power, [self, exponent])
 

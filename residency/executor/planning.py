@@ -71,8 +71,12 @@ def _stored(call: Call, trace: Trace, graph: Graph) -> tuple[StoredValue, ...]:
         StoredValue(k, x.compression, x.storage_chunk if x.is_chunked else None) for k, x in read
     ]
     if (targets := call.output_targets) is not None and not graph.ends_at_break:
-        written = ((value.id, targets.compression_of(value)) for value in graph.results)
-        found += [StoredValue(key, each) for key, each in written if each and key[0] >= 0]
+        written = ((value.id, targets.target_of(value)) for value in graph.results)
+        found += [
+            StoredValue(key, each.compression, each.storage_chunk)
+            for key, each in written
+            if each and key[0] >= 0
+        ]
     return tuple(found)
 
 

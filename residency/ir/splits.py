@@ -204,7 +204,7 @@ ELEMENTWISE = Split("any")
 
 
 def is_whole_number(item: Any) -> bool:
-    return isinstance(item, Integral) and not isinstance(item, bool)
+    return type(item) is int or (isinstance(item, Integral) and not isinstance(item, bool))
 
 
 def _place(kernel: str, value: Value, follows: Follows, number: int, rank: int) -> int | None:

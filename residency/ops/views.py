@@ -30,12 +30,11 @@ RESHAPE = Inline((1,), is_free_alone=True)
 
 def is_basic(index: Any) -> bool:
     """Whether an index has only integers, slices of plain integers, None and an ellipsis."""
-
-    def basic(item: Any) -> bool:
-        parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
-        return item is Ellipsis or all(part is None or is_whole_number(part) for part in parts)
-
-    return all(map(basic, index if isinstance(index, tuple) else [index]))
+    for item in index if isinstance(index, tuple) else [index]:
+        for part in (item.start, item.stop, item.step) if type(item) is slice else [item]:
+            if not (part is None or item is Ellipsis or is_whole_number(part)):
+                return False
+    return True
 
 
 def for_every_axis(items: Sequence[Any], rank: int) -> list[Any]:

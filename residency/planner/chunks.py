@@ -137,17 +137,37 @@ def fitted(
     return tiled if fits or tiled.needed < fit.needed else fit
 
 
-def on_cpu(group: Group, request: Request, preferred: Tiling) -> Grid:
-    """Tiles, if the windows of all threads would otherwise fill the host's memory."""
-    if group.rules and request.host_bytes and not (request.chunk_bytes or request.forced):
-        largest = max(value.spec.nbytes for value, axis in _values(group) if axis is not None)
-        each = request.host_bytes // (_WINDOWS_OF_A_THREAD * request.machine.costs.threads)
-        share = max(each, _SMALLEST_TILE) / max(largest, 1)
-        if 1 / len(preferred) + group.halo_share > share and share < 1:
-            shapes = TileShapes(group, request)
-            if shapes.has_choice and shapes.shrink(share):
-                return shapes.grid
-    return along(group, preferred)
+def on_cpu(group: Group, request: Request, preferred: Tiling, draft: _StageFor) -> Stage:
+    """In tiles, if all threads' windows would fill the host's memory, or cut storage chunks."""
+    stage = draft(along(group, preferred), 1)
+    if not (group.rules and request.host_bytes) or request.chunk_bytes or request.forced:
+        return stage
+    costs = request.machine.costs
+    largest = max(1, *(value.spec.nbytes for value, axis in _values(group) if axis is not None))
+    share = max(request.host_bytes // (_WINDOWS_OF_A_THREAD * costs.threads), _SMALLEST_TILE)
+    if 1 / len(preferred) + group.halo_share > share / largest and share < largest:
+        shapes = TileShapes(group, request)
+        if shapes.has_choice and shapes.shrink(share / largest):
+            return draft(shapes.grid, 1)
+    elif stage.plain and costs.stored and not _follows_storage(stage, request):
+        shapes = TileShapes(group, request)
+        if shapes.follow_storage(_LARGEST_CACHED / largest):
+            is_small = shapes.share <= min(_LARGEST_CHUNK / largest, 1 / (2 * costs.threads))
+            if is_small and _follows_storage(tiled := draft(shapes.grid, 1), request):
+                return tiled
+    return stage
+
+
+def _follows_storage(stage: Stage, request: Request) -> bool:
+    """Whether each thread reads and writes whole storage chunks, with no copy between them."""
+    stored = {each.id: each.storage_chunk for each in request.machine.costs.stored}
+    cut = [access for access in (*stage.reads, *stage.keeps) if access.axes]
+    others = [access.value for access in cut if not stored.get(access.value.id)]
+    # Tiles would go through a flat file in short runs.
+    in_memory = sum(value.spec.nbytes for value in others) <= (request.host_bytes or 0) // 2
+    if stage.tilings[1:] and not (in_memory and stored.keys().isdisjoint(v.id for v in others)):
+        return False
+    return all(stage.is_aligned(a, chunk) for a in cut if (chunk := stored.get(a.value.id)))
 
 
 def _in_tiles(

@@ -26,6 +26,8 @@ _MOST_HELD = 4
 _MOST_EVALUATED = 16 * MOST_TERMS
 #: How often each element may be computed, if it is light work, and otherwise.
 _LIGHT, _REPEATS_IF_LIGHT, _REPEATS = 16, 2.1, 1.1
+#: Work on small arrays is stored if a thread reads so many of its elements, as a reduction does.
+_MANY_TAPS = 16
 #: At so many places a concatenation may be read, since each tests all of its parts.
 _MOST_JOINED_READS = 9
 
@@ -174,7 +176,7 @@ class _Bundler:
             if bundles == 1 and reads == _IN_PLACE and is_aligned:
                 return True
         if each.operation.id in self._little and output.value.spec.size * SPREAD <= size:
-            return True
+            return not each.operation.traits.terms or max(reads.values()) < _MANY_TAPS
         is_light = _terms(each) <= _LIGHT and len(each.outputs) == 1
         most = (_REPEATS_IF_LIGHT if is_light else _REPEATS) * output.value.spec.size
         return bundles == 1 and not _is_along_rows(each) and 0 < places * size <= most

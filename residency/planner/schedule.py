@@ -294,6 +294,15 @@ class Stage:
         """Whether each chunk has its own place in the whole array."""
         return access.axis is not None and access not in self.ragged
 
+    def is_aligned(self, access: Access, storage_chunk: Sequence[int]) -> bool:
+        """Whether no two chunks' shares of a value meet inside one of its storage chunks."""
+        return all(
+            tiling.share(at, access.value.spec.shape[axis]).start % storage_chunk[axis] == 0
+            for axis, tiling in zip(access.axes, self.tilings, strict=False)
+            if axis is not None
+            for at in range(len(tiling))
+        )
+
     @functools.cached_property
     def host_reads(self) -> list[Access]:
         """What it needs to find on the host."""

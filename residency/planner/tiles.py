@@ -71,6 +71,14 @@ class TileShapes:
             self.counts = min(options, key=self._price)
         return self.counts is not start
 
+    def follow_storage(self, share: float) -> bool:
+        """Take as few storage chunks as hold this much. False if halos would add to them."""
+        self.counts = [1] * len(self._dims)
+        for at, dim in sorted(enumerate(self._dims), key=lambda each: -each[1].run):
+            if chunk := round(dim.storage_chunk * dim.length):
+                self.counts[at] = max(min(dim.length // chunk, int(self.share / share)), 1)
+        return not any(dim.halos for dim in self._dims) and math.prod(self.counts) <= _MOST_TILES
+
     def cost(self, counts: Sequence[int]) -> float:
         """Against that of whole arrays."""
         work = copies = 1.0

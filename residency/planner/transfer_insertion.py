@@ -127,7 +127,7 @@ class _TransferInserter:
 
         preferred = preferred_chunks(group, self._request, draft)
         if group.side == "cpu":
-            stage = draft(on_cpu(group, self._request, preferred), 1)
+            stage = on_cpu(group, self._request, preferred, draft)
         else:
             fit = fitted(group, self._request, preferred, usage)
             stage = replace(draft(fit.grid, 1), depth=fit.depth, peak_bytes=fit.needed)

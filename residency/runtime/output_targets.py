@@ -42,6 +42,10 @@ class OutputTarget(Protocol):
     def compression(self) -> Compression:
         """As far as it is known before the target is opened."""
 
+    @property
+    def storage_chunk(self) -> tuple[int, ...] | None:
+        """Likewise, if it is chunked."""
+
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         """Raise if the result with this name cannot go here."""
 
@@ -117,9 +121,9 @@ class OutputTargets:
         """Whether the caller wants no array of this result."""
         return all(path in self._assigned for path in self._paths.get(value.id, ()))
 
-    def compression_of(self, value: Value) -> Compression:
-        targets = filter(None, map(self._assigned.get, self._paths.get(value.id, ())))
-        return next((target.compression for target in targets), "")
+    def target_of(self, value: Value) -> OutputTarget | None:
+        """The first, if it has several."""
+        return next(filter(None, map(self._assigned.get, self._paths.get(value.id, ()))), None)
 
     def sinks_for(self, value: Value, axis: int) -> list[Sink]:
         return [
@@ -254,6 +258,7 @@ class _GivenArray:
     def __init__(self, name: str, array: Any) -> None:
         self.backend = writable(name, array)
         self.compression = self.backend.compression
+        self.storage_chunk = self.backend.storage_chunk if self.backend.is_chunked else None
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         own = self.backend.spec

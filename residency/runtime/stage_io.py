@@ -90,7 +90,7 @@ class StageIO:
         if output_targets is None or not (sinks := output_targets.sinks_for(value, axis)):
             return self._stored(value, axis, empty)
         self._sunk.append(value)
-        targets = [self.pool.writer(sink, axis, self._order) for sink in sinks]
+        targets = [self._writer(sink, access) for sink in sinks]
         if not output_targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             kept = self._stored(value, axis, empty)
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
@@ -98,7 +98,8 @@ class StageIO:
 
     def takes_frames(self, access: Access) -> bool:
         targets = self._budget.output_targets
-        return targets is not None and targets.compression_of(access.value) == "zstd"
+        target = targets.target_of(access.value) if targets else None
+        return target is not None and target.compression == "zstd"
 
     def encoded_target(self, access: Access, most: int) -> Backend | None:
         """The value's one sink, if that takes frames, and a row of its chunks is no larger."""
@@ -126,6 +127,14 @@ class StageIO:
         for value in self._sunk:
             assert self._budget.output_targets is not None
             self._budget.output_targets.note_written(value)
+
+    def _writer(self, sink: Backend, access: Access) -> Backend:
+        """A thread of the CPU writes a whole tile at once."""
+        stage, pool, chunk = self._stage, self.pool, sink.is_chunked and sink.storage_chunk
+        is_in_tiles = stage.side == "cpu" and self._order == "tiles"
+        if is_in_tiles and chunk and stage.is_aligned(access, chunk):
+            return sink
+        return pool.writer(sink, access.axis or 0, self._order)
 
     def _stored(self, value: Value, axis: int, empty: Callable[[Spec], HostArray]) -> Hosted:
         budget, spec = self._budget, value.spec
