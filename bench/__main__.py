@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +95,7 @@ def main():
             raise SystemExit(f"All but {', '.join(WITHOUT_A_GPU)} need a GPU. {gpu}")
         machine = f"{gpu.name}, {machine}, CuPy {importlib.import_module('cupy').__version__}"
     print(machine, flush=True)
-    met, tables = [], {}
+    met, tables, started = [], {}, time.perf_counter()
     for name in sorted(options.only, key=NAMES.index):
         met.append(measure(name, nbytes, options))
         tables |= {f"{name}-{n}" if n else name: rows for n, rows in enumerate(checking.printed)}
@@ -102,6 +103,7 @@ def main():
         if options.json:
             options.json.write_text(json.dumps({"machine": machine, "tables": tables}))
         rs.release_memory()
+        print(f"\n{time.perf_counter() - started:.0f} s so far", flush=True)
     return 0 if all(met) else 1
 
 

@@ -141,11 +141,16 @@ def race(name, with_dask):
     if with_dask:
         from bench.peers import limited
 
-        given = [SOS] if name == "rereference" else rest
+        given, share = [SOS] if name == "rereference" else rest, 1
+        if name == "deconvolve":  # All turns would take minutes, and each takes as long.
+            given, share = [*rest, 2], 5
+            sample = free(x, *given)[::step].copy()
+            rs.release_memory()
         seconds, peak, theirs = clocked(lambda: getattr(limited, name)(x, *given))
         error = abs(theirs[::step] - sample).max() / abs(sample).max()
         targets.append((f"{name}: dask.array agrees", error, error < 5e-3))
-        rows.append(["  dask.array with CuPy", f"{seconds:.2f}", "", f"{peak / GIB:.2f}", ""])
+        shown = f"{'~' * (share > 1)}{share * seconds:.2f}"
+        rows.append(["  dask.array with CuPy", shown, "", f"{peak / GIB:.2f}", ""])
     cp.get_default_memory_pool().free_all_blocks()
     return rows, targets
 

@@ -10,9 +10,12 @@ import scipy.signal
 import zarr
 
 import residency as rs
+import residency.numpy
 from residency import ndimage, signal
+from residency.planner import chunks
 from tests import random_chains
 from tests.helpers import assert_close, assert_same
+from tests.numpy_calls import STREAMING, program
 
 GIB = 2**30
 VOLUME = np.random.default_rng(0).random((40, 48, 56), dtype=np.float32)
@@ -215,3 +218,27 @@ def test_a_tight_limit_makes_no_chunk_shorter_than_a_stride():
     pipeline = rs.pipeline(lambda x: rs.ndimage.gaussian_filter(x.reshape(-1, 256, 256), 2))
     tight = pipeline.options(device="simulated", strategy="streamed", memory_limit="2MiB")
     assert max(stage.count for stage in tight.plan(rs.Spec(2**20, "f4"))._schedule.stages) < 1000
+
+
+class InChunks:
+    def __init__(self, array, length):
+        self.shape, self.dtype, self.chunks = array.shape, array.dtype, (length,) * array.ndim
+        self._array = array
+
+    def __getitem__(self, index):
+        return self._array[index].copy()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("length", [2, 3])
+def test_every_rule_in_tiles_that_follow_the_storage(length, monkeypatch):
+    for name in ("_CPU_CHUNK", "_LARGEST_CACHED"):
+        monkeypatch.setattr(chunks, name, 16)
+    tiled = 0
+    for source in STREAMING:
+        plain, arrays = program(source, np)
+        pipeline = rs.pipeline(program(source, residency.numpy)[0], strategy="cpu")
+        run = pipeline.run(*(InChunks(x, length) for x in arrays))
+        assert_close(run.result, plain(*arrays), rtol=2e-5)
+        tiled += is_tiled(run.plan)
+    assert tiled > 50

@@ -53,7 +53,7 @@ def _windows(function, arrays, chunks, depth, out):
     return out
 
 
-def deconvolve(volume, psf):
+def deconvolve(volume, psf, turns):
     psf, convolve = cp.asarray(psf), cupyx.scipy.signal.fftconvolve
     mirrored = cp.flip(psf).copy()
 
@@ -62,7 +62,7 @@ def deconvolve(volume, psf):
         return estimate * convolve(ratio, mirrored, "same")
 
     estimate, spare = (np.full(volume.shape, 100, "f4") for _ in range(2))
-    for _ in range(10):
+    for _ in range(turns):
         _windows(turn, [estimate, volume], (-1, 256, 256), (0, 64, 64), spare)
         estimate, spare = spare, estimate
     return estimate
