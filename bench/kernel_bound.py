@@ -138,7 +138,12 @@ def in_a_process(name, nbytes, baselines):
         settings = os.environ | dict.fromkeys(CACHES.split(), folder)
         command = [sys.executable, "-m", "bench.kernel_bound", name, str(nbytes)]
         command += ["--baselines"] * baselines
-        return json.loads(subprocess.check_output(command, env=settings).splitlines()[-1])
+        figures = json.loads(subprocess.check_output(command, env=settings).splitlines()[-1])
+    # With the compilers, the whole table takes minutes.
+    print(
+        name, *(f"{who}: {1e3 * t[1]:.1f} ms" for who, t in figures.items()), sep="; ", flush=True
+    )
+    return figures
 
 
 def measure(nbytes, baselines):

@@ -13,6 +13,7 @@ import scipy.ndimage
 import residency as rs
 from examples import deconvolution as deblurring
 from residency.cli import demo
+from residency.core.namespaces import is_cupy
 
 ROW = 4096
 ANGLES, WIDTH = 90, 256
@@ -140,7 +141,7 @@ def standardize(apply, x):
 
 
 def scores(y):
-    if rs.xp(y) is np:
+    if not is_cupy(y):
         return (y - y.mean()) / y.std()
     centred = y - y.mean()  # CuPy's own std is far slower, and outside the tolerance.
     return centred / np.sqrt((centred * centred).mean())

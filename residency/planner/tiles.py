@@ -8,6 +8,7 @@ for short runs in memory and for storage chunks that two tiles both read.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -68,7 +69,8 @@ class TileShapes:
         """Add cuts until a window holds no more than this. False if none could be added."""
         start = self.counts
         while self.share > share and (options := list(self._finer())):
-            self.counts = min(options, key=self._price)
+            now = self.share, self.cost(self.counts)
+            self.counts = min(options, key=functools.partial(self._price, *now))
         return self.counts is not start
 
     def follow_storage(self, share: float) -> bool:
@@ -89,9 +91,9 @@ class TileShapes:
             run = min(run, dim.run * dim.length / n) if n > 1 else run
         return (work + copies * (1 + _RUN_BYTES / run)) / 2
 
-    def _price(self, counts: list[int]) -> float:
-        freed = math.log(self.share / self._share(counts))
-        return math.log(self.cost(counts) / self.cost(self.counts)) / freed if freed else math.inf
+    def _price(self, share: float, cost: float, counts: list[int]) -> float:
+        freed = math.log(share / self._share(counts))
+        return math.log(self.cost(counts) / cost) / freed if freed else math.inf
 
     def _share(self, counts: Sequence[int]) -> float:
         pairs = zip(self._dims, counts, strict=True)

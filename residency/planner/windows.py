@@ -223,8 +223,10 @@ def _covered(window: int, length: int, tiling: Tiling) -> float:
 
 
 def hull(*ranges: range) -> range:
-    filled = [each for each in ranges if each]
-    return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else NOTHING
+    found = NOTHING
+    for each in filter(None, ranges):
+        found = range(min(found.start, each.start), max(found.stop, each.stop)) if found else each
+    return found
 
 
 def pushed_back(rule: SplitRule, wanted: range, tiling: Tiling, index: int) -> tuple[range, range]:
