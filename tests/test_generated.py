@@ -210,6 +210,17 @@ def test_a_loop_is_one_stage_whose_turns_share_their_source(compiled):
     assert counts[0] == counts[1] <= 5 < len(instructions(run.plan)) < 12
 
 
+def test_what_is_only_reduced_is_not_stored_beside_a_result():
+    def deviations(x):
+        centred = x - 0.5
+        return centred, (centred * centred).mean()
+
+    x = RNG.random(2**16)
+    run = rs.pipeline(deviations, strategy="resident", device="simulated").run(x)
+    assert_close(run.result, deviations(x))
+    assert run.peak_device_bytes < 2.1 * x.nbytes
+
+
 def test_small_work_is_stored_for_a_reduction_that_reads_all_of_it():
     def nearest(x, sums, counts):
         return ((x[:, None] - sums / counts) ** 2).sum(2).min(1)

@@ -86,17 +86,8 @@ def launches(wired: Sequence[Wired], outliving: Collection[Key], *, plain: bool)
     bundler = _Bundler(wired, outliving, plain)
     for position, each in reversed(list(enumerate(wired))):
         bundler.place(position, each)
-
-    def is_deferred(bundle: _Bundle) -> bool:
-        key = bundle.outputs[0].key
-        read_by = [bundler.bundles[last] for last in bundler.readers.get(key, ())]
-        folded = all(not b.is_fused and b.members[0].operation.traits.folds for b in read_by)
-        few = len(read_by) == 1 or (plain and len(read_by) > 1)
-        by_rows = any(map(_is_along_rows, bundle.members))
-        return len(bundle.outputs) == 1 and key not in outliving and folded and few and not by_rows
-
     return [
-        Launch(_as_one(bundle), tuple(reversed(bundle.members)), is_deferred(bundle))
+        Launch(_as_one(bundle), tuple(reversed(bundle.members)), bundler.is_deferred(bundle))
         if bundle.is_fused
         else Launch(bundle.members[0])
         for _, bundle in sorted(bundler.bundles.items())
@@ -143,6 +134,14 @@ class _Bundler:
             self.readers.setdefault(access.key, set()).update(lasts)
         self._following = joined[0]
 
+    def is_deferred(self, bundle: _Bundle) -> bool:
+        key = bundle.outputs[0].key
+        read_by = [self.bundles[last] for last in self.readers.get(key, ())]
+        folded = all(not b.is_fused and b.members[0].operation.traits.folds for b in read_by)
+        few = len(read_by) == 1 or (self._plain and len(read_by) > 1)
+        is_stored = len(bundle.outputs) > 1 or key in self._outliving
+        return folded and few and not (is_stored or any(map(_is_along_rows, bundle.members)))
+
     def _to_join(self, each: Wired, readers: list[_Bundle]) -> list[_Bundle]:
         if not _terms(each) or each.operation.id in self._ends:
             return []
@@ -160,7 +159,9 @@ class _Bundler:
             return []
         last = bundle.members[0]
         is_alike = (_shape(each), each.outputs[0].axes) == (_shape(last), last.outputs[0].axes)
-        return [bundle] * (is_alike and _reads_of(bundle, each) == _IN_PLACE)
+        if not is_alike or self.is_deferred(bundle):  # With a second result, both would be stored.
+            return []
+        return [bundle] * (_reads_of(bundle, each) == _IN_PLACE)
 
     def _may_inline(self, each: Wired, bundle: _Bundle, bundles: int) -> bool:
         """Whether the bundle can compute it where it reads it, so that it is never stored."""
