@@ -53,6 +53,7 @@ _COSTLY_TILES = 2
 _WINDOWS_OF_A_THREAD = 4
 #: On the CPU, a window of this size is never worth cutting further.
 _SMALLEST_TILE = 64 * MIB
+_SMALLEST_DECODED = MIB // 2
 
 _StageFor = Callable[[Grid, int], Stage]
 """The stage with these chunks, and so many of them in flight."""
@@ -150,12 +151,24 @@ def on_cpu(group: Group, request: Request, preferred: Tiling, draft: _StageFor) 
         if shapes.has_choice and shapes.shrink(share / largest):
             return draft(shapes.grid, 1)
     elif stage.plain and costs.stored and not _follows_storage(stage, request):
+        if _decodes_small_chunks(stage, request):
+            return stage
         shapes = TileShapes(group, request)
         if shapes.follow_storage(_LARGEST_CACHED / largest):
             is_small = shapes.share <= min(_LARGEST_CHUNK / largest, 1 / (2 * costs.threads))
             if is_small and _follows_storage(tiled := draft(shapes.grid, 1), request):
                 return tiled
     return stage
+
+
+def _decodes_small_chunks(stage: Stage, request: Request) -> bool:
+    """Codec libraries take those faster in the large blocks that are read ahead."""
+    itemsizes = {access.value.id: access.value.spec.dtype.itemsize for access in stage.reads}
+    return any(
+        math.prod(chunk) * itemsizes[key] < _SMALLEST_DECODED
+        for key, compression, chunk in request.machine.costs.stored
+        if compression and chunk and key in itemsizes
+    )
 
 
 def _follows_storage(stage: Stage, request: Request) -> bool:
