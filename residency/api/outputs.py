@@ -185,7 +185,7 @@ class _FileTarget:
     def __init__(self, output: AtomicOutput, place: Location) -> None:
         self.output, self._place = output, place
         self.backend: Backend | None = None
-        self.compression, self.storage_chunk = output.compression, None
+        self.compression, self.chunk_shape = output.compression, None
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         if shape_is_known and self.backend is None:

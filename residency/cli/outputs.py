@@ -69,7 +69,7 @@ class _Dropped:
 
     is_new = True
     compression: Compression = ""
-    storage_chunk = None
+    chunk_shape = None
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         return

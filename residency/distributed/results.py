@@ -54,11 +54,7 @@ class ResultCollector:
 
     def storage_chunk(self, value: Value) -> Shape:
         """The smallest box that is whole chunks of all its sinks."""
-        storage_chunks = [
-            sink.storage_chunk
-            for sink in self._sinks[value.id]
-            if sink.is_chunked and sink.storage_chunk
-        ]
+        storage_chunks = filter(None, (sink.chunk_shape for sink in self._sinks[value.id]))
         return tuple(map(math.lcm, [1] * value.spec.ndim, *storage_chunks))
 
     def is_aligned(self, value: Value, axis: int | None, edges: Sequence[int]) -> bool:

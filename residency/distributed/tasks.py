@@ -191,8 +191,8 @@ class _Place(NamedTuple):
         return self.backend.compression
 
     @property
-    def storage_chunk(self) -> tuple[int, ...] | None:
-        return self.backend.storage_chunk if self.backend.is_chunked else None
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        return self.backend.chunk_shape
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         assert not shape_is_known or spec == self.backend.spec

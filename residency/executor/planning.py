@@ -67,13 +67,11 @@ def prepare(
 
 def _stored(call: Call, trace: Trace, graph: Graph) -> tuple[StoredValue, ...]:
     read = ((key, x.backend) for key, x in trace.on_host.items() if type(x) is Region)
-    found = [
-        StoredValue(k, x.compression, x.storage_chunk if x.is_chunked else None) for k, x in read
-    ]
+    found = [StoredValue(k, x.compression, x.chunk_shape) for k, x in read]
     if (targets := call.output_targets) is not None and not graph.ends_at_break:
         written = ((value.id, targets.target_of(value)) for value in graph.results)
         found += [
-            StoredValue(key, each.compression, each.storage_chunk)
+            StoredValue(key, each.compression, each.chunk_shape)
             for key, each in written
             if each and key[0] >= 0
         ]

@@ -96,6 +96,11 @@ class Backend:
     def shape(self) -> Shape:
         return self.spec.shape
 
+    @property
+    def chunk_shape(self) -> Shape | None:
+        """Its storage chunk, if it is chunked."""
+        return self.storage_chunk if self.is_chunked else None
+
     def is_same(self, other: Backend) -> bool:
         return self is other or (self.origin is not None and self.origin is other.origin)
 

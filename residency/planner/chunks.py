@@ -53,6 +53,7 @@ _COSTLY_TILES = 2
 _WINDOWS_OF_A_THREAD = 4
 #: On the CPU, a window of this size is never worth cutting further.
 _SMALLEST_TILE = 64 * MIB
+#: The least compressed storage chunk that a thread decodes for itself.
 _SMALLEST_DECODED = MIB // 2
 
 _StageFor = Callable[[Grid, int], Stage]
@@ -140,25 +141,30 @@ def fitted(
 
 def on_cpu(group: Group, request: Request, preferred: Tiling, draft: _StageFor) -> Stage:
     """In tiles, if all threads' windows would fill the host's memory, or cut storage chunks."""
-    stage = draft(along(group, preferred), 1)
+    grid = along(group, preferred)
     if not (group.rules and request.host_bytes) or request.chunk_bytes or request.forced:
-        return stage
-    costs = request.machine.costs
+        return draft(grid, 1)
     largest = max(1, *(value.spec.nbytes for value, axis in _values(group) if axis is not None))
-    share = max(request.host_bytes // (_WINDOWS_OF_A_THREAD * costs.threads), _SMALLEST_TILE)
-    if 1 / len(preferred) + group.halo_share > share / largest and share < largest:
+    each = request.host_bytes // (_WINDOWS_OF_A_THREAD * request.machine.costs.threads)
+    share = max(each, _SMALLEST_TILE) / largest
+    if 1 / len(preferred) + group.halo_share > share and share < 1:
         shapes = TileShapes(group, request)
-        if shapes.has_choice and shapes.shrink(share / largest):
-            return draft(shapes.grid, 1)
-    elif stage.plain and costs.stored and not _follows_storage(stage, request):
-        if _decodes_small_chunks(stage, request):
-            return stage
-        shapes = TileShapes(group, request)
-        if shapes.follow_storage(_LARGEST_CACHED / largest):
-            is_small = shapes.share <= min(_LARGEST_CHUNK / largest, 1 / (2 * costs.threads))
-            if is_small and _follows_storage(tiled := draft(shapes.grid, 1), request):
-                return tiled
-    return stage
+        return draft(shapes.grid if shapes.has_choice and shapes.shrink(share) else grid, 1)
+    return _in_storage_chunks(group, request, draft(grid, 1), largest, draft)
+
+
+def _in_storage_chunks(
+    group: Group, request: Request, stage: Stage, largest: int, draft: _StageFor
+) -> Stage:
+    """The stage in tiles of whole storage chunks, if it cuts those and such tiles would serve."""
+    costs = request.machine.costs
+    cuts_them = stage.plain and costs.stored and not _follows_storage(stage, request)
+    if not cuts_them or _decodes_small_chunks(stage, request):
+        return stage
+    shapes, most = TileShapes(group, request), min(_LARGEST_CHUNK / largest, 0.5 / costs.threads)
+    if not shapes.follow_storage(_LARGEST_CACHED / largest) or shapes.share > most:
+        return stage
+    return tiled if _follows_storage(tiled := draft(shapes.grid, 1), request) else stage
 
 
 def _decodes_small_chunks(stage: Stage, request: Request) -> bool:

@@ -86,7 +86,7 @@ def forecast(stage: Stage, machine: Machine) -> Forecast:
 def is_encoded(stage: Stage, access: Access, machine: Machine) -> bool:
     """Whether a result for a zstd store is compressed on the device, if there is room for that."""
     can_encode = machine.gpu is not None and machine.gpu.encodes and stage.side == "gpu"
-    is_in_rows = len(stage.tilings) == 1 and bool(access.axes) and access not in stage.ragged
+    is_in_rows = len(stage.tilings) == 1 and stage.is_placed(access)
     return can_encode and is_in_rows and access.value.spec.nbytes >= machine.smallest_encoded
 
 

@@ -43,7 +43,7 @@ class OutputTarget(Protocol):
         """As far as it is known before the target is opened."""
 
     @property
-    def storage_chunk(self) -> tuple[int, ...] | None:
+    def chunk_shape(self) -> tuple[int, ...] | None:
         """Likewise, if it is chunked."""
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
@@ -258,7 +258,7 @@ class _GivenArray:
     def __init__(self, name: str, array: Any) -> None:
         self.backend = writable(name, array)
         self.compression = self.backend.compression
-        self.storage_chunk = self.backend.storage_chunk if self.backend.is_chunked else None
+        self.chunk_shape = self.backend.chunk_shape
 
     def check(self, name: str, spec: Spec, *, shape_is_known: bool) -> None:
         own = self.backend.spec

@@ -130,7 +130,7 @@ class StageIO:
 
     def _writer(self, sink: Backend, access: Access) -> Backend:
         """A thread of the CPU writes a whole tile at once."""
-        stage, pool, chunk = self._stage, self.pool, sink.is_chunked and sink.storage_chunk
+        stage, pool, chunk = self._stage, self.pool, sink.chunk_shape
         is_in_tiles = stage.side == "cpu" and self._order == "tiles"
         if is_in_tiles and chunk and stage.is_aligned(access, chunk):
             return sink

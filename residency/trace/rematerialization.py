@@ -36,7 +36,7 @@ def recipe_for(
         sources = distinct([*sources, *trace.operations[number].inputs])
         sources = [source for source in sources if source.id[0] not in numbers]
         costly = [source for source in sources if source not in free]
-    return list(map(trace.calls.__getitem__, sorted(numbers))), sources
+    return [trace.calls[number] for number in sorted(numbers)], sources
 
 
 def _is_light(trace: Trace, value: Value) -> bool:
