@@ -62,3 +62,23 @@ def test_windows_that_a_stride_skips_are_never_made(shape, device):
     x = np.random.default_rng(0).random(shape, "f4")
     run = rs.pipeline(centred, strategy="resident", device=device, fuse=False).run(x)
     assert (run.result == centred(x)).all() and run.peak_device_bytes < 12 * x.nbytes
+
+
+@pytest.mark.parametrize("index", [0, slice(None)])
+@pytest.mark.parametrize(
+    ("scalar", "error"),
+    [(np.nan, ValueError), (np.inf, OverflowError), (300, OverflowError), (-7.5, None)],
+)
+def test_a_scalar_that_an_integer_array_cannot_hold_is_refused(scalar, error, index, chunked):
+    def stored(x):
+        out = np.zeros_like(x, "i1")
+        out[index] = x.max()
+        return out
+
+    x = np.full(8, scalar)
+    for function in (stored, rs.pipeline(stored, **chunked)):
+        if error is None:
+            assert function(x)[0] == -7
+        else:
+            with pytest.raises(error):
+                function(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -101,6 +102,10 @@ def getitem(x: Any, index: tuple[Any, ...]) -> Any:
 
 
 def setitem(x: Any, index: tuple[Any, ...], value: Any) -> None:
+    if is_basic(index) and _may_be_refused(value, x.dtype):
+        rule = {"out": (), "dtype": x.dtype, "why_cpu": "only NumPy refuses what does not fit"}
+        store = functools.partial(_as_stored_scalar, x.dtype)
+        value = library_call(store, [Cut(value, "")], {}, name="a cast", is_step=False, **rule)
     value = _as_stored(value, x.dtype)
     if is_basic(index):
         is_all = all(item is Ellipsis or item == _ALL for item in index) and x._is_known
@@ -167,6 +172,16 @@ def _as_stored(value: Any, dtype: np.dtype[Any]) -> Any:
     stored = np.empty((), dtype)
     stored[...] = value
     return stored[()]
+
+
+def _may_be_refused(value: Any, dtype: np.dtype[Any]) -> bool:
+    """NumPy casts an array, but raises for a scalar that a signed integer cannot hold."""
+    is_scalar = is_symbolic(value) and not value._is_overwritable
+    return is_scalar and dtype.kind == "i" and not np.can_cast(value.dtype, dtype)
+
+
+def _as_stored_scalar(dtype: np.dtype[Any], value: Any) -> Any:
+    return _as_stored(value[()], dtype)
 
 
 def _spread(value: Any, shape: tuple[int, ...]) -> Any:
