@@ -82,11 +82,7 @@ class PartitionedCall:
             ),
             room=limit and round(KEPT_SHARE * limit),
             filed=self.filed,
-            storage_chunks={
-                key: each.storage_chunk
-                for key, each in stored
-                if each.is_chunked and each.storage_chunk
-            },
+            storage_chunks={key: each.chunk_shape for key, each in stored if each.chunk_shape},
             blocks={key: x.chunks for key, x in inputs if is_dask(x)},
         )
 
