@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import os
+import random
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -316,3 +317,22 @@ def test_chunks_do_not_race_for_a_kernels_buffer(returned, chunked):
     x = np.arange(4096.0)
     for _ in range(2):
         assert_close(rs.pipeline(doubled, chunk_bytes=1024, **chunked)(x), x * 2, 0)
+
+
+@pytest.mark.parametrize("library", ["numpy", "python"])
+def test_a_global_seed_is_part_of_a_kernels_state(library):
+    @rs.kernel(pure=False, where="cpu")
+    def noisy(x):
+        return x + (np.random.random() if library == "numpy" else random.random())  # noqa: NPY002
+
+    seed = np.random.seed if library == "numpy" else random.seed
+
+    def work(x, seeds):
+        for each in seeds:
+            seed(each)
+            x = noisy(noisy(x))
+        return x
+
+    assert_same(rs.pipeline(work)(numbers(3), [1]), work(numbers(3), [1]))
+    with pytest.raises(rs.TraceError, match="changes the global seed after calling noisy"):
+        rs.pipeline(work)(numbers(3), [1, 2])

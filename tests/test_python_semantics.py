@@ -261,3 +261,61 @@ def test_errstate_holds_inside_the_function(chunked):
             assert_same(pipeline(x, "ignore"), work(x, "ignore"))
         with pytest.raises(FloatingPointError):
             pipeline(x, "raise")
+
+
+@pytest.mark.parametrize("mutates", [False, "x"])
+def test_a_changed_argument_that_is_also_read_by_another_name_is_refused(mutates):
+    field = numbers(6, 3)
+    before, settings = field.copy(), {"rows": field[2:]}
+
+    def direct(x):
+        x += 1
+        return x + field.sum()
+
+    def through_a_kernel(x):
+        x[3] = 0
+        return rs.kernel(lambda y: y + settings["rows"].max(), where="cpu")(x)
+
+    for work, name in [(direct, "field"), (through_a_kernel, r"settings\['rows'\]")]:
+        with pytest.raises(rs.TraceError, match=f"changes x .* also reads that memory as {name}"):
+            rs.pipeline(work, mutates=mutates)(field)
+        assert_same(field, before)
+        assert_same(rs.pipeline(work, mutates=mutates)(field.copy()), work(field.copy()))
+
+
+def test_a_changed_argument_may_give_its_shape_by_another_name():
+    field = numbers(6, 3)
+
+    def work(x):
+        x[field.shape[0] // 2] = field.size
+
+    rs.pipeline(work, mutates="x")(field)
+    assert field[3].tolist() == [18] * 3
+
+
+def test_several_results_that_may_be_views_do_not_hide_a_write():
+    def work(a, b, reads_again):
+        a, b = a + 0, b + 0
+        rows, _ = np.ix_(a, b)
+        a[0] = 5
+        return rows if reads_again else a + b
+
+    given = np.arange(3), np.arange(3)
+    assert_same(rs.pipeline(work)(*given, False), work(*given, False))
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(work)(*given, True)
+
+
+@pytest.mark.parametrize(
+    "lock", [lambda x: x.setflags(write=False), lambda x: setattr(x.flags, "writeable", False)]
+)
+def test_an_array_that_is_made_read_only_stays_so(lock):
+    def work(x, written):
+        arrays = {"base": x + 1}
+        lock(arrays.setdefault("view", arrays["base"][1:]))
+        arrays[written][2] = 7
+        return arrays["view"] * 2, arrays["view"].flags.writeable
+
+    assert_same(rs.pipeline(work)(numbers(4), "base"), work(numbers(4), "base"))
+    with pytest.raises(ValueError, match="read-only"):
+        rs.pipeline(work)(numbers(4), "view")

@@ -76,6 +76,89 @@ def test_repeated_calls_agree_while_auto_moves_the_work(work, value):
     assert moved.result.min() == moved.result.max() == pytest.approx(expected)
 
 
+def _with_one(value):
+    x = np.random.default_rng(1).uniform(0.1, 0.9, (600, 70)).astype("f4")
+    x[3, 5] = value
+    return x
+
+
+IN_OPAQUE_KERNELS = {
+    "subnormal": (lambda x: np.log(x[:, ::-1] * 2), np.resize(TINY, (600, 70))),
+    "one subnormal": (lambda x: np.log(x[:, ::-1] * 2), _with_one(1e-39)),
+    "constant": (lambda x: (np.tanh(x[:, ::-1]) * 100).astype("u1"), np.full((600, 70), -2, "f4")),
+    "one too large": (lambda x: (x[:, ::-1] * 255).astype("u1"), _with_one(1.25)),
+    "one NaN": (lambda x: x[:, ::-1].astype("i4"), _with_one(np.nan)),
+}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors saturate")
+@pytest.mark.parametrize("options", [{"split": 0}, {"split": False}])
+@pytest.mark.parametrize("case", IN_OPAQUE_KERNELS)
+@pytest.mark.filterwarnings("ignore")
+def test_an_opaque_kernel_gives_numpys_answer(case, options, device):
+    work, x = IN_OPAQUE_KERNELS[case]
+    pipeline = rs.pipeline(rs.kernel(work, **options), strategy="streamed", device=device)
+    for _ in range(2):
+        np.testing.assert_allclose(pipeline(x), work(x), 1e-5)
+
+
+def test_an_opaque_kernel_raises_numpys_errors(device):
+    power = rs.kernel(lambda x, n: x[:, ::-1] ** n, split=0)
+    gather = rs.kernel(lambda at, table: table[at], split=0, whole="table")
+    x = np.arange(60).reshape(20, 3)
+    with pytest.raises(ValueError, match="negative integer powers"):
+        rs.pipeline(power, strategy="streamed", device=device)(x, x - 1)
+    with pytest.raises(IndexError, match="out of bounds"):
+        rs.pipeline(gather, strategy="streamed", device=device)(x, np.arange(59.0))
+
+
+def to_bytes(x):
+    """It saturates on either device, as CuPy does."""
+    scaled = x[:, ::-1] * 255
+    return (scaled if rs.xp(x) is np else scaled.clip(0, 255)).astype("i4").astype("u1")
+
+
+@pytest.mark.parametrize("blank", [0, 300])
+@pytest.mark.parametrize("split", [0, False])
+def test_a_kernel_that_differs_on_the_gpu_stays_on_the_cpu(split, blank, device):
+    x = np.concatenate([np.zeros((blank, 70), "f4"), _with_one(1.25)])
+    kernel = rs.kernel(to_bytes, split=split)
+    options = {"strategy": "streamed", "device": device, "chunk_bytes": 100 * 280}
+    pipeline = rs.pipeline(lambda x: kernel(x) + 1, **options)
+    for run in (pipeline.run(x), pipeline.run(x)):
+        assert_same(run.result, to_bytes(x) + 1)
+        assert run.plan.placement["to_bytes"] == "cpu"
+    assert "another result than NumPy" in str(pipeline.plan(x))
+    assert_same(list(pipeline.map([x, x])), [to_bytes(x) + 1] * 2)
+
+
+def test_where_gpu_accepts_the_gpus_answer(device):
+    kernel = rs.kernel(to_bytes, split=0, where="gpu")
+    assert rs.pipeline(kernel, device=device)(_with_one(1.25)).max() == 255
+
+
+def _nudged(x):
+    return x if rs.xp(x) is np else np.nextafter(x, 2)
+
+
+ROUNDING = {
+    "threshold": lambda x: np.where(_nudged(x) > 0.5, x, -9)[:, ::-1],
+    "cancellation": lambda x: np.sin(1e6 * _nudged(x))[:, ::-1],
+    "cast": lambda x: (_nudged(x) * 1e7).astype("i4")[:, ::-1],
+    "transform": lambda x: np.fft.irfft(np.fft.rfft(x) ** 2),
+    "sum": lambda x: (x - x.mean(0)).cumsum(0),
+    "filter": lambda x: rs.scipy(x).ndimage.gaussian_filter((x * 999).astype("u2"), 2),
+    "mask": lambda x: rs.scipy(x).ndimage.uniform_filter(np.floor(x * 9), 3) > 4,
+}
+
+
+@pytest.mark.parametrize("case", ROUNDING)
+def test_rounding_does_not_move_a_kernel(case, device):
+    kernel = rs.kernel(ROUNDING[case], split=False)
+    run = rs.pipeline(kernel, strategy="resident", device=device).run(_with_one(0.5)[:200])
+    assert set(run.plan.placement.values()) == {"gpu"}
+
+
 @pytest.mark.parametrize("fuse", [True, False])
 @pytest.mark.filterwarnings("ignore")
 def test_integer_operations_at_the_ends_of_their_range(fuse, device):

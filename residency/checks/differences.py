@@ -115,7 +115,7 @@ def placed_fault(pairs: Sequence[Pair], bounds: Bounds, control: Callable[[], Co
     wholes, pieces = (np.concatenate(each) for each in zip(*pairs, strict=True))
     far = np.concatenate(loose)
     shown = far if far.any() else np.concatenate(tight)
-    fault = _described(wholes[shown], pieces[shown], wholes.size)
+    fault = described(wholes[shown], pieces[shown], wholes.size)
     if _is_widespread(wholes, far, bounds, least=min(4, (far.size + 1) // 2)):
         return fault
     each = [(whole, piece, mask) for (whole, piece), mask in zip(pairs, loose, strict=True)]
@@ -149,14 +149,14 @@ def exact_fault(whole: HostArray, again: HostArray, bounds: Bounds) -> str:
     """For two calls of one length. Only sums in no fixed order may tip a few elements."""
     far = beyond(whole, again, bounds.loose)
     is_many = np.count_nonzero(far) > far.size // 10_000
-    return _described(whole[far], again[far], far.size) if is_many else ""
+    return described(whole[far], again[far], far.size) if is_many else ""
 
 
 def merged_fault(whole: Any, merged: Any, partials: Sequence[Any], rounding: Merging) -> str:
     """How a merged result contradicts the whole one, or "". It may be any Python object."""
     whole, merged = (x.get() if is_on_device(x) else x for x in (whole, merged))
-    if _is_numeric(whole) and _is_numeric(merged):
-        numeric = [np.asarray(each) for each in partials if _is_numeric(each)]
+    if is_numeric(whole) and is_numeric(merged):
+        numeric = [np.asarray(each) for each in partials if is_numeric(each)]
         return _merged_array_fault(np.asarray(whole), np.asarray(merged), numeric, rounding)
     if isinstance(whole, str | bytes | Set):
         return "" if whole == merged else f"{merged!r:.60} against {whole!r:.60}"
@@ -208,7 +208,7 @@ def _merged_array_fault(
     far = beyond(whole, merged, bound)
     count = int(np.count_nonzero(far))
     tipped = far.size // 1000 if rounding.may_tip else 0
-    return _described(whole[far], merged[far], far.size) if count > tipped else ""
+    return described(whole[far], merged[far], far.size) if count > tipped else ""
 
 
 def _is_widespread(whole: HostArray, differs: HostArray, bounds: Bounds, *, least: int) -> bool:
@@ -252,13 +252,13 @@ def distance(one: HostArray, other: HostArray) -> HostArray:
     return found
 
 
-def _described(whole: HostArray, pieced: HostArray, size: int) -> str:
+def described(whole: HostArray, pieced: HostArray, size: int) -> str:
     worst = 0 if whole.dtype.kind in "mM" else int(np.argmax(distance(whole, pieced)))
     example = f"{pieced[worst]!s} for {whole[worst]!s}"
     return f"{whole.size:,} of {size:,} elements differ, such as {example}"
 
 
-def _is_numeric(thing: Any) -> bool:
+def is_numeric(thing: Any) -> bool:
     is_array = isinstance(thing, np.ndarray | np.generic | Number)
     return is_array and np.asarray(thing).dtype.kind in "biufcmM"
 

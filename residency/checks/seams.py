@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from residency.checks.trials import Trial, Window, on_host
+from residency.checks.trials import Trial, Window, on_host, plain_arguments
 from residency.core.caches import Cache
 from residency.core.copies import unaudited
 from residency.core.costs import Side
@@ -72,10 +72,8 @@ def seam_check(body: Body, rule: SplitRule, side: Side) -> SeamCheck | None:
         (value.spec.dtype, *(n for at, n in enumerate(value.spec.shape) if at != axis))
         for value, axis in zip(body.arguments.values, rule.inputs, strict=True)
     )
-    state = body.state(contents=False)
-    plain = repr([state["", name].token for name in body.roots if "argument" in name])
-    kind = (kernel.token, side, rule.inputs, rule.index_map, across, plain)
-    check = SeamCheck(Trial(body, rule, side), kind, state)
+    kind = (kernel.token, side, rule.inputs, rule.index_map, across, plain_arguments(body))
+    check = SeamCheck(Trial(body, rule, side), kind, body.state(contents=False))
     return None if check.full in check.earlier else check
 
 

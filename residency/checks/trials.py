@@ -54,6 +54,13 @@ def on_host(tree: Any) -> Any:
     return map_leaves(lambda x: x.get() if is_on_device(x) else copy.deepcopy(x), tree)
 
 
+def plain_arguments(body: Body) -> str:
+    """It tells one kind of call of a kernel from another."""
+    names = [name for name in body.roots if "argument" in name]
+    state = body.state(contents=False) if names else {}
+    return repr([state["", name].token for name in names])
+
+
 @dataclass(frozen=True, slots=True)
 class Trial:
     """One way to cut one kernel call, on one side."""

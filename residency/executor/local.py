@@ -6,10 +6,11 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from residency.checks.sides import side_fault
 from residency.core.crossings import Crossings
 from residency.core.errors import OutOfMemoryError
 from residency.core.spans import Recorder
@@ -17,6 +18,7 @@ from residency.executor.audits import guarded, new_log
 from residency.executor.call import Call
 from residency.executor.loop import Runner
 from residency.executor.planning import NO_CONSTRAINTS, prepare
+from residency.ir.calls import Body
 from residency.ir.nodes import Graph
 from residency.measure.autotuner import Autotuner
 from residency.measure.links import link_rate
@@ -72,7 +74,7 @@ class LocalRunner(Runner):
         self._request, schedule, autotuner = prepare(call, trace, left, constraints, execution)
         so_far = self._schedule
         self._schedule = schedule if so_far is None else joined(so_far, self._ran, schedule)
-        on_trial = functools.partial(_on_trial, autotuner)
+        on_trial = functools.partial(_on_trial, trace.bodies, autotuner)
         progress = execution.run(trace, left, schedule, self._request.limit, on_trial)
         if progress.exhausted:
             self._constraints = self._retreat(*progress.exhausted, left)
@@ -83,7 +85,7 @@ class LocalRunner(Runner):
         self._ran += [stage for _, stage in sorted(progress.stages.items())]
         if progress.failed:
             self._misplaced += [(autotuner, progress.failed)] if autotuner else []
-            trace = moved_to_cpu(trace, on_trial(progress.failed), "it failed on the GPU")
+            trace = moved_to_cpu(trace, on_trial(progress.failed))
         if progress.observed:
             done = (op for stage in self._ran for op in stage.operations)
             trace = revised(trace, progress.observed, done)
@@ -141,9 +143,16 @@ class LocalRunner(Runner):
         )
 
 
-def _on_trial(autotuner: Autotuner | None, stage: Stage) -> list[int]:
-    """The operations that are on the GPU by our own choice, which must not make a call fail."""
+def _on_trial(
+    bodies: Mapping[int, Body], autotuner: Autotuner | None, stage: Stage
+) -> dict[int, str]:
+    """The operations that are on the GPU by our own choice, which must not make a call fail.
+
+    Each has the reason for which it then moves.
+    """
     if not all(op.traits.pure for op in stage.operations):
-        return []
+        return {}
+    differing = {op.id: why for op in stage.operations if (why := side_fault(bodies[op.id]))}
     unproven = [op.id for op in stage.operations if op.traits.unproven]
-    return unproven + (autotuner.moved(stage) if autotuner else [])
+    moved = autotuner.moved(stage) if autotuner else []
+    return differing or dict.fromkeys(unproven + moved, "it failed on the GPU")

@@ -14,9 +14,10 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
 
 Use = tuple[str, ...]
-"""How code uses a variable or an attribute: in any way, only to add to it, or by one key."""
+"""How code uses a name: in any way, only to add to it, only for its shape, or by one key."""
 ANY: Use = ()
 ADDS: Use = ("adds",)
+SHAPE: Use = ("shape",)
 
 
 class Code(NamedTuple):
@@ -106,6 +107,8 @@ def _use_in(following: list[dis.Instruction]) -> Use:
     first, second, third = following
     if first.opname in _ATTRIBUTES and first.argval in ADDING:
         return ADDS
+    if first.opname in _ATTRIBUTES and first.argval in ("shape", "dtype", "ndim", "size"):
+        return SHAPE
     is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
     is_augmented = second.opname == third.opname == "COPY"
     if (

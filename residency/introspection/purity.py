@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.namespaces import xp
+from residency.core.namespaces import scipy, xp
 from residency.core.trees import is_among
 from residency.introspection.state import State, captured_state, is_users
 
@@ -27,6 +27,7 @@ _HARMLESS = [
     *(reversed, round, sum, tuple, zip, dict.get, dict.items, dict.keys, dict.values),
     *(np.dtype, np.errstate, np.finfo, np.iinfo, np.result_type, xp),
 ]
+_ALSO_IN_KERNELS = (all, any, isinstance, map, next, slice, sorted, str, scipy)
 #: They only hold other things, which the walk has reached too.
 _HOLDERS = (tuple, list, dict, types.MethodType, functools.partial)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
@@ -41,12 +42,27 @@ def is_pure(state: State, also_harmless: Callable[[Any], bool]) -> bool:
     return not state.effects and _reaches_only_harmless(state, also_harmless)
 
 
-def is_pure_but_for_locals(state: State, also_harmless: Callable[[Any], bool]) -> bool:
-    """Like `is_pure`. It may assign to items if it can reach nothing that has any."""
+def only_computes(state: State) -> bool:
+    """Whether it only calls NumPy and SciPy. It may assign to items if it can reach none."""
     has_items = (hasattr(type(thing), "__setitem__") for thing in state.reached.values())
     if state.effects - {"assigns"} or (state.effects and any(has_items)):
         return False
-    return _reaches_only_harmless(state, also_harmless)
+    return "random" not in state.names and _reaches_only_harmless(state, is_arithmetic)
+
+
+def is_arithmetic(thing: Any) -> bool:
+    """Whether it is one of NumPy's functions, or of the drop-in modules."""
+    if is_among(thing, _ALSO_IN_KERNELS) or thing is np.ndarray:
+        return True
+    if isinstance(thing, type) and issubclass(thing, BaseException):
+        return True
+    module = (
+        thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", "")
+    )
+    parts = str(module).split(".")
+    is_ours = parts[0] == "residency" and parts[1:2] != ["cli"]
+    is_code = callable(thing) or isinstance(thing, types.ModuleType)
+    return is_code and (is_ours or parts[0] in ("numpy", "scipy")) and "random" not in parts
 
 
 def _reaches_only_harmless(state: State, also_harmless: Callable[[Any], bool]) -> bool:

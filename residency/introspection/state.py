@@ -36,12 +36,13 @@ from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, same_bits, storage_of
 from residency.core.units import KIB
-from residency.introspection.bytecode import ADDING, ADDS, ANY, Use, read_code
+from residency.introspection.bytecode import ADDING, ADDS, ANY, SHAPE, Use, read_code
 
 _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _OWN_CODE = (types.FunctionType, types.MethodType, type)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_OWN_GENERATORS = ("default_rng", "Generator", "RandomState", "Random")
 _BY_CONTENTS = (
     *(np.ndarray, np.void, bytearray, array.array),
     *(ContextVar, threading.local, ChainMap, UserDict),
@@ -57,6 +58,7 @@ _PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_in
 _ALWAYS_HASHED = 4 * KIB
 #: A larger dict of plain values is one entry.
 _FEW = 64
+_SEED = "", "the global seed"
 _ABSENT = "absent from its scope"
 
 
@@ -117,6 +119,11 @@ class State(dict[tuple[str, str], Entry]):
         """Whether it can call code that writes to an array even if that is read-only."""
         return not (self.packages <= _HEEDING_FLAGS and self.names.isdisjoint(_PAST_FLAGS))
 
+    @property
+    def is_changed_by_calls(self) -> bool:
+        """Whether the code may keep a count or a log, or draw random numbers."""
+        return bool(self.assigned - {""} or self.names & {"random", "next", *ADDING - {"add"}})
+
     @functools.cached_property
     def has_thread_local(self) -> bool:
         return any(isinstance(entry.value, threading.local) for entry in self.values())
@@ -129,6 +136,7 @@ class State(dict[tuple[str, str], Entry]):
         is_keyed = any(path.endswith("]") for _, path in self)
         return (
             bool(self.arrays)
+            or _SEED in self
             or is_keyed
             or not all(isinstance(x, fixed) or callable(x) for x in values)
         )
@@ -190,6 +198,11 @@ class _Walk:
         if not state.names.isdisjoint(("environ", "getenv")):
             state["", "os.environ"] = Entry(os.environ, dict(os.environ))
             state.has_contents = True
+        if "random" in state.names and state.names.isdisjoint(_OWN_GENERATORS):
+            seeds = np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
+            state[_SEED] = Entry(random, zlib.crc32(pickle.dumps(seeds)))
+            state.has_contents = True
+            state.assigned.add("seed")
         for _, _, holder, done in self._holders:
             self._watch_attributes(holder, {*self._named, *(name for name, _ in done)})
         self._reach_further()
@@ -359,6 +372,8 @@ class _Walk:
         self._partial.add(id(thing))
         if use[:1] == ("key",) and type(thing) is dict:
             self._waiting.append((scope, f"{path}[{use[1]!r}]", self._look_up(thing, use[1])))
+        elif use == SHAPE and type(thing) is np.ndarray:
+            self._waiting.append((scope, f"{path}.shape", Spec.of(thing)))
         elif use != ADDS or self._has_settings(thing):
             self._waiting.append((scope, path, thing))
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from residency.checks.seams import SeamCheck, seam_check
+from residency.checks.sides import side_check
 from residency.codegen.fused import BoundsFlag, Fused
 from residency.codegen.interpreter import Start
 from residency.codegen.lowering import Traced, traced
@@ -65,6 +66,11 @@ class Computation:
             for i in stage.instructions
             if i.operation.traits.opaque and (checks := _checks_of(i, store, arrays.side))
         }
+        self._side_checks = {
+            op.id: check
+            for op in (stage.operations if stage.is_opaque and arrays.side == "gpu" else ())
+            if (check := side_check(op, store.bodies[op.id]))
+        }
         self._scans = {
             i.operation.id: ScanState(store.scope) for i in stage.instructions if i.scans
         }
@@ -84,6 +90,8 @@ class Computation:
             if all(window):
                 inputs = self._inputs(instruction, layout, window, live)
                 body = (scan and scan.body) or self._body(instruction, window)
+                if side := self._side_checks.get(operation.id):
+                    self._noting(operation, lambda: _IN_CHECK, side.observe, inputs)
                 given = result = self._call(instruction, body, layout, window, inputs)
                 if scan is not None:
                     result = self._noting(operation, lambda: "in its carry", scan.take, body, given)

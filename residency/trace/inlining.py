@@ -7,17 +7,13 @@ on real arrays.
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from residency.core.errors import refusals
-from residency.core.namespaces import scipy
-from residency.core.trees import is_among, leaves, map_leaves
+from residency.core.trees import leaves, map_leaves
 from residency.introspection.closures import is_plain_value
-from residency.introspection.purity import is_pure_but_for_locals
+from residency.introspection.purity import is_arithmetic, only_computes
 from residency.introspection.state import captured_state
 from residency.ops.primitive import UnsupportedError
 from residency.trace.breaks import BreakingTracer
@@ -28,7 +24,6 @@ from residency.trace.symbolic import Symbol
 
 #: A body with more operations stays opaque.
 MOST_INLINED = 10_000
-_HARMLESS = (all, any, isinstance, map, next, slice, sorted, str, scipy)
 
 
 def inlined_call(
@@ -106,23 +101,7 @@ def _may_inline(kernel: Declaration) -> bool:
         return False
     if (known := kernel.purity.get(None)) is None or not known[0].holds():
         state = captured_state(
-            {"0": kernel.fn}, kernel.package, contents=False, ends_at=_is_arithmetic
+            {"0": kernel.fn}, kernel.package, contents=False, ends_at=is_arithmetic
         )
-        is_pure = "random" not in state.names and is_pure_but_for_locals(state, _is_arithmetic)
-        known = kernel.purity[None] = state, is_pure
+        known = kernel.purity[None] = state, only_computes(state)
     return known[1]
-
-
-def _is_arithmetic(thing: Any) -> bool:
-    """Whether it is one of NumPy's functions, or of the drop-in modules."""
-    if is_among(thing, _HARMLESS) or thing is np.ndarray:
-        return True
-    if isinstance(thing, type) and issubclass(thing, BaseException):
-        return True
-    module = (
-        thing.__name__ if isinstance(thing, types.ModuleType) else getattr(thing, "__module__", "")
-    )
-    parts = str(module).split(".")
-    is_ours = parts[0] == "residency" and parts[1:2] != ["cli"]
-    is_code = callable(thing) or isinstance(thing, types.ModuleType)
-    return is_code and (is_ours or parts[0] in ("numpy", "scipy")) and "random" not in parts

@@ -80,10 +80,10 @@ def add_again(
     )
 
 
-def moved_to_cpu(trace: Trace, numbers: Iterable[int], reason: str) -> Trace:
+def moved_to_cpu(trace: Trace, reasons: Mapping[int, str]) -> Trace:
     new = trace.copy()
     new.program, new.operations = Program(), trace.operations.copy()
-    new.on_cpu = trace.on_cpu | dict.fromkeys(numbers, reason)
+    new.on_cpu = {**trace.on_cpu, **reasons}
     new.hold_to_cpu(new.on_cpu)
     return new
 

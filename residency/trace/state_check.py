@@ -19,13 +19,14 @@ import numpy as np
 
 from residency.core.errors import TraceError
 from residency.core.namespaces import is_on_device
-from residency.core.trees import is_among
+from residency.core.trees import is_among, leaves
 from residency.introspection.closures import are_alike, are_equal
 from residency.introspection.isolation import activity
 from residency.introspection.purity import is_pure, pipeline_state
 from residency.introspection.state import State, last_name
 from residency.ir.calls import Body
 from residency.ops.functions import is_traced
+from residency.trace.inputs import looks_like_array
 
 #: They change nothing that a kernel reads.
 _ONLY_OUTPUT = (print, isinstance, str, repr, time.time, time.perf_counter, time.monotonic)
@@ -91,6 +92,13 @@ class StateCheck:
             for noted in self._noted:
                 noted.state, noted.activity = noted.body.state(contents=True), activity()
 
+    def pipelines_arrays(self) -> list[tuple[str, Any]]:
+        """Those that the function or its kernels can read besides its array arguments."""
+        function, *given = self._pipeline
+        others = (x for x in leaves(given) if not looks_like_array(x))
+        state = pipeline_state([function, *others], lambda _: False)
+        return [(path, entry.value) for (_, path), entry in state.arrays.items()]
+
     def _compare(self, noted: _Noted, now: State) -> None:
         if now is noted.state or not self._may_change(now):
             return
@@ -104,7 +112,7 @@ class StateCheck:
             )
 
     def _may_change(self, state: State) -> bool:
-        if (named := self._named_arrays) is None:
+        if "seed" in state.assigned or (named := self._named_arrays) is None:
             return True
         read = [entry.value for entry in state.arrays.values()]
         return any(_may_overlap(ours, theirs) for ours in named for theirs in read)

@@ -83,8 +83,8 @@ class Storage:
         self.argument: Value | None = None
         """The caller's array that it stands for."""
         self.exports: Sequence[ExportedView] = ()
-        self.aliases: weakref.WeakSet[Storage] | None = None
-        """Those, itself included, that may or may not be the same memory in NumPy."""
+        self.aliases: tuple[weakref.WeakSet[Storage], ...] = ()
+        """Its groups, in each of which all may or may not be the same memory in NumPy."""
         self.retired = ""
         """Why it may not be used any more."""
 
@@ -94,8 +94,11 @@ class Storage:
         return bool(self.is_contiguous or self.order or is_flat)
 
     def may_be(self, other: Storage) -> None:
-        self.aliases = other.aliases = other.aliases or weakref.WeakSet([other])
-        self.aliases.add(self)
+        other.aliases = other.aliases or (weakref.WeakSet([other]),)
+        for group in other.aliases:
+            if self not in group:
+                group.add(self)
+                self.aliases += (group,)
 
 
 class ExportedView:
@@ -123,8 +126,17 @@ class ExportedView:
         return is_view or sys.getrefcount(self.array) > sys.getrefcount(self._unheld)
 
     @property
+    def is_locked(self) -> bool:
+        return not self.array.flags.writeable
+
+    @property
     def is_changed(self) -> bool:
         return not same_bits(self.array, self.before)
+
+    def refresh(self) -> None:
+        """A read-only view still shows what is written through its base."""
+        view = self.array if self.memory is None else _view_of(self.memory, self.views)
+        view[...] = self.before
 
 
 def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedView:
@@ -141,9 +153,7 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
         whole = content.shape if not views else spec.shape
         order = storage.order or range(len(whole))
         memory = np.zeros([whole[at] for at in order], content.dtype).transpose(np.argsort(order))
-    view = memory
-    for each in views:
-        view = each.evaluate(view)
+    view = _view_of(memory, views)
     if not (isinstance(view, np.ndarray) and view.flags.writeable and view.shape == content.shape):
         return ExportedView(views, content.copy(), content, None)
     view[...] = content
@@ -177,9 +187,13 @@ def layout_of(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:
     shape = [base[at] for at in order]
     strides = [*np.cumprod(shape[:0:-1])[::-1], 1][: len(base)]
     layout = as_strided(np.empty(1, np.uint8), shape, strides).transpose(np.argsort(order))
+    return _view_of(layout, views)
+
+
+def _view_of(array: Any, views: Views) -> Any:
     for view in views:
-        layout = view.evaluate(layout)
-    return layout
+        array = view.evaluate(array)
+    return array
 
 
 def order_of(array: HostArray) -> Order | None:

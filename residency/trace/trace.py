@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from residency.checks.sides import side_fault
 from residency.core.breaks import Break
 from residency.core.costs import Side
 from residency.core.errors import TraceError
@@ -351,6 +352,9 @@ class Trace:
         self._signature.append(
             (known, call.source, call.name, *[x.id for x in inputs]) if is_alike else None
         )
+        if traits.opaque and traits.only is None and (fault := side_fault(described.body)):
+            self.hold_to_cpu({number: fault})
+            self._signature.append((number, fault))
         is_new = known is None or known in self.samples.described
         if described.remembered if is_new else described.sampled:
             self.remembered.add(number)

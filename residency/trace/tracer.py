@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
@@ -87,11 +88,14 @@ class Tracer:
         result = self._record(callee, given, kwargs and map_leaves(value_of, kwargs))
         if errors != self._errors:
             self.trace.set_errors(number, errors)
+        described = self.segments.trace.calls[number].description
         if type(result) is not Value:
-            return map_leaves(self._symbol_for, result)
+            symbols = map_leaves(self._symbol_for, result)
+            if described and described.may_alias:
+                _may_share(symbols, args)
+            return symbols
         if callee.is_view and type(args[0]) is Symbol and type(given[0]) is Value:
             return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
-        described = self.segments.trace.calls[number].description
         assert described is not None
         is_ordered &= callee.keeps_order or (described.keeps_order and _are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
@@ -103,8 +107,7 @@ class Tracer:
             _follow_order(symbol, callee.evaluate, args)  # type: ignore[attr-defined]
         if described.may_alias:
             symbol._forget_order()
-            for x in (x for x in leaves(args) if type(x) is Symbol):
-                symbol._storage.may_be(x._storage)
+            _may_share(symbol, args)
         return symbol
 
     def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -260,11 +263,10 @@ class Tracer:
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
         storage.version = self._version_of(value)
-        others = [alias for alias in storage.aliases or () if alias is not storage]
+        others = [x for group in storage.aliases for x in group if x is not storage]
         if (argument := storage.argument) is not None:
-            if argument.id not in self.changes and len(self.arguments) > 1:
-                self.trace.may_be_skipped = False
-                others += (x for x in self.arguments if self._overlap(argument, x.argument))
+            if argument.id not in self.changes:
+                others += self._sharing(argument)
             self.changes[argument.id] = Change(argument.name, user_line(), storage)
         for other in others:
             other.retired = other.retired or (
@@ -273,15 +275,21 @@ class Tracer:
                 "write to a plain slice of the array that they come from."
             )
 
-    def _overlap(self, written: Value, other: Value | None) -> bool:
-        first = self.trace.first
-        arrays = first.on_host | first.on_device
-        one, two = arrays.get(written.id), other and arrays.get(other.id)
-        if other == written or one is None or two is None:
-            return False
-        if is_on_device(one) or is_on_device(two):
-            return one is two
-        return overlap(footprint(one), footprint(two))
+    def _sharing(self, written: Value) -> list[Storage]:
+        """The other arguments in its memory. What reaches that in another way cannot be told."""
+        arrays = self.trace.first.on_host | self.trace.first.on_device
+        array = arrays.get(written.id)
+        for path, named in self.state_check.pipelines_arrays():
+            self.trace.may_be_skipped = False
+            if _overlap(array, named):
+                raise TraceError(
+                    f"The pipeline changes {written.name} ({user_line()}), and also reads that "
+                    f"memory as {path}, which would not show the change.\n"
+                    f"Use {written.name} in the place of {path}, or pass a copy."
+                )
+        others = [(x, x.argument) for x in self.arguments if x.argument and x.argument != written]
+        self.trace.may_be_skipped &= not others
+        return [storage for storage, value in others if _overlap(array, arrays.get(value.id))]
 
     def unpack(self, symbol: Symbol, count: int) -> list[Symbol]:
         """The parts of a kernel's result that is guessed, if it may be taken for a tuple."""
@@ -312,6 +320,20 @@ class Tracer:
             is_known = self.ended or not self.trace.guess_behind(value)
             return f"<symbolic {value.name}: {value.spec if is_known else 'not yet known'}>"
         return f"<symbolic {symbol._storage.version.last.name}>"
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    if one is None or other is None:
+        return False
+    if is_on_device(one) or is_on_device(other):
+        return one is other
+    return overlap(footprint(one), footprint(other))
+
+
+def _may_share(results: Any, operands: Any) -> None:
+    for result, operand in itertools.product(leaves(results), leaves(operands)):
+        if type(result) is type(operand) is Symbol:
+            result._storage.may_be(operand._storage)
 
 
 def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[Any]) -> None:
