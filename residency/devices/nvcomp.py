@@ -43,14 +43,22 @@ class NvcompEncoder:
         raw = {"algorithm": "Zstd", "bitstream_kind": nvcomp.BitstreamKind.RAW}
         self._codec = nvcomp.Codec(**raw, device_id=index, cuda_stream=self._stream.ptr)
 
-    def encode(self, rows: DeviceArray, after: Any, tally: Tally) -> list[HostArray]:
+    def encode(
+        self, rows: DeviceArray, after: Any, into: HostArray, tally: Tally
+    ) -> list[HostArray]:
         with self._stream as stream:
             stream.wait_event(after)
             try:
                 batch = self._codec.encode(self._nvcomp.as_arrays(list(rows), stream.ptr))
             finally:
                 stream.synchronize()  # Unlike nvCOMP's own wait, it lets other threads run.
-            frames = [self._cupy.asarray(batch[at]).view(np.uint8).get() for at in range(len(rows))]
+            encoded = [self._cupy.asarray(batch[at]).view(np.uint8) for at in range(len(rows))]
+            frames = np.split(into, np.cumsum([each.size for each in encoded]))[:-1]
+            try:
+                for each, frame in zip(encoded, frames, strict=True):
+                    each.get(stream, out=frame, blocking=False)
+            finally:
+                stream.synchronize()
         with _counting:
             for frame in frames:
                 tally.count("down", frame.nbytes)

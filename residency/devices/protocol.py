@@ -154,8 +154,13 @@ class Relay(Protocol):
 class Encoder(Protocol):
     """It compresses on the device, beside the three streams. One thread uses it at a time."""
 
-    def encode(self, rows: DeviceArray, after: Any, tally: Tally) -> list[HostArray]:
-        """One zstd frame for each row of bytes, on the host, once the event `after` has passed."""
+    def encode(
+        self, rows: DeviceArray, after: Any, into: HostArray, tally: Tally
+    ) -> list[HostArray]:
+        """One zstd frame for each row of bytes, once the event `after` has passed.
+
+        The frames are views of `into`, which should be pinned.
+        """
 
 
 class Session(Protocol):

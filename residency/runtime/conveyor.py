@@ -16,7 +16,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 from residency.core.pieces import Box, box_of, part_of
@@ -24,7 +24,7 @@ from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray
 from residency.io.regions import Hosted
 from residency.planner.estimates import is_encoded
-from residency.planner.schedule import Access, Key, Stage, Transfer
+from residency.planner.schedule import Access, Stage, Transfer
 from residency.planner.windows import Arrival, ChunkWindows, arrivals
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.encoding import BATCHES_HELD, SCRATCH, Encoding
@@ -63,7 +63,7 @@ class Conveyor(Transfers):
         """What is to come down of each chunk that has not retired."""
         self._left: deque[Fence] = deque()
 
-    def upload(self) -> Iterator[ChunkWindows]:
+    def upload(self) -> Iterator[tuple[ChunkWindows, AbstractContextManager[None]]]:
         self._allocate()
         count, depth, uploader = self._stage.count, self._stage.depth, self._uploader
         arrived: deque[Fence] = deque()
@@ -74,16 +74,15 @@ class Conveyor(Transfers):
                 self._retire_oldest()
             arrived.append(uploader.send_through(turn))
             while len(arrived) > (uploader.lead if turn < count - 1 else 0):
-                self._current, (event, relayed) = next(self._chunks), arrived.popleft()
+                (layout, arriving), (event, relayed) = next(self._chunks), arrived.popleft()
                 uploader.relaying.join(relayed)
                 self._device.compute.wait(event)
-                yield self._current[0]
+                yield layout, self._computing(layout, arriving)
 
     @contextmanager
-    def computing(self, live: dict[Key, DeviceArray]) -> Iterator[None]:
-        layout, arriving = self._current
+    def _computing(self, layout: ChunkWindows, arriving: dict[Access, Arrival]) -> Iterator[None]:
         for access, arrival in arriving.items():
-            live[access.key] = self._assembled(access, layout, arrival)
+            self.live[access.key] = self._assembled(access, layout, arrival)
         yield
 
     def take(self, layout: ChunkWindows | None, shares: dict[Access, DeviceArray]) -> None:
@@ -105,8 +104,7 @@ class Conveyor(Transfers):
 
     def finish(self, *, has_failed: bool) -> None:
         device, uploader, downloader = self._device, self._uploader, self._downloader
-        uploader.has_stopped = True
-        del self._uploader  # It refers back here, and a cycle would keep its arrays.
+        uploader.stop()
         with self._io:
             try:
                 encoding = (job for each in self._encodings.values() for job in each.jobs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class Direct(Transfers):
         self._landing: list[tuple[Transfer, HostArray, HostArray]] = []
         """Each download's result, with the array in which it lands."""
 
-    def upload(self) -> Iterator[ChunkWindows]:
+    def upload(self) -> Iterator[tuple[ChunkWindows, AbstractContextManager[None]]]:
         store, device = self._store, self._device
         values = [transfer.access.value for transfer in self._stage.uploads]
         store.device.update({value.id: device.empty(value.spec) for value in values})
@@ -39,7 +40,7 @@ class Direct(Transfers):
                     self._watch.stage_on_host(slot, host, transfer.crossing.value)
                 tally = store.meter.tally_for(transfer.crossing)
                 self._watch.upload(store.device[value.id], slot, tally, device.compute)
-        yield ChunkWindows(self._stage, 0)
+        yield ChunkWindows(self._stage, 0), nullcontext()
 
     def download(self, layout: ChunkWindows | None) -> None:
         for transfer in self._stage.downloads:

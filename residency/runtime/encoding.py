@@ -14,6 +14,7 @@ import numpy as np
 
 from residency.core.namespaces import xp
 from residency.core.pieces import Box, chunk_of
+from residency.core.spec import HostArray, Spec
 from residency.core.units import MIB, rounded_up
 from residency.devices.protocol import DeviceArray, Encoder, Event, Tally
 from residency.io import boxes
@@ -23,6 +24,8 @@ from residency.runtime.device_context import DeviceContext
 from residency.runtime.threads import Job
 
 _IN_FLIGHT = 2
+#: A frame of data that will not compress is longer by less than this and a 64th.
+_FRAME_HEADER = 256
 #: The device memory that all this takes: so many batches, and nvCOMP's scratch for any batch.
 BATCHES_HELD, SCRATCH = 10, _IN_FLIGHT * 1280 * MIB
 
@@ -44,7 +47,8 @@ class Encoding:
         self._length, self._submit = rows * self._cell[axis], submit
         self._filling: dict[int, tuple[DeviceArray, int]] = {}
         """By where it starts: a batch, and how many slices it lacks."""
-        self._sent: deque[tuple[Job, Encoder, DeviceArray]] = deque()
+        self._sent: deque[tuple[Job, tuple[Encoder, HostArray], DeviceArray]] = deque()
+        """Each job, its encoder with the memory in which its frames land, and its batch."""
 
     @property
     def jobs(self) -> list[Job]:
@@ -77,21 +81,26 @@ class Encoding:
 
     def _send(self, box: Box, batch: DeviceArray) -> None:
         device, frame, rank = self._context.device, self._frames.shape, len(box)
-        encoder = None
+        lane = None
         if len(self._sent) == _IN_FLIGHT:
             self._sent[0][0].join()
-            encoder = self._sent.popleft()[1]
+            lane = self._sent.popleft()[1]
         counts = [whole // each for whole, each in zip(batch.shape, frame, strict=True)]
         split = batch.reshape([n for pair in zip(counts, frame, strict=True) for n in pair])
         apart = split.transpose([*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)])
         rows = device.contiguous(apart).reshape(math.prod(counts), -1).view(np.uint8)
-        work = encoder or device.encoder(), rows, device.compute.record()
-        job = Job(self._context.drainers, device, self._write, box, *work)
-        self._sent.append((job, *work[:2]))
+        most = Spec(rows.size + rows.size // 64 + _FRAME_HEADER * len(rows), np.uint8)
+        encoder, into = lane or (device.encoder(), None)
+        if into is None or into.size < most.size:
+            into = self._context.results.empty(most)
+        work = (self._write, box, encoder, rows, device.compute.record(), into)
+        self._sent.append((Job(self._context.drainers, device, *work), (encoder, into), rows))
 
-    def _write(self, box: Box, encoder: Encoder, rows: DeviceArray, ready: Event) -> None:
+    def _write(
+        self, box: Box, encoder: Encoder, rows: DeviceArray, ready: Event, into: HostArray
+    ) -> None:
         sink, frame = self._sink, self._frames.shape
-        encoded = encoder.encode(rows, ready, self._tally)
+        encoded = encoder.encode(rows, ready, into, self._tally)
         frames = dict(zip(boxes.cells(box, frame, sink.shape), encoded, strict=True))
         writes = [
             self._submit(

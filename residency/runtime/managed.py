@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
 
@@ -11,13 +11,13 @@ from residency.core.spans import Activity, timed
 from residency.devices.protocol import DeviceArray
 from residency.io.regions import Region
 from residency.ir.nodes import ValueId
-from residency.planner.schedule import Hint, Key, Paging
+from residency.planner.schedule import Hint, Paging
 from residency.planner.windows import ChunkWindows
 from residency.runtime.transfers import Transfers
 
 
 class Managed(Transfers):
-    def upload(self) -> Iterator[ChunkWindows]:
+    def upload(self) -> Iterator[tuple[ChunkWindows, AbstractContextManager[None]]]:
         store, managed = self._store, self._device.managed
         for transfer in self._stage.uploads:
             host = store.host[(value := transfer.access.value).id]
@@ -26,11 +26,11 @@ class Managed(Transfers):
             with timed(None if is_stored else "staging", value.name, host.nbytes):
                 store.device[value.id] = managed.filled(host, tally)
         self._follow(self._paging.before, store.device)
-        yield ChunkWindows(self._stage, 0)
+        yield ChunkWindows(self._stage, 0), self._computing()
 
     @contextmanager
-    def computing(self, live: dict[Key, DeviceArray]) -> Iterator[None]:
-        managed = self._device.managed
+    def _computing(self) -> Iterator[None]:
+        managed, live = self._device.managed, self.live
         with managed.prefetching_new() if self._paging.prefetches_new else nullcontext():
             yield
             # A kernel may hand back an array that it already had, which the host cannot read.

@@ -10,7 +10,7 @@ import numpy as np
 from residency.core.pieces import box_of, part_of
 from residency.devices.protocol import DeviceArray
 from residency.ir.nodes import Prefix, ValueId
-from residency.planner.schedule import Access, Key, Stage
+from residency.planner.schedule import Access, Stage
 from residency.planner.windows import ChunkWindows
 from residency.runtime.compute import Computation
 from residency.runtime.conveyor import Conveyor
@@ -36,7 +36,7 @@ class DeviceStage:
         self._stage, self._store, self._device, self._watch = stage, store, context.device, watch
         self._transfers = transfers_for(stage, context)(stage, store, context, watch)
         self._computation = Computation(stage, DeviceArrays(context.device), store)
-        self._live: dict[Key, DeviceArray] = {}
+        self._live = self._transfers.live
         self._kept: dict[Access, list[DeviceArray]] = {}
         """What stays: one whole array each, or a ragged value's pieces."""
         self._caching: dict[ValueId, tuple[Prefix, DeviceArray]] = {}
@@ -64,13 +64,13 @@ class DeviceStage:
         for access in filter(stage.is_placed, stage.keeps):
             self._kept[access] = [device.empty(access.value.spec)]
         self._caching = {each.value.id: (each, device.empty(each.spec)) for each in stage.caching}
-        for layout in transfers.upload():
+        for layout, computing in transfers.upload():
             with self._watch.computing(stage.title):
-                with transfers.computing(self._live):
+                with computing:
                     self._compute(layout)
                 self._share_out(layout)
             transfers.download(layout)
-        self._live = self._computation.finish()
+        self._live.update(self._computation.finish())
         if self._live:
             self._share_out(None)
             transfers.download(None)

@@ -139,8 +139,7 @@ class Uploader:
         self._begun: Event | None = None
         self._depth = stage.depth
         self.relaying = Relaying(context, "up", stage, watch)
-        self.has_stopped = False
-        """Once it is set, no more reads begin."""
+        self._has_stopped = False
 
     @property
     def jobs(self) -> list[Job]:
@@ -153,6 +152,10 @@ class Uploader:
         if self.relaying.started and not self._sent:
             return min(tuning.relay_lead, self._depth // 2)
         return min(tuning.lead, self._depth - 1)
+
+    def stop(self) -> None:
+        """No more reads begin. The source goes too, since it holds the stage's arrays."""
+        self._has_stopped, self._source = True, iter(())
 
     def send_through(self, chunk: int) -> Fence:
         """Start the copies that chunks up to this one need."""
@@ -196,7 +199,7 @@ class Uploader:
     def _fill(self, sent: Event | None, slot: HostArray, host: Hosted, name: str) -> None:
         if sent is not None:
             sent.synchronize()
-        if not self.has_stopped:
+        if not self._has_stopped:
             self._scope.unless_ended(self._watch.stage_on_host, slot, host, name)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 from residency.devices.protocol import DeviceArray
 from residency.planner.schedule import Access, Key, Stage
@@ -22,15 +22,16 @@ class Transfers(ABC):
     ) -> None:
         self._stage, self._store, self._context, self._watch = stage, store, context, watch
         self._device = context.device
+        self.live: dict[Key, DeviceArray] = {}
+        """The arrays of the chunk in hand."""
         self._leaving: dict[Access, DeviceArray] = {}
 
     @abstractmethod
-    def upload(self) -> Iterator[ChunkWindows]:
-        """Each chunk, once the compute stream may use its inputs. Whole ones join the store."""
+    def upload(self) -> Iterator[tuple[ChunkWindows, AbstractContextManager[None]]]:
+        """Each chunk, once the compute stream may use its inputs, and a block to compute it in.
 
-    def computing(self, live: dict[Key, DeviceArray]) -> AbstractContextManager[None]:
-        """Surrounds the work on a chunk, and puts its windows of the uploads in `live`."""
-        return nullcontext()
+        Whole inputs join the store. The block puts the chunk's windows of the others in `live`.
+        """
 
     def take(self, layout: ChunkWindows | None, shares: dict[Access, DeviceArray]) -> None:
         """Hold what is to come down of a chunk. This may still use the compute stream."""

@@ -124,15 +124,19 @@ class _Encoder:
     def __init__(self, memory: Memory) -> None:
         self._memory, self._stream = memory, _Stream(memory, Actor("an encoder's stream"))
 
-    def encode(self, rows: SimulatedArray, after: _Event, tally: Tally) -> list[HostArray]:
+    def encode(
+        self, rows: SimulatedArray, after: _Event, into: HostArray, tally: Tally
+    ) -> list[HostArray]:
         memory, data = self._memory, data_of(rows)
         self._stream.wait(after)
         with memory.lock:
             memory.issue(self._stream.actor, data.nbytes / memory.costs.gpu_encoding_rate)
             memory.device_history.access(self._stream.actor, byte_bounds(data), writes=False)
             codec = importlib.import_module("numcodecs").Zstd()
-            frames = [np.frombuffer(codec.encode(row), np.uint8) for row in data]
-            for frame in frames:
+            encoded = [np.frombuffer(codec.encode(row), np.uint8) for row in data]
+            frames = np.split(into, np.cumsum([each.size for each in encoded]))[:-1]
+            for each, frame in zip(encoded, frames, strict=True):
+                frame[...] = each
                 tally.count("down", frame.nbytes)
         self._stream.synchronize()
         return frames
