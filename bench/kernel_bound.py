@@ -123,8 +123,10 @@ def _check_a_part(name, function, arguments, found):
     x, *rest = arguments
     if name == "kmeans":  # The clouds are apart, so each centre is its own cloud's mean.
         expected = x.reshape(-1, 16, 32).mean(0, dtype=float)
-    elif name == "wide":
-        found, expected = found[:1], rs.pipeline(function, strategy="cpu")(x[:, :1], *rest)
+    elif name == "wide":  # One row of one slice.
+        found, detector = found[0, 0], numpy.arange(x.shape[-1]) - x.shape[-1] // 2
+        places = (detector * numpy.cos(a) - detector[0] * numpy.sin(a) for a in rest[0])
+        expected = sum(map(numpy.interp, places, [detector] * len(x), x[:, 0])) * numpy.pi / len(x)
     elif name in ("backproject", "stack"):
         found, expected = found[:2], function(x[:, :2], *rest)
     else:
