@@ -116,3 +116,25 @@ def test_importing_planning_and_small_calls_load_neither_cupy_nor_distributed():
         print(plan.crossings.count, {"cupy", "distributed"} & set(sys.modules))
     """
     assert python("-c", code).strip() == "2 set()"
+
+
+def test_only_a_processs_first_brief_calls_do_without_asking_the_driver():
+    code = """if True:
+        import time, numpy as np, residency as rs
+        from residency.devices import discovery
+
+        asked = []
+        discovery._has_driver = discovery._has_cupy = lambda: True
+        discovery.find_driver = lambda: asked.append(1)
+
+        def asks(work, **options):
+            asked.clear()
+            assert rs.pipeline(work, **options)(np.ones(9)).sum() == 18
+            return bool(asked)
+
+        opaque = rs.kernel(lambda x: x + x[::-1], split=False)
+        found = [asks(lambda x: x * 2), asks(opaque), asks(opaque, strategy="cpu")]
+        time.sleep(0.8)
+        print(*found, asks(lambda x: x * 2))
+    """
+    assert python("-c", code).split() == ["False", "True", "False", "True"]

@@ -15,7 +15,7 @@ from residency.codegen.kernels import KernelSource, counting
 from residency.ndimage import ready
 from residency.ops import fused_reductions, histogram, recursive
 from tests.compilers import as_argument, built, has_nvrtc, nvrtcs_complaint, on_the_host
-from tests.helpers import assert_close, assert_same
+from tests.helpers import assert_close, assert_same, numbers
 from tests.test_random_programs import is_as_numpy
 
 RNG = np.random.default_rng(0)
@@ -255,3 +255,18 @@ def test_positions_take_64_bits_where_they_must():
     x[-1, -1] = 5
     found = rs.pipeline(lambda x: x[1:] + x[:-1, ::-1] + 1, output="device")(x)
     assert found[-1, -1] == 6 and int(found.sum(dtype=np.uint64)) == found.size + 5
+
+
+@pytest.mark.parametrize("width", [8, 6])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_short_rows_are_read_at_any_alignment(width, shift, device):
+    flat = numbers(2**13 * width + 1)
+    moved = rs.pipeline(lambda x: x + 0, strategy="resident", device=device, output="device")(flat)
+    x, on_device = (
+        each[shift : shift + 2**13 * width].reshape(-1, width) for each in (flat, moved)
+    )
+
+    def nearest(x):
+        return ((x[:, None] - x[:5]) ** 2).sum(2).min(1)
+
+    assert_same(rs.pipeline(nearest, strategy="resident", device=device)(on_device), nearest(x))

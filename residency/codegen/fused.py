@@ -16,11 +16,13 @@ from residency.codegen.interpreter import OutOfBoundsError, Start, with_numpy
 from residency.codegen.kernels import KernelSource, kernel_for
 from residency.codegen.scalar_graph import Node, ScalarGraph, kind_of
 from residency.codegen.scalar_tracer import Shape
-from residency.codegen.source import Layout, strided
+from residency.codegen.source import VECTOR, Layout, strided
 from residency.core.namespaces import beside, device_library, is_cupy, xp
 
 #: Positions beyond this take 64 bits. Sums of two or three smaller ones still fit 32.
 _LARGEST_SHORT = 2**31 - 2**20
+#: A thread may read all of so short a row.
+_LONGEST_ROW = 64
 
 
 class BoundsFlag:
@@ -104,7 +106,9 @@ class Fused:
 
     def laid_out(self) -> tuple[Layout, Shape, tuple[int, ...]]:
         """With the shape that its kernel goes through, and the kernel's integer arguments."""
-        return _laid_out(tuple([x.shape for x in self.arrays]), self.own_shape, self.starts)
+        shapes = tuple([x.shape for x in self.arrays])
+        aligned = [at for at, x in enumerate(self.arrays) if self.starts and _has_aligned_rows(x)]
+        return _laid_out(shapes, self.own_shape, self.starts, tuple(aligned))
 
     def launch(self, kernel: KernelSource, threads: int, *more: Any) -> None:
         cupy, integers = xp(self.on_device), self.laid_out()[2]
@@ -116,9 +120,15 @@ class Fused:
         nvrtc.launch(cupy, kernel.source, kernel.name, threads, *arguments)
 
 
+def _has_aligned_rows(x: Any) -> bool:
+    if x.ndim < 2 or x.shape[-1] > _LONGEST_ROW:
+        return False
+    return not (getattr(x.data, "ptr", 0) % VECTOR or x.shape[-1] * x.itemsize % VECTOR)
+
+
 @functools.lru_cache(maxsize=4096)
 def _laid_out(
-    shapes: tuple[Shape, ...], space: Shape, starts: tuple[Start, ...]
+    shapes: tuple[Shape, ...], space: Shape, starts: tuple[Start, ...], aligned: tuple[int, ...]
 ) -> tuple[Layout, Shape, tuple[int, ...]]:
     if not starts:
         _, space, shapes = _merged(*shapes)
@@ -130,7 +140,7 @@ def _laid_out(
     furthest = max(offsets, default=0) + max(space)
     long = max(furthest, *map(math.prod, (space, *shapes))) > _LARGEST_SHORT
     cuts = tuple(tuple(axis for axis, _ in each) for each in starts)
-    return Layout(covers, len(space), cuts, long), space, (*space, *strides, *offsets)
+    return Layout(covers, len(space), cuts, long, aligned), space, (*space, *strides, *offsets)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,6 +11,8 @@ from residency.codegen.scalar_graph import INDEX, Evaluator, Index, Kind, Node, 
 from residency.codegen.templates import PRELUDE, computed_as, expression
 
 _SHORT_LOOP = 64
+#: The widest load. The compiler joins a row's neighbouring loads if it knows the row to be aligned.
+VECTOR = 16
 _ON_POSITIONS = {
     "multiply": "{0} * {1}",
     "floor_divide": "ix(ux({0}) / ux({1}))",
@@ -30,6 +32,8 @@ class Layout(NamedTuple):
     """For each array and then the result, the axes of which it may be only a part. Or empty."""
     long: bool
     """Whether positions need 64 bits."""
+    aligned: tuple[int, ...] = ()
+    """The arrays whose rows are short, and each start on a multiple of `VECTOR` bytes."""
 
 
 class Sum(NamedTuple):
@@ -185,7 +189,10 @@ class SourceWriter(Evaluator):
         last = own[max(own)] if own else Sum()
         rows = " + ".join(f"{own[axis]} * ix(t{place}_{axis})" for axis in strided(covers))
         offset = self._add(self.position(rows) if rows else Sum(), last)
-        pointer = self.named("auto", f"x{place} + {offset.variable or 0}")
+        start = f"x{place} + {offset.variable or 0}"
+        if place in self._layout.aligned and covers[-1] and not last.variable:
+            start = f"(const {kind}*)__builtin_assume_aligned({start}, {VECTOR})"
+        pointer = self.named("auto", start)
         computed = computed_as(kind)
         text = f"{computed}({pointer}[{offset.constant}])"
         return self.named(computed, text if guard is None else f"{guard} ? {text} : {computed}(0)")

@@ -1,4 +1,4 @@
-"""The user's cache folder, and writing a small file of text."""
+"""The user's cache folder, and writing a file whole."""
 
 import os
 import sys
@@ -15,11 +15,12 @@ def cache_folder() -> Path:
 
 def write_whole(path: Path, *parts: Any) -> None:
     """From text or buffers. A reader sees the old file or the new one, never a part."""
-    target = Path(os.path.realpath(path))
+    target = path.resolve() if path.is_symlink() else path
     temporary = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with temporary.open("wb") as file:
             file.writelines(part.encode() if isinstance(part, str) else part for part in parts)
         os.replace(temporary, target)
-    finally:
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise

@@ -86,6 +86,11 @@ def find_link(index: int) -> Link | None:
     return next((link for card, link in cards if card is gpu), None)
 
 
+def is_slow_to_ask() -> bool:
+    """Whether there is a driver that has yet to be asked, which takes about 0.1 s."""
+    return "pynvml" not in sys.modules and _has_driver() and _has_cupy()
+
+
 def cuda_library() -> ctypes.CDLL:
     """Loading it starts nothing. Importing NVIDIA's bindings would add 0.1 s to a first call."""
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -93,9 +98,7 @@ def cuda_library() -> ctypes.CDLL:
 
 @functools.cache
 def find_driver() -> Driver | None:
-    try:
-        cuda_library()
-    except OSError:
+    if not _has_driver():
         return None
     import pynvml as nvml
 
@@ -181,6 +184,14 @@ def _fastest_first() -> list[str]:
     settings = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-P", "-c", _LISTING]
     return subprocess.run(command, env=settings, capture_output=True, text=True).stdout.split()
+
+
+@functools.cache
+def _has_driver() -> bool:
+    try:
+        return bool(cuda_library())
+    except OSError:
+        return False
 
 
 @functools.cache

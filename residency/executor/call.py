@@ -118,8 +118,10 @@ class Call:
                     f"{name} is a Spec, which has no data to run on.\n"
                     f"Pass an array, or call {self.name}.plan(...) to see the plan."
                 )
-        machine = self.machine
-        if machine.gpu and machine.missing and self.options.strategy != "cpu":
+        is_named = self.options.strategy != "cpu" and (
+            self.options.device != "auto" or self.cluster
+        )
+        if is_named and (machine := self.machine).gpu and machine.missing:
             raise DeviceError(
                 f"device={self.options.device!r} is not available.\n{machine.missing}"
             )
@@ -164,11 +166,11 @@ class Call:
             elif name == "out":
                 error.add_note(f"To write into an array, use {self.name}.run(..., out=...).")
 
-    def request(self) -> Request:
+    def request(self, machine: Machine | None = None) -> Request:
         options = self.options
         sizes = (options.chunk_bytes, options.memory_limit, options.fuse)
         return Request(
-            self.machine,
+            machine or self.machine,
             options.strategy,
             *sizes,
             forced=self.forced,

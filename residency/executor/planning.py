@@ -9,12 +9,18 @@ from residency.core.costs import StoredValue
 from residency.executor.call import Call
 from residency.io.regions import Region
 from residency.ir.nodes import Graph
-from residency.measure.autotuner import Autotuner, autotuner_of, with_costs
+from residency.measure.autotuner import (
+    Autotuner,
+    autotuner_of,
+    is_too_brief,
+    on_one_side,
+    with_costs,
+)
 from residency.planner.request import MemoryConstraints, Request
 from residency.planner.schedule import Schedule
 from residency.planner.strategies import plan
 from residency.runtime.execution import Execution
-from residency.runtime.registry import machine_for, try_context
+from residency.runtime.registry import machine_for, try_context, unasked_machine
 from residency.runtime.scratch import measure_scratch
 from residency.trace.trace import Trace
 
@@ -35,6 +41,8 @@ def prepare(
     execution: Execution | None = None,
 ) -> Prepared:
     """Plan. Only if the plan uses the device, open it, and plan again with what that shows."""
+    if execution and (brief := _without_asking(call, trace, graph)):
+        return brief
     request, autotuner = _advised(call, trace, graph, constraints)
     schedule = plan(graph, request)
     if not (schedule.uses_gpu or graph.touches_device):
@@ -65,7 +73,19 @@ def prepare(
     return Prepared(request, schedule, autotuner)
 
 
-def _stored(call: Call, trace: Trace, graph: Graph) -> tuple[StoredValue, ...]:
+def _without_asking(call: Call, trace: Trace, graph: Graph) -> Prepared | None:
+    """A process's first brief calls run on the CPU, and wait for no driver and no timing."""
+    if graph.touches_device or call.advice or not (machine := unasked_machine(call.options.device)):
+        return None
+    request = _with_stored(call, trace, graph, call.request(machine))
+    if request.strategy == "auto" and is_too_brief(graph, request):
+        request = on_one_side("cpu", graph, request, "it is too brief to repay starting CUDA")
+    elif request.strategy != "cpu":
+        return None
+    return Prepared(request, plan(graph, request), None)
+
+
+def _with_stored(call: Call, trace: Trace, graph: Graph, request: Request) -> Request:
     read = ((key, x.backend) for key, x in trace.on_host.items() if type(x) is Region)
     found = [StoredValue(k, x.compression, x.chunk_shape) for k, x in read]
     if (targets := call.output_targets) is not None and not graph.ends_at_break:
@@ -75,16 +95,15 @@ def _stored(call: Call, trace: Trace, graph: Graph) -> tuple[StoredValue, ...]:
             for key, each in written
             if each and key[0] >= 0
         ]
-    return tuple(found)
+    costs = request.machine.costs
+    return with_costs(request, replace(costs, stored=tuple(found))) if found else request
 
 
 def _advised(
     call: Call, trace: Trace, graph: Graph, constraints: MemoryConstraints
 ) -> tuple[Request, Autotuner | None]:
     """The request, with what has been measured if `auto` has a choice of sides."""
-    request = call.request()
-    if stored := _stored(call, trace, graph):
-        request = with_costs(request, replace(request.machine.costs, stored=stored))
+    request = _with_stored(call, trace, graph, call.request())
     machine, autotuner = request.machine, None
     if call.advice is not None:
         request = call.advice(graph, request)

@@ -15,7 +15,9 @@ that is far slower on the CPU than the model has it counts as measured.
 
 from __future__ import annotations
 
+import functools
 import logging
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import ClassVar
@@ -217,6 +219,20 @@ class Autotuner:
 
     def _is_untimed(self, op: Operation, side: Side) -> bool:
         return op.traits.is_kernel and (op.id, side) not in self._figures
+
+
+def is_too_brief(graph: Graph, request: Request) -> bool:
+    """Whether it is all known work, and should end soon after the process's first call began."""
+    if not all(
+        (op.traits.terms or op.traits.folds or op.traits.inline) and op.traits.only != "gpu"
+        for op in graph.operations
+    ):
+        return False
+    spent = -_first_call() + time.monotonic()
+    return spent + plan(graph, on_one_side("cpu", graph, request)).seconds < _START_SECONDS / 2
+
+
+_first_call = functools.cache(time.monotonic)
 
 
 def _may_start(device: DeviceOption, saving: float) -> bool:

@@ -17,7 +17,7 @@ from residency.core.forks import in_forked_children
 from residency.core.locks import lasting_lock
 from residency.core.namespaces import is_cupy
 from residency.devices.cuda import CudaDevice, gpu_of, is_started
-from residency.devices.discovery import find_gpu
+from residency.devices.discovery import find_gpu, is_slow_to_ask
 from residency.devices.simulated import SimulatedDevice
 from residency.runtime.device_context import DeviceContext, Tuning
 
@@ -51,6 +51,12 @@ def machine_for(option: DeviceOption) -> Machine:
     if isinstance(found, Gpu):
         return _unopened(found, "")
     return _unopened(None if _is_auto(option) else UNKNOWN_GPU, found)
+
+
+def unasked_machine(option: DeviceOption) -> Machine | None:
+    """For work that stays on the CPU, while finding the GPU would take longer than it may."""
+    is_spared = option == "auto" and not is_ready(option) and is_slow_to_ask()
+    return _unopened(UNKNOWN_GPU, "") if is_spared else None
 
 
 def open_context(option: DeviceOption, tuning: Tuning | None = None) -> DeviceContext:
