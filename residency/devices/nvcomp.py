@@ -6,7 +6,9 @@ import functools
 import importlib
 import importlib.util
 import itertools
+import math
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +18,16 @@ from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
 from residency.devices.protocol import DeviceArray, Tally
 
+#: Seconds for which the driver may still be taking back nvCOMP's memory, and is slow to answer.
+#: Giving nvCOMP an allocator on CuPy's pool is no remedy: with two encoders, the process hangs.
+_FREEING = 5.0
+
 _counting = threading.Lock()
+_last_used = [-math.inf]
+
+
+def is_freeing() -> bool:
+    return time.monotonic() - _last_used[0] < _FREEING
 
 
 @functools.cache
@@ -60,6 +71,7 @@ class NvcompEncoder:
             finally:
                 stream.synchronize()
         with _counting:
+            _last_used[0] = time.monotonic()
             for frame in frames:
                 tally.count("down", frame.nbytes)
         return frames
