@@ -103,7 +103,7 @@ class Race:
         workload, arguments, name = self.workload, self.arguments, self.workload.name
         self.peer(standings.RESIDENT, lambda: by_hand.resident(workload, arguments))
         naive = functools.partial(by_hand.naive, workload)
-        self.once(standings.NAIVE, naive, NAIVE_SHARE.get(name, 1))
+        self.once(standings.NAIVE, naive, NAIVE_SHARE.get(name, 4))
         self.once(standings.NUMPY, lambda given: workload.plain(*given), NUMPY_SHARE.get(name, 32))
         if importlib.util.find_spec("torch"):
             torch = compilers.Torch()

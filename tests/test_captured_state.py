@@ -12,6 +12,7 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import numpy.random as numpys_random
 import pandas
 import pytest
 import scipy.linalg
@@ -319,13 +320,17 @@ def test_chunks_do_not_race_for_a_kernels_buffer(returned, chunked):
         assert_close(rs.pipeline(doubled, chunk_bytes=1024, **chunked)(x), x * 2, 0)
 
 
-@pytest.mark.parametrize("library", ["numpy", "python"])
-def test_a_global_seed_is_part_of_a_kernels_state(library):
-    @rs.kernel(pure=False, where="cpu")
-    def noisy(x):
-        return x + (np.random.random() if library == "numpy" else random.random())  # noqa: NPY002
+OWN = np.random.default_rng(0)
+DRAWS = {
+    "numpy": (np.random.seed, lambda x: x + np.random.rand()),  # noqa: NPY002
+    "by an alias": (np.random.seed, lambda x: x + numpys_random.rand()),  # noqa: NPY002
+    "python": (random.seed, lambda x: x + random.random() + np.random.default_rng(0).random()),
+}
 
-    seed = np.random.seed if library == "numpy" else random.seed
+
+@pytest.mark.parametrize("case", DRAWS)
+def test_a_global_seed_is_part_of_a_kernels_state(case):
+    seed, noisy = DRAWS[case][0], rs.kernel(DRAWS[case][1], pure=False, where="cpu")
 
     def work(x, seeds):
         for each in seeds:
@@ -334,5 +339,12 @@ def test_a_global_seed_is_part_of_a_kernels_state(library):
         return x
 
     assert_same(rs.pipeline(work)(numbers(3), [1]), work(numbers(3), [1]))
-    with pytest.raises(rs.TraceError, match="changes the global seed after calling noisy"):
+    with pytest.raises(rs.TraceError, match=r"changes .*random's seed after calling"):
         rs.pipeline(work)(numbers(3), [1, 2])
+
+
+@pytest.mark.parametrize("draw", [DRAWS["python"][1], lambda x: x + np.float32(OWN.random())])
+def test_a_generator_that_a_kernel_does_not_use_may_change(draw):
+    noisy = rs.kernel(draw, pure=False, where="cpu")
+    found = rs.pipeline(lambda x: noisy(x) * np.random.randint(1, 2))(np.zeros(3))  # noqa: NPY002
+    assert 0 < found.min() == found.max() < 2

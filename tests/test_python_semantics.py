@@ -277,7 +277,9 @@ def test_a_changed_argument_that_is_also_read_by_another_name_is_refused(mutates
         return rs.kernel(lambda y: y + settings["rows"].max(), where="cpu")(x)
 
     for work, name in [(direct, "field"), (through_a_kernel, r"settings\['rows'\]")]:
-        with pytest.raises(rs.TraceError, match=f"changes x .* also reads that memory as {name}"):
+        with pytest.raises(
+            rs.TraceError, match=f"changes x .* also read that memory through {name}"
+        ):
             rs.pipeline(work, mutates=mutates)(field)
         assert_same(field, before)
         assert_same(rs.pipeline(work, mutates=mutates)(field.copy()), work(field.copy()))
@@ -319,3 +321,38 @@ def test_an_array_that_is_made_read_only_stays_so(lock):
     assert_same(rs.pipeline(work)(numbers(4), "base"), work(numbers(4), "base"))
     with pytest.raises(ValueError, match="read-only"):
         rs.pipeline(work)(numbers(4), "view")
+
+
+def test_the_writeable_flag_belongs_to_one_view_and_those_made_from_it():
+    def work(x):
+        earlier = (base := x + 1)[1:]
+        base.flags.writeable = False
+        earlier[0] = 9
+        found = base[1:].flags.writeable, base.copy().flags["W"], base.flags.c_contiguous
+        base.flags["WRITEABLE"], earlier.flags.writeable = True, False
+        base[1:][1] = 5
+        return base, found
+
+    assert_same(rs.pipeline(work)(numbers(4)), work(numbers(4)))
+
+
+def test_an_argument_that_is_changed_by_another_name_is_refused():
+    field = numbers(6)
+
+    def change(part):
+        part.fill(-5)
+
+    def by_index(x):
+        early = x * 1
+        field[0] += 1
+        return early
+
+    def by_a_helper(x):
+        early = x * 1
+        change(field[1:])
+        return early
+
+    for work in (by_index, by_a_helper):
+        with pytest.raises(rs.TraceError, match="changes x through field"):
+            rs.pipeline(work)(field[:3])
+        assert_same(rs.pipeline(work)(before := field.copy()), before)

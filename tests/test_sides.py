@@ -132,6 +132,38 @@ def test_a_kernel_that_differs_on_the_gpu_stays_on_the_cpu(split, blank, device)
     assert_same(list(pipeline.map([x, x])), [to_bytes(x) + 1] * 2)
 
 
+@pytest.mark.parametrize("split", [0, False])
+def test_stacked_items_are_held_to_numpys_answer(split, device):
+    items = [_with_one(1.25)[:9]] * 3
+    pipeline = rs.pipeline(rs.kernel(to_bytes, split=split), strategy="streamed", device=device)
+    assert_same(list(pipeline.map(items)), list(map(to_bytes, items)))
+
+
+def test_a_loop_never_gets_a_piece_that_its_kernel_does_not_vouch_for(device):
+    @rs.kernel(split=False)
+    def roots(parents):
+        while not ((further := parents.take(parents % len(parents))) == parents).all():
+            parents = further
+        return parents
+
+    order = np.random.default_rng(0).permutation(2**18 + 1)
+    parents = np.empty_like(order)
+    parents[order] = np.r_[order[0], order[:-1]]
+    assert set(rs.pipeline(roots, strategy="resident", device=device)(parents)) == {order[0]}
+
+
+def test_a_kernel_may_refuse_values_just_beyond_its_data(device):
+    @rs.kernel(split=0)
+    def likely(x):
+        if (x > 1).any():
+            raise ValueError("not a probability")
+        return np.where((x if rs.xp(x) is np else np.nextafter(x, 0)) >= 0.5, x, 0)
+
+    (x := _with_one(0.5)[:9])[0, 0] = 1
+    run = rs.pipeline(likely, strategy="streamed", device=device).run(x)
+    assert run.plan.placement == {"likely": "gpu"}
+
+
 def test_where_gpu_accepts_the_gpus_answer(device):
     kernel = rs.kernel(to_bytes, split=0, where="gpu")
     assert rs.pipeline(kernel, device=device)(_with_one(1.25)).max() == 255

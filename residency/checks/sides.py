@@ -7,6 +7,7 @@ A kernel whose answers differ by more than rounding stays on the CPU from then o
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -17,11 +18,12 @@ import numpy as np
 from residency.checks.differences import Bounds, Scale, beyond, described, distance, is_numeric
 from residency.checks.trials import on_host, plain_arguments
 from residency.core.caches import Cache
-from residency.core.copies import unaudited
+from residency.core.copies import running_kernel, unaudited
 from residency.core.errors import DeclarationError
 from residency.core.namespaces import xp
 from residency.core.spec import HostArray
 from residency.core.trees import leaves
+from residency.introspection.bytecode import WHILE
 from residency.introspection.purity import only_computes
 from residency.ir.calls import Body
 from residency.ir.nodes import Operation
@@ -29,6 +31,8 @@ from residency.ir.samples import like_the_last_chunk
 
 #: About so many elements of an input are compared, in at least so many strides.
 _ELEMENTS, _STRIDES = 2**14, 6
+#: A kernel that cannot be cut gets arrays of up to so many elements whole.
+_WHOLE = 2**18
 #: Units in the last place by which inputs are moved, to show what rounding can change.
 _ULPS = (16, -16, 12, -12, 8, -8, 4, -4)
 
@@ -54,8 +58,11 @@ def side_check(operation: Operation, body: Body) -> SideCheck | None:
         return None
     # Either way, it is known to take NumPy's arrays, and to give one answer for them.
     state, was_sampled = body.state(contents=False), bool(traits.rules and not traits.may_write)
-    is_fit = only_computes(state) or (was_sampled and not state.is_changed_by_calls)
-    return SideCheck(operation, body, kind) if is_fit else None
+    if not (only_computes(state) or (was_sampled and not state.is_changed_by_calls)):
+        return None
+    is_shortened = not traits.rules and any(x.spec.size > _WHOLE for x in operation.inputs)
+    # On a piece that its declaration does not vouch for, a loop may never end.
+    return None if is_shortened and WHILE in state.names else SideCheck(operation, body, kind)
 
 
 class SideCheck:
@@ -65,7 +72,7 @@ class SideCheck:
         self._traits, self._body, self._kind = operation.traits, body, kind
 
     def observe(self, inputs: Sequence[Any]) -> None:
-        if _agreeing.get(self._kind):
+        if _agreeing.get(self._kind) or running_kernel.get() is None:  # As for a sample of a stack.
             return
         with unaudited():
             try:
@@ -105,7 +112,7 @@ class SideCheck:
     def _cuts(self, inputs: Sequence[Any]) -> list[_Cut]:
         largest = max(inputs, key=lambda x: x.size)
         if not (rules := self._traits.rules):
-            large = [at for at, x in enumerate(inputs) if x.size > _ELEMENTS]
+            large = [at for at, x in enumerate(inputs) if x.size > _WHOLE]
             count = 2 ** math.ceil(math.log2(_ELEMENTS) / max(largest.ndim, 1))
             places = [(at, axis, n) for at in large for axis, n in enumerate(inputs[at].shape)]
             lengths = {n for _, _, n in places}
@@ -137,8 +144,10 @@ class SideCheck:
                 continue
             far = beyond(ours, theirs, self._bound(ours, scales))
             for ulps in _ULPS:
-                if far.any() and (moved := self._on_cpu(given, ulps)[at]).shape == ours.shape:
-                    far &= 4 * _gap(ours, moved) < _gap(ours, theirs)
+                if not far.any():
+                    break
+                with contextlib.suppress(Exception):  # The moved values may be out of its range.
+                    far &= 4 * _gap(ours, self._on_cpu(given, ulps)[at]) < _gap(ours, theirs)
             is_tied = ours.dtype == bool and 4 * np.count_nonzero(far) < np.count_nonzero(ours)
             if far.any() and not is_tied:
                 return described(ours[far], theirs[far], far.size)

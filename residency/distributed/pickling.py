@@ -97,7 +97,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if is_named
                 else reduced
             )
-        elif type(thing).__module__.startswith(("cupy.", "cupyx.jit.")):
+        elif str(type(thing).__module__).startswith(("cupy.", "cupyx.jit.")):
             return _uncompiled(thing)
         return super().reducer_override(thing)
 

@@ -31,7 +31,7 @@ from residency.report.plan import Plan, Title
 from residency.report.profile import Profile, Timeline
 from residency.report.run import Run
 from residency.runtime.execution import Execution
-from residency.runtime.registry import holder_of
+from residency.runtime.registry import holder_of, unasked_machine
 from residency.trace.outcome import Outcome
 from residency.trace.revision import moved_to_cpu, revised
 from residency.trace.trace import Trace
@@ -44,9 +44,10 @@ class LocalRunner(Runner):
     def __init__(self, call: Call, started: float) -> None:
         super().__init__(call, started)
         options = call.options
-        self._recorder = (
-            Recorder(started, modelled=call.machine.modelled) if options.profile else None
-        )
+        self._recorder = None
+        if options.profile:
+            machine = unasked_machine(options.device) or call.machine
+            self._recorder = Recorder(started, modelled=machine.modelled)
         self._log = new_log() if options.audit else None
         self._execution = Execution(self._budget, self._recorder, self._log)
 

@@ -14,10 +14,11 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
 
 Use = tuple[str, ...]
-"""How code uses a name: in any way, only to add to it, only for its shape, or by one key."""
+"""How code uses a name: in any way, only to add to it, by one attribute, or by one key."""
 ANY: Use = ()
 ADDS: Use = ("adds",)
-SHAPE: Use = ("shape",)
+#: Among the `words` of code that has a loop with no iterator.
+WHILE = "while"
 
 
 class Code(NamedTuple):
@@ -81,11 +82,16 @@ def read_code(code: types.CodeType) -> Code:
     )
     assigns = any(step.opname != "STORE_DEREF" for step in stores)
     assigns_names = any(step.opname in ("STORE_GLOBAL", "STORE_ATTR") for step in stores)
+    turns = {step.offset for step in steps if step.opname == "FOR_ITER"}
+    has_while = any(
+        "JUMP_BACKWARD" in step.opname and not turns & {step.argval, step.argval + 2}
+        for step in steps
+    )
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
         frozenset(uses("LOAD_DEREF")),
         frozenset(uses(*_ATTRIBUTES, "IMPORT_FROM")),
-        frozenset(re.findall(r"\w+", " ".join(spelled))),
+        frozenset(re.findall(r"\w+", " ".join(spelled)) + [WHILE] * has_while),
         frozenset(keys)
         | frozenset(
             step.argval or ""
@@ -102,13 +108,9 @@ def read_code(code: types.CodeType) -> Code:
 
 def _use_in(following: list[dis.Instruction]) -> Use:
     """What the next instructions do with a value that has just been loaded."""
-    if len(following) < 3:
-        return ANY
-    first, second, third = following
+    first, second, third = (following + following[-1:] * 2)[:3]
     if first.opname in _ATTRIBUTES and first.argval in ADDING:
         return ADDS
-    if first.opname in _ATTRIBUTES and first.argval in ("shape", "dtype", "ndim", "size"):
-        return SHAPE
     is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
     is_augmented = second.opname == third.opname == "COPY"
     if (
@@ -119,11 +121,9 @@ def _use_in(following: list[dis.Instruction]) -> Use:
         return "key", first.argval
     is_get = first.opname in _ATTRIBUTES and first.argval == "get" and second.opname == "LOAD_CONST"
     is_whole_argument = third.opname in ("LOAD_CONST", "PRECALL", "CALL", "LOAD_SMALL_INT")
-    return (
-        ("key", second.argval)
-        if is_get and type(second.argval) is str and is_whole_argument
-        else ANY
-    )
+    if is_get and type(second.argval) is str and is_whole_argument:
+        return "key", second.argval
+    return ("attribute", first.argval) if first.opname in _ATTRIBUTES else ANY
 
 
 def all_names(code: types.CodeType) -> frozenset[str]:

@@ -79,12 +79,16 @@ def pipeline_state(roots: Iterable[Any], is_traced: Callable[[Any], bool]) -> St
     return captured_state(named, package, contents=False, ends_at=is_traced)
 
 
+def has_writes(state: State) -> bool:
+    return bool(state.assigned) or not state.names.isdisjoint(_CHANGING)
+
+
 def may_change(iterable: Any, function: Callable[..., Any]) -> bool:
     """Whether drawing an item could change what a pipeline's function or its kernels read."""
     if type(iterable) in (tuple, list, np.ndarray):
         return False
     drawing = pipeline_state(_code_behind(iterable) or [None], is_kernel)
-    if not (drawing.assigned or not drawing.names.isdisjoint(_CHANGING)):
+    if not has_writes(drawing):
         return False
     read = pipeline_state([function], lambda _: False)
     shared = (x for key, x in drawing.reached.items() if key in read.reached)
@@ -121,7 +125,7 @@ def is_kernel(thing: Any) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
-    return any(each.__module__.startswith("residency.") for each in kind.__mro__)
+    return any(str(each.__module__).startswith("residency.") for each in kind.__mro__)
 
 
 def _is_harmless(thing: Any, state: State) -> bool:

@@ -36,13 +36,13 @@ from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, same_bits, storage_of
 from residency.core.units import KIB
-from residency.introspection.bytecode import ADDING, ADDS, ANY, SHAPE, Use, read_code
+from residency.introspection.bytecode import ADDING, ADDS, ANY, Use, read_code
 
 _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _OWN_CODE = (types.FunctionType, types.MethodType, type)
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
-_OWN_GENERATORS = ("default_rng", "Generator", "RandomState", "Random")
+_OF_SHAPE = {("attribute", name) for name in ("shape", "dtype", "ndim", "size")}
 _BY_CONTENTS = (
     *(np.ndarray, np.void, bytearray, array.array),
     *(ContextVar, threading.local, ChainMap, UserDict),
@@ -58,7 +58,6 @@ _PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_in
 _ALWAYS_HASHED = 4 * KIB
 #: A larger dict of plain values is one entry.
 _FEW = 64
-_SEED = "", "the global seed"
 _ABSENT = "absent from its scope"
 
 
@@ -136,7 +135,6 @@ class State(dict[tuple[str, str], Entry]):
         is_keyed = any(path.endswith("]") for _, path in self)
         return (
             bool(self.arrays)
-            or _SEED in self
             or is_keyed
             or not all(isinstance(x, fixed) or callable(x) for x in values)
         )
@@ -198,15 +196,20 @@ class _Walk:
         if not state.names.isdisjoint(("environ", "getenv")):
             state["", "os.environ"] = Entry(os.environ, dict(os.environ))
             state.has_contents = True
-        if "random" in state.names and state.names.isdisjoint(_OWN_GENERATORS):
-            seeds = np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
-            state[_SEED] = Entry(random, zlib.crc32(pickle.dumps(seeds)))
-            state.has_contents = True
-            state.assigned.add("seed")
+        for use in (use for name, use in self._attributes if name == "random"):
+            self._note_seed(np.random, use)
         for _, _, holder, done in self._holders:
             self._watch_attributes(holder, {*self._named, *(name for name, _ in done)})
         self._reach_further()
         return state
+
+    def _note_seed(self, module: types.ModuleType, use: Use) -> None:
+        """If this draws from the module's own generator, that is state which the code changes."""
+        generator, state = module.random.__self__, self._state
+        if use[:1] == ("attribute",) and hasattr(generator, use[1]):
+            seed = Entry(generator, zlib.crc32(pickle.dumps(generator)))
+            state["", f"{module.__name__}'s seed"], state.has_contents = seed, True
+            state.assigned.add("seed")
 
     def _reach_further(self) -> None:
         """What only purity asks about: libraries' members, and the fields that `==` compares."""
@@ -370,9 +373,11 @@ class _Walk:
     def _queue(self, scope: str, path: str, thing: Any, use: Use) -> None:
         self._state.reached[id(thing)] = thing
         self._partial.add(id(thing))
+        if thing is random or thing is np.random:
+            self._note_seed(thing, use)
         if use[:1] == ("key",) and type(thing) is dict:
             self._waiting.append((scope, f"{path}[{use[1]!r}]", self._look_up(thing, use[1])))
-        elif use == SHAPE and type(thing) is np.ndarray:
+        elif use in _OF_SHAPE and type(thing) is np.ndarray:
             self._waiting.append((scope, f"{path}.shape", Spec.of(thing)))
         elif use != ADDS or self._has_settings(thing):
             self._waiting.append((scope, path, thing))
@@ -413,7 +418,7 @@ class _Walk:
             return _package_of(thing.__name__) not in _STATELESS
         if isinstance(thing, type):
             return self._is_users(thing.__module__)
-        module = type(thing).__module__
+        module = str(type(thing).__module__)  # That of a Cython function is a descriptor.
         is_settings = (
             module.startswith(("configparser", "numpy.polynomial")) or type(thing) is np.poly1d
         )

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 
 from residency.checks.seams import seam_check
+from residency.checks.sides import side_check
 from residency.codegen.lowering import count_terms
 from residency.core.context import stopping
 from residency.core.costs import Side
@@ -157,6 +158,8 @@ class Stacked(Callee):
         pairs = [
             (value.spec, axis or 0) for value, axis in zip(op.outputs, rule.outputs, strict=True)
         ]
+        if side == "gpu" and (comparison := side_check(op, self._body)):
+            comparison.observe(inputs)
         outputs = self._call(side, inputs, [resized(s, a, count * rule.length) for s, a in pairs])
         if count > 1 and (check := seam_check(self._body, rule, side)):
             check.observe(0, inputs, outputs)
@@ -168,11 +171,14 @@ class Stacked(Callee):
 
     def _in_turn(self, side: Side, *arrays: Any) -> list[Any]:
         op, results = self.operation, []
+        comparison = side == "gpu" and side_check(op, self._body)
         for item in range(self._count_in(arrays)):
             if (stop := stopping.get()) is not None and stop.is_set():
                 raise KernelError(f"{op.name} was stopped in the middle of a batch.")
             triples = zip(arrays, op.inputs, self.differs, strict=True)
             inputs = [x[item, ...].reshape(v.spec.shape) if d else x for x, v, d in triples]
+            if comparison:
+                comparison.observe(inputs)
             outputs = self._call(side, inputs, [value.spec for value in op.outputs])
             results.append([x.copy() for x in outputs])  # It may use one workspace for them all.
         return [np.stack(outputs) for outputs in zip(*results, strict=True)]

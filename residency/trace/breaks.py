@@ -199,7 +199,7 @@ class BreakingTracer(Tracer):
             export.before = export.array.copy()
             Tracer.write(self, Symbol(self, storage, True, export.views), self.lift(export.before))
         self._old_exports += [(name, export) for export in exports[-_WATCHED - 1 : -_WATCHED]]
-        exports[-_WATCHED:] = [export for export in watched if export.is_held or export.is_locked]
+        exports[-_WATCHED:] = [export for export in watched if export.is_held]
         others = [export for export in exports if changed and changed != [export]]
         if self._refresh(storage, others):
             raise TraceError(_ALIASED.format(name))
@@ -210,8 +210,6 @@ class BreakingTracer(Tracer):
             target._become(target._as_view())
         self.value_of(target)
         storage = target._storage
-        if any(x.is_locked and x.views == target._views[: len(x.views)] for x in storage.exports):
-            raise ValueError("assignment destination is read-only")
         exports, storage.exports = storage.exports, ()
         super().write(target, value)
         if exports:
@@ -227,8 +225,7 @@ class BreakingTracer(Tracer):
         for export in exports:
             export.before = self.fetch(Symbol(self, storage, True, export.views), causes.STILL_LENT)
             if export.is_changed:
-                was_stale = True
-                export.refresh()
+                was_stale, export.array[...] = True, export.before
         return was_stale
 
     def settle_loans(self, result: Any) -> None:

@@ -126,17 +126,8 @@ class ExportedView:
         return is_view or sys.getrefcount(self.array) > sys.getrefcount(self._unheld)
 
     @property
-    def is_locked(self) -> bool:
-        return not self.array.flags.writeable
-
-    @property
     def is_changed(self) -> bool:
         return not same_bits(self.array, self.before)
-
-    def refresh(self) -> None:
-        """A read-only view still shows what is written through its base."""
-        view = self.array if self.memory is None else _view_of(self.memory, self.views)
-        view[...] = self.before
 
 
 def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedView:

@@ -50,6 +50,7 @@ class Symbol:
         "_as_view",
         "_base",
         "_is_array",
+        "_is_locked",
         "_is_ordered",
         "_storage",
         "_tracer",
@@ -68,6 +69,8 @@ class Symbol:
         """Whether NumPy would have an array here, and no scalar, even without axes."""
         self._is_ordered = storage.is_contiguous
         """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
+        self._is_locked = False
+        """Whether it, or what it is a view of, was made read-only."""
         self._as_view: Callable[[], Symbol] | None = None
         """For `x[i]` with a symbolic `i`: the view that it must become before it is written to."""
 
@@ -98,6 +101,13 @@ class Symbol:
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+    @property
+    def flags(self) -> Any:
+        return _Flags(self)
+
+    def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
+        self._is_locked = self._is_locked if write is None else not write
 
     @property
     def device(self) -> str:
@@ -361,6 +371,33 @@ class Symbol:
         base = self._storage.version.last.spec.shape
         layout = layout_of(self._storage, self._views, base) if self._is_known else None
         return layout is not None and bool(layout.flags.c_contiguous)
+
+
+class _Flags:
+    """`writeable` belongs to one symbol. The others are those of its real array."""
+
+    def __init__(self, symbol: Symbol) -> None:
+        self._symbol = symbol
+
+    @property
+    def writeable(self) -> bool:
+        return not self._symbol._is_locked and all(x.is_writable for x in self._symbol._views)
+
+    @writeable.setter
+    def writeable(self, value: bool) -> None:
+        self._symbol.setflags(value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._symbol._real(causes.real_array(".flags")).flags, name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.writeable if key in ("W", "WRITEABLE") else self.__getattr__("__getitem__")(key)
+
+    def __setitem__(self, key: str, value: bool) -> None:
+        self._symbol.setflags(value if key in ("W", "WRITEABLE") else None)
+
+    def __repr__(self) -> str:
+        return str(self.__getattr__("__repr__")())
 
 
 def _is_shuffling(frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -21,6 +21,7 @@ from residency.ops.assignment import Update, through
 from residency.ops.creation import array
 from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
+from residency.trace.inputs import is_unchanged, snapshot
 from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
@@ -174,6 +175,7 @@ class Tracer:
         if kind == "view":
             symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
             symbol._is_ordered = operand._is_ordered and view.keeps_order
+            symbol._is_locked = operand._is_locked
             return symbol
         symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
         if kind == "unknown":
@@ -258,7 +260,7 @@ class Tracer:
             target._become(target._as_view())
         storage, views = target._storage, target._views
         self.value_of(target)
-        if not all(view.is_writable for view in views):
+        if target._is_locked or not all(view.is_writable for view in views):
             raise ValueError("assignment destination is read-only")
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
@@ -275,17 +277,36 @@ class Tracer:
                 "write to a plain slice of the array that they come from."
             )
 
+    @contextlib.contextmanager
+    def arguments_watched(self) -> Iterator[None]:
+        """Arguments are read when the work runs, so they must not change by another name."""
+        arrays = self.trace.on_host | self.trace.on_device
+        named = self.state_check.pipelines_arrays if self.state_check.may_write else ()
+        watched = [
+            (value.name, path, array, snapshot(array))
+            for path, other in named
+            for value in self.trace.inputs
+            if type(array := arrays.get(value.id)) is np.ndarray and _overlap(array, other)
+        ]
+        yield
+        for name, path, array, before in watched:
+            if not is_unchanged(before, array):
+                raise TraceError(
+                    f"The pipeline changes {name} through {path}, and its work on {name} runs "
+                    f"later.\nWrite to {name} itself, with the option mutates, or pass a copy."
+                )
+
     def _sharing(self, written: Value) -> list[Storage]:
         """The other arguments in its memory. What reaches that in another way cannot be told."""
         arrays = self.trace.first.on_host | self.trace.first.on_device
         array = arrays.get(written.id)
-        for path, named in self.state_check.pipelines_arrays():
+        for path, named in self.state_check.pipelines_arrays:
             self.trace.may_be_skipped = False
             if _overlap(array, named):
                 raise TraceError(
-                    f"The pipeline changes {written.name} ({user_line()}), and also reads that "
-                    f"memory as {path}, which would not show the change.\n"
-                    f"Use {written.name} in the place of {path}, or pass a copy."
+                    f"The pipeline changes {written.name} ({user_line()}), and can also read "
+                    f"that memory through {path}, which would not show the change.\n"
+                    f"Pass what it needs of {path} as an argument of its own, or pass a copy."
                 )
         others = [(x, x.argument) for x in self.arguments if x.argument and x.argument != written]
         self.trace.may_be_skipped &= not others

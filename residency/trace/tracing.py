@@ -78,7 +78,8 @@ def trace_function(
         return rebuilt
 
     def record() -> None:
-        result = fn(*args, **kwargs)
+        with tracer.arguments_watched():
+            result = fn(*args, **kwargs)
         _raise_if_any([tracer.ended] if isinstance(tracer.ended, BaseException) else caught)
         result, labels = _without_labels(result) if has_labels(result) else (result, {})
         if tracer.trace.breaks:
