@@ -289,7 +289,7 @@ def test_a_changed_argument_may_give_its_shape_by_another_name():
     field = numbers(6, 3)
 
     def work(x):
-        x[field.shape[0] // 2] = field.size
+        x[len(field) // 2] = field.shape[0] * field.size // 6
 
     rs.pipeline(work, mutates="x")(field)
     assert field[3].tolist() == [18] * 3

@@ -60,7 +60,7 @@ def read_code(code: types.CodeType) -> Code:
 
     def uses(*opnames: str) -> set[tuple[str, Use]]:
         loads = (at for at, step in enumerate(steps) if step.opname in opnames)
-        return {(steps[at].argval, _use_in(steps[at + 1 : at + 4])) for at in loads}
+        return {(steps[at].argval, _use_in(steps, at)) for at in loads}
 
     strings = [each for each in code.co_consts if isinstance(each, str)]
     spelled = (
@@ -106,9 +106,11 @@ def read_code(code: types.CodeType) -> Code:
     return Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
 
 
-def _use_in(following: list[dis.Instruction]) -> Use:
-    """What the next instructions do with a value that has just been loaded."""
-    first, second, third = (following + following[-1:] * 2)[:3]
+def _use_in(steps: list[dis.Instruction], at: int) -> Use:
+    """What the next instructions do with the value that this one loads."""
+    first, second, third = (steps[at + 1 : at + 4] + steps[-1:] * 2)[:3]
+    if steps[at - 1].argrepr in ("NULL + len", "len + NULL") and "CALL" in first.opname:
+        return "attribute", "shape"
     if first.opname in _ATTRIBUTES and first.argval in ADDING:
         return ADDS
     is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
