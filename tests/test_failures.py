@@ -210,3 +210,17 @@ def test_a_forked_child_has_its_own_results_and_threads(device):
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     assert python("-c", code).strip() == "0"
+
+
+def test_a_kernels_error_is_not_blamed_on_a_librarys_function_beside_it(device):
+    faults = [ZeroDivisionError()]
+
+    @rs.kernel(split=0, returns=lambda x: x)
+    def fails_once(x):
+        if faults:
+            raise faults.pop()
+        return x
+
+    pipeline = rs.pipeline(lambda x: np.sinc(np.fft.rfft(fails_once(x)).real), device=device)
+    with pytest.raises(ZeroDivisionError):
+        pipeline.options(strategy="streamed")(numbers(64, 8))

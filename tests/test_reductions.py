@@ -176,3 +176,15 @@ def test_a_histogram_of_nothing_has_numpys_range(chunked):
     assert_same(rs.pipeline(work, chunk_bytes=16, **chunked)(numbers(9)), work(numbers(9)))
     with pytest.raises(rs.PlanError, match="plain whole number"):
         rs.pipeline(lambda x: np.histogram(x, x.argmax())).plan(numbers(9))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2"])
+@pytest.mark.parametrize("length", [2**15 - 1, 2**15, 3 * 2**15 + 5])
+def test_long_sums_of_narrow_integers_are_exact(dtype, length):
+    ends = np.iinfo(dtype)
+    x = np.tile(np.array([ends.min, ends.max], dtype), (length, 1))
+
+    def work(x):
+        return x.sum(0), x.sum(), x.mean(0), x.T.copy().sum(1)
+
+    assert_same(rs.pipeline(work, strategy="cpu")(x), work(x))

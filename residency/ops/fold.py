@@ -30,6 +30,8 @@ NOWHERE = np.iinfo(np.int64).max
 
 _THREADS = 2**18
 _WARP = 32
+#: So many integers of 16 bits cannot overflow a sum of 32.
+_RUN = 2**15
 _LEAST_PER_THREAD = 32
 
 _TERMS = {
@@ -114,7 +116,19 @@ def _with_numpy(
         terms = x if term == "value" else x != 0 if term == "nonzero" else x == x
     if nan is not None:
         terms = np.where(x != x, terms.dtype.type(nan), terms)
+    if how == "add" and terms.dtype.kind in "biu" and terms.itemsize <= 2 and dtype.itemsize == 8:
+        return _narrow_sum(terms, dtype)
     return getattr(np, how).reduce(terms, axis=1, dtype=dtype)
+
+
+def _narrow_sum(x: Any, dtype: np.dtype[Any]) -> Any:
+    """In runs whose sums fit 32 bits, which is over twice as fast as in 64."""
+    (outer, n, inner), rest = x.shape, x.shape[1] % _RUN
+    total = x[:, :rest].sum(axis=1, dtype=np.int32).astype(dtype)
+    if n > rest:
+        runs = x[:, rest:].reshape(outer, n // _RUN, _RUN, inner)
+        total += runs.sum(axis=2, dtype=np.int32).sum(axis=1, dtype=dtype)
+    return total
 
 
 def _with_cupy(

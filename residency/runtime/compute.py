@@ -271,6 +271,7 @@ class Computation:
             what = f"kernel {operation.name}" if operation.traits.is_kernel else operation.name
             error.add_note(f"Raised in {what} ({operation.source}), {where()}.")
             add_advice(error, self._arrays.side)
+            self._store.failed_kernel = operation.id if operation.traits.opaque else None
             raise
         finally:
             running_kernel.reset(outer)

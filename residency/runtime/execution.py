@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from traceback import clear_frames, walk_tb
 from types import TracebackType
@@ -166,7 +166,7 @@ class Execution:
         graph: Graph,
         schedule: Schedule,
         limit: int | None,
-        on_trial: Callable[[Stage], object] = lambda stage: False,
+        on_trial: Callable[[Stage], Collection[int]] = lambda stage: (),
     ) -> Progress:
         """A stage on the GPU that has operations `on_trial` may fail without ending the run."""
         self._limit, self._on_trial = limit, on_trial
@@ -288,7 +288,9 @@ class Execution:
                 clear_frames(error.__traceback__)
             except Exception as error:
                 is_its_own = not (isinstance(error, CancelledError) or is_from_storage(error))
-                if not (is_its_own and self._on_trial(stage)):
+                culprit, store.failed_kernel = store.failed_kernel, None
+                on_trial = self._on_trial(stage) if is_its_own else ()
+                if not on_trial or culprit not in (None, *on_trial):
                     raise
                 progress.failed = stage
                 clear_frames(error.__traceback__)

@@ -29,6 +29,8 @@ class Store:
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     device: dict[ValueId, DeviceArray] = field(default_factory=dict)
     prefixes: dict[ValueId, tuple[Prefix, DeviceArray]] = field(default_factory=dict)
+    failed_kernel: int | None = None
+    """The opaque kernel that raised last, by its operation's id."""
     scope: CancelScope = field(default_factory=CancelScope)
 
     def clear(self) -> None:
