@@ -138,6 +138,7 @@ def test_both_directions_overlap_compute(device):
     pipeline = rs.pipeline(spectrum, device=device, strategy="streamed", chunk_bytes=x.nbytes // 32)
     pipeline(x)
     run = pipeline.run(x)
+    assert run.plan.placement == {"spectrum": "gpu"}
     ups, kernels, downs = (union((s.start, s.stop) for s in of(run, each)) for each in LANES)
     assert any(min(overlap([k], ups), overlap([k], downs)) > 0.05 * length([k]) for k in kernels)
     assert pipeline.options(strategy="resident").run(x).profile.hidden_compute < 0.01

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import residency as rs
+from residency.devices.cuda import CudaDevice
+from residency.devices.simulated import SimulatedDevice
 from tests.helpers import (
     STRATEGIES,
     add_one,
@@ -106,16 +108,34 @@ def test_unknown_results_and_the_other_methods(device):
         rs.pipeline(rs.kernel(np.cumsum, split=0)).verify(x)
 
 
-@pytest.mark.gpu
-def test_a_write_that_no_sample_shows_does_not_reach_the_callers_array():
+@pytest.fixture
+def writable(monkeypatch):
+    """The simulated device guards arrays as CUDA's does, which has no read-only ones."""
+    monkeypatch.setattr(SimulatedDevice, "guarded", CudaDevice.guarded)
+
+
+def test_a_write_that_no_sample_shows_does_not_reach_the_callers_array(device, writable):
     @rs.kernel(split=True)
     def mend(x):
         if np.isnan(x).any():
             x[np.isnan(x)] = 0
         return x * 2
 
-    x = put(np.array([1, np.nan]), "cuda")
-    assert rs.pipeline(mend)(x).tolist() == [2, 0] and np.isnan(x.get()[1])
+    x = put(np.array([1, np.nan]), device)
+    found = rs.pipeline(mend, strategy="resident")(x)
+    assert found.tolist() == [2, 0] and np.isnan(x.get()[1])
+
+
+def test_nor_does_one_to_an_array_that_is_never_cut(device, writable):
+    @rs.kernel(split=0, whole="gains")
+    def scaled(x, gains):
+        if np.isnan(gains).any():
+            gains[np.isnan(gains)] = 1
+        return x * gains
+
+    x, gains = numbers(64, 2), put(np.array([2, np.nan], "f4"), device)
+    found = rs.pipeline(scaled, strategy="streamed", chunk_bytes=128)(x, gains)
+    assert found.tolist() == (x * [2, 1]).tolist() and np.isnan(gains.get()[1])
 
 
 def test_what_cannot_be_is_refused():

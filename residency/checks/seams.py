@@ -108,6 +108,13 @@ class SeamCheck:
     def is_pending(self) -> bool:
         return bool(self._unclaimed)
 
+    def guarded(self, inputs: Sequence[Any], at_risk: Sequence[bool]) -> Sequence[Any]:
+        """On the device, a trial copies only what it cuts, and the body may write to the rest."""
+        if not (self.is_pending and self._trial.side == "gpu"):
+            return inputs
+        triples = zip(inputs, at_risk, self._rule.inputs, strict=True)
+        return [x.copy() if risk and axis is None else x for x, risk, axis in triples]
+
     def observe(
         self,
         start: int,

@@ -107,7 +107,7 @@ class SideCheck:
                 for at, axis in places:
                     piece[at] = piece[at].take(chosen, axis)
         pairs = zip(piece, inputs, strict=True)
-        return [x.copy() if x is whole and self._traits.may_write else x for x, whole in pairs]
+        return [x.copy() if x is whole else x for x, whole in pairs]  # The body may write to it.
 
     def _cuts(self, inputs: Sequence[Any]) -> list[_Cut]:
         largest = max(inputs, key=lambda x: x.size)

@@ -55,8 +55,6 @@ class CudaDevice:
             properties["name"].decode(), properties["totalGlobalMem"], encodes=nvcomp.is_installed()
         )
         self._plans = FftPlans(cupy)
-        self._room = 0
-        """What the pool could grow to, when the driver was last asked."""
         self.managed = CudaManaged(cupy, index, self.compute.native)
         self._nvtx = cupy.cuda.nvtx if cupy.cuda.nvtx.available else None
 
@@ -74,10 +72,7 @@ class CudaDevice:
             cached: int = pool.free_bytes() if pool else 0
             if cached >= wanted:  # Asking the driver is slow.
                 return cached
-            if pool and self._room and nvcomp.is_freeing():
-                return int(max(self._room - pool.used_bytes(), 0) * _MOST)
             free, total = self._runtime.memGetInfo()
-            self._room = free + pool.total_bytes() if pool else 0
             if pool is None and free * _MOST < wanted:
                 free = largest_block(allocator, free, min(math.ceil(wanted / _MOST), total))
             return int((free + cached) * _MOST)

@@ -1,4 +1,7 @@
-"""zstd on the device, by nvCOMP. It never decodes here, since it does not check its input."""
+"""zstd on the device, by nvCOMP. It never decodes here, since it does not check its input.
+
+It takes its memory from the driver. With `set_device_allocator` on CuPy's pool, a process hung.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,7 @@ import functools
 import importlib
 import importlib.util
 import itertools
-import math
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,16 +19,7 @@ from residency.core.errors import DeviceError
 from residency.core.spec import HostArray
 from residency.devices.protocol import DeviceArray, Tally
 
-#: Seconds for which the driver may still be taking back nvCOMP's memory, and is slow to answer.
-#: Giving nvCOMP an allocator on CuPy's pool is no remedy: with two encoders, the process hangs.
-_FREEING = 5.0
-
 _counting = threading.Lock()
-_last_used = [-math.inf]
-
-
-def is_freeing() -> bool:
-    return time.monotonic() - _last_used[0] < _FREEING
 
 
 @functools.cache
@@ -71,7 +63,6 @@ class NvcompEncoder:
             finally:
                 stream.synchronize()
         with _counting:
-            _last_used[0] = time.monotonic()
             for frame in frames:
                 tally.count("down", frame.nbytes)
         return frames

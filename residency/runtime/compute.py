@@ -108,8 +108,10 @@ class Computation:
                     live.update(self.results.accept(instruction, result, layout, window))
                 for dim, check in self._checks.get(operation.id, ()):
                     start, line = _along(window, dim)
-                    work = (check.observe, start, inputs, given, line, scan and body)
+                    own = check.guarded(inputs, instruction.at_risk)
+                    work = (check.observe, start, own, given, line, scan and body)
                     self._noting(operation, lambda: _IN_CHECK, *work)
+                    del own, work
                 del inputs, result, given
             if scan is not None:
                 scan.hand_on()
