@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import residency as rs
-from tests.helpers import along_columns, along_rows, assert_same, notes, numbers
+from tests.helpers import along_columns, along_rows, assert_same, notes, numbers, python
 from tests.stored import SOURCES, Sliced, contents, in_hdf5
 from tests.test_scratch import open_in
 
@@ -146,3 +146,37 @@ def test_the_collector_closes_no_netcdf_file_under_a_read(options):
     source = variable(X, hook=lambda box: states.append(gc.isenabled()))
     assert_same(rs.pipeline(along_rows, **options)(source), along_rows(X))
     assert states and not any(states) and gc.isenabled()
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_read_does_not_wait_for_a_collection_that_waits_for_it(is_nested):
+    code = f"""if True:
+        import contextlib, gc, os, threading, time, netCDF4
+        from residency.io.library_locks import lock_for
+
+        began, closed = threading.Event(), threading.Event()
+
+        class LeftOpen:
+            def __del__(self):
+                began.set()
+                time.sleep(0.2)
+                with lock_for(netCDF4.Dataset):
+                    closed.set()
+
+        def read():
+            with lock_for(netCDF4.Dataset) if {is_nested} else contextlib.nullcontext():
+                cycle = [LeftOpen()]
+                cycle.append(cycle)
+                del cycle
+                threading.Thread(target=gc.collect).start()
+                began.wait()
+                with lock_for(netCDF4.Dataset):
+                    pass
+
+        with lock_for(netCDF4.Dataset):  # Collections are watched from the first use on.
+            gc.collect()
+        threading.Thread(target=read).start()
+        print(closed.wait(10), flush=True)
+        os._exit(0)
+    """
+    assert python("-c", code).strip() == "True"

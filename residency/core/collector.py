@@ -14,6 +14,7 @@ _lock = lasting_lock()
 _pauses: list[bool] = []
 """One for each pause under way: whether the collector was on before them all."""
 _collecting: set[int] = set()
+_thread = threading.local()
 
 
 def _note(phase: str, info: object) -> None:
@@ -28,14 +29,18 @@ def watch_collections() -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
+    """One inside another waits for nothing, since its thread may hold what a finalizer needs."""
+    is_outermost = not getattr(_thread, "is_pausing", False)
     with _lock:
         _pauses.append(_pauses[0] if _pauses else gc.isenabled())
         gc.disable()
     try:
-        while _collecting - {threading.get_ident()}:
+        _thread.is_pausing = True
+        while is_outermost and _collecting - {threading.get_ident()}:
             time.sleep(1e-4)
         yield
     finally:
+        _thread.is_pausing = not is_outermost
         with _lock:
             if _pauses.pop() and not _pauses:
                 gc.enable()

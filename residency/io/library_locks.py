@@ -25,11 +25,12 @@ def lock_for(array: object) -> Iterator[None]:
     kind = array if isinstance(array, type) else type(array)
     library = kind.__module__.partition(".")[0]
     with contextlib.ExitStack() as held:
-        if library not in _THREAD_SAFE:
-            key = _ON_HDF5 if library in _ON_HDF5 else kind
-            held.enter_context(_locks.get(key) or _locks.setdefault(key, lasting_lock()))
         # The collector closes the netCDF files that were left open, on whichever thread it runs.
+        # That takes the lock, so the pause, which waits for the collector, comes first.
         if library in _ON_HDF5 and "netCDF4" in sys.modules:
             watch_collections()
             held.enter_context(collector_paused())
+        if library not in _THREAD_SAFE:
+            key = _ON_HDF5 if library in _ON_HDF5 else kind
+            held.enter_context(_locks.get(key) or _locks.setdefault(key, lasting_lock()))
         yield
