@@ -346,5 +346,5 @@ def test_a_global_seed_is_part_of_a_kernels_state(case):
 @pytest.mark.parametrize("draw", [DRAWS["python"][1], lambda x: x + np.float32(OWN.random())])
 def test_a_generator_that_a_kernel_does_not_use_may_change(draw):
     noisy = rs.kernel(draw, pure=False, where="cpu")
-    found = rs.pipeline(lambda x: noisy(x) * np.random.randint(1, 2))(np.zeros(3))  # noqa: NPY002
+    found = rs.pipeline(lambda x: noisy(x) * np.ceil(np.random.rand()))(np.zeros(3))  # noqa: NPY002
     assert 0 < found.min() == found.max() < 2

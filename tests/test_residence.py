@@ -122,8 +122,8 @@ def test_a_write_that_no_sample_shows_does_not_reach_the_callers_array(device, w
         return x * 2
 
     x = put(np.array([1, np.nan]), device)
-    found = rs.pipeline(mend, strategy="resident")(x)
-    assert found.tolist() == [2, 0] and np.isnan(x.get()[1])
+    for strategy in ("auto", "resident"):
+        assert rs.pipeline(mend, strategy=strategy)(x).tolist() == [2, 0] and np.isnan(x.get()[1])
 
 
 def test_nor_does_one_to_an_array_that_is_never_cut(device, writable):
