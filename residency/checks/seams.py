@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.checks.advice import explained
 from residency.checks.trials import Trial, Window, on_host, plain_arguments
 from residency.core.caches import Cache
 from residency.core.copies import unaudited
@@ -162,7 +163,7 @@ class SeamCheck:
         if len(changes) == len(self._inputs) and self._filled(window.inputs, changes):
             self._unclaimed = set()
             if fault := trial.scan_fault(window, _spread(_common(changes.values(), 0), 3)):
-                raise DeclarationError(trial.explained(fault, window))
+                raise DeclarationError(explained(trial, fault, window))
             self._remember(self.full)
 
     def _consider_inside(self, window: Window, varying: dict[str, HostArray]) -> None:
@@ -299,7 +300,7 @@ class SeamCheck:
                 self._unclaimed |= ways if self._retries <= _MOST_RETRIES else set()
             return set()
         if fault:
-            raise DeclarationError(trial.explained(fault, window))
+            raise DeclarationError(explained(trial, fault, window))
         return ways
 
     def _remember(self, evidence: _Evidence) -> None:

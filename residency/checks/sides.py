@@ -19,6 +19,7 @@ from residency.checks.differences import Bounds, Scale, beyond, described, dista
 from residency.checks.trials import on_host, plain_arguments
 from residency.core.caches import Cache
 from residency.core.copies import running_kernel, unaudited
+from residency.core.costs import Side
 from residency.core.errors import DeclarationError
 from residency.core.namespaces import xp
 from residency.core.spec import HostArray
@@ -48,10 +49,12 @@ def side_fault(body: Body) -> str | None:
     return _differing.get(body.opaque.token) if body.opaque else None
 
 
-def side_check(operation: Operation, body: Body) -> SideCheck | None:
+def side_check(operation: Operation, body: Body, side: Side) -> SideCheck | None:
     """None if the kernel cannot be compared, or has agreed for this kind of call."""
     kernel, traits = body.opaque, operation.traits
-    if not (kernel and kernel.runs_on_cpu_too and traits.pure and operation.inputs):
+    if side == "cpu" or not (
+        kernel and kernel.runs_on_cpu_too and traits.pure and operation.inputs
+    ):
         return None
     dtypes = tuple(value.spec.dtype for value in operation.inputs)
     if _agreeing.get(kind := (kernel.token, dtypes, plain_arguments(body))):

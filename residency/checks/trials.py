@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -27,7 +26,7 @@ from residency.checks.differences import (
 )
 from residency.core.costs import Side
 from residency.core.namespaces import is_on_device
-from residency.core.pieces import Box, chunk_of, window_of
+from residency.core.pieces import Box, window_of
 from residency.core.spec import HostArray
 from residency.core.trees import leaves, map_leaves
 from residency.core.units import MIB, rounded_up
@@ -36,8 +35,8 @@ from residency.ir.nodes import SplitRule
 
 #: Rounding is measured by shuffles of slices this far from a window, at up to so many lengths.
 _SHUFFLES, _FAR_SLICES, _MOST_LENGTHS = 3, 64, 16
-#: The search for a halo that matches repeats the window up to these sizes.
-_LONGEST_SEARCH, _LARGEST_SEARCH = 4096, 16 * MIB
+#: A window that is lengthened with repeats of itself grows to about this size at most.
+LARGEST_REPEATED = 16 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +131,7 @@ class Trial:
         @functools.cache
         def scales() -> list[Scale]:
             axes = zip(inputs, rule.inputs, strict=True)
-            return [Scale.of(_read(x)) for x, axis in axes if axis is not None]
+            return [Scale.of(host_array(x)) for x, axis in axes if axis is not None]
 
         def result_on(span: range) -> Any:
             return self.call(self.part(inputs, span)) if known.get(span) is None else known[span]
@@ -142,7 +141,7 @@ class Trial:
         length, (before, after) = self.length_of(inputs), self.halos
         if rule.index_map.periodic and length % rule.index_map.take == 0:
             spans = [*spans, range(-before - rule.index_map.take, after + rule.index_map.take)]
-        pieces = [list(map(_read, leaves(result_on(span)))) for span in spans]
+        pieces = [list(map(host_array, leaves(result_on(span)))) for span in spans]
         for at, (output, axis) in enumerate(zip(leaves(whole), rule.outputs, strict=True)):
             ours = np.moveaxis(output, axis or 0, 0)
             theirs = [np.moveaxis(piece[at], axis or 0, 0) for piece in pieces]
@@ -177,39 +176,17 @@ class Trial:
             trial = replace(self, body=trial.body.resume(state))
             pieces.append(on_host(outputs))
         axes = zip(window.inputs, self.rule.inputs, strict=True)
-        scales = [Scale.of(_read(x)) for x, axis in axes if axis is not None]
+        scales = [Scale.of(host_array(x)) for x, axis in axes if axis is not None]
         for whole, axis, *parts in zip(
             window.result[:-1], self.rule.outputs, *pieces, strict=False
         ):
             ours, theirs = (
-                np.moveaxis(x, axis, 0) for x in (_read(whole), np.concatenate(parts, axis))
+                np.moveaxis(x, axis, 0) for x in (host_array(whole), np.concatenate(parts, axis))
             )
             bounds = Bounds.of(ours, scales, self._tolerance, has_halo=True)
             if fault := exact_fault(ours, theirs, bounds):
                 return fault
         return ""
-
-    def explained(self, fault: str, window: Window) -> str:
-        rule, kernel = self.rule, self.body.opaque
-        assert kernel is not None
-        axis = max(axis for axis in rule.inputs if axis is not None)
-        uncut = f"leave axis {axis} out of split"
-        fix = (
-            f"Its slices along axis {axis} are not independent, and no halo was found that makes "
-            f"them so. It may use the whole axis or the slices' positions, so {uncut}. If it is "
-            "random or keeps state, declare pure=False. If it only rounds badly, give tolerance=."
-        )
-        if rule.scan:
-            fix = f"Its carry does not hold all of its state. Mend that, or {uncut}."
-        elif rule.combine == "merge":
-            fix = f"Its reduce does not give the result for the whole. Mend reduce, or {uncut}."
-        elif rule.combine == "place" and rule.index_map.trim:
-            with contextlib.suppress(Exception):  # It may refuse the longer data.
-                fix = self._halo_advice(window, axis) or fix
-        return (
-            f"{kernel.name} ({kernel.source}) gives another result in chunks along axis {axis} "
-            f"than on the whole, on the {self.side.upper()}: {fault}.\n{fix}"
-        )
 
     @property
     def _tolerance(self) -> float:
@@ -221,7 +198,7 @@ class Trial:
         return self.body.call(self.side, own)
 
     def _own(self, x: Any) -> Any:
-        return self.library.array(x if self.side == "gpu" else _read(x), order="C")
+        return self.library.array(x if self.side == "gpu" else host_array(x), order="C")
 
     def _on_side(self, x: Any) -> Any:
         if isinstance(x, np.ndarray) or (self.side == "cpu" and is_on_device(x)):
@@ -268,7 +245,7 @@ class Trial:
         again = self.call(self._replaced(inputs, np.arange(length) // index_map.take % 2 == 0))
         for ours, theirs, axis in zip(leaves(whole), leaves(again), self.rule.outputs, strict=True):
             kept = np.flatnonzero(np.arange(ours.shape[axis or 0]) // index_map.give % 2 == 0)
-            pair = ours.take(kept, axis), _read(theirs).take(kept, axis)
+            pair = ours.take(kept, axis), host_array(theirs).take(kept, axis)
             if not np.array_equal(*pair):
                 bounds = Bounds.of(ours, scales(), self._tolerance, has_halo=False)
                 if fault := exact_fault(*pair, bounds):
@@ -278,7 +255,7 @@ class Trial:
     def _replaced(self, inputs: Sequence[Any], kept: HostArray) -> list[Any]:
         """With the slice that holds the greatest value in the place of all that are not kept."""
         pairs = zip(inputs, self.rule.inputs, strict=True)
-        first = next(np.moveaxis(_read(x), axis, 0) for x, axis in pairs if axis is not None)
+        first = next(np.moveaxis(host_array(x), axis, 0) for x, axis in pairs if axis is not None)
         greatest = np.unravel_index(np.argmax(first), first.shape)[0]
         if np.count_nonzero(~kept) == 1 and not kept[greatest]:  # That would change nothing.
             greatest = np.argmax(kept)
@@ -286,7 +263,7 @@ class Trial:
 
     def _taken(self, inputs: Sequence[Any], order: HostArray) -> list[Any]:
         pairs = zip(inputs, self.rule.inputs, strict=True)
-        return [x if axis is None else _read(x).take(order, axis) for x, axis in pairs]
+        return [x if axis is None else host_array(x).take(order, axis) for x, axis in pairs]
 
     def _placed_fault(
         self,
@@ -329,7 +306,7 @@ class Trial:
         That leaves its neighbours, its position, the far end and any total as they were.
         """
         index_map, length = self.rule.index_map, self.length_of(inputs)
-        ample = min(_FAR_SLICES, _LARGEST_SEARCH * length // max(x.nbytes for x in inputs))
+        ample = min(_FAR_SLICES, LARGEST_REPEATED * length // max(x.nbytes for x in inputs))
         least = rounded_up(max(ample, 2 * self.shortest), index_map.take)
         random, noise = np.random.default_rng(0), np.zeros(())
         for third in range(least, least + _MOST_LENGTHS * index_map.take, index_map.take):
@@ -357,70 +334,8 @@ class Trial:
         return np.roll(result, -start, axis=0)[: len(result) - max(start, 0)]
 
     def _result_on(self, inputs: Sequence[Any], output: int) -> HostArray:
-        result = _read(leaves(self.call(inputs))[output])
+        result = host_array(leaves(self.call(inputs))[output])
         return np.moveaxis(result, self.rule.outputs[output] or 0, 0)
-
-    def _halo_advice(self, window: Window, axis: int) -> str:
-        for inputs in self._repeated(window.inputs):
-            if (found := self._reach_in(inputs)) is not None:
-                before, after, wraps = found
-                if self.rule.index_map.periodic and not wraps:
-                    return "It does not wrap around at the ends. Remove periodic."
-                halo = before if before == after else (before, after)
-                fix = f"Declare halo={{{axis}: {halo}}}" + " and periodic=True" * wraps
-                is_wider = before > self.halos[0] or after > self.halos[1]
-                if is_wider or wraps != self.rule.index_map.periodic:
-                    return (
-                        f"A halo of {halo} would match on this data. {fix}, or give tolerance= if "
-                        "the halo is approximate on purpose."
-                    )
-        return ""
-
-    def _repeated(self, inputs: Sequence[Any]) -> Iterator[list[Any]]:
-        """The window, then ever more repeats of it."""
-        take = self.rule.index_map.take
-        length = self.length_of(inputs)
-        slice_bytes = max(x.nbytes for x in inputs) // length
-        longest = max(2 * length, min(_LONGEST_SEARCH, _LARGEST_SEARCH // max(slice_bytes, 1)))
-        length = max(rounded_up(length, take), 16 * take)
-        while True:
-            yield self.part(inputs, range(length))
-            if (length := 2 * length) > longest:
-                return
-
-    def _reach_in(self, inputs: Sequence[Any]) -> tuple[int, int, bool] | None:
-        """How far a cut's effect goes each way, and whether it shows at the far ends too."""
-        index_map, length = self.rule.index_map, self.length_of(inputs)
-        strides, whole = length // index_map.take, on_host(leaves(self.call(inputs)))
-        width = max(x.size for x in whole) // strides
-        found = np.zeros(3, int)
-        for stride in np.unique(np.linspace(0.4, 0.6, 3 + 256 // max(width, 8)) * strides // 1):
-            place = int(stride) * index_map.take
-            for way, span in enumerate([range(place, length), range(place)]):
-                differs = self._differing(whole, leaves(self.call(self.part(inputs, span))), span)
-                distances = np.flatnonzero(differs[::-1] if way else differs) + 1
-                near, far = np.split(distances, [np.searchsorted(distances, differs.size / 2)])
-                if (near > differs.size // 3).any() or (far <= differs.size * 2 // 3).any():
-                    return None
-                found[way] = max(
-                    found[way], -(-near.max(initial=0) * index_map.take // index_map.give)
-                )
-                found[2] |= far.size > 0
-        return int(found[0]), int(found[1]), bool(found[2])
-
-    def _differing(self, whole: list[HostArray], piece: list[Any], span: range) -> HostArray:
-        """For each slice of a piece's results, whether it differs from the whole's."""
-        index_map, found = self.rule.index_map, []
-        start = span.start // index_map.take * index_map.give
-        for ours, theirs, axis in zip(whole, map(_read, piece), self.rule.outputs, strict=True):
-            ours = chunk_of(ours, axis, range(start, start + theirs.shape[axis or 0]))
-            others = tuple(at for at in range(ours.ndim) if at != axis)
-            differs = beyond(ours, theirs, 0).any(axis=others)
-            if np.mean(differs) > 0.5:  # Its rounding depends on the length.
-                bound = Bounds.of(ours, (), 0, has_halo=False).tight
-                differs = beyond(ours, theirs, bound).any(axis=others)
-            found.append(differs)
-        return np.asarray(functools.reduce(np.logical_or, found))
 
 
 def _joined_fault(whole: HostArray, joined: HostArray, bounds: Bounds) -> str:
@@ -439,5 +354,5 @@ def _has_nan(tree: Any) -> bool:
     return any(np.any(x != x) for x in numbers)
 
 
-def _read(x: Any) -> HostArray:
+def host_array(x: Any) -> HostArray:
     return np.asarray(x.get() if is_on_device(x) else x)

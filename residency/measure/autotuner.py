@@ -53,6 +53,9 @@ _FAR_SLOWER, _BEYOND_NOISE = 4, 5e-3
 _NEVER = Timing(0.0, 1e6)
 _MOST_AUTOTUNERS = 1024
 
+#: When it was first called in this process.
+_first_call = functools.cache(time.monotonic)
+
 _log = logging.getLogger("residency")
 _autotuners: dict[object, Autotuner] = {}
 
@@ -228,11 +231,9 @@ def is_too_brief(graph: Graph, request: Request) -> bool:
         for op in graph.operations
     ):
         return False
-    spent = -_first_call() + time.monotonic()
+    began = _first_call()
+    spent = time.monotonic() - began
     return spent + plan(graph, on_one_side("cpu", graph, request)).seconds < _START_SECONDS / 2
-
-
-_first_call = functools.cache(time.monotonic)
 
 
 def _may_start(device: DeviceOption, saving: float) -> bool:

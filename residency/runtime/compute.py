@@ -68,8 +68,8 @@ class Computation:
         }
         self._side_checks = {
             op.id: check
-            for op in (stage.operations if stage.is_opaque and arrays.side == "gpu" else ())
-            if (check := side_check(op, store.bodies[op.id]))
+            for op in stage.operations
+            if op.traits.opaque and (check := side_check(op, store.bodies[op.id], arrays.side))
         }
         self._scans = {
             i.operation.id: ScanState(store.scope) for i in stage.instructions if i.scans
@@ -90,8 +90,8 @@ class Computation:
             if all(window):
                 inputs = self._inputs(instruction, layout, window, live)
                 body = (scan and scan.body) or self._body(instruction, window)
-                if side := self._side_checks.get(operation.id):
-                    self._noting(operation, lambda: _IN_CHECK, side.observe, inputs)
+                if comparison := self._side_checks.get(operation.id):
+                    self._noting(operation, lambda: _IN_CHECK, comparison.observe, inputs)
                 given = result = self._call(instruction, body, layout, window, inputs)
                 if scan is not None:
                     result = self._noting(operation, lambda: "in its carry", scan.take, body, given)

@@ -158,7 +158,7 @@ class Stacked(Callee):
         pairs = [
             (value.spec, axis or 0) for value, axis in zip(op.outputs, rule.outputs, strict=True)
         ]
-        if side == "gpu" and (comparison := side_check(op, self._body)):
+        if comparison := side_check(op, self._body, side):
             comparison.observe(inputs)
         outputs = self._call(side, inputs, [resized(s, a, count * rule.length) for s, a in pairs])
         if count > 1 and (check := seam_check(self._body, rule, side)):
@@ -171,7 +171,7 @@ class Stacked(Callee):
 
     def _in_turn(self, side: Side, *arrays: Any) -> list[Any]:
         op, results = self.operation, []
-        comparison = side == "gpu" and side_check(op, self._body)
+        comparison = side_check(op, self._body, side)
         for item in range(self._count_in(arrays)):
             if (stop := stopping.get()) is not None and stop.is_set():
                 raise KernelError(f"{op.name} was stopped in the middle of a batch.")

@@ -17,22 +17,18 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.caches import Cache
 from residency.core.errors import TraceError
 from residency.core.namespaces import is_on_device
-from residency.core.trees import is_among, leaves
+from residency.core.trees import is_among
 from residency.introspection.closures import are_alike, are_equal
 from residency.introspection.isolation import activity
-from residency.introspection.purity import has_writes, is_pure, pipeline_state
+from residency.introspection.purity import is_pure, pipeline_state
 from residency.introspection.state import State, last_name
 from residency.ir.calls import Body
 from residency.ops.functions import is_traced
-from residency.trace.inputs import looks_like_array
 
 #: They change nothing that a kernel reads.
 _ONLY_OUTPUT = (print, isinstance, str, repr, time.time, time.perf_counter, time.monotonic)
-
-_may_write: Cache[object, bool] = Cache(1024)
 
 
 @dataclass(slots=True)
@@ -94,22 +90,6 @@ class StateCheck:
         finally:
             for noted in self._noted:
                 noted.state, noted.activity = noted.body.state(contents=True), activity()
-
-    @property
-    def may_write(self) -> bool:
-        """Whether the function or its helpers have anything that could write to an array."""
-        code = getattr(function := self._pipeline[0], "__code__", None)
-        if (known := _may_write.get(code)) is None or code is None:
-            known = _may_write[code] = has_writes(pipeline_state([function], is_traced))
-        return known
-
-    @functools.cached_property
-    def pipelines_arrays(self) -> list[tuple[str, Any]]:
-        """Those that the function or its kernels can read besides its array arguments."""
-        function, *given = self._pipeline
-        others = (x for x in leaves(given) if not looks_like_array(x))
-        state = pipeline_state([function, *others], lambda _: False)
-        return [(path, entry.value) for (_, path), entry in state.arrays.items()]
 
     def _compare(self, noted: _Noted, now: State) -> None:
         if now is noted.state or not self._may_change(now):

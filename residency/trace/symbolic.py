@@ -50,8 +50,8 @@ class Symbol:
         "_as_view",
         "_base",
         "_is_array",
-        "_is_locked",
         "_is_ordered",
+        "_is_read_only",
         "_storage",
         "_tracer",
         "_value",
@@ -69,7 +69,7 @@ class Symbol:
         """Whether NumPy would have an array here, and no scalar, even without axes."""
         self._is_ordered = storage.is_contiguous
         """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
-        self._is_locked = False
+        self._is_read_only = False
         """Whether it, or what it is a view of, was made read-only."""
         self._as_view: Callable[[], Symbol] | None = None
         """For `x[i]` with a symbolic `i`: the view that it must become before it is written to."""
@@ -107,7 +107,7 @@ class Symbol:
         return _Flags(self)
 
     def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
-        self._is_locked = self._is_locked if write is None else not write
+        self._is_read_only = self._is_read_only if write is None else not write
 
     @property
     def device(self) -> str:
@@ -381,23 +381,26 @@ class _Flags:
 
     @property
     def writeable(self) -> bool:
-        return not self._symbol._is_locked and all(x.is_writable for x in self._symbol._views)
+        return not self._symbol._is_read_only and all(x.is_writable for x in self._symbol._views)
 
     @writeable.setter
     def writeable(self, value: bool) -> None:
         self._symbol.setflags(value)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._symbol._real(causes.real_array(".flags")).flags, name)
+        return getattr(self._real(), name)
 
     def __getitem__(self, key: str) -> Any:
-        return self.writeable if key in ("W", "WRITEABLE") else self.__getattr__("__getitem__")(key)
+        return self.writeable if key in ("W", "WRITEABLE") else self._real()[key]
 
     def __setitem__(self, key: str, value: bool) -> None:
         self._symbol.setflags(value if key in ("W", "WRITEABLE") else None)
 
     def __repr__(self) -> str:
-        return str(self.__getattr__("__repr__")())
+        return repr(self._real())
+
+    def _real(self) -> Any:
+        return self._symbol._real(causes.real_array(".flags")).flags
 
 
 def _is_shuffling(frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -12,16 +12,14 @@ import numpy as np
 
 from residency.core.context import IN_KERNEL, active, user_line, user_site
 from residency.core.errors import TraceError, refusals
-from residency.core.namespaces import is_on_device
 from residency.core.trees import leaves, map_leaves
-from residency.io.overlap import footprint, overlap
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value, ValueId
 from residency.ops.assignment import Update, through
 from residency.ops.creation import array
 from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
-from residency.trace.inputs import is_unchanged, snapshot
+from residency.trace.aliases import ArgumentAliases
 from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
@@ -51,6 +49,7 @@ class Tracer:
         self.inlining: tuple[str, int] | None = None
         """The kernel whose body is being traced, and the count of calls at which that gives up."""
         self.state_check = StateCheck(pipeline)
+        self.aliases = ArgumentAliases(pipeline)
         self.ended: BaseException | bool = False
         """Once it takes no more calls: True, or the error of a run at a graph break."""
         self._errors = np.geterr()
@@ -175,7 +174,7 @@ class Tracer:
         if kind == "view":
             symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
             symbol._is_ordered = operand._is_ordered and view.keeps_order
-            symbol._is_locked = operand._is_locked
+            symbol._is_read_only = operand._is_read_only
             return symbol
         symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
         if kind == "unknown":
@@ -260,7 +259,7 @@ class Tracer:
             target._become(target._as_view())
         storage, views = target._storage, target._views
         self.value_of(target)
-        if target._is_locked or not all(view.is_writable for view in views):
+        if target._is_read_only or not all(view.is_writable for view in views):
             raise ValueError("assignment destination is read-only")
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
@@ -268,7 +267,7 @@ class Tracer:
         others = [x for group in storage.aliases for x in group if x is not storage]
         if (argument := storage.argument) is not None:
             if argument.id not in self.changes:
-                others += self._sharing(argument)
+                others += self.aliases.on_write(self.trace, argument, self.arguments)
             self.changes[argument.id] = Change(argument.name, user_line(), storage)
         for other in others:
             other.retired = other.retired or (
@@ -276,41 +275,6 @@ class Tracer:
                 "used again.\nTo keep the two apart, make one a .copy(). To let them share, "
                 "write to a plain slice of the array that they come from."
             )
-
-    @contextlib.contextmanager
-    def arguments_watched(self) -> Iterator[None]:
-        """Arguments are read when the work runs, so they must not change by another name."""
-        arrays = self.trace.on_host | self.trace.on_device
-        named = self.state_check.pipelines_arrays if self.state_check.may_write else ()
-        watched = [
-            (value.name, path, array, snapshot(array))
-            for path, other in named
-            for value in self.trace.inputs
-            if type(array := arrays.get(value.id)) is np.ndarray and _overlap(array, other)
-        ]
-        yield
-        for name, path, array, before in watched:
-            if not is_unchanged(before, array):
-                raise TraceError(
-                    f"The pipeline changes {name} through {path}, and its work on {name} runs "
-                    f"later.\nWrite to {name} itself, with the option mutates, or pass a copy."
-                )
-
-    def _sharing(self, written: Value) -> list[Storage]:
-        """The other arguments in its memory. What reaches that in another way cannot be told."""
-        arrays = self.trace.first.on_host | self.trace.first.on_device
-        array = arrays.get(written.id)
-        for path, named in self.state_check.pipelines_arrays:
-            self.trace.may_be_skipped = False
-            if _overlap(array, named):
-                raise TraceError(
-                    f"The pipeline changes {written.name} ({user_line()}), and can also read "
-                    f"that memory through {path}, which would not show the change.\n"
-                    f"Pass what it needs of {path} as an argument of its own, or pass a copy."
-                )
-        others = [(x, x.argument) for x in self.arguments if x.argument and x.argument != written]
-        self.trace.may_be_skipped &= not others
-        return [storage for storage, value in others if _overlap(array, arrays.get(value.id))]
 
     def unpack(self, symbol: Symbol, count: int) -> list[Symbol]:
         """The parts of a kernel's result that is guessed, if it may be taken for a tuple."""
@@ -341,14 +305,6 @@ class Tracer:
             is_known = self.ended or not self.trace.guess_behind(value)
             return f"<symbolic {value.name}: {value.spec if is_known else 'not yet known'}>"
         return f"<symbolic {symbol._storage.version.last.name}>"
-
-
-def _overlap(one: Any, other: Any) -> bool:
-    if one is None or other is None:
-        return False
-    if is_on_device(one) or is_on_device(other):
-        return one is other
-    return overlap(footprint(one), footprint(other))
 
 
 def _may_share(results: Any, operands: Any) -> None:

@@ -78,7 +78,7 @@ def trace_function(
         return rebuilt
 
     def record() -> None:
-        with tracer.arguments_watched():
+        with tracer.aliases.watching(tracer.trace):
             result = fn(*args, **kwargs)
         _raise_if_any([tracer.ended] if isinstance(tracer.ended, BaseException) else caught)
         result, labels = _without_labels(result) if has_labels(result) else (result, {})
