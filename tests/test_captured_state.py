@@ -16,6 +16,7 @@ import numpy.random as numpys_random
 import pandas
 import pytest
 import scipy.linalg
+import scipy.stats
 
 import residency as rs
 from tests.helpers import assert_close, assert_same, numbers
@@ -341,6 +342,41 @@ def test_a_global_seed_is_part_of_a_kernels_state(case):
     assert_same(rs.pipeline(work)(numbers(3), [1]), work(numbers(3), [1]))
     with pytest.raises(rs.TraceError, match=r"changes .*random's seed after calling"):
         rs.pipeline(work)(numbers(3), [1, 2])
+
+
+@pytest.mark.parametrize("split", [False, 0])
+def test_kernels_that_draw_run_once_and_in_order_whatever_they_declare(split, chunked):
+    @rs.kernel(split=split)
+    def noisy(x):
+        return x + np.random.rand(*x.shape)  # noqa: NPY002
+
+    @rs.kernel(split=split)
+    def reseeded(x):
+        np.random.seed(1)  # noqa: NPY002
+        return x + np.random.rand(x.shape[1])  # noqa: NPY002
+
+    @rs.kernel(split=split)
+    def jittered(x, generator):
+        return x + generator.normal(size=x.shape)
+
+    def work(x, generator):
+        first = noisy(x * 2 + 1), jittered(x * 3, generator)
+        return first, noisy(x), reseeded(x), noisy(x), jittered(x, generator)
+
+    found = []
+    for each in (work, *[rs.pipeline(work, chunk_bytes=256, **chunked)] * 2):
+        np.random.seed(5)  # noqa: NPY002
+        found.append(each(numbers(40, 8), np.random.default_rng(3)))
+    assert_same(found[1:], found[:1] * 2)
+
+
+def test_a_generator_inside_a_librarys_object_does_not_keep_a_kernel_whole():
+    law = scipy.stats.norm(scale=2)
+    law.random_state = np.random.default_rng(0)
+    pipeline = rs.pipeline(rs.kernel(lambda x: law.cdf(x), split=0, where="cpu"), chunk_bytes=256)
+    run = pipeline.run(numbers(40, 8))
+    assert_same(run.result, law.cdf(numbers(40, 8)))
+    assert run.plan._schedule.stages[0].count > 1
 
 
 @pytest.mark.parametrize("draw", [DRAWS["python"][1], lambda x: x + np.float32(OWN.random())])

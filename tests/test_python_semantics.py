@@ -352,7 +352,35 @@ def test_an_argument_that_is_changed_by_another_name_is_refused():
         change(field[1:])
         return early
 
-    for work in (by_index, by_a_helper):
+    def by_an_operator(x):
+        early, other = x * 1, field
+        other += 1
+        return early
+
+    def by_a_ufunc(x):
+        early = x * 1
+        np.negative(field, field)
+        return early
+
+    for work in (by_index, by_a_helper, by_an_operator, by_a_ufunc):
         with pytest.raises(rs.TraceError, match="changes x through field"):
             rs.pipeline(work)(field[:3])
         assert_same(rs.pipeline(work)(before := field.copy()), before)
+
+
+def test_a_helper_that_is_swapped_or_passed_cannot_change_an_argument_unnoticed():
+    field, helper = numbers(6), int
+
+    def work(x, given=int):
+        early = x * 1
+        helper(), given()
+        return early
+
+    pipeline = rs.pipeline(work)
+    assert_same(pipeline(field), numbers(6))
+    with pytest.raises(rs.TraceError, match="changes x through field"):
+        pipeline(field, lambda: field.fill(1))
+    assert_same(pipeline(field), np.ones_like(field))
+    helper = lambda: field.fill(2)  # noqa: E731
+    with pytest.raises(rs.TraceError, match="changes x through field"):
+        pipeline(field)

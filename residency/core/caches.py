@@ -27,4 +27,4 @@ class Cache(dict[K, V]):
             self.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cache, (self._most,)
+        return type(self), (self._most,)

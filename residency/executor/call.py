@@ -17,6 +17,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves, map_named_leaves, named_leaves
 from residency.devices.cuda import as_cupy
 from residency.executor.options import Options, PipelineOptions
+from residency.introspection.state import LastState
 from residency.io.regions import Region
 from residency.io.suitability import is_dask
 from residency.ir.nodes import Graph, Value, ValueId
@@ -69,6 +70,8 @@ class Call:
     cluster: Remote | None = None
     is_lazy: bool = False
     """Whether an argument is a Dask array."""
+    last_state: LastState | None = None
+    """The pipeline's own, which lasts from call to call."""
 
     @classmethod
     def of(
@@ -142,7 +145,8 @@ class Call:
         sample = self.cluster.sample if self.cluster else sampler(self.context_for_samples)
         samples, options = Samples(sample, fresh=fresh, reads_data=reads_data), self.options
         samples.room = self._room
-        how = Mode(**{"refusal": _STRICT * options.strict, "mutates": options.mutates, **mode})
+        usual = {"refusal": _STRICT * options.strict, "mutates": options.mutates}
+        how = Mode(**{**usual, "last_state": self.last_state, **mode})
         try:
             trace = trace_function(self.fn, self.arg_names, self.args, self.kwargs, samples, how)
         except RestartError:

@@ -79,16 +79,12 @@ def pipeline_state(roots: Iterable[Any], is_traced: Callable[[Any], bool]) -> St
     return captured_state(named, package, contents=False, ends_at=is_traced)
 
 
-def has_writes(state: State) -> bool:
-    return bool(state.assigned) or not state.names.isdisjoint(_CHANGING)
-
-
 def may_change(iterable: Any, function: Callable[..., Any]) -> bool:
     """Whether drawing an item could change what a pipeline's function or its kernels read."""
     if type(iterable) in (tuple, list, np.ndarray):
         return False
     drawing = pipeline_state(_code_behind(iterable) or [None], is_kernel)
-    if not has_writes(drawing):
+    if not drawing.assigned and drawing.names.isdisjoint(_CHANGING):
         return False
     read = pipeline_state([function], lambda _: False)
     shared = (x for key, x in drawing.reached.items() if key in read.reached)

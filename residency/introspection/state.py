@@ -32,6 +32,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.core.caches import Cache
 from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, same_bits, storage_of
@@ -95,6 +96,8 @@ class State(dict[tuple[str, str], Entry]):
         """The keys of the attributes that the user's objects have of their own."""
         self.per_thread: list[str] = []
         """The expressions for values that it only reads, and that other threads do not see."""
+        self.draws = False
+        """Whether it can draw from a generator of random numbers that outlives the call."""
 
     def holds(self) -> bool:
         """Whether a walk would reach the same objects now."""
@@ -140,6 +143,22 @@ class State(dict[tuple[str, str], Entry]):
         )
 
 
+class LastState(Cache[None, State]):
+    """The latest walk from one set of roots, unless that would keep an array alive."""
+
+    def __init__(self, most: int = 1) -> None:
+        super().__init__(most)
+
+    def current(self, walk: Callable[[], State]) -> State:
+        """It is the same object for as long as nothing in it can have changed."""
+        if (known := self.get(None)) is not None and known.holds():
+            return known
+        self.clear()
+        if not (state := walk()).has_contents:
+            self[None] = state
+        return state
+
+
 def captured_state(
     roots: Mapping[str, Any],
     package: str,
@@ -179,6 +198,8 @@ class _Walk:
         self._partial: set[int] = set()
         """The containers of which it uses only some keys, or that it only adds to."""
         self._seen: dict[int, Entry] = {}
+        self._inside_libraries: tuple[str, ...] = ()
+        """The expressions for what a library's object holds, and the code does not name."""
         self._holders: list[tuple[str, str, Any, set[tuple[str, Use]]]] = []
         """Each object with attributes, and the names that have been looked up in it."""
 
@@ -210,6 +231,7 @@ class _Walk:
             seed = Entry(generator, zlib.crc32(pickle.dumps(generator)))
             state["", f"{module.__name__}'s seed"], state.has_contents = seed, True
             state.assigned.add("seed")
+            state.draws = True
 
     def _reach_further(self) -> None:
         """What only purity asks about: libraries' members, and the fields that `==` compares."""
@@ -292,6 +314,7 @@ class _Walk:
         if issubclass(kind, bytearray | array.array):
             return zlib.crc32(thing)
         if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
+            state.draws |= not path.startswith(self._inside_libraries)
             return zlib.crc32(pickle.dumps(thing))
         if issubclass(kind, types.MethodType | types.BuiltinMethodType):
             owner = () if thing.__name__ in ADDING else [("", thing.__self__)]
@@ -403,6 +426,8 @@ class _Walk:
             wanted = {
                 (name, use) for name, use in self._attributes if name in own or name in inherited
             }
+            if reads_all and is_librarys and not done:
+                self._inside_libraries += tuple(f"{path}.{x}" for x in own.keys() - self._named)
             wanted |= {(name, ANY) for name in own if reads_all}
             wanted |= {(name, ANY) for name, x in inherited.items() if _is_special(name, x)}
             for name, use in sorted(wanted - done):

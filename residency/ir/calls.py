@@ -14,7 +14,7 @@ from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.isolation import call_isolated
-from residency.introspection.state import State, captured_state
+from residency.introspection.state import LastState, State, captured_state
 from residency.ir.nodes import Cuts, SplitRule, Value
 
 Returns = Spec | tuple[Spec, ...]
@@ -120,7 +120,7 @@ class Body:
     opaque: Opaque | None = None
     errors: Mapping[str, Any] | None = None
     """The `np.errstate` that the pipeline's function had set."""
-    _states: Cache[None, State] = field(init=False, compare=False, default_factory=lambda: Cache(1))
+    _states: LastState = field(init=False, compare=False, default_factory=LastState)
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         function = self.cpu if side == "cpu" else self.gpu
@@ -142,14 +142,9 @@ class Body:
         return {"its body": self.cpu, "its GPU body": self.gpu, "its reduce": self.merge, **plain}
 
     def state(self, *, contents: bool) -> State:
-        """It is the same object for as long as nothing in it can have changed."""
-        if (known := self._states.get(None)) is not None and known.holds():
-            return known
-        state = captured_state(self.roots, self.package, contents=contents)
-        self._states.clear()
-        if not state.has_contents:
-            self._states[None] = state
-        return state
+        return self._states.current(
+            lambda: captured_state(self.roots, self.package, contents=contents)
+        )
 
     def on_terms(self, terms: Sequence[Any]) -> Any:
         return self._call(self.traceable or self.cpu, terms)

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.caches import Cache
 from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.namespaces import is_on_device
 from residency.core.trees import leaves
-from residency.introspection.purity import has_writes, pipeline_state
+from residency.introspection.closures import is_plain_value
+from residency.introspection.purity import pipeline_state
+from residency.introspection.state import LastState, State
 from residency.io.overlap import footprint, overlap
 from residency.ir.nodes import Value
 from residency.ops.functions import is_traced
@@ -26,21 +27,22 @@ from residency.trace.inputs import is_unchanged, looks_like_array, snapshot
 from residency.trace.storage import Storage
 from residency.trace.trace import Trace
 
-#: By a function's code, so that one without writes is not walked on every call.
-_has_writes: Cache[object, bool] = Cache(1024)
-
 
 class ArgumentAliases:
-    def __init__(self, pipeline: Sequence[Any]) -> None:
-        """`pipeline` has the function and its arguments."""
-        self._function, *self._given = pipeline
+    def __init__(self, pipeline: Sequence[Any], last: LastState) -> None:
+        """`pipeline` has the function and its arguments, and `last` is for the function alone."""
+        function, *given = pipeline
+        others = (x for x in leaves(given) if not (looks_like_array(x) or is_plain_value(x)))
+        self._roots = [function, *others]
+        self._last = LastState() if self._roots[1:] else last
 
     @contextlib.contextmanager
     def watching(self, trace: Trace) -> Iterator[None]:
         """Raise if the block changes an argument by another name."""
+        state = self._last.current(lambda: pipeline_state(self._roots, is_traced))
         watched = [
             (value.name, path, array, snapshot(array))
-            for path, named in (self._named if self._may_write else ())
+            for path, named in _arrays_in(state)
             for value in trace.inputs
             if type(array := trace.on_host.get(value.id)) is np.ndarray and _overlap(array, named)
         ]
@@ -67,21 +69,14 @@ class ArgumentAliases:
                 )
         return [storage for storage, value in others if _overlap(array, arrays.get(value.id))]
 
-    @property
-    def _may_write(self) -> bool:
-        code = getattr(self._function, "__code__", None)
-        if (found := _has_writes.get(code)) is None:
-            found = has_writes(pipeline_state([self._function], is_traced))
-            if code is not None:
-                _has_writes[code] = found
-        return found
-
     @functools.cached_property
     def _named(self) -> list[tuple[str, Any]]:
         """The arrays that the function or its kernels can read besides its array arguments."""
-        others = (x for x in leaves(self._given) if not looks_like_array(x))
-        state = pipeline_state([self._function, *others], lambda _: False)
-        return [(path, entry.value) for (_, path), entry in state.arrays.items()]
+        return _arrays_in(pipeline_state(self._roots, lambda _: False))
+
+
+def _arrays_in(state: State) -> list[tuple[str, Any]]:
+    return [(path, entry.value) for (_, path), entry in state.arrays.items()]
 
 
 def _overlap(one: Any, other: Any) -> bool:

@@ -16,6 +16,7 @@ from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.bytecode import is_in_try
+from residency.introspection.state import LastState
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
 from residency.ops.primitive import Primitive, UnsupportedError
@@ -56,10 +57,15 @@ def _is_handled(frame: FrameType | None) -> bool:
 
 class BreakingTracer(Tracer):
     def __init__(
-        self, segments: Segments, pipeline: Sequence[Any], refusal: str, inlines: bool
+        self,
+        segments: Segments,
+        pipeline: Sequence[Any],
+        last: LastState,
+        refusal: str,
+        inlines: bool,
     ) -> None:
         """With a `refusal`, a break is an error that gives it as the reason."""
-        super().__init__(segments, pipeline)
+        super().__init__(segments, pipeline, last)
         self._refusal, self.inlines = refusal, inlines
         self._wanted_breaks: int | None = None
         """Inside `without_breaks`, how many have been refused."""

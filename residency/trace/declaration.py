@@ -170,6 +170,10 @@ class Declaration(Callee):
         )
         if options.carry is not None:
             body = replace(body, resume=functools.partial(self._resumed, body))
+        if self.opaque and traits.pure and body.state(contents=False).draws:
+            traits = replace(traits, pure=False)
+            if traits.only is None and self.gpu_fn is self.fn:
+                traits = replace(traits, only="cpu", only_reason="it draws random numbers")
         described = Description(None, traits, body)
         return self._within_gpu_dtypes(described, [value.spec for value in arguments.values])
 
@@ -186,7 +190,7 @@ class Declaration(Callee):
 
     def describe(self, arguments: Arguments, samples: Samples) -> Description:
         described, options = self.unplanned(arguments), self.options
-        may_cut = bool(options.split.axes) and options.pure
+        may_cut = bool(options.split.axes) and described.traits.pure
         parameters = functools.partial(self._parameters_as_specs, arguments)
         if self.why_only_cpu and (reason := self.why_only_cpu(parameters())):
             traits = replace(described.traits, only="cpu", only_reason=reason)

@@ -15,6 +15,7 @@ from residency.core.errors import TraceError, refusals
 from residency.core.namespaces import is_a
 from residency.core.spec import Spec
 from residency.core.trees import is_among, leaves, map_named_leaves, named_leaves
+from residency.introspection.state import LastState
 from residency.ir.samples import Samples
 from residency.trace.breaks import BreakingTracer, StopTracingError
 from residency.trace.inputs import accepted, looks_like_array
@@ -37,6 +38,8 @@ class Mode:
     """Why a break is an error instead."""
     mutates: Collection[str] | bool = False
     inlines: bool = True
+    last_state: LastState | None = None
+    """What the function reached on its last call."""
 
 
 _FOR_A_PLAN = Mode()
@@ -55,7 +58,9 @@ def trace_function(
     `names` has a name for each of `args`.
     """
     segments = Segments(samples, mode.runner)
-    tracer = BreakingTracer(segments, [fn, *args, *kwargs.values()], mode.refusal, mode.inlines)
+    last = LastState() if mode.last_state is None else mode.last_state
+    given = [fn, *args, *kwargs.values()]
+    tracer = BreakingTracer(segments, given, last, mode.refusal, mode.inlines)
     containers: list[tuple[str, Any, list[Any]]] = []
 
     def symbolic(name: str, leaf: Any) -> Any:
