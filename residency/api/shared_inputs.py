@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from residency.core.buffer_cache import BufferCache
 from residency.executor.call import Call
 from residency.executor.options import Options
-from residency.ir.nodes import Value
-from residency.runtime.buffer_cache import BufferCache
+from residency.ir.nodes import Value, ValueId
 from residency.runtime.registry import machine_for
 from residency.trace.inputs import is_unchanged
 from residency.trace.trace import Trace
@@ -22,7 +21,9 @@ _SHARE = 1 / 2
 class SharedInputs:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._cache: BufferCache | None = BufferCache()
+        self._cache: BufferCache[str] | None = BufferCache()
+        self._origins: dict[str, Any] = {}
+        """By name, as in the cache: the arrays on the host that its own are copies of."""
 
     def attached(self, call: Call, trace: Trace, shared: Collection[Value]) -> Call:
         """Give the trace the device's copy of each shared input, or have it keep what it uploads.
@@ -31,21 +32,24 @@ class SharedInputs:
         """
         if (cache := self._cache) is None or trace.breaks:
             return call
-        claims: dict[Hashable, tuple[Any, Value]] = {}
+        kept = trace.kept = list[Value]()
         for value in shared:
-            array = trace.on_host[value.id]
-            if (held := cache.get(value.name)) and is_unchanged(held.origin, array):
-                trace.on_device[value.id] = held.array
+            name, array = value.name, trace.on_host[value.id]
+            if name in cache.whole and is_unchanged(self._origins[name], array):
+                trace.on_device[value.id] = cache.whole[name]
             else:
-                cache.pop(value.name, None)
-                wanted = sum(each.spec.nbytes for _, each in (*claims.values(), (array, value)))
-                claims |= (
-                    {value.name: (array, value)} if cache.nbytes + wanted <= self._room else {}
-                )
-        trace.kept = [value for _, value in claims.values()]
+                cache.drop(name)
+                if cache.nbytes + sum(x.spec.nbytes for x in (*kept, value)) <= self._room:
+                    kept.append(value)
+
+        def keep(left: BufferCache[ValueId]) -> None:
+            self._origins |= {value.name: trace.on_host[value.id] for value in kept}
+            cache.fill(left, ((value.name, value.id) for value in kept))
+            cache.slices.clear()
+
         if (limit := self._options.memory_limit) is not None:
             call = replace(call, options=replace(call.options, memory_limit=limit - cache.nbytes))
-        return replace(call, keep=functools.partial(cache.fill, claims)) if claims else call
+        return replace(call, keep=keep) if kept else call
 
     def give_up(self) -> None:
         if (cache := self._cache) is not None:

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from residency.core.buffer_cache import BufferCache
 from residency.core.errors import ClusterError
 from residency.core.locks import lasting_lock
 from residency.core.trees import leaves
@@ -44,7 +45,7 @@ from residency.report.plan import Plan, Title
 from residency.report.run import Run
 from residency.runtime.delivery import to_the_caller
 from residency.runtime.store import Store
-from residency.trace.outcome import Outcome, Stored
+from residency.trace.outcome import Outcome
 from residency.trace.revision import revised, with_kept_as_results
 from residency.trace.trace import Trace
 
@@ -76,9 +77,8 @@ class ClusterRunner(Runner):
         outcome = super().run(with_kept_as_results(trace))
         (result, arrays), (_, made) = outcome.result, self.job.trace.result
         pairs = zip(leaves(made), leaves(arrays), strict=True)
-        stored = {v.id: Stored(np.asarray(x), None) for v, x in pairs if isinstance(v, Value)}
-        inputs = {key: Stored(array, None) for key, array in self.job.trace.on_host.items()}
-        return Outcome(result, outcome.kept, stored | inputs)
+        host = {v.id: np.asarray(x) for v, x in pairs if isinstance(v, Value)}
+        return outcome._replace(result=result, host={**host, **self.job.trace.on_host})
 
     @contextlib.contextmanager
     def _running(self, trace: Trace) -> Iterator[None]:
@@ -119,7 +119,7 @@ class ClusterRunner(Runner):
 
     def _outcome(self, trace: Trace) -> Outcome:
         self._store.host.update(trace.on_host)
-        return Outcome(to_the_caller(trace, self._store), trace.kept, {})
+        return Outcome(to_the_caller(trace, self._store), trace.kept, {}, BufferCache())
 
     def _account(self, result: Any, plan: Plan) -> Run:
         counts, modelled = self.counts, self.job.pool.machine.modelled

@@ -9,17 +9,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from residency.core.buffer_cache import BufferCache
 from residency.core.spec import Spec
 from residency.core.units import format_bytes
 from residency.core.words import abridged
 from residency.distributed.cluster import WorkerPool
 from residency.distributed.counts import Counts, Report
 from residency.distributed.partitioned_call import PartitionedCall, SlabAssignment
-from residency.distributed.slab_cache import KEPT_SHARE
+from residency.distributed.slab_cache import KEPT_SHARE, SlabKey
 from residency.distributed.subgraphs import SlabSubgraph, Subgraph, WholeSubgraph
 from residency.distributed.worker_program import WorkerProgram
 from residency.executor.call import Call
 from residency.io.sharing import shared
+from residency.ir.nodes import ValueId
 from residency.ir.samples import Samples
 from residency.planner.phases import Phase
 from residency.planner.request import Request
@@ -27,10 +29,8 @@ from residency.planner.schedule import Access, Schedule
 from residency.planner.strategies import plan
 from residency.report.cluster import ClusterForecast, ClusterPlan
 from residency.report.plan import Title
-from residency.runtime.buffer_cache import BufferCache
 from residency.runtime.host_budget import HostMemoryError
 from residency.runtime.sampling import sampler
-from residency.trace.outcome import Stored
 from residency.trace.trace import Trace
 
 
@@ -110,7 +110,7 @@ def _planned(
 ) -> Iterator[tuple[Phase, int, str, Subgraph, int, Schedule]]:
     slab_assignment, caches = (
         SlabAssignment(pool),
-        defaultdict[str, BufferCache](BufferCache),
+        defaultdict[str, BufferCache[SlabKey]](BufferCache),
     )
     for program, phase, is_sized in planned_phases:
         for index in range(phase.slabs)[:most]:
@@ -140,8 +140,10 @@ def _planned(
             graph = subgraph.trace.graph()
             schedule = plan(graph, subgraph.advice(graph, request))
             yield phase, index, worker, subgraph, held, schedule
-            left = schedule.left_on_device(graph)
-            subgraph.keep({v.id: Stored(None, _OnDevice(v.spec.shape, v.spec.dtype)) for v in left})
+            left = BufferCache[ValueId]()
+            for value in schedule.left_on_device(graph):
+                left.whole[value.id] = _OnDevice(value.spec.shape, value.spec.dtype)
+            subgraph.keep(left)
 
 
 class _OnDevice(NamedTuple):

@@ -11,12 +11,14 @@ import uuid
 import weakref
 from typing import Any
 
+from residency.core.buffer_cache import BufferCache
 from residency.core.locks import lasting_lock
 from residency.planner.schedule import Access
-from residency.runtime.buffer_cache import BufferCache
 
 #: The share of the device's room that may be kept. The rest is for chunks.
 KEPT_SHARE = 3 / 4
+
+SlabKey = tuple[Access, int]
 
 _caches: weakref.WeakValueDictionary[str, SlabCache] = weakref.WeakValueDictionary()
 _lock = lasting_lock()
@@ -33,12 +35,12 @@ class SlabCache:
     """The device's lock guards it."""
 
     def __init__(self, run: str = "") -> None:
-        self._run, self.buffers = run, BufferCache()
+        self._run, self.buffers = run, BufferCache[SlabKey]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return cache_for, (self._run,)
 
 
-def key_of(access: Access, slab: int) -> tuple[Access, int]:
+def key_of(access: Access, slab: int) -> SlabKey:
     """All slabs share a value that is not cut."""
     return access, -1 if access.axis is None else slab

@@ -6,16 +6,17 @@ A plan is foreseen from the same traces, with specs in the place of arrays.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from residency.core.buffer_cache import BufferCache, Slice
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings
 from residency.core.trees import leaves, map_named_leaves
-from residency.distributed.slab_cache import key_of
+from residency.distributed.slab_cache import SlabKey, key_of
 from residency.distributed.slab_calls import (
     NO_SAMPLES,
     Packing,
@@ -32,10 +33,8 @@ from residency.planner.phases import Part, Phase, Slab, SlabStep
 from residency.planner.request import FixedPlacement, Request
 from residency.planner.schedule import Access
 from residency.planner.transfer_insertion import RESULT_REASON
-from residency.planner.windows import ALL
-from residency.runtime.buffer_cache import BufferCache
+from residency.planner.windows import ALL, NOTHING
 from residency.trace.inputs import is_plain_array
-from residency.trace.outcome import Stored
 from residency.trace.revision import add_again
 from residency.trace.trace import Trace
 
@@ -68,7 +67,7 @@ class Subgraph:
         """An operation's partial result, as its merge takes it."""
         return self._packings[number].unpack(result) if number in self._packings else result
 
-    def keep(self, stored: Mapping[ValueId, Stored]) -> None:
+    def keep(self, left: BufferCache[ValueId]) -> None:
         """Take what the run has left on the device."""
 
     def explained(self, crossings: Crossings) -> tuple[Crossing, ...]:
@@ -139,14 +138,14 @@ class SlabSubgraph(Subgraph):
         phase: Phase,
         index: int,
         host: Host,
-        cache: BufferCache,
+        cache: BufferCache[SlabKey],
         room: float,
     ) -> None:
         """`room` is how many more bytes may go on the buffer cache."""
         super().__init__(program)
         self._phase, self._index, self._cache, self._room = phase, index, cache, room
         self._is_naive = program.options.strategy == "naive"
-        self._claims: dict[Hashable, tuple[range, Value]] = {}
+        self._claims: dict[Access, tuple[range, Value]] = {}
         self._held: dict[tuple[Access, Side | None], tuple[range, Value]] = {}
         """By the side that alone may use it: the GPU, for what is taken from the buffer cache."""
         self._crops: dict[tuple[Value, range, Side], Value] = {}
@@ -155,7 +154,7 @@ class SlabSubgraph(Subgraph):
         keeps = {t: r for t, r in phase.keeps.get(index, {}).items() if self._claims_room(t, r)}
         self._slab = slab = Slab(phase, index, keeps, self._is_cached)
         for access in slab.taken:
-            held, array, _ = cache[key_of(access, index)]
+            array, held = _cached(cache, index, access)
             self._held[access, "gpu"] = held, self.trace.add_input(access.value.name, array)
         for access, wanted in slab.reads.items():
             self._held[access, None] = (
@@ -170,14 +169,19 @@ class SlabSubgraph(Subgraph):
                     access.value, self._window(access, owned, self._side_to_export(access))
                 )
         for access, kept in (keeps | self._constants()).items():
-            self._claims[key_of(access, index)] = kept, self._window(access, kept, "gpu")
+            self._claims[access] = kept, self._window(access, kept, "gpu")
         self.trace.kept = [value for _, value in self._claims.values()]
 
-    def keep(self, stored: Mapping[ValueId, Stored]) -> None:
+    def keep(self, left: BufferCache[ValueId]) -> None:
         for access in self._slab.taken:
             if access.axis is not None and access not in self._phase.lasting:
-                self._cache.pop(key_of(access, self._index), None)
-        self._cache.fill(self._claims, stored)
+                self._cache.drop(key_of(access, self._index))
+        for access, (kept, value) in self._claims.items():
+            key, array = key_of(access, self._index), left.whole.get(value.id)
+            if array is not None and access.axis is None:
+                self._cache.whole[key] = array
+            elif array is not None and access.axis is not None:
+                self._cache.slices[key] = Slice(array, access.axis, kept)
 
     def _claims_room(self, access: Access, kept: range) -> bool:
         nbytes = access.spec((kept,)).nbytes
@@ -239,6 +243,13 @@ class SlabSubgraph(Subgraph):
         return self.trace.add_call(slab_call, (inputs, {}), source)
 
 
-def _is_cached(cache: BufferCache, slab: int, access: Access, wanted: range) -> bool:
-    held = found.origin if (found := cache.get(key_of(access, slab))) else range(0)
-    return bool(held.start <= wanted.start < wanted.stop <= held.stop)
+def _cached(cache: BufferCache[SlabKey], slab: int, access: Access) -> tuple[Any, range]:
+    """The array, and the range that it holds."""
+    if (key := key_of(access, slab)) in cache.slices:
+        return cache.slices[key].array, cache.slices[key].span
+    return cache.whole.get(key), ALL if key in cache.whole else NOTHING
+
+
+def _is_cached(cache: BufferCache[SlabKey], slab: int, access: Access, wanted: range) -> bool:
+    _, held = _cached(cache, slab, access)
+    return held.start <= wanted.start < wanted.stop <= held.stop

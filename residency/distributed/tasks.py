@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from residency.core.buffer_cache import BufferCache
 from residency.core.errors import DeviceError, OutOfMemoryError
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec
@@ -19,7 +20,7 @@ from residency.core.words import abridged
 from residency.distributed.cancellation import during
 from residency.distributed.counts import REPORT, Report
 from residency.distributed.gpu_assignment import GpuAssignment
-from residency.distributed.slab_cache import KEPT_SHARE, SlabCache
+from residency.distributed.slab_cache import KEPT_SHARE, SlabCache, SlabKey
 from residency.distributed.subgraphs import (
     Host,
     MergeSubgraph,
@@ -41,7 +42,6 @@ from residency.ir.samples import Samples
 from residency.planner.capacity import CapacityError
 from residency.planner.phases import Phase
 from residency.planner.schedule import Access
-from residency.runtime.buffer_cache import BufferCache
 from residency.runtime.output_targets import OutputTarget, OutputTargets
 from residency.runtime.registry import machine_for
 from residency.runtime.sampling import sampler
@@ -83,7 +83,7 @@ def run_slab(
         host = _host(program, phase, order, arrays, files)
         sinks = _sinks(program, phase, order.slab, files)
 
-        def attempt(cache: BufferCache, room: float) -> TaskResult:
+        def attempt(cache: BufferCache[SlabKey], room: float) -> TaskResult:
             subgraph: Subgraph
             if phase.is_whole:
                 sample = sampler(lambda: assignment.context() if phase.uses_gpu else None)

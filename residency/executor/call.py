@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
+from residency.core.buffer_cache import BufferCache
 from residency.core.costs import Machine, Side
 from residency.core.errors import DeviceError, InputError
 from residency.core.namespaces import is_on_device
@@ -31,7 +32,6 @@ from residency.runtime.registry import holder_of, machine_for, try_context
 from residency.runtime.sampling import sampler
 from residency.trace.inputs import accepted, is_source, looks_like_array
 from residency.trace.labels import call_labelled, has_labels, stripped
-from residency.trace.outcome import Stored
 from residency.trace.segments import RestartError
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
@@ -65,7 +65,7 @@ class Call:
     advice: Callable[[Graph, Request], Request] | None = None
     """Takes the place of what `auto` would measure and choose."""
     output_targets: OutputTargets | None = None
-    keep: Callable[[Mapping[ValueId, Stored]], None] | None = None
+    keep: Callable[[BufferCache[ValueId]], None] | None = None
     """Takes what the run has kept."""
     cluster: Remote | None = None
     is_lazy: bool = False

@@ -47,7 +47,7 @@ class Runner(ABC):
         with closing(self):
             outcome = self.run(trace, is_last=True)
         if self._call.keep is not None:
-            self._call.keep(outcome.stored)
+            self._call.keep(outcome.buffers)
         run = self._account(outcome.result, joined_plans(self._plans, trace.breaks))
         log_run(self._call.name, run)
         warn_of_faults(self._call.name, run.audit)

@@ -130,7 +130,7 @@ class Conveyor(Transfers):
             self._inbound.append(Lane(transfer, context, store))
             self._sources[access] = self._io.source(access)
             if access.axis is None:
-                store.device[access.value.id] = device.empty(spec)
+                store.buffers.whole[access.value.id] = device.empty(spec)
             else:
                 flat = Spec(transfer.largest // spec.dtype.itemsize, spec.dtype)
                 self._rings[access] = [device.empty(flat) for _ in range(stage.depth)]
@@ -174,7 +174,7 @@ class Conveyor(Transfers):
             return buffers[0]
         parts = [(part.place, x) for part, x in zip(arrival.fresh, buffers, strict=True)]
         for part in arrival.cached:
-            _, prefix = self._store.prefixes[access.value.id]
+            prefix = self._store.buffers.slices[access.value.id].array
             parts.append((part.place, box_of(prefix, axes, part.source)))
         if all(arrival.carried):
             previous, before = self._carried[access]
@@ -207,7 +207,9 @@ class Conveyor(Transfers):
         """What there is to upload, with the first chunk that needs each piece."""
         for lane in self._inbound:
             if (access := lane.access).axis is None:
-                pieces = lane.pieces(self._sources[access], self._store.device[access.value.id])
+                pieces = lane.pieces(
+                    self._sources[access], self._store.buffers.whole[access.value.id]
+                )
                 yield from ((_UNCUT, piece) for piece in pieces)
         for layout, arriving in chunks:
             for lane in (lane for lane in self._inbound if lane.access in arriving):

@@ -32,14 +32,14 @@ class Direct(Transfers):
     def upload(self) -> Iterator[tuple[ChunkWindows, AbstractContextManager[None]]]:
         store, device = self._store, self._device
         values = [transfer.access.value for transfer in self._stage.uploads]
-        store.device.update({value.id: device.empty(value.spec) for value in values})
+        store.buffers.whole.update({value.id: device.empty(value.spec) for value in values})
         for transfer, value in zip(self._stage.uploads, values, strict=True):
             if (host := store.host[value.id]).size:
                 store.budget.uses_files |= isinstance(host, Region)
                 if (slot := self._slot("up", host)) is not host:
                     self._watch.stage_on_host(slot, host, transfer.crossing.value)
                 tally = store.meter.tally_for(transfer.crossing)
-                self._watch.upload(store.device[value.id], slot, tally, device.compute)
+                self._watch.upload(store.buffers.whole[value.id], slot, tally, device.compute)
         yield ChunkWindows(self._stage, 0), nullcontext()
 
     def download(self, layout: ChunkWindows | None) -> None:

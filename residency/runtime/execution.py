@@ -22,6 +22,7 @@ import dask.threaded
 from dask.task_spec import Task, TaskRef
 
 from residency.core import spans
+from residency.core.buffer_cache import BufferCache
 from residency.core.copies import CopyLog, copy_log
 from residency.core.costs import Side
 from residency.core.locks import lasting_lock
@@ -45,7 +46,7 @@ from residency.runtime.threads import (
     scheduler_pool,
     task_pool,
 )
-from residency.trace.outcome import Observed, Outcome, Stored
+from residency.trace.outcome import Observed, Outcome
 from residency.trace.trace import Trace
 
 #: Handing a few stages to Dask's threads takes about a twentieth of this.
@@ -131,7 +132,9 @@ class Execution:
 
     def stored_on_device(self, graph: Graph) -> list[Value]:
         values = (value for op in graph.operations for value in (*op.inputs, *op.outputs))
-        return distinct(value for value in (*values, *graph.kept) if value.id in self._store.device)
+        return distinct(
+            value for value in (*values, *graph.kept) if value.id in self._store.buffers.whole
+        )
 
     def remaining(self, trace: Trace, graph: Graph) -> Graph:
         """Take on a trace, or its revision, and give the part of its graph still to run."""
@@ -140,23 +143,22 @@ class Execution:
         store.states = trace.states
         self._borrowed, output_targets = trace.on_device, store.budget.output_targets
         store.host.update(trace.on_host)
-        store.device.update(self._borrowed)
-        wanted = {value.id for value in graph.on_device} if trace.resident else ()
-        for key, array in trace.resident.items():
-            if array is not None:  # It must go when the plan drops it.
-                store.device.update({key: array} if key in wanted else {})
-                trace.resident[key] = None
-        store.prefixes.update(trace.prefixes)
-        trace.prefixes.clear()
+        store.buffers.whole.update(self._borrowed)
+        if trace.earlier is not None:
+            read = (*graph.on_device, *(prefix.value for prefix in graph.prefixes))
+            store.buffers.fill(trace.buffers, ((value.id, value.id) for value in read))
+            trace.buffers.clear()
         if output_targets is not None:
             output_targets.bind(trace)
         if self._done:
             done = {op.id for stage in self._done for op in stage.operations}
             finished = output_targets.finished() if output_targets else ()
             results = tuple(value for value in graph.results if value.id not in finished)
-            graph = replace(graph, results=results).remainder(done, store.host, store.device)
+            graph = replace(graph, results=results).remainder(done, store.host, store.buffers.whole)
             store.host = {value.id: store.host[value.id] for value in graph.on_host}
-            store.device = {value.id: store.device[value.id] for value in graph.on_device}
+            store.buffers.whole = {
+                value.id: store.buffers.whole[value.id] for value in graph.on_device
+            }
         store.budget.expect(trace, graph, store.host)
         return graph
 
@@ -172,9 +174,9 @@ class Execution:
         self._limit, self._on_trial = limit, on_trial
         stages, progress, budget = schedule.stages, Progress(), self._store.budget
         budget.follow(trace, schedule, self._store.host)
-        if prefixes := self._store.prefixes:
-            self._store.prefixes = {x.value.id: prefixes[x.value.id] for x in schedule.inherited}
-            prefixes.clear()
+        if prefixes := self._store.buffers.slices:
+            for key in prefixes.keys() - {prefix.value.id for prefix in schedule.inherited}:
+                del prefixes[key]
         if budget.bar is not None:
             budget.bar.expect(sum(stage.bytes_per_chunk * stage.count for stage in stages))
         self._host_readers: dict[ValueId, int] = {}
@@ -191,12 +193,11 @@ class Execution:
         return progress
 
     def outcome(self, trace: Trace, graph: Graph) -> Outcome:
-        host, device = self._store.host, self._store.device
-        stored = {
-            v.id: Stored(host.get(v.id), device.get(v.id), self._store.prefixes.get(v.id))
-            for v in graph.kept
-        }
-        return Outcome(self._result(trace, graph.delivery), trace.kept, stored)
+        store, buffers = self._store, BufferCache[ValueId]()
+        host = {value.id: store.host[value.id] for value in graph.kept if value.id in store.host}
+        result = self._result(trace, graph.delivery)
+        buffers.fill(store.buffers, ((value.id, value.id) for value in graph.kept))
+        return Outcome(result, trace.kept, host, buffers)
 
     def _result(self, trace: Trace, side: Side) -> Any:
         """The pipeline's result, in which no array shares storage with an input or another."""
@@ -213,7 +214,9 @@ class Execution:
                 finally:
                     device.compute.synchronize()
 
-        return on_the_device(trace.result, store.device, self._borrowed.values(), device, copied)
+        return on_the_device(
+            trace.result, store.buffers.whole, self._borrowed.values(), device, copied
+        )
 
     def _run_as_tasks(self, stages: tuple[Stage, ...], progress: Progress) -> None:
         scope, token = self._store.scope, uuid.uuid4().hex
@@ -275,7 +278,7 @@ class Execution:
         store = self._store
 
         def attempt() -> dict[int, Observed] | None:
-            before = set(store.device)
+            before = set(store.buffers.whole)
             store.meter.begin_stage()
             watch = Stopwatch(context.device, self._recorder, self.modelled_seconds)
             try:
@@ -297,8 +300,8 @@ class Execution:
             finally:
                 watch.read()
             store.meter.interrupt_stage()
-            for key in set(store.device) - before:
-                del store.device[key]
+            for key in set(store.buffers.whole) - before:
+                del store.buffers.whole[key]
             return None
 
         # Only the issuing thread can drop the FFT plans that an earlier stage has left there.

@@ -24,8 +24,8 @@ class Managed(Transfers):
             store.budget.uses_files |= (is_stored := isinstance(host, Region))
             tally = store.meter.tally_for(transfer.crossing)
             with timed(None if is_stored else "staging", value.name, host.nbytes):
-                store.device[value.id] = managed.filled(host, tally)
-        self._follow(self._paging.before, store.device)
+                store.buffers.whole[value.id] = managed.filled(host, tally)
+        self._follow(self._paging.before, store.buffers.whole)
         yield ChunkWindows(self._stage, 0), self._computing()
 
     @contextmanager

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from residency.core.buffer_cache import Slice
 from residency.core.pieces import box_of, part_of
 from residency.devices.protocol import DeviceArray
-from residency.ir.nodes import Prefix, ValueId
+from residency.ir.nodes import ValueId
 from residency.planner.schedule import Access, Stage
 from residency.planner.windows import ChunkWindows
 from residency.runtime.compute import Computation
@@ -39,7 +40,7 @@ class DeviceStage:
         self._live = self._transfers.live
         self._kept: dict[Access, list[DeviceArray]] = {}
         """What stays: one whole array each, or a ragged value's pieces."""
-        self._caching: dict[ValueId, tuple[Prefix, DeviceArray]] = {}
+        self._caching: dict[ValueId, Slice] = {}
 
     def run(self) -> dict[int, Observed]:
         """However it ends, nothing is in flight afterwards."""
@@ -54,16 +55,18 @@ class DeviceStage:
                 for held in (self._live, self._kept, self._caching, self._computation):
                     held.clear()
         for value in stage.drops:
-            del store.device[value.id]
+            del store.buffers.whole[value.id]
         for prefix in stage.uncached:
-            store.prefixes.pop(prefix.value.id, None)
+            store.buffers.slices.pop(prefix.value.id, None)
         return self._computation.results.observed
 
     def _run_chunks(self) -> None:
         stage, store, device, transfers = self._stage, self._store, self._device, self._transfers
         for access in filter(stage.is_placed, stage.keeps):
             self._kept[access] = [device.empty(access.value.spec)]
-        self._caching = {each.value.id: (each, device.empty(each.spec)) for each in stage.caching}
+        self._caching = {
+            x.value.id: Slice(device.empty(x.spec), x.axis, range(x.length)) for x in stage.caching
+        }
         for layout, computing in transfers.upload():
             with self._watch.computing(stage.title):
                 with computing:
@@ -76,14 +79,14 @@ class DeviceStage:
             transfers.download(None)
         for access, parts in self._kept.items():
             whole = parts[0] if len(parts) == 1 else np.concatenate(parts, access.axis)
-            store.device[access.value.id] = whole
-        store.prefixes.update(self._caching)
+            store.buffers.whole[access.value.id] = whole
+        store.buffers.slices.update(self._caching)
 
     def _compute(self, layout: ChunkWindows) -> None:
         self._fill_prefixes(self._stage.host_reads, layout)
         for access in self._stage.reads:
             if all(held := layout.held(access)):
-                window = box_of(self._store.device[access.value.id], access.axes, held)
+                window = box_of(self._store.buffers.whole[access.value.id], access.axes, held)
                 self._live[access.key] = self._device.contiguous(window)
         self._computation.chunk(layout, self._live)
 
@@ -110,9 +113,9 @@ class DeviceStage:
 
     def _fill_prefixes(self, accesses: list[Access], layout: ChunkWindows) -> None:
         for access in (a for a in accesses if a.value.id in self._caching and a.key in self._live):
-            prefix, array = self._caching[access.value.id]
-            if prefix.axis == access.axis:
+            array, axis, span = self._caching[access.value.id]
+            if axis == access.axis:
                 own, *others = layout.owned(access)
-                if all(box := (range(own.start, min(own.stop, prefix.length)), *others)):
+                if all(box := (range(own.start, min(own.stop, span.stop)), *others)):
                     part = part_of(self._live[access.key], access.axes, layout.held(access), box)
                     box_of(array, access.axes, box)[...] = part

@@ -153,7 +153,7 @@ class ResultCheck:
 
         self.observed[operation.id] = Observed(map_leaves(spec_of, result))
         for at, (side, array) in enumerate(found):
-            (store.host if side == "cpu" else store.device)[operation.id, at] = array
+            (store.host if side == "cpu" else store.buffers.whole)[operation.id, at] = array
         return {}
 
     def _mismatch(

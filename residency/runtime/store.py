@@ -6,11 +6,12 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from residency.devices.protocol import DeviceArray, Meter
+from residency.core.buffer_cache import BufferCache
+from residency.devices.protocol import Meter
 from residency.introspection.state import State
 from residency.io.regions import Hosted
 from residency.ir.calls import Body
-from residency.ir.nodes import Prefix, ValueId
+from residency.ir.nodes import ValueId
 from residency.runtime.host_budget import HostBudget
 from residency.runtime.threads import CancelScope
 
@@ -27,13 +28,11 @@ class Store:
     states: Mapping[int, State] = field(default_factory=dict)
     """While they hold, so does what is lowered."""
     host: dict[ValueId, Hosted] = field(default_factory=dict)
-    device: dict[ValueId, DeviceArray] = field(default_factory=dict)
-    prefixes: dict[ValueId, tuple[Prefix, DeviceArray]] = field(default_factory=dict)
+    buffers: BufferCache[ValueId] = field(default_factory=BufferCache)
     failed_kernel: int | None = None
     """The opaque kernel that raised last, by its operation's id."""
     scope: CancelScope = field(default_factory=CancelScope)
 
     def clear(self) -> None:
         self.host.clear()
-        self.device.clear()
-        self.prefixes.clear()
+        self.buffers.clear()

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from residency.core.buffer_cache import BufferCache
 from residency.io.regions import Hosted
-from residency.ir.nodes import Prefix, ValueId
+from residency.ir.nodes import ValueId
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,16 +18,10 @@ class Observed:
     returned: Any
 
 
-class Stored(NamedTuple):
-    """Where a run has left a value. It is on one side at least."""
-
-    host: Hosted | None
-    device: Any
-    prefix: tuple[Prefix, Any] | None = None
-
-
 class Outcome(NamedTuple):
     result: Any
     kept: list[Any]
     """What each of the trace's kept values turned out to be, with a `Value` for each array."""
-    stored: Mapping[ValueId, Stored]
+    host: Mapping[ValueId, Hosted]
+    buffers: BufferCache[ValueId]
+    """Each of those values is on one side at least."""

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from residency.core.buffer_cache import BufferCache
 from residency.core.namespaces import is_on_device
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
@@ -46,19 +46,20 @@ class Segments:
         self.new_runner = runner
         self._context = contextvars.copy_context()
         self._live: list[weakref.ref[Version]] = []
-        self._resident: weakref.WeakValueDictionary[int, Version] = weakref.WeakValueDictionary()
+        self._buffers: BufferCache[Version] = BufferCache(weak=True)
+        self._unplanned: BufferCache[Version] = BufferCache(weak=True)
+        """Those whose room no plan needs: the caller's, and tiny ones."""
         self._borrowed: set[int] = set()
         """The ids of the caller's device arrays."""
         self._constants: dict[int, tuple[object, _Constant]] = {}
         """By the id of the array, for as long as that lives."""
         self._known: set[ValueId] = set()
-        self._numbers = itertools.count()
 
     def close(self) -> None:
         self.trace.constant = None
         self._constants.clear()
-        for version in self._resident.values():
-            version.device = version.prefix = None
+        self._buffers.clear()
+        self._unplanned.clear()
 
     def version(self, value: Value) -> Version:
         self._live.append(weakref.ref(version := Version(value)))
@@ -96,16 +97,16 @@ class Segments:
             version.recipe, version.was_remade = None, True
             self._live.append(weakref.ref(version))
         elif version.value is None:
-            trace, last, device = self.trace, version.last, version.device
+            trace, last = self.trace, version.last
             value = trace.add_input(last.name, last.spec if version.host is None else version.host)
-            if device is not None and id(device) in self._borrowed:
-                trace.on_device[value.id] = device
-            elif device is not None:
-                trace.resident[value.id] = device
-            elif version.prefix is not None:
-                prefix, array = version.prefix
-                trace.prefixes[value.id] = prefix._replace(value=value), array
-            version.value, version.host, version.device, version.prefix = value, None, None, None
+            for cache in (self._buffers, self._unplanned):
+                trace.buffers.fill(cache, [(value.id, version)])
+                cache.drop(version)
+            if id(trace.buffers.whole.get(value.id)) in self._borrowed:
+                trace.on_device[value.id] = trace.buffers.whole.pop(value.id)
+            elif value.id in trace.buffers.whole:
+                trace.resident.add(value.id)
+            version.value, version.host = value, None
             self._known.update([value.id] * version.is_constant)
             self._live.append(weakref.ref(version))
         return version.value
@@ -115,7 +116,10 @@ class Segments:
 
     def end(self, wanted: Any) -> list[Version]:
         """Finish the trace at a break, and give the versions that it is to keep."""
-        for version in list(self._resident.values()):  # The planner may need their room.
+        for version in [
+            *self._buffers.whole,
+            *self._buffers.slices,
+        ]:  # The planner may need their room.
             self.enter(version)
         live = [each for ref in self._live if (each := ref()) and each.value]
         live = self._without_recipes(live)
@@ -157,7 +161,6 @@ class Segments:
         # The function cannot start again now, so no sample may be stale.
         trace.samples.fresh, trace.samples.used_memory = True, False
         self._live, self._known, trace.constant = [], set(), None
-        self._resident.clear()
         for version, found in zip(live, outcome.kept, strict=True):
             if type(found) is Value:
                 self._fill(version, found, outcome)
@@ -176,12 +179,11 @@ class Segments:
             None,
             Value(value.id, value.name.partition("#")[0], value.spec),
         )
-        version.host, version.device, version.prefix = outcome.stored[value.id]
-        is_own = version.device is not None and id(version.device) not in self._borrowed
-        if version.prefix or (
-            is_own and (value.spec.nbytes > _TINY or len(self._resident) < _MANY)
-        ):
-            self._resident[next(self._numbers)] = version
+        version.host = outcome.host.get(value.id)
+        is_tiny = value.spec.nbytes <= _TINY and len(self._buffers.whole) >= _MANY
+        is_borrowed = id(outcome.buffers.whole.get(value.id)) in self._borrowed
+        cache = self._unplanned if is_tiny or is_borrowed else self._buffers
+        cache.fill(outcome.buffers, [(version, value.id)])
         return version
 
     def evaluated(self, value: Value) -> tuple[Any, bool] | None:

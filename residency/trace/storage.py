@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from residency.codegen.indexing import regroupings
 from residency.core.spec import HostArray, same_bits
 from residency.core.units import MIB
-from residency.ir.nodes import Prefix, Value
+from residency.ir.nodes import Value
 from residency.ops.primitive import Primitive
 from residency.ops.views import Index, Reshape, Transpose
 
@@ -36,11 +36,9 @@ class Version:
     __slots__ = (
         "__weakref__",
         "content",
-        "device",
         "host",
         "is_constant",
         "last",
-        "prefix",
         "recipe",
         "value",
         "was_remade",
@@ -51,8 +49,6 @@ class Version:
         """None while the current trace has not used it."""
         self.last = value
         self.host: Any = None
-        self.device: Any = None
-        self.prefix: tuple[Prefix, Any] | None = None
         self.recipe: Any = None
         """If it was not kept at a break: the calls that make it, and the versions they read."""
         self.was_remade = False

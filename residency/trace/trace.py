@@ -11,6 +11,7 @@ import numpy as np
 
 from residency.checks.sides import side_fault
 from residency.core.breaks import Break
+from residency.core.buffer_cache import BufferCache
 from residency.core.costs import Side
 from residency.core.errors import TraceError
 from residency.core.namespaces import is_on_device
@@ -82,10 +83,10 @@ class Trace:
         self.on_host: dict[ValueId, Hosted] = {}
         self.on_device: dict[ValueId, Any] = {}
         """The inputs' arrays. One that was given as a `Spec` is in neither."""
-        self.resident: dict[ValueId, Any] = {}
-        """The inputs that an earlier stretch has left on the device. The run takes them over."""
-        self.prefixes: dict[ValueId, tuple[Prefix, Any]] = {}
-        """The same for the starts of inputs that are on the host."""
+        self.buffers: BufferCache[ValueId] = BufferCache()
+        """What an earlier stretch has left of them on the device, until the run takes it over."""
+        self.resident: set[ValueId] = set()
+        """Those that it has left there whole."""
         self.kept: list[Any] = []
         """The values that are wanted after the run, on either side."""
         self.ends_at_break = False
@@ -241,7 +242,8 @@ class Trace:
         graphs, borrowed = self.program.graphs, frozenset(self.on_device)
         on_device = borrowed.union(self.resident) if self.resident else borrowed
         kept = tuple(distinct(values_in(self.kept))) if self.kept else ()
-        prefixes = tuple([prefix for prefix, _ in self.prefixes.values()])
+        slices = self.buffers.slices.items()
+        prefixes = tuple([Prefix(self.inputs[at], x.axis, len(x.span)) for (_, at), x in slices])
         key = (
             prefixes,
             delivery,
