@@ -15,7 +15,8 @@ from collections.abc import Iterator, Mapping
 from residency.core.costs import Side
 from residency.ir.nodes import Graph, SplitRule
 from residency.planner.capacity import too_large
-from residency.planner.grouping import Group, group_operations, reaches_far
+from residency.planner.grouping import Group, group_operations
+from residency.planner.levels import reaches_far
 from residency.planner.placement import Placement, sides_of
 from residency.planner.replication import with_replicas
 from residency.planner.request import Request

@@ -1,9 +1,8 @@
 """From a graph to phases: what each runs, exports and keeps.
 
-An operation's level is the highest of its inputs' levels, plus one where a value must pass through
-the host. A phase makes one slab group's exports of one level, and runs all that they need. If an
-earlier phase made part of that on the GPU, it is kept there, and listed again in case it is gone.
-Anything else that has run is exported, and never runs twice.
+A phase makes one slab group's exports of one level, and runs all that they need. If an earlier
+phase made part of that on the GPU, it is kept there, and listed again in case it is gone. Anything
+else that has run is exported, and never runs twice.
 
 Small work on whole arrays, such as `flat - dark`, is copied into the phases that read it. Each
 worker then does it once, which costs less than a round trip.
@@ -17,7 +16,8 @@ from dataclasses import replace
 
 from residency.core.costs import Side
 from residency.core.units import MIB
-from residency.ir.nodes import Graph, Value
+from residency.ir.nodes import Graph
+from residency.planner.levels import Edge, Edges, barriers, levels_of
 from residency.planner.phases import Part, Phase, Slab
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Tiling
@@ -47,9 +47,15 @@ class _Partitioner:
         slab_groups = slab_groups_of(graph, sides, request, resources)
         self._parts, self._broken = slab_groups.parts, slab_groups.broken
         self._group_of, self._tilings = slab_groups.group_of, slab_groups.tilings
-        self._places = self._earliest_places()
         self._copied: set[int] = set()
-        self._exported = self._first_exports(graph)
+        parts, incoming = self._parts.values(), self._edges()
+        rules = {part.operation.id: part.rule for part in parts if part.rule}
+        alike: dict[int, Side] = dict.fromkeys(self._parts, "gpu")
+        levels = levels_of([part.operation for part in parts], alike, rules, incoming)
+        self._places = {n: (level, self._group_of.get(n, _WHOLE)) for n, level in levels.items()}
+        merged = (p.operation.outputs for p in parts if p.rule and p.rule.combine == "merge")
+        exported = set(graph.results).union(*merged, *barriers(incoming).values())
+        self._exported = {v: self._places[v.id[0]] for v in exported if v.id[0] in self._parts}
         self._ran: dict[int, _Place] = {}
         self._relying: set[_Place] = set()
         """The phases that rely on what another has kept."""
@@ -80,47 +86,20 @@ class _Partitioner:
         is_small = all(v.spec.nbytes <= _LARGEST_COPIED for v in (*op.inputs, *op.outputs))
         return is_small and not (runs_once or number in self._group_of)
 
-    def _earliest_places(self) -> dict[int, _Place]:
-        levels: dict[int, int] = {}
-        ready: dict[int, int] = {}  # The level from which every slab can have all of its results.
-        latest_impure = 0
-        for number, part in self._parts.items():
-            made = [
-                (access, maker)
-                for access in part.inputs
-                if (maker := self._maker(access)) is not None
-            ]
-            if number in self._group_of:
-                waits = [
-                    ready[maker]
-                    if access.axis is None
-                    else levels[maker] + (not self._is_handed(access, number))
-                    for access, maker in made
-                ]
-            else:
-                waits = [levels[maker] + (maker in self._group_of) for _, maker in made]
-            levels[number] = max(waits, default=0)
-            if not part.operation.traits.pure:
-                latest_impure = levels[number] = max(levels[number], latest_impure)
-            ready[number] = levels[number] + 1
-            if self._may_copy(number):
-                ready[number] = max((ready[maker] for _, maker in made), default=0)
-        return {n: (level, self._group_of.get(n, _WHOLE)) for n, level in levels.items()}
-
-    def _first_exports(self, graph: Graph) -> dict[Value, _Place]:
-        exported = {value for value in graph.results if value.id[0] in self._parts}
+    def _edges(self) -> Edges:
+        """A barrier is a way through the host. It also finds the work that is copied."""
+        incoming: Edges = {}
         for number, part in reversed(list(self._parts.items())):
-            if part.rule and part.rule.combine == "merge":
-                exported.update(part.operation.outputs)
-            is_everywhere = number in self._group_of or number in self._copied
+            is_everywhere, incoming[number] = number in self._group_of or number in self._copied, []
             for access in part.inputs:
-                if (maker := self._maker(access)) is None or self._is_handed(access, number):
+                if (maker := self._maker(access)) is None:
                     continue
-                if is_everywhere and access.axis is None and self._may_copy(maker):
-                    self._copied.add(maker)
-                elif is_everywhere or maker in self._group_of:
-                    exported.add(access.value)
-        return {value: self._places[value.id[0]] for value in exported}
+                is_copied = is_everywhere and access.axis is None and self._may_copy(maker)
+                self._copied.update([maker] * is_copied)
+                is_apart = is_everywhere or maker in self._group_of
+                barrier = is_apart and not (is_copied or self._is_handed(access, number))
+                incoming[number].append(Edge(maker, number, access.value, barrier))
+        return incoming
 
     def _is_read(self, access: Access, place: _Place) -> bool:
         return self._maker(access) is None or self._exported.get(access.value, place)[0] < place[0]

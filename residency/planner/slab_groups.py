@@ -14,11 +14,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import networkx as nx
-
 from residency.core.costs import Side
 from residency.ir.nodes import Graph, Operation, SplitRule, Value
-from residency.planner.grouping import barriers, cropped
+from residency.ir.steps import leaders
+from residency.planner.levels import barriers, cropped, edges_of
 from residency.planner.phases import Part
 from residency.planner.request import Request
 from residency.planner.schedule import ON_WHOLE_ARRAYS, Access, Tiling
@@ -68,7 +67,7 @@ def slab_groups_of(
 
     blocks = _blocks_behind(operations, graph, resources)
     most = count(parts.values(), max(blocks.values(), default=1))
-    broken = barriers(operations, alike, rules, 1 / most)
+    broken = barriers(edges_of(operations, alike, rules, (), 1 / most))
     _set_far_ones_apart(parts, broken, graph, _FAR / most)
     group_of, tilings = dict[int, int](), dict[int, Tiling]()
     for numbers in _related(parts, broken):
@@ -95,7 +94,7 @@ def _hosted(
     operations = list(graph.operations)
     if request.strategy in ON_WHOLE_ARRAYS:
         return {value for op in operations for value in (*op.inputs, *op.outputs)}
-    across = barriers(operations, sides, rules)
+    across = barriers(edges_of(operations, sides, rules))
     # What the CPU reads after a barrier may have waited there for it.
     late = {op.id for op in operations if across[op.id]}
     for op in operations:
@@ -176,11 +175,12 @@ def _set_far_ones_apart(
 
 
 def _related(parts: Mapping[int, Part], broken: Mapping[int, set[Value]]) -> list[list[int]]:
-    ties: nx.Graph[int | Access] = nx.Graph()
-    ties.add_nodes_from(number for number, part in parts.items() if part.rule)
+    ties: list[tuple[object, object]] = []
     for number, part in parts.items():
         for access in (access for access in part.inputs if access.axis is not None):
             is_handed = access.value.id[0] in parts and access.value not in broken[number]
-            ties.add_edge(number, access.value.id[0] if is_handed else access)
-    components = nx.connected_components(ties)
-    return sorted(sorted(node for node in nodes if isinstance(node, int)) for nodes in components)
+            ties.append((number, access.value.id[0] if is_handed else access))
+    leader, groups = leaders(ties), dict[object, list[int]]()
+    for number in (number for number, part in parts.items() if part.rule):
+        groups.setdefault(leader(number), []).append(number)
+    return list(groups.values())

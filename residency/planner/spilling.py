@@ -14,7 +14,8 @@ from dataclasses import replace
 from residency.core.units import format_bytes, format_seconds
 from residency.ir.nodes import Graph, Operation, SplitRule, Value, ValueId, distinct
 from residency.planner.estimates import timing_of
-from residency.planner.grouping import Group, reaches_far, stops_at_edges
+from residency.planner.grouping import Group
+from residency.planner.levels import reaches_far, stops_at_edges
 from residency.planner.request import Request
 from residency.planner.schedule import Stage
 from residency.planner.transfer_insertion import insert_transfers

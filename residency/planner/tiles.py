@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from residency.core.units import rounded_up
 from residency.ir.nodes import Operation, SplitRule, Value, ValueId
-from residency.planner.grouping import Group, barriers, reaches_far
+from residency.planner.grouping import Group
+from residency.planner.levels import barriers, edges_of, reaches_far
 from residency.planner.request import Request
 from residency.planner.schedule import Rules, Tiling
 
@@ -177,7 +178,7 @@ def _following(group: Group, seed: Operation, first: SplitRule, taken: list[Rule
     merged = {number for number, rule in chosen.items() if rule.combine == "merge"}
     if any(value.id[0] in merged for op in operations for value in op.inputs):
         return None
-    is_broken = any(barriers(cut, dict.fromkeys(chosen, group.side), chosen).values())
+    is_broken = any(barriers(edges_of(cut, dict.fromkeys(chosen, group.side), chosen)).values())
     return None if is_broken else tuple(chosen.get(op.id) for op in operations)
 
 

@@ -16,7 +16,8 @@ from residency.core.crossings import Crossing, Direction
 from residency.ir.nodes import Graph, Operation, Value, ValueId, distinct
 from residency.planner.chunks import along, fitted, on_cpu, preferred_chunks
 from residency.planner.estimates import forecast
-from residency.planner.grouping import Group, reaches_far
+from residency.planner.grouping import Group
+from residency.planner.levels import reaches_far
 from residency.planner.peaks import Usage, usage_of
 from residency.planner.request import Request
 from residency.planner.schedule import Access, Stage, Tiling, Transfer, Wired
