@@ -210,6 +210,30 @@ def test_a_loop_is_one_stage_whose_turns_share_their_source(compiled):
     assert counts[0] == counts[1] <= 5 < len(instructions(run.plan)) < 12
 
 
+def interpolated(x, places):
+    """Most of its work is the same for all rows of `x`."""
+    total = 0
+    for turn in range(1, 5):
+        left = np.clip(np.floor(places * turn), 0, 8).astype("i4") - turn
+        total = total + x[:, left] * (places * turn - left) + np.pad(x, ((1, 0), (0, 0)))[:-1, left]
+    return total
+
+
+@pytest.mark.parametrize("shape", [(21, 259), (16, 256), (3, 70), (300,), (2, 17, 257)])
+@pytest.mark.parametrize("way", ["source", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_work_that_rows_share_is_hoisted_from_a_loop_over_them(shape, way, request):
+    sources = request.getfixturevalue("compiled") if way == "source" else None
+    pipeline = rs.pipeline(interpolated, device="cuda" if sources is None else "simulated")
+    x, places = RNG.random((37, 9), "f4"), 3 * RNG.random(shape, "f4")
+    for options in [{"strategy": "resident"}, {"strategy": "streamed", "chunk_bytes": 700}]:
+        assert_same(pipeline.options(**options)(x, places), interpolated(x, places))
+    with pytest.raises(IndexError, match="out of bounds"):
+        pipeline.options(strategy="resident")(x[:, :5], places)
+    if sources is not None:
+        looped = [x.partition("#pragma")[2] for x in sources if "#pragma" in x]
+        assert looped and not any("floor" in body or "fault" in body for body in looped)
+
+
 def test_what_is_only_reduced_is_not_stored_beside_a_result():
     def deviations(x):
         centred = x - 0.5

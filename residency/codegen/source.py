@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from residency.codegen.scalar_graph import INDEX, Evaluator, Index, Kind, Node, 
 from residency.codegen.templates import PRELUDE, computed_as, expression
 
 _SHORT_LOOP = 64
+_NAME = re.compile(r"\bv\d+")
 #: The widest load. The compiler joins a row's neighbouring loads if it knows the row to be aligned.
 VECTOR = 16
 _ON_POSITIONS = {
@@ -119,11 +121,28 @@ class SourceWriter(Evaluator):
             f"for (ix {counter} = {start}; {counter} < {stop}; {counter} += {step}) {{"
         )
         yield Sum(counter)
-        self.lines.insert(
-            first, f"#pragma unroll {4 if len(self.lines) - first < _SHORT_LOOP else 1}"
-        )
+        self.lines.insert(first, _unroll(len(self.lines) - first))
         self.lines.append("}")
         self._names, self.known = outer
+
+    def hoist(self, first: int, counter: Sum) -> tuple[int, int]:
+        """Move what no turn changes before the loop at this line, which has no other inside it.
+
+        Gives how many lines are left in it, and how many values those read from outside.
+        """
+        _, opening, *body = self.lines[first:]
+        varying, hoisted, left = {counter.variable}, list[str](), list[str]()
+        for line in body:
+            names = _NAME.findall(line)
+            if not line.startswith("const "):
+                left.append(line)
+            elif varying.isdisjoint(names):
+                hoisted.append(line)
+            else:
+                varying.add(names[0])
+                left.append(line)
+        self.lines[first:] = [*hoisted, _unroll(len(left)), opening, *left]
+        return len(left), len(set(_NAME.findall("".join(left))) - varying)
 
     def key(self, *values: Any) -> Hashable:
         return values
@@ -196,6 +215,10 @@ class SourceWriter(Evaluator):
         computed = computed_as(kind)
         text = f"{computed}({pointer}[{offset.constant}])"
         return self.named(computed, text if guard is None else f"{guard} ? {text} : {computed}(0)")
+
+
+def _unroll(lines: int) -> str:
+    return f"#pragma unroll {4 if lines < _SHORT_LOOP else 1}"
 
 
 def strided(covers: tuple[bool, ...]) -> list[int]:

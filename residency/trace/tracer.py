@@ -326,6 +326,9 @@ def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[A
             return x
         return np.ones_like(layout[(*[slice(2)] * layout.ndim, ...)], x.dtype)
 
+    storages = [x._storage for x in args if type(x) is Symbol]
+    if not all(storage.is_contiguous or storage.order for storage in storages):
+        return
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
         found, shape = function(*map(tiny, args)), result._storage.version.last.spec.shape
         if found.shape == tuple(min(n, 2) for n in shape):
