@@ -19,6 +19,7 @@ AS_CUDA = """
 #include <math.h>
 #define __device__
 #define __global__
+#define __launch_bounds__(...)
 #define __forceinline__ inline
 #define atomicAdd(place, n) (*(place) += n)
 #define __shared__

@@ -69,8 +69,7 @@ class Fused:
     @classmethod
     def reading(cls, array: Any) -> Fused:
         """The scalar graph that is just this array."""
-        graph = ScalarGraph((Node("array", (), kind_of(array.dtype), 0),), (0,))
-        return cls(graph, (), [array.ravel()], (array.size,), array.shape)
+        return cls(_identity(array.dtype), (), [array.ravel()], (array.size,), array.shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -118,6 +117,11 @@ class Fused:
         scalars = [np.float32(s) if type(s) is np.float16 else s for s in self.scalars]
         arguments = (*self.arrays, *scalars, *integers, *more)
         nvrtc.launch(cupy, kernel.source, kernel.name, threads, *arguments)
+
+
+@functools.cache
+def _identity(dtype: np.dtype[Any]) -> ScalarGraph:
+    return ScalarGraph((Node("array", (), kind_of(dtype), 0),), (0,))
 
 
 def _has_aligned_rows(x: Any) -> bool:

@@ -27,7 +27,7 @@ _SHORTEST_LAST = 256
 #: The threads that share a row: a block's for a long one, and otherwise a warp's.
 BLOCK, WARP, _LONG_ROW = 256, 32, 1024
 
-_ACROSS = """
+ACROSS = """
 template <int LANES, class A, class F> INLINE A across(A a, F step) {
     for (int gap = LANES < 32 ? LANES / 2 : 16; gap; gap /= 2)
         a = step(a, __shfl_xor_sync(~0u, a, gap));
@@ -160,7 +160,7 @@ def _by_rows(graph: ScalarGraph, layout: Layout, lanes: int) -> KernelSource:
         writer.reduced[node] = writer.named(kind, f"across<{lanes}>({total}, {step})")
     with writer.loop(lane, length, lanes) as column:
         writer.lines.append(_stores(writer, [*row, column]))
-    return _kernel("residency_rows", writer, _ACROSS)
+    return _kernel("residency_rows", writer, ACROSS)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,6 +12,8 @@ from residency.codegen.scalar_graph import INDEX, Evaluator, Index, Kind, Node, 
 from residency.codegen.templates import PRELUDE, computed_as, expression
 
 _SHORT_LOOP = 64
+#: Left to itself, the compiler saves registers by waiting for a few loads at a time.
+_BOUNDS = "__launch_bounds__(256, 2)"
 _NAME = re.compile(r"\bv\d+")
 #: The widest load. The compiler joins a row's neighbouring loads if it knows the row to be aligned.
 VECTOR = 16
@@ -80,7 +82,7 @@ class SourceWriter(Evaluator):
         size = 8 if layout.long else 4
         return (
             f"{PRELUDE}typedef i{size} ix; typedef u{size} ux;\n{''.join(tables)}{heading}\n"
-            f'extern "C" __global__ void {name}({", ".join(parameters)}) {{\n'
+            f'extern "C" __global__ {_BOUNDS} void {name}({", ".join(parameters)}) {{\n'
             f"const i8 thread = i8(blockIdx.x) * blockDim.x + threadIdx.x;\n{body}\n}}\n"
         )
 
@@ -121,7 +123,9 @@ class SourceWriter(Evaluator):
             f"for (ix {counter} = {start}; {counter} < {stop}; {counter} += {step}) {{"
         )
         yield Sum(counter)
-        self.lines.insert(first, _unroll(len(self.lines) - first))
+        self.lines.insert(
+            first, f"#pragma unroll {4 if len(self.lines) - first < _SHORT_LOOP else 1}"
+        )
         self.lines.append("}")
         self._names, self.known = outer
 
@@ -141,7 +145,7 @@ class SourceWriter(Evaluator):
             else:
                 varying.add(names[0])
                 left.append(line)
-        self.lines[first:] = [*hoisted, _unroll(len(left)), opening, *left]
+        self.lines[first:] = [*hoisted, "#pragma unroll 4", opening, *left]
         return len(left), len(set(_NAME.findall("".join(left))) - varying)
 
     def key(self, *values: Any) -> Hashable:
@@ -215,10 +219,6 @@ class SourceWriter(Evaluator):
         computed = computed_as(kind)
         text = f"{computed}({pointer}[{offset.constant}])"
         return self.named(computed, text if guard is None else f"{guard} ? {text} : {computed}(0)")
-
-
-def _unroll(lines: int) -> str:
-    return f"#pragma unroll {4 if lines < _SHORT_LOOP else 1}"
 
 
 def strided(covers: tuple[bool, ...]) -> list[int]:

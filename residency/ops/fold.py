@@ -2,8 +2,9 @@
 
 Sums and products accumulate in 64 bits. CuPy gives each output to one block of threads, which
 leaves the card idle when outputs are few. Here many threads share an output: each folds every
-`lanes`-th element, so that neighbours read neighbouring memory, and the lanes are folded in turn.
-The order depends on the shape alone, so results repeat bit for bit.
+`lanes`-th element, so that neighbours read neighbouring memory, and the lanes are folded in turn:
+within a warp or a block where they adjoin, and then by another launch. The order depends on the
+shape alone, so results repeat bit for bit.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any, Literal
 import numpy as np
 
 from residency.codegen.fused import Fused
-from residency.codegen.kernels import KernelSource
+from residency.codegen.kernels import ACROSS, BLOCK, WARP, KernelSource
 from residency.codegen.lowering import cast
 from residency.codegen.scalar_graph import Kind, ScalarGraph, kind_of
 from residency.codegen.source import Layout, SourceWriter
@@ -29,7 +30,6 @@ distance from the centre; or its position if it equals the centre."""
 NOWHERE = np.iinfo(np.int64).max
 
 _THREADS = 2**18
-_WARP = 32
 #: So many integers of 16 bits cannot overflow a sum of 32.
 _RUN = 2**15
 _LEAST_PER_THREAD = 32
@@ -66,7 +66,12 @@ _CODE = """
         const A t = term(j);
         a = {step};
     }}
-    y[thread] = a;
+    {across}
+    if (thread % group == 0) y[thread / group] = a;
+"""
+_IN_GROUP = """
+    const auto step = [](A a, A t) {{ return A({step}); }};
+    a = group == {block} ? across<{block}>(a, step) : group == {warp} ? across<{warp}>(a, step) : a;
 """
 
 
@@ -99,7 +104,7 @@ def fold(
 
 def lanes_for(outer: int, n: int, inner: int) -> int:
     """How many threads share each output."""
-    wanted = max(-(-_THREADS // (outer * inner)), _WARP // inner)
+    wanted = max(-(-_THREADS // (outer * inner)), WARP // inner)
     return max(min(wanted, n // _LEAST_PER_THREAD), 1)
 
 
@@ -140,10 +145,13 @@ def _with_cupy(
     centre = None if centre is None else cast(centre, np.dtype(centres)).ravel()
     while True:
         lanes = lanes_for(outer, n, inner)
+        may_group = inner == 1 and dtype.kind != "c"
+        group = next((each for each in (BLOCK, WARP) if may_group and lanes >= each), 1)
+        lanes //= group
         folded = cupy.empty(outer * lanes * inner, working)
-        arguments = (folded if centre is None else centre, folded, n, lanes, inner, folded.size)
+        sizes = n, lanes * group, inner, group, (threads := folded.size * group)
         kernel = _folding(fused.graph, fused.laid_out()[0], how, term, nan, working, centres)
-        fused.launch(kernel, folded.size, *arguments)
+        fused.launch(kernel, threads, folded if centre is None else centre, folded, *sizes)
         if lanes == 1:
             return cast(folded.reshape(outer, inner), dtype)
         fused, n, term, centre, centres = Fused.reading(folded), lanes, "value", None, working
@@ -169,7 +177,9 @@ def _folding(
         output=output,
         term=_TERMS[term] if nan is None else f"v != v ? A({nan}) : {_TERMS[term]}",
         step=_STEPS[how],
+        across=_IN_GROUP.format(step=_STEPS[how], block=BLOCK, warp=WARP) * (working[0] != "c"),
     )
-    more = ["const C* centres", "A* y", "i8 count", "i8 lanes", "i8 inner", "i8 threads"]
-    heading = f"typedef {working} A; typedef {centres} C;"
+    sizes = (f"i8 {each}" for each in ("count", "lanes", "inner", "group", "threads"))
+    more = ["const C* centres", "A* y", *sizes]
+    heading = f"typedef {working} A; typedef {centres} C;{ACROSS}"
     return KernelSource(name, writer.kernel(name, more, body, heading))
