@@ -5,6 +5,7 @@ import configparser
 import contextvars
 import dataclasses
 import functools
+import itertools
 import os
 import random
 import threading
@@ -325,6 +326,7 @@ OWN = np.random.default_rng(0)
 DRAWS = {
     "numpy": (np.random.seed, lambda x: x + np.random.rand()),  # noqa: NPY002
     "by an alias": (np.random.seed, lambda x: x + numpys_random.rand()),  # noqa: NPY002
+    "scipy": (np.random.seed, lambda x: x + scipy.stats.norm.rvs()),
     "python": (random.seed, lambda x: x + random.random() + np.random.default_rng(0).random()),
 }
 
@@ -344,30 +346,86 @@ def test_a_global_seed_is_part_of_a_kernels_state(case):
         rs.pipeline(work)(numbers(3), [1, 2])
 
 
-@pytest.mark.parametrize("split", [False, 0])
-def test_kernels_that_draw_run_once_and_in_order_whatever_they_declare(split, chunked):
-    @rs.kernel(split=split)
-    def noisy(x):
-        return x + np.random.rand(*x.shape)  # noqa: NPY002
+def stateful(case):
+    """A function whose result changes from call to call, from a known start."""
+    np.random.seed(5)  # noqa: NPY002
+    generator, bits, counter, n = np.random.default_rng(3), np.random.PCG64(1), itertools.count(), 0
+    queue, law = [1, 5, 9, 14] * 9, scipy.stats.norm()
 
-    @rs.kernel(split=split)
+    def rebinding():
+        nonlocal n
+        n += 1
+        return n
+
+    return {
+        "global": lambda: np.random.rand(),  # noqa: NPY002
+        "alias": lambda: numpys_random.rand(),  # noqa: NPY002
+        "default": lambda module=np.random: module.rand(),
+        "generator": lambda: generator.normal(),
+        "bits": lambda: np.random.Generator(bits).normal(),
+        "scipy": lambda: scipy.stats.norm.rvs(),
+        "frozen": lambda: law.rvs(),
+        "iterator": lambda: next(counter),
+        "list": lambda: queue.pop(),
+        "variable": rebinding,
+    }[case]
+
+
+STATEFUL = "global alias default generator bits scipy frozen iterator list variable".split()
+
+
+@pytest.mark.parametrize("options", [{}, {"split": False}, {"split": 0, "returns": lambda x: x}])
+@pytest.mark.parametrize("case", STATEFUL)
+def test_calls_of_a_kernel_with_state_keep_their_order(case, options, chunked):
+    def results(wrapped):
+        step = stateful(case)
+        k = rs.kernel(lambda x: x + float(step()), **options)
+        work = wrapped(lambda x: (k(x - x.mean() * 2), k(x * 3), k(x), k(x)))
+        return work(numbers(1, 8)), work(numbers(1, 8))
+
+    assert_close(results(lambda work: rs.pipeline(work, **chunked)), results(lambda work: work))
+
+
+@pytest.mark.parametrize("case", STATEFUL)
+def test_a_kernel_with_state_is_refused_when_it_is_sampled(case):
+    step = stateful(case)
+    with pytest.raises(rs.KernelError, match=r"(?s)two results for one sample.*pure=False"):
+        rs.pipeline(rs.kernel(lambda x: x + step(), split=0))(numbers(3))
+
+
+def test_a_kernel_that_sets_the_global_seed_runs_once_and_in_its_turn():
+    @rs.kernel(split=0, where="cpu")
     def reseeded(x):
         np.random.seed(1)  # noqa: NPY002
         return x + np.random.rand(x.shape[1])  # noqa: NPY002
 
-    @rs.kernel(split=split)
-    def jittered(x, generator):
-        return x + generator.normal(size=x.shape)
+    noisy, found = rs.kernel(lambda x: x + np.random.rand(), where="cpu"), []  # noqa: NPY002
 
-    def work(x, generator):
-        first = noisy(x * 2 + 1), jittered(x * 3, generator)
-        return first, noisy(x), reseeded(x), noisy(x), jittered(x, generator)
+    def work(x):
+        return noisy(x * 2 + 1), reseeded(x), noisy(x)
+
+    for each in (work, rs.pipeline(work, chunk_bytes=256)):
+        np.random.seed(5)  # noqa: NPY002
+        found.append(each(numbers(40, 8)))
+    assert_same(*found)
+
+
+def test_each_item_of_a_map_draws_anew():
+    def work(x):
+        return x + np.random.rand()  # noqa: NPY002
 
     found = []
-    for each in (work, *[rs.pipeline(work, chunk_bytes=256, **chunked)] * 2):
+    for each in (functools.partial(map, work), rs.pipeline(work).map):
         np.random.seed(5)  # noqa: NPY002
-        found.append(each(numbers(40, 8), np.random.default_rng(3)))
-    assert_same(found[1:], found[:1] * 2)
+        found.append(list(each([numbers(3)] * 9)))
+    assert_same(*found)
+
+
+def test_an_iterator_that_the_function_shares_with_a_kernel_is_refused():
+    for source in (itertools.count(), iter(range(9)), (n for n in range(9))):
+        k = rs.kernel(lambda x, source=source: x + next(source))
+        with pytest.raises(rs.TraceError, match="after calling"):
+            rs.pipeline(lambda x, k=k, source=source: (k(x), x + next(source)))(numbers(3))
 
 
 def test_a_generator_inside_a_librarys_object_does_not_keep_a_kernel_whole():
@@ -379,7 +437,10 @@ def test_a_generator_inside_a_librarys_object_does_not_keep_a_kernel_whole():
     assert run.plan._schedule.stages[0].count > 1
 
 
-@pytest.mark.parametrize("draw", [DRAWS["python"][1], lambda x: x + np.float32(OWN.random())])
+@pytest.mark.parametrize(
+    "draw",
+    [DRAWS["python"][1], lambda x: x + np.float32(OWN.random()), lambda x: scipy.stats.norm.cdf(x)],
+)
 def test_a_generator_that_a_kernel_does_not_use_may_change(draw):
     noisy = rs.kernel(draw, pure=False, where="cpu")
     found = rs.pipeline(lambda x: noisy(x) * np.ceil(np.random.rand()))(np.zeros(3))  # noqa: NPY002

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import numbers as abstract
+import operator
 import warnings
 
 import dask.array
 import h5py
 import numpy as np
+import pandas
 import pytest
 
 import residency as rs
@@ -366,6 +368,56 @@ def test_an_argument_that_is_changed_by_another_name_is_refused():
         with pytest.raises(rs.TraceError, match="changes x through field"):
             rs.pipeline(work)(field[:3])
         assert_same(rs.pipeline(work)(before := field.copy()), before)
+
+
+def test_a_change_by_another_name_is_refused_even_if_it_is_undone():
+    field = numbers(6)
+
+    def used_meanwhile(x):
+        field[0] += 1
+        total = (x**2).sum()
+        field[0] -= 1
+        return total
+
+    def run_meanwhile(x):
+        total = (x**2).sum()
+        field[0] += 1
+        number = float(total)
+        field[0] -= 1
+        return x + number
+
+    for work in (used_meanwhile, run_meanwhile):
+        with pytest.raises(rs.TraceError, match="changes x through field"):
+            rs.pipeline(work)(field)
+
+
+def test_a_change_to_an_argument_through_what_holds_it_is_refused():
+    table, raw, field = pandas.DataFrame({"a": [0.0, 0.0]}), bytearray(2), numbers(4)
+    flat, view = field.flat, memoryview(field)
+    bump = rs.kernel(lambda y: (field.fill(7), y * 2)[1], pure=False, where="cpu")
+    for given, change in [
+        (table["a"].to_numpy(), lambda x: operator.setitem(table.loc, (0, "a"), 5.0)),
+        (np.frombuffer(raw, "u1"), lambda x: operator.setitem(raw, 0, 5)),
+        (field, lambda x: operator.setitem(flat, 0, -5)),
+        (field, lambda x: operator.setitem(view, 1, -5)),
+        (field, bump),
+    ]:
+        with pytest.raises(rs.TraceError, match="changes x through"):
+            rs.pipeline(lambda x, change: (x * 1, change(x)))(given, change)
+
+
+def test_arguments_are_related_as_the_callers_arrays_are():
+    def work(x, y):
+        return x * (2 if x is y else 3), np.shares_memory(x[:2], y), np.may_share_memory(x + 0, y)
+
+    a, pipeline = numbers(4), rs.pipeline(work)
+    pairs = [(a, a.copy()), (a, a.copy()), (a, a.copy()), (a, a), (a, a[:]), (a[::-1], a)] * 2
+    for pair in pairs:
+        assert_same(pipeline(*pair), work(*pair))
+    same = rs.pipeline(lambda x, y: x * 2 if x is y else x + y * 3)
+    assert_same(list(same.map(pairs)), [same.__wrapped__(*pair) for pair in pairs])
+    with pytest.raises(rs.TraceError, match="compares identities"):
+        rs.pipeline(lambda x: x * (2 if x is a else 3))(a)
 
 
 def test_a_helper_that_is_swapped_or_passed_cannot_change_an_argument_unnoticed():

@@ -51,7 +51,7 @@ class Batch:
         trace = self.trace
         return (
             not trace
-            or not trace.is_pure
+            or trace.is_ordered
             or trace.shares_state
             or bool(trace.labels or trace.breaks)
         )
@@ -95,7 +95,7 @@ class ItemWindow:
         self._first[item.kind] = None if item.kind in self._first else trace
         for other in self.batches[-1 - _COMPARED : -1]:
             earlier = other.trace if other.items[0].kind == item.kind else None
-            is_alone = other.is_in_turn or trace.breaks or not trace.is_pure
+            is_alone = other.is_in_turn or trace.breaks or trace.is_ordered
             if earlier and not is_alone and is_same_work(earlier, trace):
                 self.batches.pop()
                 if is_as_before and is_as_before() and trace.may_be_skipped:

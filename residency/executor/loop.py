@@ -33,12 +33,15 @@ class Runner(ABC):
 
     def run(self, trace: Trace, *, is_last: bool = False) -> Outcome:
         call, self._is_last = self._call, is_last
+        check = trace.first.check_arguments
         if call.output_targets is not None:
             call.output_targets.begin(trace, self._budget.scratch)
             self._budget.output_targets = call.output_targets if is_last else None
         with self._running(trace):
             while (revised := self._advance(trace)) is not None:
                 trace = revised
+            if check is not None:
+                check()
             self._plans.append(self._plan(Title(call.name, trace.first.parameters)))
             return self._outcome(trace)
 

@@ -19,6 +19,8 @@ ANY: Use = ()
 ADDS: Use = ("adds",)
 #: Among the `words` of code that has a loop with no iterator.
 WHILE = "while"
+#: Among those of code that compares identities, other than with None.
+IS = "an is"
 
 
 class Code(NamedTuple):
@@ -87,11 +89,14 @@ def read_code(code: types.CodeType) -> Code:
         "JUMP_BACKWARD" in step.opname and not turns & {step.argval, step.argval + 2}
         for step in steps
     )
+    has_is = any(
+        b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(steps)
+    )
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
         frozenset(uses("LOAD_DEREF")),
         frozenset(uses(*_ATTRIBUTES, "IMPORT_FROM")),
-        frozenset(re.findall(r"\w+", " ".join(spelled)) + [WHILE] * has_while),
+        frozenset(re.findall(r"\w+", " ".join(spelled)) + [WHILE] * has_while + [IS] * has_is),
         frozenset(keys)
         | frozenset(
             step.argval or ""

@@ -47,7 +47,7 @@ def only_computes(state: State) -> bool:
     has_items = (hasattr(type(thing), "__setitem__") for thing in state.reached.values())
     if state.effects - {"assigns"} or (state.effects and any(has_items)):
         return False
-    return "random" not in state.names and _reaches_only_harmless(state, is_arithmetic)
+    return _reaches_only_harmless(state, is_arithmetic)
 
 
 def is_arithmetic(thing: Any) -> bool:
@@ -66,7 +66,7 @@ def is_arithmetic(thing: Any) -> bool:
 
 
 def _reaches_only_harmless(state: State, also_harmless: Callable[[Any], bool]) -> bool:
-    return all(
+    return not state.may_draw and all(
         not _has_hidden_state(thing) and (also_harmless(thing) or _is_harmless(thing, state))
         for thing in state.reached.values()
     )

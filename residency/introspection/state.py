@@ -13,6 +13,7 @@ import array
 import builtins
 import dataclasses
 import functools
+import itertools
 import os
 import pickle
 import random
@@ -26,7 +27,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from numbers import Number
-from operator import call, is_
+from operator import call, is_, length_hint
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -42,10 +43,18 @@ from residency.introspection.bytecode import ADDING, ADDS, ANY, Use, read_code
 _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _OWN_CODE = (types.FunctionType, types.MethodType, type)
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_GENERATORS = (
+    *(random.Random, np.random.Generator, np.random.RandomState),
+    *(np.random.BitGenerator, np.random.SeedSequence),
+)
+#: Ways to move an object on to its next value.
+_ADVANCING = {
+    *(ADDING - {"add"}),
+    *"next send pop popleft setdefault update read readline sample resample".split(),
+}
 _OF_SHAPE = {("attribute", name) for name in ("shape", "dtype", "ndim", "size")}
 _BY_CONTENTS = (
-    *(np.ndarray, np.void, bytearray, array.array),
+    *(np.ndarray, np.void, bytearray, array.array, Iterator),
     *(ContextVar, threading.local, ChainMap, UserDict),
 )
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace, threading.local)
@@ -96,8 +105,8 @@ class State(dict[tuple[str, str], Entry]):
         """The keys of the attributes that the user's objects have of their own."""
         self.per_thread: list[str] = []
         """The expressions for values that it only reads, and that other threads do not see."""
-        self.draws = False
-        """Whether it can draw from a generator of random numbers that outlives the call."""
+        self.reseeds = False
+        """Whether it can set NumPy's or Python's global seed."""
 
     def holds(self) -> bool:
         """Whether a walk would reach the same objects now."""
@@ -124,7 +133,22 @@ class State(dict[tuple[str, str], Entry]):
     @property
     def is_changed_by_calls(self) -> bool:
         """Whether the code may keep a count or a log, or draw random numbers."""
-        return bool(self.assigned - {""} or self.names & {"random", "next", *ADDING - {"add"}})
+        return bool(self.assigned - {""} or self.names & _ADVANCING or self.may_draw)
+
+    @functools.cached_property
+    def may_draw(self) -> bool:
+        """Whether it can reach a generator of random numbers."""
+        return "random" in self.names or any(
+            isinstance(x, _GENERATORS) or x is np.random or x is random
+            for x in self.reached.values()
+        )
+
+    @functools.cached_property
+    def may_carry_over(self) -> bool:
+        """Whether one call may change what the next one gives, as a counter or a generator does."""
+        is_changed = "" in self.assigned or not self.names.isdisjoint(_ADVANCING)
+        is_rebound = any(last_name(path) in self.assigned for _, path in self)
+        return self.may_draw or is_rebound or (is_changed and self.is_mutable)
 
     @functools.cached_property
     def has_thread_local(self) -> bool:
@@ -198,8 +222,6 @@ class _Walk:
         self._partial: set[int] = set()
         """The containers of which it uses only some keys, or that it only adds to."""
         self._seen: dict[int, Entry] = {}
-        self._inside_libraries: tuple[str, ...] = ()
-        """The expressions for what a library's object holds, and the code does not name."""
         self._holders: list[tuple[str, str, Any, set[tuple[str, Use]]]] = []
         """Each object with attributes, and the names that have been looked up in it."""
 
@@ -219,6 +241,8 @@ class _Walk:
             state.has_contents = True
         for use in (use for name, use in self._attributes if name == "random"):
             self._note_seed(np.random, use)
+        if "rvs" in state.names:  # SciPy's distributions draw from it.
+            self._note_seed(np.random, ("attribute", "random"))
         for _, _, holder, done in self._holders:
             self._watch_attributes(holder, {*self._named, *(name for name, _ in done)})
         self._reach_further()
@@ -231,7 +255,7 @@ class _Walk:
             seed = Entry(generator, zlib.crc32(pickle.dumps(generator)))
             state["", f"{module.__name__}'s seed"], state.has_contents = seed, True
             state.assigned.add("seed")
-            state.draws = True
+            state.reseeds |= use[1] == "seed"
 
     def _reach_further(self) -> None:
         """What only purity asks about: libraries' members, and the fields that `==` compares."""
@@ -313,8 +337,9 @@ class _Walk:
             return self._array_token(thing)
         if issubclass(kind, bytearray | array.array):
             return zlib.crc32(thing)
+        if thing is np.random.mtrand._rand and path.endswith("._random_state"):
+            return None  # Each of SciPy's distributions holds it, and only `rvs` reads it.
         if issubclass(kind, _GENERATORS) and kind is not random.SystemRandom:
-            state.draws |= not path.startswith(self._inside_libraries)
             return zlib.crc32(pickle.dumps(thing))
         if issubclass(kind, types.MethodType | types.BuiltinMethodType):
             owner = () if thing.__name__ in ADDING else [("", thing.__self__)]
@@ -336,6 +361,9 @@ class _Walk:
                 return set(listed) if issubclass(kind, set | frozenset) else listed
             follow((f"[{at}]", item) for at, item in enumerate(listed))
             return len(listed)
+        if issubclass(kind, Iterator) and not self._has_settings(thing):
+            follow(_parts_of(thing))
+            return repr(thing) if kind is itertools.count else length_hint(thing, -1)
         parts = list(_parts_of(thing))
         follow(parts)
         return kind.__name__ if parts or self._is_users(kind.__module__) else None
@@ -377,6 +405,7 @@ class _Walk:
         } | code.words
         state.assigned |= code.assigned
         state.packages |= code.imports
+        state.names.update(part for name in code.imports for part in name.split("."))
         for name, use in sorted(each for each in code.cells if each[0] in closure):
             self._queue(scope, name, closure[name], use)
         for name, use in sorted(code.globals):
@@ -426,8 +455,6 @@ class _Walk:
             wanted = {
                 (name, use) for name, use in self._attributes if name in own or name in inherited
             }
-            if reads_all and is_librarys and not done:
-                self._inside_libraries += tuple(f"{path}.{x}" for x in own.keys() - self._named)
             wanted |= {(name, ANY) for name in own if reads_all}
             wanted |= {(name, ANY) for name, x in inherited.items() if _is_special(name, x)}
             for name, use in sorted(wanted - done):
@@ -468,6 +495,15 @@ def _parts_of(thing: Any) -> Iterator[tuple[str, Any]]:
         yield ".func", thing.func
     elif isinstance(thing, staticmethod | classmethod):
         yield ".__func__", thing.__func__
+    elif isinstance(thing, types.GeneratorType):
+        variables = thing.gi_frame.f_locals if thing.gi_frame else {}
+        yield from ((f".{name}", x) for name, x in variables.items())
+    elif is_a(thing, "queue", "Queue"):
+        yield from ((f".queue[{at}]", x) for at, x in enumerate(list(thing.queue)))
+    elif isinstance(thing, np.flatiter):
+        yield ".base", thing.base
+    elif isinstance(thing, memoryview):
+        yield ".obj", thing.obj
     elif isinstance(thing, np.vectorize):
         yield ".pyfunc", thing.pyfunc
     elif isinstance(thing, ContextVar):

@@ -157,6 +157,8 @@ class Traits:
     dynamic: bool = False
     """Whether the outputs are arrays whose lengths the real result may correct."""
     pure: bool = True
+    ordered: bool = False
+    """Whether it keeps the program's order among all such, since it may have state."""
     scratch: Scratch = Scratch()
     serial: int = 0
     """How many steps one of the GPU's threads takes in a row, however few lines there are."""

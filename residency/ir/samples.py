@@ -36,8 +36,8 @@ It gives None where that side cannot be reached now.
 _LENGTHS = (7, 11, 5, 13, 3, 2)
 
 
-class WrittenError(KernelError):
-    """A kernel wrote to an input that it does not name in `mutates`."""
+class EffectError(KernelError):
+    """A kernel wrote to an input that it does not name in `mutates`, or has state."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +119,7 @@ class Samples:
         """A partial result may be any object, and then only the real one can tell."""
         try:
             result = self._sampler(kernel, body, side, specs)
-        except WrittenError:
+        except EffectError:
             raise
         except Exception:
             return None

@@ -119,7 +119,7 @@ def _groups(
         operations, rules = with_replicas(graph, sides, rules)
         sides = {op.id: sides[op.id] for op in operations}
     uncut = [op for op in operations if op.id not in rules]
-    alone = {op.id for op in uncut if op.traits.unsure or not op.traits.pure}
+    alone = {op.id for op in uncut if op.traits.unsure or op.traits.ordered}
     if request.strategy not in ON_WHOLE_ARRAYS:
         alone.update(op.id for op in uncut if op.traits.is_kernel)
     alone.update(number for number, rule in rules.items() if reaches_far(rule, most_halo))

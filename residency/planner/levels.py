@@ -60,18 +60,17 @@ def levels_of(
     incoming: Edges,
     alone: Collection[int] = (),
 ) -> dict[int, int]:
-    """Impure operations keep the program's order."""
     levels: dict[int, int] = {}
-    impure, highest = list[int](), 0
+    ordered, highest = list[int](), 0
     for op in operations:
         level = max((levels[edge.maker] + edge.barrier for edge in incoming[op.id]), default=0)
         # Standing after all earlier work keeps the program's order, and so its use of memory.
         levels[op.id] = highest + 1 if op.id in alone else level
-        if not op.traits.pure:
-            levels[op.id] = max(levels[number] for number in [op.id, *impure[-1:]])
-            impure.append(op.id)
+        if op.traits.ordered:
+            levels[op.id] = max(levels[number] for number in [op.id, *ordered[-1:]])
+            ordered.append(op.id)
         highest = max(highest, levels[op.id])
-    _sink(levels, incoming, {op.id: _streams(op, sides, rules) for op in operations}, set(impure))
+    _sink(levels, incoming, {op.id: _streams(op, sides, rules) for op in operations}, set(ordered))
     return levels
 
 

@@ -90,7 +90,7 @@ class _TransferInserter:
         self._on_device = {value.id: value for value in graph.on_device}
         self._made_in: dict[ValueId, int] = {}
         self._last_gpu_stage: list[int] = []
-        self._last_impure_stage: list[int] = []
+        self._last_ordered_stage: list[int] = []
 
     def fetch_device_inputs(self) -> None:
         """A first stage that downloads what starts on the device alone and the host needs."""
@@ -148,8 +148,8 @@ class _TransferInserter:
         needed = {a.key: a for _, _, inputs, _ in wired for a in inputs if a.value.id[0] not in own}
         values = distinct(access.value for access in needed.values())
         after = {self._made_in[value.id] for value in values if value.id in self._made_in}
-        if not all(op.traits.pure for op in group.operations):
-            after.update(self._last_impure_stage)
+        if any(op.traits.ordered for op in group.operations):
+            after.update(self._last_ordered_stage)
         uploads: tuple[Transfer, ...] = ()
         downloads: tuple[Transfer, ...] = ()
         streamed: list[Access] = []
@@ -184,8 +184,8 @@ class _TransferInserter:
         position, machine = len(self.stages), self._request.machine
         for value in made:
             self._made_in.setdefault(value.id, position)
-        if not all(op.traits.pure for op in stage.operations):
-            self._last_impure_stage = [position]
+        if any(op.traits.ordered for op in stage.operations):
+            self._last_ordered_stage = [position]
         if stage.side == "gpu":
             self._last_gpu_stage = [position]
             stage = counted(stage, machine.piece_bytes)

@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from residency.checks.differences import Bounds, beyond, is_numeric
+from residency.checks.trials import on_host
 from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.namespaces import xp
 from residency.core.spec import HostArray, Spec, same_bits
+from residency.core.trees import leaves
 from residency.devices.protocol import Meter
 from residency.ir.calls import Body, Returns
-from residency.ir.samples import Sampled, Sampler, WrittenError, shaped_like
+from residency.ir.samples import EffectError, Sampled, Sampler, shaped_like
 from residency.runtime.compute import add_advice, call_body
 from residency.runtime.device_context import DeviceContext
 from residency.runtime.results import describe
@@ -75,6 +78,10 @@ def _sample(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -
         )
         add_advice(error, arrays.side)
         raise
+    if body.opaque and body.state(contents=False).may_carry_over:
+        _check_repeats(
+            f"{kernel} ({body.opaque.source})", result, _on_any_fill(kernel, body, specs, arrays)
+        )
     if (
         (many := isinstance(result, tuple | list))
         and body.resume
@@ -90,6 +97,19 @@ def _sample(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -
             "Return arrays, with any mask filled, or remove split."
         )
     return shaped_like(result, [Spec.of(output) for output in outputs])
+
+
+def _check_repeats(kernel: str, first: Any, second: Any) -> None:
+    for one, other in zip(*(leaves(on_host(x)) for x in (first, second)), strict=False):
+        if is_numeric(one) and is_numeric(other):
+            one, other = np.atleast_1d(one, other)
+            bound = Bounds.of(one, (), 0, has_halo=False).loose
+            if one.shape != other.shape or beyond(one, other, bound).any():
+                raise EffectError(
+                    f"{kernel} gave two results for one sample, so it is random or keeps state, "
+                    "and its chunks would not give the plain function's result.\n"
+                    "Declare pure=False, or pass it the numbers that it needs."
+                )
 
 
 def _on_any_fill(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -> Any:
@@ -109,7 +129,7 @@ def _call(kernel: str, body: Body, specs: Sequence[Sampled], fill: Fill, arrays:
         result = call_body(body, arrays.side, [arrays.guarded(x, at_risk=False) for x in inputs])
     after = (x if arrays is HOST else x.get() for x in inputs)
     if not all(map(same_bits, after, (normalized(synthetic(spec, fill)) for spec in specs))):
-        raise WrittenError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
+        raise EffectError(f"{kernel} wrote to an input, and a kernel's inputs are read-only.")
     return result
 
 

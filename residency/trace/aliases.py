@@ -6,7 +6,7 @@ was recorded before it, since arguments are read only when the work runs. Both a
 
 from __future__ import annotations
 
-import contextlib
+import array
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,10 +15,11 @@ import numpy as np
 
 from residency.core.context import user_line
 from residency.core.errors import TraceError
-from residency.core.namespaces import is_on_device
+from residency.core.namespaces import is_a, is_on_device
 from residency.core.trees import leaves
+from residency.introspection.bytecode import IS
 from residency.introspection.closures import is_plain_value
-from residency.introspection.purity import pipeline_state
+from residency.introspection.purity import only_computes, pipeline_state
 from residency.introspection.state import LastState, State
 from residency.io.overlap import footprint, overlap
 from residency.ir.nodes import Value
@@ -33,50 +34,87 @@ class ArgumentAliases:
         """`pipeline` has the function and its arguments, and `last` is for the function alone."""
         function, *given = pipeline
         others = (x for x in leaves(given) if not (looks_like_array(x) or is_plain_value(x)))
-        self._roots = [function, *others]
-        self._last = LastState() if self._roots[1:] else last
+        self._roots = roots = [function, *others]
+        last = LastState() if roots[1:] else last
+        self._own = last.current(lambda: pipeline_state(roots, is_traced))
+        self.compares_identities = not self._own.names.isdisjoint((IS, "id"))
+        self._watched: dict[Value, tuple[str, Any, Any]] = {}
+        """For each such argument: the other name, its array, and a snapshot."""
 
-    @contextlib.contextmanager
-    def watching(self, trace: Trace) -> Iterator[None]:
-        """Raise if the block changes an argument by another name."""
-        state = self._last.current(lambda: pipeline_state(self._roots, is_traced))
-        watched = [
-            (value.name, path, array, snapshot(array))
-            for path, named in _arrays_in(state)
-            for value in trace.inputs
-            if type(array := trace.on_host.get(value.id)) is np.ndarray and _overlap(array, named)
-        ]
-        yield
-        for name, path, array, before in watched:
-            if not is_unchanged(before, array):
-                raise TraceError(
-                    f"The pipeline changes {name} through {path}, and its work on {name} runs "
-                    f"later.\nWrite to {name} itself, with the option mutates, or pass a copy."
-                )
+    def watch(
+        self, trace: Trace, arguments: Sequence[Storage], kernel: State | None = None
+    ) -> None:
+        """Watch the arguments that the function itself reaches, or else a kernel."""
+        state = self._own if kernel is None else kernel
+        if not state.has_contents or (kernel is not None and only_computes(kernel)):
+            return
+        for path, named in _arrays_in(state):
+            for storage in arguments:
+                value = storage.argument
+                assert value is not None
+                given = trace.first.on_host.get(value.id)
+                if named is given and kernel is None and self.compares_identities:
+                    raise TraceError(
+                        f"The pipeline compares identities, and gets a symbolic value in the place "
+                        f"of {value.name}, which is {path}.\nPass {path} as an argument too."
+                    )
+                is_new = type(given) is np.ndarray and value not in self._watched
+                if is_new and _overlap(given, named):
+                    self._watched[value] = path, given, snapshot(given)
+                    storage.is_watched = kernel is None
+                    trace.first.check_arguments = functools.partial(_check, self._watched)
+                    trace.may_be_skipped = False
+
+    def check(self) -> None:
+        _check(self._watched)
 
     def on_write(self, trace: Trace, written: Value, arguments: Sequence[Storage]) -> list[Storage]:
         """The other arguments in its memory. Raise if another name reaches that memory."""
         arrays = trace.first.on_host | trace.first.on_device
-        array = arrays.get(written.id)
+        own = arrays.get(written.id)
         others = [(x, x.argument) for x in arguments if x.argument and x.argument != written]
         trace.may_be_skipped &= not (others or self._named)
         for path, named in self._named:
-            if _overlap(array, named):
+            if _overlap(own, named):
                 raise TraceError(
                     f"The pipeline changes {written.name} ({user_line()}), and can also read "
                     f"that memory through {path}, which would not show the change.\n"
                     f"Pass what it needs of {path} as an argument of its own, or pass a copy."
                 )
-        return [storage for storage, value in others if _overlap(array, arrays.get(value.id))]
+        return [storage for storage, value in others if _overlap(own, arrays.get(value.id))]
 
     @functools.cached_property
     def _named(self) -> list[tuple[str, Any]]:
         """The arrays that the function or its kernels can read besides its array arguments."""
-        return _arrays_in(pipeline_state(self._roots, lambda _: False))
+        return list(_arrays_in(pipeline_state(self._roots, lambda _: False)))
 
 
-def _arrays_in(state: State) -> list[tuple[str, Any]]:
-    return [(path, entry.value) for (_, path), entry in state.arrays.items()]
+def _check(watched: dict[Value, tuple[str, Any, Any]]) -> None:
+    for value, (path, given, before) in watched.items():
+        if not is_unchanged(before, given):
+            raise TraceError(
+                f"The pipeline changes {value.name} through {path}, and its work on {value.name} "
+                f"runs later.\nWrite to {value.name} itself, with the option mutates, "
+                "or pass a copy."
+            )
+
+
+def _arrays_in(state: State) -> Iterator[tuple[str, Any]]:
+    """Those that can be written to, in whatever holds them."""
+    for key, (thing, _) in state.items():
+        found: Any = ()
+        if key in state.arrays:
+            found = (
+                [x for x in thing.flat if type(x) is np.ndarray]
+                if thing.dtype == object
+                else [thing]
+            )
+        elif isinstance(thing, bytearray | array.array):
+            found = [np.frombuffer(thing, np.uint8)]
+        elif is_a(thing, "pandas.core.generic", "NDFrame"):
+            columns = [thing] if thing.ndim == 1 else [column for _, column in thing.items()]
+            found = [np.asarray(each) for each in columns if isinstance(each.dtype, np.dtype)]
+        yield from ((key[1], each) for each in found)
 
 
 def _overlap(one: Any, other: Any) -> bool:

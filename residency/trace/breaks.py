@@ -156,6 +156,7 @@ class BreakingTracer(Tracer):
         try:
             if found is None or self.segments.new_runner is None:
                 self.state_check.restart()
+                self.aliases.check()
                 trace.breaks.append(Break(line, cause.what, nbytes, cause.remedy))
                 found = self._run(wanted)
                 nbytes = sum(getattr(x, "nbytes", 0) for x in leaves(found))

@@ -43,6 +43,8 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     """One of NumPy's functions."""
     if function in functions.OF_SPECS:
         return _of_specs(function, args, kwargs)
+    if function in (np.shares_memory, np.may_share_memory):
+        args = [x._tracer.as_given(x) if is_symbolic(x) else x for x in args]
     if function in functions.OF_REAL_ARRAYS:
         return on_host(function, args, kwargs)
     if function in functions.WRITING and not is_symbolic(args[0]):

@@ -52,9 +52,8 @@ class StateCheck:
         self.may_be_skipped = True
         """False once a kernel reads what every call must look at again."""
 
-    def note(self, kernel: str, body: Body, state: State | None) -> None:
-        """`state` is the body's, if that is at hand."""
-        if id(state := state or body.state(contents=False)) in self._states:
+    def note(self, kernel: str, body: Body, state: State) -> None:
+        if id(state) in self._states:
             return
         for path in state.per_thread:
             raise TraceError(

@@ -65,6 +65,7 @@ class Storage:
         "argument",
         "exports",
         "is_contiguous",
+        "is_watched",
         "order",
         "retired",
         "version",
@@ -78,6 +79,8 @@ class Storage:
         """That of NumPy's array, if it is known to have another order and no gaps."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
+        self.is_watched = False
+        """Whether the function also reaches that by another name."""
         self.exports: Sequence[ExportedView] = ()
         self.aliases: tuple[weakref.WeakSet[Storage], ...] = ()
         """Its groups, in each of which all may or may not be the same memory in NumPy."""
@@ -140,7 +143,7 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
         whole = content.shape if not views else spec.shape
         order = storage.order or range(len(whole))
         memory = np.zeros([whole[at] for at in order], content.dtype).transpose(np.argsort(order))
-    view = _view_of(memory, views)
+    view = view_of(memory, views)
     if not (isinstance(view, np.ndarray) and view.flags.writeable and view.shape == content.shape):
         return ExportedView(views, content.copy(), content, None)
     view[...] = content
@@ -174,10 +177,10 @@ def layout_of(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:
     shape = [base[at] for at in order]
     strides = [*np.cumprod(shape[:0:-1])[::-1], 1][: len(base)]
     layout = as_strided(np.empty(1, np.uint8), shape, strides).transpose(np.argsort(order))
-    return _view_of(layout, views)
+    return view_of(layout, views)
 
 
-def _view_of(array: Any, views: Views) -> Any:
+def view_of(array: Any, views: Views) -> Any:
     for view in views:
         array = view.evaluate(array)
     return array

@@ -98,6 +98,8 @@ class Trace:
         """The one that has run the earlier traces."""
         self.constant: Callable[[Any], Value] | None = None
         """While a function is traced, it gives the input for an array that is not symbolic."""
+        self.check_arguments: Callable[[], None] | None = None
+        """After each run. It raises if a kernel has changed one by another name."""
         self.program = Program()
         """Once it is finished, the one that it shares with all traces of the same calls."""
         self.operations: dict[int, Operation] = {}
@@ -231,7 +233,7 @@ class Trace:
             if op.id not in used and op.traits.is_kernel and any(self.bodies[op.id].mutates):
                 raise TraceError(discarded(op, "It has mutates, so it works"))
             if op.id not in used and op.traits.opaque:
-                traits = replace(op.traits, unused=True, pure=False, rules=())
+                traits = replace(op.traits, unused=True, pure=False, ordered=True, rules=())
                 if op.traits.pure and op.traits.only is None:
                     traits = replace(traits, only="cpu", only_reason="its result is not used")
                 self.operations[op.id] = replace(op, traits=traits)
@@ -273,6 +275,10 @@ class Trace:
     @property
     def is_pure(self) -> bool:
         return all(operation.traits.pure for operation in self.operations.values())
+
+    @property
+    def is_ordered(self) -> bool:
+        return any(operation.traits.ordered for operation in self.operations.values())
 
     def sampled(self, op: Operation, specs: Sequence[Spec]) -> list[Sampled]:
         """The inputs for a sample of an operation, with these specs."""

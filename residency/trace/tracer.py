@@ -25,7 +25,7 @@ from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.storage import Storage, Version, aliasing, layout_of, order_of
+from residency.trace.storage import Storage, Version, aliasing, layout_of, order_of, view_of
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
@@ -131,9 +131,11 @@ class Tracer:
                 caught.append(error)  # The kernel has not met its real data.
             raise
         if callee.is_kernel:
-            self.state_check.note(
-                trace.operations[number].name, trace.bodies[number], trace.states.get(number)
-            )
+            body = trace.bodies[number]
+            state = trace.states.get(number) or body.state(contents=False)
+            self.state_check.note(trace.operations[number].name, body, state)
+            if state.has_contents and body.opaque:
+                self.aliases.watch(trace, self.arguments, state)
         if type(result) is Value and not (callee.is_view or type(callee) is Update):
             self._on_elements *= result.spec.size < 2
         self._on_elements += 1
@@ -205,6 +207,8 @@ class Tracer:
         is_foreign = leaf._tracer is not self or active.get() is IN_KERNEL
         if storage.retired or self.ended or is_foreign or get_ident() != self._thread:
             self._refuse_use(leaf)
+        if storage.is_watched:
+            self.aliases.check()
         if storage.exports:
             self.take_back(storage)
         return self.peek(leaf) if leaf._views else storage.version.value or self.peek(leaf)
@@ -286,6 +290,12 @@ class Tracer:
         symbol._storage.retired = "has been unpacked.\nUse the names that it was unpacked into."
         symbol._storage.version.value = None
         return list(map(self._symbol_for, parts))
+
+    def as_given(self, symbol: Symbol) -> Any:
+        """The view of the caller's own array that it stands for, or else the symbol."""
+        argument, self.trace.may_be_skipped = symbol._storage.argument, False
+        given = argument and self.trace.first.on_host.get(argument.id)
+        return view_of(given, symbol._views) if type(given) is np.ndarray else symbol
 
     def type_of(self, symbol: Symbol) -> type:
         """That of the array which the plain function would have."""

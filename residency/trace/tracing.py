@@ -63,17 +63,23 @@ def trace_function(
     tracer = BreakingTracer(segments, given, last, mode.refusal, mode.inlines)
     containers: list[tuple[str, Any, list[Any]]] = []
 
+    by_identity: dict[int, Symbol] = {}
+
     def symbolic(name: str, leaf: Any) -> Any:
         if type(leaf) is Symbol:
             tracer.value_of(leaf)
         if not looks_like_array(leaf):
             return leaf
-        return tracer.add_argument(name, leaf if isinstance(leaf, Spec) else accepted(name, leaf))
+        symbol = tracer.add_argument(name, leaf if isinstance(leaf, Spec) else accepted(name, leaf))
+        if not tracer.aliases.compares_identities or isinstance(leaf, Spec):
+            return symbol
+        tracer.trace.may_be_skipped &= len(tracer.arguments) < 2
+        return by_identity.setdefault(id(leaf), symbol)
 
     def traced(name: str, argument: Any) -> Any:
         """An argument without arrays is passed on as the very same object."""
         if type(argument) is np.ndarray:
-            return tracer.add_argument(name, accepted(name, argument))
+            return symbolic(name, argument)
         inputs = len(tracer.arguments)
         rebuilt = map_named_leaves(symbolic, name, argument)
         if len(tracer.arguments) == inputs:
@@ -83,8 +89,9 @@ def trace_function(
         return rebuilt
 
     def record() -> None:
-        with tracer.aliases.watching(tracer.trace):
-            result = fn(*args, **kwargs)
+        tracer.aliases.watch(tracer.trace, tracer.arguments)
+        result = fn(*args, **kwargs)
+        tracer.aliases.check()
         _raise_if_any([tracer.ended] if isinstance(tracer.ended, BaseException) else caught)
         result, labels = _without_labels(result) if has_labels(result) else (result, {})
         if tracer.trace.breaks:
@@ -125,10 +132,8 @@ def trace_function(
     except BaseException as error:
         if tracer.trace.runner is not None:
             tracer.trace.runner.close()
-        is_about_type = isinstance(error, TypeError | AttributeError) and not isinstance(
-            error, TraceError
-        )
-        if is_about_type and re.search("Symbol|JSON", str(error)):
+        is_about_type = type(error) in (TypeError, AttributeError, ValueError)
+        if is_about_type and re.search("Symbol|JSON|Supplied output array", str(error)):
             error.add_note("Code that takes only real data needs numpy.asarray(x) or float(x).")
         raise
     finally:
