@@ -10,10 +10,11 @@ import scipy.signal
 import residency as rs
 import residency.numpy
 from residency.codegen import nvrtc
+from residency.codegen.fused import Fused
 from residency.codegen.indexing import ordered
 from residency.codegen.kernels import KernelSource, counting
 from residency.ndimage import ready
-from residency.ops import fused_reductions, histogram, recursive
+from residency.ops import fold, fused_reductions, histogram, recursive
 from tests.compilers import as_argument, built, has_nvrtc, nvrtcs_complaint, on_the_host
 from tests.helpers import assert_close, assert_same, numbers
 from tests.test_random_programs import is_as_numpy
@@ -131,6 +132,15 @@ def test_the_source_of_a_histogram(dtype, edges, compiled):
     given = *work.arrays, *work.scalars, *integers, counts, *counts.shape, x.size
     built(kernel)(*map(as_argument, given))
     assert_same(counts.sum(0), np.histogram(x, edges)[0])
+
+
+@pytest.mark.skipif(not has_nvrtc(), reason="needs NVRTC")
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i4", "u8", "f4", "f8", "c16"])
+def test_the_source_of_a_fold_compiles(dtype):
+    work, kind = Fused.reading(np.ones(3, dtype)), np.dtype(dtype).str[1:]
+    how = "add" if dtype == "c16" else "maximum"
+    kernel = fold._folding(work.graph, work.laid_out()[0], how, "value", None, kind, kind)
+    assert not nvrtcs_complaint(kernel.source)
 
 
 @pytest.mark.parametrize("source", FUSED)

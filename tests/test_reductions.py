@@ -72,6 +72,26 @@ def test_long_axes(shape, chunked):
     assert_close(rs.pipeline(fn, chunk_bytes="400KB", **chunked)(x), oracle(fn, x), 1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i8", "f2", "f4", "c8"])
+def test_every_element_counts_however_threads_share_a_row(dtype, device):
+    def work(x):
+        return x.sum(1, dtype="c16" if dtype == "c8" else None), abs(x).argmax(1), x.any(1)
+
+    pipeline = rs.pipeline(work, strategy="resident", device=device)
+    for rows, n in [
+        (1, 1023),
+        (3, 1024),
+        (5, 2100),
+        (3, 8191),
+        (2, 8192),
+        (7, 9999),
+        (1, 2**21 + 5),
+    ]:
+        x = np.zeros((rows, n), dtype)
+        x[:, np.linspace(n // 3, n - 1, 600).astype(int)] = 1
+        assert_same(pipeline(x), work(x))
+
+
 def test_the_first_extreme_is_found_when_an_inner_axis_is_cut(chunked):
     by_columns = rs.kernel(lambda x: np.cumsum(x, axis=0) % 5, split=1)
     check(lambda x: [by_columns(x).argmax()], numbers(6, 12), chunk_bytes=48, **chunked)
