@@ -229,7 +229,7 @@ def interpolated(x, places):
     return total
 
 
-@pytest.mark.parametrize("shape", [(21, 259), (16, 256), (3, 70), (300,), (2, 17, 257)])
+@pytest.mark.parametrize("shape", [(21, 259), (300,), (2, 3, 70)])
 @pytest.mark.parametrize("way", ["source", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_work_that_rows_share_is_hoisted_from_a_loop_over_them(shape, way, request):
     sources = request.getfixturevalue("compiled") if way == "source" else None

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from residency.codegen.scalar_graph import Node, ScalarGraph
 from residency.codegen.source import Layout, SourceWriter, Sum
 from residency.codegen.templates import expression
-from residency.core.units import rounded_up
 
 #: A thread makes several outputs. So it has several loads in flight, and works out just once what
 #: those outputs have in common. It makes more if they have much, or if elements are narrow.
@@ -20,8 +19,6 @@ _LONGEST_SOURCE = 2000
 #: common must fit its registers.
 _WORTH_A_LOOP, _MOST_HELD = 64, 96
 _MOST_LOOPED, _ENOUGH_THREADS = 64, 2**19
-#: A block then takes such a patch of the last two axes, whose gathers lie closer than a row's.
-_TILE = (8, 32)
 #: Along the last axis, a thread's outputs lie far apart, so that neighbouring threads' adjoin.
 _SHORTEST_LAST = 256
 #: The threads that share a row: a block's for a long one, and otherwise a warp's.
@@ -58,24 +55,17 @@ def kernel_for(
         lanes = BLOCK if shape[-1] >= _LONG_ROW else WARP
         return _by_rows(graph, layout, lanes), math.prod(shape[:-1]) * lanes
     is_long = (*(n >= _MOST for n in shape[:-1]), len(shape) == 1 or shape[-1] >= _SHORTEST_LAST)
-    kernel, axis, count, is_tiled = _by_elements(graph, layout, is_long)
+    kernel, axis, count = _by_elements(graph, layout, is_long)
     count = count or min(max(math.prod(shape) // _ENOUGH_THREADS, _USUAL), _MOST_LOOPED)
-    lengths = [-(-n // count) if at == axis else n for at, n in enumerate(shape)]
-    if is_tiled:
-        lengths[-2:] = map(rounded_up, lengths[-2:], _TILE)
-    return kernel, math.prod(lengths)
-
-
-class _Mapping(NamedTuple):
-    kernel: KernelSource
-    axis: int
-    outputs: int | None
-    """How many each thread makes along that axis. None if the launch may choose."""
-    is_tiled: bool = False
+    return kernel, math.prod(shape) // shape[axis] * -(-shape[axis] // count)
 
 
 @functools.lru_cache(maxsize=1024)
-def _by_elements(graph: ScalarGraph, layout: Layout, is_long: tuple[bool, ...]) -> _Mapping:
+def _by_elements(
+    graph: ScalarGraph, layout: Layout, is_long: tuple[bool, ...]
+) -> tuple[KernelSource, int, int | None]:
+    """With the axis along which each thread makes several outputs, and how many. None is any."""
+
     def lines(axis: int, count: int) -> int:
         return len(_unrolled(graph, layout, axis, count).lines)
 
@@ -85,12 +75,10 @@ def _by_elements(graph: ScalarGraph, layout: Layout, is_long: tuple[bool, ...]) 
         axis, alone = min(sizes, key=sizes.__getitem__), lines(0, 1)
         each_more = lines(axis, 3) - sizes[axis]
         if axis < layout.rank - 1 and alone - each_more >= max(each_more, _WORTH_A_LOOP):
-            is_tiled = "checked" in graph.operations and axis < layout.rank - 2
-            is_tiled = is_tiled and all(is_long[-2:])
-            writer, turn, held = _looped(graph, layout, axis, is_tiled)
+            writer, turn, held = _looped(graph, layout, axis)
             # A loop shares nothing between neighbours, as the outputs of a stencil do.
             if turn <= 1.25 * each_more and held <= _MOST_HELD:
-                return _Mapping(_kernel("residency_mapping", writer), axis, None, is_tiled)
+                return _kernel("residency_mapping", writer), axis, None
         is_narrow = all(kind[1:] in "12" for kind in graph.kinds_of("array"))
         own_share = each_more / alone if layout.cuts else 1
         count = (
@@ -98,28 +86,18 @@ def _by_elements(graph: ScalarGraph, layout: Layout, is_long: tuple[bool, ...]) 
         )
         while count > 1 and alone + each_more * (count - 1) > _LONGEST_SOURCE:
             count //= 2
-    writer = _unrolled(graph, layout, axis, count)
-    return _Mapping(_kernel("residency_mapping", writer), axis, count)
+    return _kernel("residency_mapping", _unrolled(graph, layout, axis, count)), axis, count
 
 
-def _looped(
-    graph: ScalarGraph, layout: Layout, axis: int, is_tiled: bool
-) -> tuple[SourceWriter, int, int]:
+def _looped(graph: ScalarGraph, layout: Layout, axis: int) -> tuple[SourceWriter, int, int]:
     """With the lines of a turn, and how many values it reads from before the loop."""
-    writer, lengths = SourceWriter(graph, layout), [f"ix(n{each})" for each in range(layout.rank)]
-    grid = lengths.copy()
-    if is_tiled:
-        pairs = zip(lengths[-2:], _TILE, strict=True)
-        grid[-2:] = [*(f"(({n} + {side - 1}) / {side})" for n, side in pairs), *map(str, _TILE)]
-    others = " * ".join(grid[:axis] + grid[axis + 1 :])
+    writer, grid = SourceWriter(graph, layout), [f"ix(n{each})" for each in range(layout.rank)]
+    length, others = grid[axis], " * ".join(grid[:axis] + grid[axis + 1 :])
     grid[axis] = writer.named("ix", f"ix(ux(threads) / ux({others}))")
     index = writer.split("thread", grid)
-    if is_tiled:
-        sides = zip(index[-4:-2], _TILE, index[-2:], lengths[-2:], strict=True)
-        index[-4:] = [writer.position("min({} * {} + {}, {} - 1)".format(*x)) for x in sides]
-    count = writer.named("ix", f"({lengths[axis]} + {grid[axis]} - 1) / {grid[axis]}")
+    count = writer.named("ix", f"({length} + {grid[axis]} - 1) / {grid[axis]}")
     start = writer.named("ix", f"{index[axis]} * {count}")
-    stop, first = writer.named("ix", f"min({start} + {count}, {lengths[axis]})"), len(writer.lines)
+    stop, first = writer.named("ix", f"min({start} + {count}, {length})"), len(writer.lines)
     with writer.loop(start, stop, 1) as index[axis]:
         writer.lines.append(_stores(writer, index))
     return writer, *writer.hoist(first, index[axis])

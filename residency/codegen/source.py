@@ -12,7 +12,7 @@ from residency.codegen.scalar_graph import INDEX, Evaluator, Index, Kind, Node, 
 from residency.codegen.templates import PRELUDE, computed_as, expression
 
 _SHORT_LOOP = 64
-#: Left to itself, the compiler saves registers by waiting for a few loads at a time.
+#: Left to itself, or with more blocks, the compiler saves registers by having few loads in flight.
 _BOUNDS = "__launch_bounds__(256, 2)"
 _NAME = re.compile(r"\bv\d+")
 #: The widest load. The compiler joins a row's neighbouring loads if it knows the row to be aligned.
