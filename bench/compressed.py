@@ -3,6 +3,7 @@
 The files are in the system's cache. Each figure is the better of two calls.
 """
 
+import functools
 import importlib.util
 import shutil
 import tempfile
@@ -114,7 +115,7 @@ def with_cupy(block):
     return corrected(cp.asarray(block)).get()
 
 
-def hdf5(folder, row, rows):
+def hdf5(folder, row, rows, baselines):
     import h5py
 
     with h5py.File(folder / "x.h5", "w") as file:
@@ -128,8 +129,8 @@ def hdf5(folder, row, rows):
     with h5py.File(folder / "x.h5") as file:
         pipeline = rs.pipeline(mean)
         np.testing.assert_allclose(pipeline(file["x"]), row[:, : CHUNK[1]].mean())
-        ours = best(lambda: pipeline(file["x"]))
-        return {"h5py reads": best(lambda: file["x"][...], repeats=1), "gzip HDF5 to a mean": ours}
+        theirs = {"h5py reads": best(lambda: file["x"][...], repeats=1)} if baselines else {}
+        return theirs | {"gzip HDF5 to a mean": best(lambda: pipeline(file["x"]))}
 
 
 def measure(nbytes, baselines):
@@ -148,10 +149,13 @@ def measure(nbytes, baselines):
             pipeline = rs.pipeline(corrected, **options)
             return lambda sink: pipeline.run(source, out=sink)
 
-        def by_dask(work):
-            return lambda sink: (
-                da.from_zarr(source).map_blocks(work, dtype="u2").store(sink, lock=False)
-            )
+        def by_dask(sink, work=corrected, **options):
+            blocks = da.from_zarr(source).map_blocks(work, dtype="u2")
+            return blocks.store(sink, lock=False, **options)
+
+        def on_worker(client, sink):
+            with client.as_current():
+                client.compute(by_dask(sink, with_cupy, compute=False), sync=True)
 
         on_gpu = {"strategy": "streamed"}
         for label, options in {"to a mean": {}, "to a mean, on the GPU": on_gpu}.items():
@@ -159,57 +163,44 @@ def measure(nbytes, baselines):
                 (pipeline := rs.pipeline(mean, **options))(source), row.mean()
             )
             figures[label] = best(lambda pipeline=pipeline: pipeline(source))
-        figures["dask.array to a mean"] = best(da.from_zarr(source).mean().compute, repeats=1)
         stored("to a store, on the CPU", ours(strategy="cpu"))
-        stored("dask.array to a store", by_dask(corrected), 1)
-        has_nvcomp = importlib.util.find_spec("nvidia.nvcomp")
-        if has_nvcomp:
+        if baselines:
+            figures["dask.array to a mean"] = best(da.from_zarr(source).mean().compute, repeats=1)
+            stored("dask.array to a store", by_dask, 1)
+        if importlib.util.find_spec("nvidia.nvcomp"):
             stored("to a store, with nvCOMP", ours(), 3)
             with started(1, CORES) as client:
                 stored("the same on a worker", ours(client=client, **on_gpu), 3)
-                with client.as_current():
-                    scheduled = da.from_zarr(source).map_blocks(with_cupy, dtype="u2")
-                    stored(
-                        "dask.array with CuPy there",
-                        lambda sink: client.compute(
-                            scheduled.store(sink, lock=False, compute=False), sync=True
-                        ),
-                        1,
-                    )
-        figures |= hdf5(folder, row, max(rows // 4, 1))
+                if baselines:
+                    stored("dask.array with CuPy there", functools.partial(on_worker, client), 1)
+        figures |= hdf5(folder, row, max(rows // 4, 1), baselines)
         for array in (source, filled_store(folder / "long.zarr", row, 10 * rows)) * baselines:
             with Footprint() as footprint:
                 figures["ten times the size"] = best(lambda array=array: pipeline(array), repeats=1)
             print(f"For {array.nbytes // MIB:,} MiB, host memory grew by {footprint.host // MIB}.")
-    return report(figures, sizes, has_nvcomp)
+    return report(figures, sizes)
 
 
-def report(figures, sizes, has_nvcomp):
-    def ratio(name, one, other, most):
-        return name, figures[one] / other, figures[one] / other <= most
-
+def report(figures, sizes):
     reader = min(figures[key] for key in figures if key.endswith("reads") and "h5py" not in key)
     codec = figures["libzstd decodes"] + figures["libzstd encodes"]
-    targets = [
-        ratio("a mean: 1.25× the fastest reader", "to a mean", reader, 1.25),
-        ratio("a store: 1.25× libzstd", "to a store, on the CPU", codec, 1.25),
-        ratio("HDF5: 0.2× h5py", "gzip HDF5 to a mean", figures["h5py reads"], 0.2),
+    known = figures | {"reader": reader, "codec": codec}
+    on_gpu, by_dask = "to a store, with nvCOMP", "dask.array to a store"
+    ratios = [
+        ("a mean: 1.25× the fastest reader", "to a mean", "reader", 1.25),
+        ("a store: 1.25× libzstd", "to a store, on the CPU", "codec", 1.25),
+        ("HDF5: 0.2× h5py", "gzip HDF5 to a mean", "h5py reads", 0.2),
+        ("ten times the size: 11.5×", "ten times the size", "to a mean, on the GPU", 11.5),
+        ("nvCOMP: 0.25× dask.array", on_gpu, by_dask, 0.25),
+        ("a worker: 0.33×", "the same on a worker", "dask.array with CuPy there", 1 / 3),
     ]
-    if "ten times the size" in figures:
-        linear = 10 * figures["to a mean, on the GPU"]
-        targets.append(ratio("ten times the size: linear", "ten times the size", linear, 1.15))
-    if has_nvcomp:
-        ours, theirs = "to a store, with nvCOMP", "dask.array to a store"
-        larger = sizes[ours] / sizes[theirs]
-        targets += [
-            ratio("nvCOMP: 0.25× dask.array", ours, figures[theirs], 0.25),
-            ("nvCOMP: files 1.1× as large", larger, larger <= 1.1),
-            ratio(
-                "a worker: 0.33×",
-                "the same on a worker",
-                figures["dask.array with CuPy there"],
-                1 / 3,
-            ),
-        ]
+    targets = [
+        (name, known[one] / known[other], known[one] / known[other] <= most)
+        for name, one, other, most in ratios
+        if one in known and other in known
+    ]
+    if on_gpu in sizes:
+        larger = sizes[on_gpu] / sizes["to a store, on the CPU"]
+        targets.append(("nvCOMP: files 1.1× as large", larger, larger <= 1.1))
     print("\nCompressed stores\n")
     return judged([["", "ms"], *([key, f"{1e3 * x:,.0f}"] for key, x in figures.items())], targets)

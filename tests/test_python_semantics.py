@@ -4,6 +4,7 @@ import contextlib
 import functools
 import numbers as abstract
 import operator
+import queue
 import warnings
 
 import dask.array
@@ -394,6 +395,8 @@ def test_a_change_by_another_name_is_refused_even_if_it_is_undone():
 def test_a_change_to_an_argument_through_what_holds_it_is_refused():
     table, raw, field = pandas.DataFrame({"a": [0.0, 0.0]}), bytearray(2), numbers(4)
     flat, view = field.flat, memoryview(field)
+    cached, latest = (functools.lru_cache(n)(lambda: numbers(4)) for n in (None, 2))
+    (waiting := queue.Queue()).put(field)
     bump = rs.kernel(lambda y: (field.fill(7), y * 2)[1], pure=False, where="cpu")
     for given, change in [
         (table["a"].to_numpy(), lambda x: operator.setitem(table.loc, (0, "a"), 5.0)),
@@ -401,6 +404,9 @@ def test_a_change_to_an_argument_through_what_holds_it_is_refused():
         (field, lambda x: operator.setitem(flat, 0, -5)),
         (field, lambda x: operator.setitem(view, 1, -5)),
         (field, bump),
+        (cached(), lambda x: cached().fill(9)),
+        (latest(), lambda x: latest().fill(9)),
+        (field, lambda x: waiting.get().fill(3)),
     ]:
         with pytest.raises(rs.TraceError, match="changes x through"):
             rs.pipeline(lambda x, change: (x * 1, change(x)))(given, change)

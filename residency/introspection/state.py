@@ -65,6 +65,7 @@ _REFLECTIVE = {"getattr", "vars", "__dict__", "asdict", "astuple"}
 #: Libraries that honour an array's read-only flag, and the ways in which they do not.
 _HEEDING_FLAGS = _STATELESS - {"ctypes", "_ctypes", "importlib", "sys"}
 _PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_interface__"}
+CACHED = type(functools.cache(print))
 _ALWAYS_HASHED = 4 * KIB
 #: A larger dict of plain values is one entry.
 _FEW = 64
@@ -149,6 +150,11 @@ class State(dict[tuple[str, str], Entry]):
         is_changed = "" in self.assigned or not self.names.isdisjoint(_ADVANCING)
         is_rebound = any(last_name(path) in self.assigned for _, path in self)
         return self.may_draw or is_rebound or (is_changed and self.is_mutable)
+
+    @functools.cached_property
+    def has_caches(self) -> bool:
+        """Whether it calls a function that keeps its results, which the walk does not follow."""
+        return any(type(entry.value) is CACHED for entry in self.values())
 
     @functools.cached_property
     def has_thread_local(self) -> bool:

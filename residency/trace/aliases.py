@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from residency.core.trees import leaves
 from residency.introspection.bytecode import IS
 from residency.introspection.closures import is_plain_value
 from residency.introspection.purity import only_computes, pipeline_state
-from residency.introspection.state import LastState, State
+from residency.introspection.state import CACHED, LastState, State
 from residency.io.overlap import footprint, overlap
 from residency.ir.nodes import Value
 from residency.ops.functions import is_traced
@@ -46,7 +47,7 @@ class ArgumentAliases:
     ) -> None:
         """Watch the arguments that the function itself reaches, or else a kernel."""
         state = self._own if kernel is None else kernel
-        if not state.has_contents or (kernel is not None and only_computes(kernel)):
+        if not (state.has_contents or state.has_caches) or (kernel and only_computes(kernel)):
             return
         for path, named in _arrays_in(state):
             for storage in arguments:
@@ -109,6 +110,8 @@ def _arrays_in(state: State) -> Iterator[tuple[str, Any]]:
                 if thing.dtype == object
                 else [thing]
             )
+        elif type(thing) is CACHED:
+            found = [x for x in leaves(gc.get_referents(thing)) if type(x) is np.ndarray]
         elif isinstance(thing, bytearray | array.array):
             found = [np.frombuffer(thing, np.uint8)]
         elif is_a(thing, "pandas.core.generic", "NDFrame"):

@@ -134,7 +134,7 @@ class Tracer:
             body = trace.bodies[number]
             state = trace.states.get(number) or body.state(contents=False)
             self.state_check.note(trace.operations[number].name, body, state)
-            if state.has_contents and body.opaque:
+            if body.opaque:
                 self.aliases.watch(trace, self.arguments, state)
         if type(result) is Value and not (callee.is_view or type(callee) is Update):
             self._on_elements *= result.spec.size < 2
