@@ -422,8 +422,10 @@ def test_arguments_are_related_as_the_callers_arrays_are():
         assert_same(pipeline(*pair), work(*pair))
     same = rs.pipeline(lambda x, y: x * 2 if x is y else x + y * 3)
     assert_same(list(same.map(pairs)), [same.__wrapped__(*pair) for pair in pairs])
-    with pytest.raises(rs.TraceError, match="compares identities"):
-        rs.pipeline(lambda x: x * (2 if x is a else 3))(a)
+    for each in (lambda x: x * (2 if x is a else 3), lambda x: x * (2 if a is not x else 3)):
+        with pytest.raises(rs.TraceError, match="compares identities"):
+            rs.pipeline(each)(a)
+    assert_same(rs.pipeline(lambda x, y: x + a if x is y and a is not None else x)(a, a), a * 2)
 
 
 def test_a_helper_that_is_swapped_or_passed_cannot_change_an_argument_unnoticed():

@@ -14,9 +14,10 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
 
 Use = tuple[str, ...]
-"""How code uses a name: in any way, only to add to it, by one attribute, or by one key."""
+"""How code uses a name: in any way, only to add to it, beside `is`, by one attribute or key."""
 ANY: Use = ()
 ADDS: Use = ("adds",)
+IDENTITY: Use = ("identity",)
 #: Among the `words` of code that has a loop with no iterator.
 WHILE = "while"
 #: Among those of code that compares identities, other than with None.
@@ -90,7 +91,7 @@ def read_code(code: types.CodeType) -> Code:
         for step in steps
     )
     has_is = any(
-        b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(steps)
+        b.opname == "IS_OP" and "CONST" not in a.opname for a, b in itertools.pairwise(steps)
     )
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
@@ -118,6 +119,9 @@ def _use_in(steps: list[dis.Instruction], at: int) -> Use:
         return "attribute", "shape"
     if first.opname in _ATTRIBUTES and first.argval in ADDING:
         return ADDS
+    is_variable = first.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
+    if first.opname == "IS_OP" or (is_variable and second.opname == "IS_OP"):
+        return IDENTITY
     is_subscript = second.opname.endswith("_SUBSCR") or second.argrepr == "[]"
     is_augmented = second.opname == third.opname == "COPY"
     if (

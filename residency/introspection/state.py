@@ -38,7 +38,7 @@ from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, same_bits, storage_of
 from residency.core.units import KIB
-from residency.introspection.bytecode import ADDING, ADDS, ANY, Use, read_code
+from residency.introspection.bytecode import ADDING, ADDS, ANY, IDENTITY, Use, read_code
 
 _BY_REPR = (type(None), Number, str, bytes, np.generic, np.dtype, range, slice, PurePath, Enum)
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
@@ -106,6 +106,8 @@ class State(dict[tuple[str, str], Entry]):
         """The keys of the attributes that the user's objects have of their own."""
         self.per_thread: list[str] = []
         """The expressions for values that it only reads, and that other threads do not see."""
+        self.identified: set[int] = set()
+        """The ids of what it compares with `is`."""
         self.reseeds = False
         """Whether it can set NumPy's or Python's global seed."""
 
@@ -431,6 +433,8 @@ class _Walk:
     def _queue(self, scope: str, path: str, thing: Any, use: Use) -> None:
         self._state.reached[id(thing)] = thing
         self._partial.add(id(thing))
+        if use == IDENTITY:
+            self._state.identified.add(id(thing))
         if thing is random or thing is np.random:
             self._note_seed(thing, use)
         if use[:1] == ("key",) and type(thing) is dict:

@@ -54,7 +54,7 @@ class ArgumentAliases:
                 value = storage.argument
                 assert value is not None
                 given = trace.first.on_host.get(value.id)
-                if named is given and kernel is None and self.compares_identities:
+                if kernel is None and id(given) in state.identified and named is given:
                     raise TraceError(
                         f"The pipeline compares identities, and gets a symbolic value in the place "
                         f"of {value.name}, which is {path}.\nPass {path} as an argument too."
