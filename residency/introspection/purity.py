@@ -19,7 +19,8 @@ import numpy as np
 
 from residency.core.namespaces import scipy, xp
 from residency.core.trees import is_among
-from residency.introspection.state import State, captured_state, is_users
+from residency.introspection.state import State
+from residency.introspection.walk import captured_state, is_users
 
 _PLAIN = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
 _HARMLESS = [

@@ -14,7 +14,8 @@ from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.isolation import call_isolated
-from residency.introspection.state import LastState, State, captured_state
+from residency.introspection.state import LastState, State
+from residency.introspection.walk import captured_state
 from residency.ir.nodes import Cuts, SplitRule, Value
 
 Returns = Spec | tuple[Spec, ...]

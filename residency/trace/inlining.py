@@ -14,7 +14,7 @@ from residency.core.errors import refusals
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.closures import is_plain_value
 from residency.introspection.purity import is_arithmetic, only_computes
-from residency.introspection.state import captured_state
+from residency.introspection.walk import captured_state
 from residency.ops.primitive import UnsupportedError
 from residency.trace.breaks import BreakingTracer
 from residency.trace.declaration import Declaration
