@@ -323,7 +323,24 @@ def test_chunks_do_not_race_for_a_kernels_buffer(returned, chunked):
 
 
 OWN = np.random.default_rng(0)
+
+
+def by_a_variable(x):
+    module = np.random
+    return x + module.rand()
+
+
+def by_an_import(x):
+    from random import gauss
+
+    return x + gauss(0, 1)
+
+
 DRAWS = {
+    "by a variable": (np.random.seed, by_a_variable),
+    "by a default": (np.random.seed, lambda x, module=np.random: x + module.rand()),
+    "by a fallback": (np.random.seed, lambda x, g=None: x + (g or numpys_random).rand()),
+    "by an import": (random.seed, by_an_import),
     "numpy": (np.random.seed, lambda x: x + np.random.rand()),  # noqa: NPY002
     "by an alias": (np.random.seed, lambda x: x + numpys_random.rand()),  # noqa: NPY002
     "scipy": (np.random.seed, lambda x: x + scipy.stats.norm.rvs()),

@@ -34,7 +34,15 @@ from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
 from residency.core.spec import ARRAY_KINDS, Spec, same_bits
 from residency.core.units import KIB
-from residency.introspection.bytecode import ADDING, ADDS, ANY, IDENTITY, Use, read_code
+from residency.introspection.bytecode import (
+    ADDING,
+    ADDS,
+    ANY,
+    IDENTITY,
+    TAKES_RANDOM,
+    Use,
+    read_code,
+)
 from residency.introspection.state import (
     BY_REPR,
     GENERATORS,
@@ -95,6 +103,8 @@ class _Walk:
         self._partial: set[int] = set()
         """The containers of which it uses only some keys, or that it only adds to."""
         self._seen: dict[int, Entry] = {}
+        self._passed_on: set[types.ModuleType] = set()
+        """The modules of random numbers that it holds in a variable or an argument."""
         self._holders: list[tuple[str, str, Any, set[tuple[str, Use]]]] = []
         """Each object with attributes, and the names that have been looked up in it."""
 
@@ -114,6 +124,8 @@ class _Walk:
             state.has_contents = True
         for use in (use for name, use in self._attributes if name == "random"):
             self._note_seed(np.random, use)
+        for module, name in itertools.product(self._passed_on, self._named):
+            self._note_seed(module, ("attribute", name))
         if "rvs" in state.names:  # SciPy's distributions draw from it.
             self._note_seed(np.random, ("attribute", "random"))
         for _, _, holder, done in self._holders:
@@ -197,6 +209,8 @@ class _Walk:
         if issubclass(kind, BY_REPR) or kind is Spec:
             return repr(thing)
         self._note_origin(thing)
+        if (thing is random or thing is np.random) and id(thing) not in self._partial:
+            self._passed_on.add(thing)
         has_attributes = callable(thing) and type(getattr(thing, "__dict__", None)) is dict
         if kind is types.FunctionType or (has_attributes and not self._has_settings(thing)):
             self._holders.append((scope, path, thing, set()))
@@ -302,6 +316,9 @@ class _Walk:
             self._state.identified.add(id(thing))
         if thing is random or thing is np.random:
             self._note_seed(thing, use)
+            self._passed_on.update([thing] * (use == ANY))
+        elif thing is np and use == TAKES_RANDOM:
+            self._passed_on.add(np.random)
         if use[:1] == ("key",) and type(thing) is dict:
             self._waiting.append((scope, f"{path}[{use[1]!r}]", self._look_up(thing, use[1])))
         elif use in _OF_SHAPE and type(thing) is np.ndarray:
