@@ -10,7 +10,9 @@ import pytest
 
 import residency as rs
 from residency.api import batches, mapping
+from residency.api.shared_inputs import SharedInputs
 from residency.cli.demo import chain5
+from residency.core.buffer_cache import BufferCache
 from tests.helpers import (
     add_one,
     along_columns,
@@ -330,3 +332,22 @@ def test_results_on_the_device_have_their_own_storage(context):
     pipeline = rs.pipeline(add_one, strategy="streamed", device=context, output="device")
     found = list(pipeline.map(some(6, 4)))
     assert len(set(map(context.device.storage, found))) == 6
+
+
+def test_a_shared_array_on_the_device_is_never_taken_for_its_successor():
+    """Two items overlap. Only the first, which had the earlier array, finds room to keep it."""
+    pipeline = rs.pipeline(lambda x, weights: x * weights, device="simulated")
+    inputs = SharedInputs(pipeline._options)
+
+    def attached(weights):
+        call = pipeline._call("map", (numbers(4), weights), {})
+        trace = call.trace(fresh=True)
+        return inputs.attached(call, trace, trace.inputs[1:]), trace
+
+    earlier, later, left = numbers(4), numbers(4) + 1, BufferCache()
+    (first, trace), (second, _) = attached(earlier), attached(later)
+    left.whole[trace.inputs[1].id] = earlier.copy()
+    first.keep(left)
+    second.keep(BufferCache())
+    assert_same(list(attached(earlier)[1].on_device.values()), [earlier])
+    assert not attached(later)[1].on_device

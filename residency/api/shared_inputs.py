@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from residency.core.buffer_cache import BufferCache
@@ -18,12 +18,18 @@ from residency.trace.trace import Trace
 _SHARE = 1 / 2
 
 
+@dataclass(frozen=True, eq=False)
+class _Origin:
+    """The host's array that a device array is a copy of. It is the key, since items overlap."""
+
+    name: str
+    array: Any
+
+
 class SharedInputs:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._cache: BufferCache[str] | None = BufferCache()
-        self._origins: dict[str, Any] = {}
-        """By name, as in the cache: the arrays on the host that its own are copies of."""
+        self._cache: BufferCache[_Origin] | None = BufferCache()
 
     def attached(self, call: Call, trace: Trace, shared: Collection[Value]) -> Call:
         """Give the trace the device's copy of each shared input, or have it keep what it uploads.
@@ -34,18 +40,18 @@ class SharedInputs:
             return call
         kept = trace.kept = list[Value]()
         for value in shared:
-            name, array = value.name, trace.on_host[value.id]
-            if name in cache.whole and is_unchanged(self._origins[name], array):
-                trace.on_device[value.id] = cache.whole[name]
+            origin, array = _entry(cache, value.name)
+            if origin and is_unchanged(origin.array, trace.on_host[value.id]):
+                trace.on_device[value.id] = array
             else:
-                cache.drop(name)
+                _drop(cache, value.name)
                 if cache.nbytes + sum(x.spec.nbytes for x in (*kept, value)) <= self._room:
                     kept.append(value)
 
         def keep(left: BufferCache[ValueId]) -> None:
-            self._origins |= {value.name: trace.on_host[value.id] for value in kept}
-            cache.fill(left, ((value.name, value.id) for value in kept))
-            cache.slices.clear()
+            for value in (value for value in kept if value.id in left.whole):
+                _drop(cache, value.name)
+                cache.whole[_Origin(value.name, trace.on_host[value.id])] = left.whole[value.id]
 
         if (limit := self._options.memory_limit) is not None:
             call = replace(call, options=replace(call.options, memory_limit=limit - cache.nbytes))
@@ -60,3 +66,12 @@ class SharedInputs:
     def _room(self) -> float:
         gpu = machine_for(self._options.device).gpu
         return _SHARE * (self._options.memory_limit or gpu.memory or float("inf")) if gpu else 0
+
+
+def _entry(cache: BufferCache[_Origin], name: str) -> tuple[_Origin | None, Any]:
+    return next((x for x in list(cache.whole.items()) if x[0].name == name), (None, None))
+
+
+def _drop(cache: BufferCache[_Origin], name: str) -> None:
+    if origin := _entry(cache, name)[0]:
+        cache.drop(origin)
