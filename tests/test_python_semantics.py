@@ -428,6 +428,11 @@ def test_arguments_are_related_as_the_callers_arrays_are():
     assert_same(rs.pipeline(lambda x, y: x + a if x is y and a is not None else x)(a, a), a * 2)
 
 
+def test_a_generator_that_refuses_a_symbolic_out_gets_advice():
+    with pytest.raises(ValueError, match=r"needs numpy\.asarray"):
+        rs.pipeline(lambda x: np.random.default_rng(0).random(out=x + 1))(np.ones(3))
+
+
 def test_a_helper_that_is_swapped_or_passed_cannot_change_an_argument_unnoticed():
     field, helper = numbers(6), int
 

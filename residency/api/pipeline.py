@@ -26,7 +26,7 @@ from residency.distributed.cluster import Cluster
 from residency.distributed.lazy import lazily
 from residency.executor.call import Call
 from residency.executor.options import Options, PipelineOptions
-from residency.introspection.state import LastState
+from residency.introspection.state import StateCache
 from residency.report.breakeven import Breakeven
 from residency.report.comparison import Comparison
 from residency.report.plan import Plan
@@ -80,7 +80,7 @@ class Pipeline:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._options = fn, options
         self._named: dict[int, list[str]] = {}
-        self._last_state = LastState()
+        self._state_cache = StateCache()
         self._name = function_name(fn)
         self._parameters = list(signature_of(fn).parameters.values())
         known = [parameter.name for parameter in self._parameters]
@@ -209,7 +209,7 @@ class Pipeline:
         options = self._options
         cluster = None if options.client is None else Cluster(options.client, options.device)
         call = Call.of(self._name, self._fn, names, args, kwargs, options, cluster)
-        call.last_state = self._last_state if call.fn is self._fn else None
+        call.state_cache = self._state_cache if call.fn is self._fn else None
         return call
 
     def _names(self, count: int) -> list[str]:

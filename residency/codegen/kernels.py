@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from residency.codegen.nvrtc import BLOCK
 from residency.codegen.scalar_graph import Node, ScalarGraph
 from residency.codegen.source import Layout, SourceWriter, Sum
 from residency.codegen.templates import expression
@@ -22,7 +23,7 @@ _MOST_LOOPED, _ENOUGH_THREADS = 64, 2**19
 #: Along the last axis, a thread's outputs lie far apart, so that neighbouring threads' adjoin.
 _SHORTEST_LAST = 256
 #: The threads that share a row: a block's for a long one, and otherwise a warp's.
-BLOCK, WARP, _LONG_ROW = 256, 32, 1024
+WARP, _LONG_ROW = 32, 1024
 
 ACROSS = """
 template <int LANES, class A, class F> INLINE A across(A a, F step) {

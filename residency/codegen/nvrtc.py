@@ -12,13 +12,13 @@ from typing import Any
 
 from residency.core.files import cache_folder, write_whole
 
-_BLOCK = 256
+BLOCK = 256
 #: A fused multiply-add rounds once where NumPy rounds twice.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 
 
 def launch(
-    cupy: Any, source: str, name: str, threads: int, *arguments: Any, block: int = _BLOCK
+    cupy: Any, source: str, name: str, threads: int, *arguments: Any, block: int = BLOCK
 ) -> None:
     """Start at least so many threads of the kernel `name`, on the current stream."""
     if threads:

@@ -8,12 +8,13 @@ import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from residency.codegen.nvrtc import BLOCK
 from residency.codegen.scalar_graph import INDEX, Evaluator, Index, Kind, Node, ScalarGraph, Step
 from residency.codegen.templates import PRELUDE, computed_as, expression
 
 _SHORT_LOOP = 64
 #: Left to itself, or with more blocks, the compiler saves registers by having few loads in flight.
-_BOUNDS = "__launch_bounds__(256, 2)"
+_BOUNDS = f"__launch_bounds__({BLOCK}, 2)"
 _NAME = re.compile(r"\bv\d+")
 #: The widest load. The compiler joins a row's neighbouring loads if it knows the row to be aligned.
 VECTOR = 16

@@ -25,7 +25,7 @@ from residency.core.lines import is_in_package
 from residency.core.trees import is_among, leaves
 from residency.introspection.bytecode import all_names
 from residency.introspection.closures import is_plain_value
-from residency.introspection.state import CACHED
+from residency.introspection.state import CACHED_FUNCTION
 
 _ABOUT_A_MODULE = ("__name__", "__package__", "__file__", "__path__")
 #: Where CuPy's kernels keep what they have compiled, which is valid in one process only.
@@ -85,7 +85,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             is_copy = is_among(thing.__globals__, self._globals.values())
             if not is_copy and (_is_users(thing.__globals__) or _is_users(_home_of(thing))):
                 return _itself, (self._copy_of(thing),)
-        elif type(thing) is CACHED and _is_users(_home_of(thing)):
+        elif type(thing) is CACHED_FUNCTION and _is_users(_home_of(thing)):
             return _cached, (thing.__wrapped__, thing.cache_parameters())
         elif type(thing) is types.ModuleType and _is_users(vars(thing)):
             return self._stand_in(thing, frozenset(), ()).__reduce__()

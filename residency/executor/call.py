@@ -18,7 +18,7 @@ from residency.core.spec import Spec
 from residency.core.trees import leaves, map_named_leaves, named_leaves
 from residency.devices.cuda import as_cupy
 from residency.executor.options import Options, PipelineOptions
-from residency.introspection.state import LastState
+from residency.introspection.state import StateCache
 from residency.io.regions import Region
 from residency.io.suitability import is_dask
 from residency.ir.nodes import Graph, Value, ValueId
@@ -70,7 +70,7 @@ class Call:
     cluster: Remote | None = None
     is_lazy: bool = False
     """Whether an argument is a Dask array."""
-    last_state: LastState | None = None
+    state_cache: StateCache | None = None
     """The pipeline's own, which lasts from call to call."""
 
     @classmethod
@@ -146,7 +146,7 @@ class Call:
         samples, options = Samples(sample, fresh=fresh, reads_data=reads_data), self.options
         samples.room = self._room
         usual = {"refusal": _STRICT * options.strict, "mutates": options.mutates}
-        how = Mode(**{**usual, "last_state": self.last_state, **mode})
+        how = Mode(**{**usual, "state_cache": self.state_cache, **mode})
         try:
             trace = trace_function(self.fn, self.arg_names, self.args, self.kwargs, samples, how)
         except RestartError:

@@ -19,11 +19,11 @@ ANY: Use = ()
 ADDS: Use = ("adds",)
 IDENTITY: Use = ("identity",)
 #: As in `rng = np.random`, after which any of that module's functions may be called.
-TAKES_RANDOM: Use = ("attribute", "random", "itself")
+RANDOM_MODULE: Use = ("attribute", "random", "itself")
 #: Among the `words` of code that has a loop with no iterator.
 WHILE = "while"
 #: Among those of code that compares identities, other than with None.
-IS = "an is"
+IS = "<is>"
 
 
 class Code(NamedTuple):
@@ -122,7 +122,7 @@ def _use_in(steps: list[dis.Instruction], at: int) -> Use:
     if first.opname in _ATTRIBUTES and first.argval in ADDING:
         return ADDS
     if first.opname in _ATTRIBUTES and first.argval == "random":
-        return ("attribute", "random") if second.opname in _ATTRIBUTES else TAKES_RANDOM
+        return ("attribute", "random") if second.opname in _ATTRIBUTES else RANDOM_MODULE
     is_variable = first.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"))
     if first.opname == "IS_OP" or (is_variable and second.opname == "IS_OP"):
         return IDENTITY

@@ -37,7 +37,7 @@ STATELESS = frozenset([*sys.stdlib_module_names, "numpy", "cupy", "cupyx", "resi
 #: Libraries that honour an array's read-only flag, and the ways in which they do not.
 _HEEDING_FLAGS = STATELESS - {"ctypes", "_ctypes", "importlib", "sys"}
 PAST_FLAGS = {"at", "base", "ctypes", "flags", "scipy", "setflags", "__array_interface__"}
-CACHED = type(functools.cache(print))
+CACHED_FUNCTION = type(functools.cache(print))
 
 
 class Entry(NamedTuple):
@@ -74,7 +74,7 @@ class State(dict[tuple[str, str], Entry]):
         """The keys of the attributes that the user's objects have of their own."""
         self.per_thread: list[str] = []
         """The expressions for values that it only reads, and that other threads do not see."""
-        self.identified: set[int] = set()
+        self.compared_by_identity: set[int] = set()
         """The ids of what it compares with `is`."""
         self.reseeds = False
         """Whether it can set NumPy's or Python's global seed."""
@@ -115,7 +115,7 @@ class State(dict[tuple[str, str], Entry]):
         )
 
     @functools.cached_property
-    def may_carry_over(self) -> bool:
+    def may_be_stateful(self) -> bool:
         """Whether one call may change what the next one gives, as a counter or a generator does."""
         is_changed = "" in self.assigned or not self.names.isdisjoint(_ADVANCING)
         is_rebound = any(last_name(path) in self.assigned for _, path in self)
@@ -124,7 +124,7 @@ class State(dict[tuple[str, str], Entry]):
     @functools.cached_property
     def has_caches(self) -> bool:
         """Whether it calls a function that keeps its results, which the walk does not follow."""
-        return any(type(entry.value) is CACHED for entry in self.values())
+        return any(type(entry.value) is CACHED_FUNCTION for entry in self.values())
 
     @functools.cached_property
     def has_thread_local(self) -> bool:
@@ -143,7 +143,7 @@ class State(dict[tuple[str, str], Entry]):
         )
 
 
-class LastState(Cache[None, State]):
+class StateCache(Cache[None, State]):
     """The latest walk from one set of roots, unless that would keep an array alive."""
 
     def __init__(self, most: int = 1) -> None:

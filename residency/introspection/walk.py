@@ -32,14 +32,14 @@ import numpy as np
 
 from residency.core.lines import is_installed
 from residency.core.namespaces import is_a, is_on_device
-from residency.core.spec import ARRAY_KINDS, Spec, same_bits
+from residency.core.spec import ARRAY_KINDS, HostArray, Spec, same_bits
 from residency.core.units import KIB
 from residency.introspection.bytecode import (
     ADDING,
     ADDS,
     ANY,
     IDENTITY,
-    TAKES_RANDOM,
+    RANDOM_MODULE,
     Use,
     read_code,
 )
@@ -91,6 +91,13 @@ def is_users(module: object, package: str) -> bool:
     return own == package or not (isinstance(file, str) and is_installed(file))
 
 
+def numeric_columns(table: Any) -> list[HostArray]:
+    """Those of a pandas `DataFrame`, or a `Series` itself."""
+    columns = [table] if table.ndim == 1 else [column for _, column in table.items()]
+    numeric = (np.asarray(each) for each in columns if each.dtype.kind in ARRAY_KINDS)
+    return [x for x in numeric if not x.dtype.hasobject]
+
+
 class _Walk:
     def __init__(self, package: str, contents: bool, ends_at: Callable[[Any], bool]) -> None:
         self._contents, self._ends_at, self._state = contents, ends_at, State(package)
@@ -103,7 +110,7 @@ class _Walk:
         self._partial: set[int] = set()
         """The containers of which it uses only some keys, or that it only adds to."""
         self._seen: dict[int, Entry] = {}
-        self._passed_on: set[types.ModuleType] = set()
+        self._random_modules: set[types.ModuleType] = set()
         """The modules of random numbers that it holds in a variable or an argument."""
         self._holders: list[tuple[str, str, Any, set[tuple[str, Use]]]] = []
         """Each object with attributes, and the names that have been looked up in it."""
@@ -124,7 +131,7 @@ class _Walk:
             state.has_contents = True
         for use in (use for name, use in self._attributes if name == "random"):
             self._note_seed(np.random, use)
-        for module, name in itertools.product(self._passed_on, self._named):
+        for module, name in itertools.product(self._random_modules, self._named):
             self._note_seed(module, ("attribute", name))
         if "rvs" in state.names:  # SciPy's distributions draw from it.
             self._note_seed(np.random, ("attribute", "random"))
@@ -210,7 +217,7 @@ class _Walk:
             return repr(thing)
         self._note_origin(thing)
         if (thing is random or thing is np.random) and id(thing) not in self._partial:
-            self._passed_on.add(thing)
+            self._random_modules.add(thing)
         has_attributes = callable(thing) and type(getattr(thing, "__dict__", None)) is dict
         if kind is types.FunctionType or (has_attributes and not self._has_settings(thing)):
             self._holders.append((scope, path, thing, set()))
@@ -313,12 +320,12 @@ class _Walk:
         self._state.reached[id(thing)] = thing
         self._partial.add(id(thing))
         if use == IDENTITY:
-            self._state.identified.add(id(thing))
+            self._state.compared_by_identity.add(id(thing))
         if thing is random or thing is np.random:
             self._note_seed(thing, use)
-            self._passed_on.update([thing] * (use == ANY))
-        elif thing is np and use == TAKES_RANDOM:
-            self._passed_on.add(np.random)
+            self._random_modules.update([thing] * (use == ANY))
+        elif thing is np and use == RANDOM_MODULE:
+            self._random_modules.add(np.random)
         if use[:1] == ("key",) and type(thing) is dict:
             self._waiting.append((scope, f"{path}[{use[1]!r}]", self._look_up(thing, use[1])))
         elif use in _OF_SHAPE and type(thing) is np.ndarray:
@@ -401,9 +408,7 @@ def _parts_of(thing: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(thing, ContextVar):
         yield ".get()", thing.get(None)
     elif is_a(thing, "pandas", "Series") or is_a(thing, "pandas", "DataFrame"):
-        columns = [thing] if thing.ndim == 1 else [column for _, column in thing.items()]
-        numeric = (np.asarray(each) for each in columns if each.dtype.kind in ARRAY_KINDS)
-        yield ".values", tuple(zlib.crc32(x.tobytes()) for x in numeric if not x.dtype.hasobject)
+        yield ".values", tuple(zlib.crc32(x.tobytes()) for x in numeric_columns(thing))
     elif is_a(thing, "collections", "ChainMap") or is_a(thing, "collections", "UserDict"):
         yield ".items()", dict(thing)
     elif callable(thing) and "__wrapped__" in (own := getattr(thing, "__dict__", {})):

@@ -14,7 +14,7 @@ from residency.core.costs import Side
 from residency.core.spec import Spec
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.isolation import call_isolated
-from residency.introspection.state import LastState, State
+from residency.introspection.state import State, StateCache
 from residency.introspection.walk import captured_state
 from residency.ir.nodes import Cuts, SplitRule, Value
 
@@ -121,7 +121,7 @@ class Body:
     opaque: Opaque | None = None
     errors: Mapping[str, Any] | None = None
     """The `np.errstate` that the pipeline's function had set."""
-    _states: LastState = field(init=False, compare=False, default_factory=LastState)
+    _states: StateCache = field(init=False, compare=False, default_factory=StateCache)
 
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         function = self.cpu if side == "cpu" else self.gpu

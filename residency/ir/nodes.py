@@ -157,8 +157,8 @@ class Traits:
     dynamic: bool = False
     """Whether the outputs are arrays whose lengths the real result may correct."""
     pure: bool = True
-    ordered: bool = False
-    """Whether it keeps the program's order among all such, since it may have state."""
+    stateful: bool = False
+    """Whether one call may change the next one's result, and no sample has shown otherwise."""
     scratch: Scratch = Scratch()
     serial: int = 0
     """How many steps one of the GPU's threads takes in a row, however few lines there are."""
@@ -179,6 +179,11 @@ class Traits:
     """Whether it is to go to the CPU if it fails on the GPU, as a call of CuPy's own may."""
     updates: bool = False
     """Whether it can make its output in the memory of its first input."""
+
+    @property
+    def ordered(self) -> bool:
+        """Whether it keeps the program's order among all such."""
+        return self.stateful or not self.pure
 
     @property
     def unsure(self) -> bool:

@@ -15,8 +15,9 @@ from typing import Any, Literal
 import numpy as np
 
 from residency.codegen.fused import Fused
-from residency.codegen.kernels import ACROSS, BLOCK, WARP, KernelSource
+from residency.codegen.kernels import ACROSS, WARP, KernelSource
 from residency.codegen.lowering import cast
+from residency.codegen.nvrtc import BLOCK
 from residency.codegen.scalar_graph import Kind, ScalarGraph, kind_of
 from residency.codegen.source import Layout, SourceWriter
 from residency.codegen.templates import computed_as

@@ -61,16 +61,16 @@ def levels_of(
     alone: Collection[int] = (),
 ) -> dict[int, int]:
     levels: dict[int, int] = {}
-    ordered, highest = list[int](), 0
+    highest = last_ordered = 0
     for op in operations:
         level = max((levels[edge.maker] + edge.barrier for edge in incoming[op.id]), default=0)
         # Standing after all earlier work keeps the program's order, and so its use of memory.
         levels[op.id] = highest + 1 if op.id in alone else level
         if op.traits.ordered:
-            levels[op.id] = max(levels[number] for number in [op.id, *ordered[-1:]])
-            ordered.append(op.id)
+            last_ordered = levels[op.id] = max(levels[op.id], last_ordered)
         highest = max(highest, levels[op.id])
-    _sink(levels, incoming, {op.id: _streams(op, sides, rules) for op in operations}, set(ordered))
+    ordered = {op.id for op in operations if op.traits.ordered}
+    _sink(levels, incoming, {op.id: _streams(op, sides, rules) for op in operations}, ordered)
     return levels
 
 

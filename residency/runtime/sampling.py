@@ -78,7 +78,7 @@ def _sample(kernel: str, body: Body, specs: Sequence[Sampled], arrays: Arrays) -
         )
         add_advice(error, arrays.side)
         raise
-    if body.opaque and body.state(contents=False).may_carry_over:
+    if body.opaque and body.state(contents=False).may_be_stateful:
         _check_repeats(
             f"{kernel} ({body.opaque.source})", result, _on_any_fill(kernel, body, specs, arrays)
         )

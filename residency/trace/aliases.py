@@ -21,7 +21,8 @@ from residency.core.trees import leaves
 from residency.introspection.bytecode import IS
 from residency.introspection.closures import is_plain_value
 from residency.introspection.purity import only_computes, pipeline_state
-from residency.introspection.state import CACHED, LastState, State
+from residency.introspection.state import CACHED_FUNCTION, State, StateCache
+from residency.introspection.walk import numeric_columns
 from residency.io.overlap import footprint, overlap
 from residency.ir.nodes import Value
 from residency.ops.functions import is_traced
@@ -31,13 +32,13 @@ from residency.trace.trace import Trace
 
 
 class ArgumentAliases:
-    def __init__(self, pipeline: Sequence[Any], last: LastState) -> None:
-        """`pipeline` has the function and its arguments, and `last` is for the function alone."""
+    def __init__(self, pipeline: Sequence[Any], cache: StateCache | None) -> None:
+        """`pipeline` has the function and its arguments, and `cache` is for the function alone."""
         function, *given = pipeline
         others = (x for x in leaves(given) if not (looks_like_array(x) or is_plain_value(x)))
         self._roots = roots = [function, *others]
-        last = LastState() if roots[1:] else last
-        self._own = last.current(lambda: pipeline_state(roots, is_traced))
+        cache = StateCache() if cache is None or roots[1:] else cache
+        self._own = cache.current(lambda: pipeline_state(roots, is_traced))
         self.compares_identities = not self._own.names.isdisjoint((IS, "id"))
         self._watched: dict[Value, tuple[str, Any, Any]] = {}
         """For each such argument: the other name, its array, and a snapshot."""
@@ -54,7 +55,7 @@ class ArgumentAliases:
                 value = storage.argument
                 assert value is not None
                 given = trace.first.on_host.get(value.id)
-                if kernel is None and id(given) in state.identified and named is given:
+                if kernel is None and id(given) in state.compared_by_identity and named is given:
                     raise TraceError(
                         f"The pipeline compares identities, and gets a symbolic value in the place "
                         f"of {value.name}, which is {path}.\nPass {path} as an argument too."
@@ -63,11 +64,17 @@ class ArgumentAliases:
                 if is_new and _overlap(given, named):
                     self._watched[value] = path, given, snapshot(given)
                     storage.is_watched = kernel is None
-                    trace.first.check_arguments = functools.partial(_check, self._watched)
+                    trace.first.check_arguments = self.check
                     trace.may_be_skipped = False
 
     def check(self) -> None:
-        _check(self._watched)
+        for value, (path, given, before) in self._watched.items():
+            if not is_unchanged(before, given):
+                raise TraceError(
+                    f"The pipeline changes {value.name} through {path}, and its work on "
+                    f"{value.name} runs later.\nWrite to {value.name} itself, with the option "
+                    "mutates, or pass a copy."
+                )
 
     def on_write(self, trace: Trace, written: Value, arguments: Sequence[Storage]) -> list[Storage]:
         """The other arguments in its memory. Raise if another name reaches that memory."""
@@ -90,33 +97,20 @@ class ArgumentAliases:
         return list(_arrays_in(pipeline_state(self._roots, lambda _: False)))
 
 
-def _check(watched: dict[Value, tuple[str, Any, Any]]) -> None:
-    for value, (path, given, before) in watched.items():
-        if not is_unchanged(before, given):
-            raise TraceError(
-                f"The pipeline changes {value.name} through {path}, and its work on {value.name} "
-                f"runs later.\nWrite to {value.name} itself, with the option mutates, "
-                "or pass a copy."
-            )
-
-
 def _arrays_in(state: State) -> Iterator[tuple[str, Any]]:
     """Those that can be written to, in whatever holds them."""
     for key, (thing, _) in state.items():
         found: Any = ()
-        if key in state.arrays:
-            found = (
-                [x for x in thing.flat if type(x) is np.ndarray]
-                if thing.dtype == object
-                else [thing]
-            )
-        elif type(thing) is CACHED:
+        if key in state.arrays and thing.dtype == object:
+            found = [x for x in thing.flat if type(x) is np.ndarray]
+        elif key in state.arrays:
+            found = [thing]
+        elif type(thing) is CACHED_FUNCTION:
             found = [x for x in leaves(gc.get_referents(thing)) if type(x) is np.ndarray]
         elif isinstance(thing, bytearray | array.array):
             found = [np.frombuffer(thing, np.uint8)]
         elif is_a(thing, "pandas.core.generic", "NDFrame"):
-            columns = [thing] if thing.ndim == 1 else [column for _, column in thing.items()]
-            found = [np.asarray(each) for each in columns if isinstance(each.dtype, np.dtype)]
+            found = numeric_columns(thing)
         yield from ((key[1], each) for each in found)
 
 

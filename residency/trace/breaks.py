@@ -16,7 +16,7 @@ from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.bytecode import is_in_try
-from residency.introspection.state import LastState
+from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
 from residency.ops.primitive import Primitive, UnsupportedError
@@ -60,12 +60,12 @@ class BreakingTracer(Tracer):
         self,
         segments: Segments,
         pipeline: Sequence[Any],
-        last: LastState,
+        cache: StateCache | None,
         refusal: str,
         inlines: bool,
     ) -> None:
         """With a `refusal`, a break is an error that gives it as the reason."""
-        super().__init__(segments, pipeline, last)
+        super().__init__(segments, pipeline, cache)
         self._refusal, self.inlines = refusal, inlines
         self._wanted_breaks: int | None = None
         """Inside `without_breaks`, how many have been refused."""

@@ -170,11 +170,8 @@ class Declaration(Callee):
         )
         if options.carry is not None:
             body = replace(body, resume=functools.partial(self._resumed, body))
-        state = body.state(contents=False) if self.opaque else None
-        if not options.pure or (state and state.may_carry_over):
-            traits = replace(
-                traits, ordered=True, pure=options.pure and not (state and state.reseeds)
-            )
+        if self.opaque and (state := body.state(contents=False)).may_be_stateful:
+            traits = replace(traits, stateful=True, pure=options.pure and not state.reseeds)
         described = Description(None, traits, body)
         return self._within_gpu_dtypes(described, [value.spec for value in arguments.values])
 
@@ -295,7 +292,7 @@ class Declaration(Callee):
             if merges
             else self._placed(axes, learned.places, specs),
             may_write=side == "cpu" and self.gpu_fn is not self.fn,
-            ordered=False,  # Its sample has given the same twice.
+            stateful=False,  # Its sample has given the same twice.
             dynamic=merges,  # The length of a merged result often depends on the data.
         )
         return replace(

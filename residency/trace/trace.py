@@ -233,7 +233,7 @@ class Trace:
             if op.id not in used and op.traits.is_kernel and any(self.bodies[op.id].mutates):
                 raise TraceError(discarded(op, "It has mutates, so it works"))
             if op.id not in used and op.traits.opaque:
-                traits = replace(op.traits, unused=True, pure=False, ordered=True, rules=())
+                traits = replace(op.traits, unused=True, pure=False, rules=())
                 if op.traits.pure and op.traits.only is None:
                     traits = replace(traits, only="cpu", only_reason="its result is not used")
                 self.operations[op.id] = replace(op, traits=traits)

@@ -13,7 +13,7 @@ import numpy as np
 from residency.core.context import IN_KERNEL, active, user_line, user_site
 from residency.core.errors import TraceError, refusals
 from residency.core.trees import leaves, map_leaves
-from residency.introspection.state import LastState
+from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value, ValueId
 from residency.ops.assignment import Update, through
@@ -41,7 +41,9 @@ _WHOLE_ARRAYS = (
 class Tracer:
     """All but the graph breaks, which `BreakingTracer` adds."""
 
-    def __init__(self, segments: Segments, pipeline: Sequence[Any], last: LastState) -> None:
+    def __init__(
+        self, segments: Segments, pipeline: Sequence[Any], cache: StateCache | None
+    ) -> None:
         """`pipeline` has the function and its arguments."""
         self.segments = segments
         self.changes: dict[ValueId, Change] = {}
@@ -50,7 +52,7 @@ class Tracer:
         self.inlining: tuple[str, int] | None = None
         """The kernel whose body is being traced, and the count of calls at which that gives up."""
         self.state_check = StateCheck(pipeline)
-        self.aliases = ArgumentAliases(pipeline, last)
+        self.aliases = ArgumentAliases(pipeline, cache)
         self.ended: BaseException | bool = False
         """Once it takes no more calls: True, or the error of a run at a graph break."""
         self._errors = np.geterr()

@@ -15,7 +15,7 @@ from residency.core.errors import TraceError, refusals
 from residency.core.namespaces import is_a
 from residency.core.spec import Spec
 from residency.core.trees import is_among, leaves, map_named_leaves, named_leaves
-from residency.introspection.state import LastState
+from residency.introspection.state import StateCache
 from residency.ir.samples import Samples
 from residency.trace.breaks import BreakingTracer, StopTracingError
 from residency.trace.inputs import accepted, looks_like_array
@@ -38,7 +38,7 @@ class Mode:
     """Why a break is an error instead."""
     mutates: Collection[str] | bool = False
     inlines: bool = True
-    last_state: LastState | None = None
+    state_cache: StateCache | None = None
     """What the function reached on its last call."""
 
 
@@ -58,11 +58,9 @@ def trace_function(
     `names` has a name for each of `args`.
     """
     segments = Segments(samples, mode.runner)
-    last = LastState() if mode.last_state is None else mode.last_state
     given = [fn, *args, *kwargs.values()]
-    tracer = BreakingTracer(segments, given, last, mode.refusal, mode.inlines)
+    tracer = BreakingTracer(segments, given, mode.state_cache, mode.refusal, mode.inlines)
     containers: list[tuple[str, Any, list[Any]]] = []
-
     by_identity: dict[int, Symbol] = {}
 
     def symbolic(name: str, leaf: Any) -> Any:
@@ -132,8 +130,7 @@ def trace_function(
     except BaseException as error:
         if tracer.trace.runner is not None:
             tracer.trace.runner.close()
-        is_about_type = type(error) in (TypeError, AttributeError, ValueError)
-        if is_about_type and re.search("Symbol|JSON|Supplied output array", str(error)):
+        if _wants_real_data(error):
             error.add_note("Code that takes only real data needs numpy.asarray(x) or float(x).")
         raise
     finally:
@@ -141,6 +138,12 @@ def trace_function(
         segments.close()
         caught.clear()
     return tracer.trace
+
+
+def _wants_real_data(error: BaseException) -> bool:
+    if isinstance(error, TypeError | AttributeError) and not isinstance(error, TraceError):
+        return bool(re.search("Symbol|JSON", str(error)))
+    return isinstance(error, ValueError) and "Supplied output array" in str(error)
 
 
 def _raise_if_any(caught: Sequence[BaseException]) -> None:
