@@ -12,6 +12,8 @@ from threading import Event
 from types import CodeType
 from typing import Literal
 
+import numpy as np
+
 from residency.core.caches import Cache
 from residency.core.lines import PACKAGE, is_in_package, is_installed
 
@@ -22,6 +24,9 @@ IN_KERNEL: Literal["in a kernel"] = "in a kernel"
 active: ContextVar[object] = ContextVar("active", default=None)
 #: Once it is set, the runs that started in this context stop.
 stopping: ContextVar[Event | None] = ContextVar("stopping", default=None)
+(_with_errstate := Context()).run(np.seterr)
+#: Where NumPy keeps its `errstate`. While it holds one object, `np.geterr` need not be asked again.
+ERRSTATE: ContextVar[object] = next(iter(_with_errstate))
 
 _COMMAND = os.path.join(PACKAGE, "cli")
 _TRACED_THROUGH = [f"{os.sep}{name}{os.sep}" for name in ("numpy", "xarray")]
@@ -42,9 +47,12 @@ def user_line() -> str:
     return user_site()[0]
 
 
-def user_site() -> tuple[str, str]:
-    """That line, and the variable in which the user's code is about to store a result, if any."""
-    frame = sys._getframe(1)
+def user_site(own_frames: int = 1) -> tuple[str, str]:
+    """That line, and the variable in which the user's code is about to store a result, if any.
+
+    So many of the innermost frames are known to be the library's. Looking at a frame is slow.
+    """
+    frame = sys._getframe(own_frames + 1)
     while (file := _users_file(frame.f_code.co_filename)) is None and frame.f_back:
         frame = frame.f_back
     code, at = frame.f_code, frame.f_lasti

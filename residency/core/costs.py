@@ -1,14 +1,16 @@
 """What the planner knows of a machine: its GPU, if any, and what work costs on each side."""
 
-import itertools
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from residency.core.records import record
+
 Side = Literal["cpu", "gpu"]
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Timing:
     """What an operation takes on one side, on one thread."""
 
@@ -93,8 +95,8 @@ class Costs:
 
     def staging_seconds(self, nbytes: int) -> float:
         """On straight lines through the known points, and on beyond the last."""
-        lines = list(itertools.pairwise([(0, 0.0), *self.staging]))
-        (low, least), (high, most) = next((x for x in lines if nbytes <= x[1][0]), lines[-1])
+        at = bisect.bisect(points := ((0, 0.0), *self.staging), (nbytes,), 1, len(self.staging))
+        (low, least), (high, most) = points[at - 1 : at + 1]
         return least + (most - least) * (nbytes - low) / (high - low)
 
     def gpu_seconds(self, nbytes: int) -> float:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from residency.core.costs import Side
+from residency.core.records import record
 from residency.core.spec import Spec, resized
 from residency.introspection.closures import Immutable
 
@@ -16,7 +17,7 @@ ValueId = tuple[int, int]
 """The call that makes a value (-1 for an input), and its place among that call's results."""
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Value(Immutable):
     id: ValueId
     name: str
@@ -191,7 +192,7 @@ class Traits:
         return self.guessed or self.dynamic
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Operation:
     id: int
     name: str
@@ -212,7 +213,7 @@ class Operation:
         return [set(each) != {None} for each in axes] or [True] * len(self.inputs)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Step:
     """One kernel call, or one run of bare NumPy expressions. A step runs on one side."""
 

@@ -4,9 +4,9 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 from residency.core.costs import NO_TIMINGS
+from residency.core.records import record
 from residency.core.units import MIB
 from residency.ir.nodes import Value
 from residency.planner.estimates import forecast
@@ -60,7 +60,7 @@ _StageFor = Callable[[Grid, int], Stage]
 """The stage with these chunks, and so many of them in flight."""
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Fit:
     grid: Grid
     depth: int

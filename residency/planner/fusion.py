@@ -16,6 +16,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from residency.codegen.lowering import MOST_ARRAYS, MOST_TERMS
+from residency.core.records import record
 from residency.ir.nodes import SplitRule, Traits
 from residency.planner.replication import SPREAD, from_little
 from residency.planner.schedule import Access, Key, Wired
@@ -36,7 +37,7 @@ _Reads = dict[object, int]
 _IN_PLACE: _Reads = {(): 1}
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Launch:
     """One operation as it is, or a bundle of members as one operation."""
 

@@ -6,14 +6,14 @@ One level's connected operations form a group with any others of the same side a
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 
 from residency.core.costs import Side
+from residency.core.records import record
 from residency.ir.nodes import Operation, SplitRule
 from residency.planner.levels import connected, edges_of, halo_share, levels_of
 
 
-@dataclass(frozen=True)
+@record(slots=False)
 class Group:
     side: Side
     operations: tuple[Operation, ...]

@@ -13,9 +13,10 @@ sinks to that level, unless that holds more bytes.
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from residency.core.costs import Side
+from residency.core.records import record
 from residency.ir.nodes import Operation, SplitRule, Value, distinct
 from residency.ir.steps import leaders
 
@@ -24,7 +25,7 @@ _Stream = tuple[Value, int, Side]
 _FAR = 1 / 4
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Edge:
     maker: int
     reader: int

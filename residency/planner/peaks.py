@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from residency.core.pieces import Box
+from residency.core.records import record
 from residency.core.units import rounded_up
 from residency.ir.nodes import Scratch, Value
 from residency.planner.schedule import Access, Instruction, Stage
 from residency.planner.windows import ChunkWindows, probes
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Usage:
     """A stage's device bytes."""
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from residency.core.costs import Machine, Side
+from residency.core.records import record
 from residency.ir.nodes import Scratch, SplitRule, ValueId
 from residency.planner.schedule import Strategy
 
@@ -35,7 +37,7 @@ class FixedPlacement:
         return cls(tuple(sides), (reason,) * len(sides))
 
 
-@dataclass(frozen=True, slots=True)
+@record(slots=False)
 class Request:
     machine: Machine
     strategy: Strategy
@@ -54,7 +56,7 @@ class Request:
     host_bytes: int | None = None
     """What the host can spare, which bounds the tiles on the CPU."""
 
-    @property
+    @functools.cached_property
     def limit(self) -> int | None:
         """The device bytes that the plan may hold, if any bound is known."""
         gpu = self.machine.gpu

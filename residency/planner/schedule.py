@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from residency.core.copies import Advice
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.pieces import Axes, Box
+from residency.core.records import record
 from residency.core.spec import Spec
 from residency.core.words import abridged
 from residency.ir.nodes import Cuts, Graph, Operation, Prefix, SplitRule, Value, ValueId
@@ -24,17 +25,21 @@ Rules = tuple[SplitRule | None, ...]
 """One for each of a stage's tilings, or None if the operation has no axis along that one."""
 
 
-@dataclass(frozen=True)
+@record()
 class Access:
     """A value as a stage or a phase handles it: whole, or cut along an axis for each tiling."""
 
-    value: Value
-    axes: Axes = ()
+    value: Value = field(hash=False)
+    axes: Axes = field(default=(), hash=False)
     """It never ends in None."""
     lane: int = -1
     """In a phase, the operation that reads it apart from others, whose windows lie elsewhere."""
+    key: Key = field(init=False)
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        self.key = self.value.id, self.axes  # type: ignore[misc]
+
+    @property
     def axis(self) -> int | None:
         """That of the first tiling, along which it is streamed."""
         return self.axes[0] if self.axes else None
@@ -43,22 +48,18 @@ class Access:
         """Its axis for the tiling of this number."""
         return self.axes[dim] if dim < len(self.axes) else None
 
-    @functools.cached_property
-    def key(self) -> Key:
-        return self.value.id, self.axes
-
     def spec(self, box: Box) -> Spec:
         return Spec(self.shape(box), self.value.spec.dtype)
 
     def shape(self, box: Box) -> tuple[int, ...]:
         shape = self.value.spec.shape
-        for axis, side in zip(self.axes, box, strict=False):
+        for axis, side in zip(self.axes, box, strict=False) if self.axes else ():
             if axis is not None:
                 shape = (*shape[:axis], len(side), *shape[axis + 1 :])
         return shape
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Transfer:
     access: Access
     crossing: Crossing
@@ -79,7 +80,7 @@ class Wired(NamedTuple):
         return all(rule is None or rule.combine == "place" for rule in self.rules)
 
 
-@dataclass(frozen=True)
+@record(slots=False)
 class Instruction:
     """One operation within a stage, or several that are fused into one."""
 
@@ -99,7 +100,7 @@ class Instruction:
     donates: bool = False
     """Whether it may overwrite its first input, whose memory nothing else reads any more."""
 
-    @functools.cached_property
+    @property
     def rule(self) -> SplitRule | None:
         """That of the first tiling."""
         return self.rules[0] if self.rules else None
@@ -126,16 +127,16 @@ class Instruction:
     def merges(self) -> bool:
         return any(rule is not None and rule.combine == "merge" for rule in self.rules)
 
-    @functools.cached_property
+    @property
     def joins(self) -> bool:
-        return self.rule is not None and self.rule.combine == "join"
+        return bool(self.rules and (rule := self.rules[0]) and rule.combine == "join")
 
-    @functools.cached_property
+    @property
     def scans(self) -> bool:
-        return self.rule is not None and bool(self.rule.scan)
+        return bool(self.rules and (rule := self.rules[0]) and rule.scan)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Tiling:
     """How an axis is shared out: in a stage's chunks, or in a cluster's slabs."""
 
@@ -162,7 +163,7 @@ class Tiling:
         return range(tile.start * length // self.length, tile.stop * length // self.length)
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Forecast:
     """A stage's predicted time."""
 
@@ -194,7 +195,7 @@ class Paging:
     prefetches_new: bool = False
 
 
-@dataclass(frozen=True)
+@record(slots=False)
 class Stage:
     """Operations on one side that each chunk passes through together."""
 
@@ -315,7 +316,7 @@ class Stage:
         return max((a.value.spec.nbytes for a in accesses), default=0) // self.count
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Placed:
     step: str
     side: Side

@@ -165,7 +165,8 @@ class _TransferInserter:
             stored = set(values) - {access.value for access in streamed}
             drops = self._spent([value for value in values if value in stored], position)
         outliving = {access.key for access in (*keeps, *(down.access for down in downloads))}
-        fuse = self._request.fuse and group.side == "gpu"
+        may_fuse = any(x.operation.traits.terms or x.operation.traits.inline for x in wired)
+        fuse = may_fuse and self._request.fuse and group.side == "gpu"
         return Stage(
             side=group.side,
             steps=tuple(dict.fromkeys(self._step_of[op.id] for op in group.operations)),

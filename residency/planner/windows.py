@@ -34,7 +34,8 @@ class ChunkWindows:
     """
 
     def __init__(self, stage: Stage, index: int) -> None:
-        self.index, self._stage, self.places = index, stage, list[int]()
+        self.index, self._stage = index, stage
+        self.places: list[int] = []
         for tiling in stage.tilings:
             index, place = divmod(index, len(tiling))
             self.places.append(place)

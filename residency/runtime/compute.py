@@ -230,7 +230,8 @@ class Computation:
             return outputs[0] if len(outputs) == 1 else outputs
         given = inputs
         if operation.traits.is_kernel or operation.traits.unproven:
-            is_pending = any(check.is_pending for _, check in self._checks.get(operation.id, ()))
+            checks = self._checks.get(operation.id)
+            is_pending = bool(checks and any(check.is_pending for _, check in checks))
             given = self._guard.inputs(instruction, inputs, is_pending=is_pending)
         result = self._noting(operation, where, call_body, body, arrays.side, given)
         if operation.traits.unused and not all(map(same_bits, given, inputs)):

@@ -193,7 +193,8 @@ class Execution:
         return progress
 
     def outcome(self, trace: Trace, graph: Graph) -> Outcome:
-        store, buffers = self._store, BufferCache[ValueId]()
+        store = self._store
+        buffers: BufferCache[ValueId] = BufferCache()
         host = {value.id: store.host[value.id] for value in graph.kept if value.id in store.host}
         result = self._result(trace, graph.delivery)
         buffers.fill(store.buffers, ((value.id, value.id) for value in graph.kept))

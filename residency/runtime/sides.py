@@ -41,7 +41,7 @@ class HostArrays:
 
     def guarded(self, array: HostArray, *, at_risk: bool) -> HostArray:
         view = array.copy() if at_risk else array.view()  # Some compiled code ignores the flag.
-        view.flags.writeable = False
+        view.setflags(write=False)
         return view
 
     def from_scalar(self, scalar: Any, spec: Spec) -> HostArray:

@@ -46,7 +46,7 @@ class CancelScope:
         self._closed = False
         self._handler: Any = None
         self._interrupts: list[BaseException] = []
-        self._held = list[Callable[[], object]]()
+        self._held: list[Callable[[], object]] = []
 
     def __enter__(self) -> Self:
         return self

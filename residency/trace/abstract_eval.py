@@ -37,7 +37,7 @@ def abstract_eval(
     """`arrays` has the inputs that a sample may read."""
     cache, key = callee.cache() or (None, None)
     try:
-        key = key, len(args), *map(_key_of, args), *map(_key_of, kwargs.items())
+        key = key, *map(_key_of, args), _key_of(tuple(kwargs.items())) if kwargs else None
     except TypeError:
         cache = None
     if cache is not None and (known := cache.get(key)) is not None:
@@ -67,7 +67,7 @@ def abstract_eval(
 
 def _key_of(argument: Any) -> Hashable:
     if (kind := type(argument)) is Value:
-        return argument.spec  # type: ignore[no-any-return]
+        return argument.spec.shape, argument.spec.dtype
     if kind is tuple or (kind is list and values_in(argument)):
         return kind, *map(_key_of, argument)
     key: Hashable = value_key(argument)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -37,6 +38,7 @@ from residency.trace.labels import Labels
 from residency.trace.outcome import Observed, Outcome
 from residency.trace.program import Program, program_for
 
+_ID = operator.attrgetter("id")
 _BARE = {Value, bool, int, float}
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
@@ -150,7 +152,8 @@ class Trace:
         """Record a call, and give its result with a `Value` in the place of each array."""
         args, kwargs = given
         # In the usual call, every argument is a value or a number, and there is nothing to lift.
-        if kwargs or not (Value in (kinds := set(map(type, args))) and kinds <= _BARE):
+        inputs = tuple([arg for arg in args if type(arg) is Value])
+        if kwargs or not (inputs and _BARE.issuperset(map(type, args))):
             if isinstance(callee, Primitive):
                 if not callee.needs_a_plan([*args, *kwargs.values()]):
                     return self._evaluated(callee, args, kwargs, source)
@@ -163,8 +166,6 @@ class Trace:
 
             args, kwargs = map_leaves(lift, (args, kwargs))
             inputs = tuple(values_in((args, kwargs)))
-        else:
-            inputs = tuple([arg for arg in args if type(arg) is Value])
         call = TracedCall(callee, args, kwargs, source, None, observed, unpacked, name, is_inlined)
         self._add_operation(call, inputs)
         return call.result
@@ -358,7 +359,7 @@ class Trace:
         self.operations[number], self.bodies[number] = operation, described.body
         is_alike = known is not None and not self._is_revision
         self._signature.append(
-            (known, call.source, call.name, *[x.id for x in inputs]) if is_alike else None
+            (known, call.source, call.name, *map(_ID, inputs)) if is_alike else None
         )
         if traits.opaque and traits.only is None and (fault := side_fault(described.body)):
             self.hold_to_cpu({number: fault})

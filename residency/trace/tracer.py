@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from residency.core.context import IN_KERNEL, active, user_line, user_site
+from residency.core.context import ERRSTATE, IN_KERNEL, active, user_line, user_site
 from residency.core.errors import TraceError, refusals
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.state import StateCache
@@ -55,7 +55,7 @@ class Tracer:
         self.aliases = ArgumentAliases(pipeline, cache)
         self.ended: BaseException | bool = False
         """Once it takes no more calls: True, or the error of a run at a graph break."""
-        self._errors = np.geterr()
+        self._errstate, self._errors = ERRSTATE.get(), np.geterr()
         self._on_elements, self._thread = 0, get_ident()
 
     @property
@@ -72,7 +72,7 @@ class Tracer:
 
     def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and give its result with a symbol in the place of each array."""
-        errors = np.geterr()
+        errors = self._errors if ERRSTATE.get() is self._errstate else np.geterr()
         may_raise = callee.checks_values or "raise" in errors.values()
         if may_raise and (found := self.at_once(callee, args, kwargs)):
             return found[0]
@@ -87,11 +87,11 @@ class Tracer:
                 is_ordered = is_ordered and _are_ordered(x)
                 is_nested = type(x) in (list, tuple) and not callee.takes_any_arguments
                 given.append(map_leaves(value_of, array(x) if is_nested and has_symbols(x) else x))
-        number = self.trace.count
+        number = len((trace := self.segments.trace).calls)
         result = self._record(callee, given, kwargs and map_leaves(value_of, kwargs))
-        if errors != self._errors:
-            self.trace.set_errors(number, errors)
-        described = self.segments.trace.calls[number].description
+        if errors is not self._errors and errors != self._errors:
+            trace.set_errors(number, errors)
+        described = trace.calls[number].description
         if type(result) is not Value:
             symbols = map_leaves(self._symbol_for, result)
             if described and described.may_alias:
@@ -114,8 +114,8 @@ class Tracer:
         return symbol
 
     def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        trace, (source, name) = self.segments.trace, user_site()
-        number, inlining = trace.count, self.inlining
+        trace, (source, name) = self.segments.trace, user_site(own_frames=2)
+        number, inlining = len(trace.calls), self.inlining
         if inlining and (
             number > inlining[1] or (callee.is_kernel and getattr(callee, "opaque", None))
         ):

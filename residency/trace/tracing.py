@@ -5,7 +5,6 @@ import gc
 import re
 import types
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ import numpy as np
 from residency.core.context import context_with
 from residency.core.errors import TraceError, refusals
 from residency.core.namespaces import is_a
+from residency.core.records import record
 from residency.core.spec import Spec
 from residency.core.trees import is_among, leaves, map_named_leaves, named_leaves
 from residency.introspection.state import StateCache
@@ -28,7 +28,7 @@ from residency.trace.trace import SegmentRunner, Trace
 _HOLDERS_DEEP = 3
 
 
-@dataclass(frozen=True, slots=True)
+@record()
 class Mode:
     """How a trace goes. By default, as for a plan, it ends at its first graph break."""
 
@@ -62,6 +62,7 @@ def trace_function(
     tracer = BreakingTracer(segments, given, mode.state_cache, mode.refusal, mode.inlines)
     containers: list[tuple[str, Any, list[Any]]] = []
     by_identity: dict[int, Symbol] = {}
+    caught: list[BaseException] = []
 
     def symbolic(name: str, leaf: Any) -> Any:
         if type(leaf) is Symbol:
@@ -120,7 +121,7 @@ def trace_function(
     args = [traced(*named) for named in zip(names, args, strict=True)]
     kwargs = {name: traced(name, argument) for name, argument in kwargs.items()}
     tracer.trace.arguments = len(tracer.arguments)
-    context, caught = context_with(tracer), list[BaseException]()
+    context = context_with(tracer)
     context.run(refusals.set, caught)
     samples.watch = tracer.state_check.excusing
     try:
