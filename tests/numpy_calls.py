@@ -94,6 +94,7 @@ STREAMING = [
     np.linalg.svdvals(x); np.linalg.svd(y, full_matrices=False)
 
     np.sort(x, 0); np.sort(g); np.argsort(x, axis=1); np.argsort(n, stable=True)
+    np.argsort(x.ravel() > 1, kind="stable")
     np.partition(a, 3)[:, 3]; np.argpartition(a, 2, axis=0)[2]; np.median(x, 0); np.median(n, 1)
     np.median(g, 1, keepdims=True); np.median(x, (1, 2)); np.nanmedian(g, 0)
     np.quantile(x, [0.1, 0.75], axis=0); np.percentile(n, 30, 1); np.nanquantile(g, 0.4, 0)

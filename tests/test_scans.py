@@ -66,6 +66,16 @@ def test_recursive_filters(case, rows, device):
     assert_close(run.result, FILTERS[case](scipy.signal, X[:100]))
 
 
+@pytest.mark.parametrize("length", [2, 100])
+@pytest.mark.parametrize("zi", [np.ones((3, 5)), np.arange(3.0)[:, None]])
+def test_a_filter_without_feedback_forgets_a_nan(zi, length, device):
+    x = X[:length].copy()
+    x[1, 2] = np.nan
+    options = {"strategy": "streamed", "device": device, "chunk_bytes": 400}
+    found = rs.pipeline(lambda x: signal.lfilter(B, 2, x, 0, zi), **options)(x)
+    assert_close(found, scipy.signal.lfilter(B, 2, x, 0, zi))
+
+
 @pytest.mark.parametrize("shape", [(5000,), (3, 2100, 2)])
 def test_a_low_cutoff_on_a_large_offset_keeps_its_digits(shape, device):
     x, axis = RNG.normal(size=shape) + 1000, len(shape) // 2

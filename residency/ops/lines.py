@@ -22,10 +22,10 @@ from residency.ops.scans import accumulation
 
 
 def _sort(function: Callable[..., Any], a: Any, axis: Any = -1, *_: Any, **more: Any) -> Any:
-    """CuPy's is always stable, and takes none of NumPy's options."""
+    """CuPy's is always stable, and takes no other of NumPy's options."""
     if more.get("descending"):
         raise NotImplementedError
-    return function(a, axis=axis)
+    return function(a, axis=axis, kind="stable")
 
 
 def _partition(function: Callable[..., Any], a: Any, kth: Any, axis: Any = -1, **_: Any) -> Any:

@@ -80,8 +80,11 @@ def lfilter(b: Any, a: Any, x: Any, axis: int, zi: Any, dtype: np.dtype[Any]) ->
     shape = resized(Spec.of(x), axis, order).shape
     if not order or (zi is not None and (np.ndim(zi), np.shape(zi)[axis]) != (x.ndim, order)):
         raise UnsupportedError
-    table = np.concatenate([np.pad(each, (0, order + 1 - len(each))) for each in (b, a)])[None]
     zi = None if zi is None else np.broadcast_to(symbolic(zi), shape)
+    if len(a) == 1:
+        scan = Scan("lfilter", _without_feedback, axis, dtype, True, order)
+        return scan(x, symbolic(b).astype(dtype) / a[0], zi.astype(dtype, copy=False))
+    table = np.concatenate([np.pad(each, (0, order + 1 - len(each))) for each in (b, a)])[None]
     return _scan("lfilter", x, table, axis, dtype, zi)
 
 
@@ -167,6 +170,15 @@ def _filtered(
     run = functools.partial(_with_cupy if is_cupy(x) else beside(x, _with_scipy), is_direct)
     y, last = run(cast(table, dtype), lines, first)
     return y.reshape(x.shape), last.reshape(shape)
+
+
+def _without_feedback(axis: int, dtype: Any, state: Any, x: Any, b: Any) -> tuple[Any, Any]:
+    """The tail of the convolution is the next state. Feedback of zero would keep a NaN for ever."""
+    n, order, signal = x.shape[axis], len(b) - 1, scipy(x).signal
+    longer = np.pad(cast(x, dtype), [(0, order * (at == axis)) for at in range(x.ndim)])
+    full = signal.lfilter(cast(b, dtype), xp(x).ones(1, dtype), longer, axis)
+    chunk_of(full, axis, range(order))[...] += state
+    return chunk_of(full, axis, range(n)), chunk_of(full, axis, range(n, n + order)).copy()
 
 
 def _with_scipy(is_direct: bool, table: Any, x: Any, first: Any) -> Any:

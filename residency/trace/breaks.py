@@ -40,6 +40,11 @@ _UNORDERED = (
     "known. With NumPy's own order, it might have made a copy first.\nGive it a .copy() if the "
     "write is to count, and else np.array(x)."
 )
+_SWAPPED = (
+    "{0} is big-endian, and the pipeline has it in this machine's byte order, so .{1} ({2}) would "
+    "see other bytes.\nIf that line converts the order, delete it. Otherwise use np.asarray({0}), "
+    "or pass {0}.astype({0}.dtype.newbyteorder('='))."
+)
 
 
 class StopTracingError(BaseException):
@@ -104,8 +109,16 @@ class BreakingTracer(Tracer):
             version = symbol._storage.version
             version.is_constant |= not symbol._views and np.isscalar(found)
         if not isinstance(found, np.ndarray | np.generic) or found.ndim:
-            return found
+            is_swapped = symbol._storage.is_swapped and found.dtype.isnative
+            return found.astype(found.dtype.newbyteorder()) if is_swapped else found
         return np.asarray(found) if symbol._is_array else np.asarray(found)[()]
+
+    def check_byte_order(self, symbol: Symbol, method: str) -> None:
+        """Values are native. In NumPy, one with a swapped argument's dtype may be swapped too."""
+        for given in (x.argument for x in self.arguments if x.is_swapped and x.argument):
+            dtypes = given.spec.dtype, np.empty(0, given.spec.dtype).real.dtype
+            if self._wanted_breaks is None and symbol.dtype in dtypes:
+                raise TraceError(_SWAPPED.format(given.name, method, user_line()))
 
     def room(self) -> float:
         return self.trace.samples.room()
@@ -179,13 +192,15 @@ class BreakingTracer(Tracer):
 
     def lend(self, symbol: Symbol, cause: Cause) -> Any:
         """A real array that stays in step with the symbol, as a view of it would."""
-        self.value_of(symbol)
+        self.value_of(symbol._as_a_view())
         storage, views = symbol._storage, symbol._views
         if lent := [export for export in storage.exports[-_WATCHED:] if export.views == views]:
             return lent[0].array
         if type(before := self.fetch(symbol, cause)) is not np.ndarray:
             return before
         storage.exports = [*storage.exports, export := new_export(storage, views, before)]
+        for group in storage.aliases:
+            group.exported.add(storage)
         return export.array
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
@@ -197,6 +212,11 @@ class BreakingTracer(Tracer):
         return symbol
 
     def take_back(self, storage: Storage) -> None:
+        for each in dict.fromkeys([*(x for g in storage.aliases for x in g.exported), storage]):
+            if each.exports:
+                self._take_back(each)
+
+    def _take_back(self, storage: Storage) -> None:
         name, exports = storage.version.last.name, list(storage.exports)
         watched, storage.exports = exports[-_WATCHED:], ()
         changed = [export for export in watched if export.is_changed]
@@ -213,9 +233,7 @@ class BreakingTracer(Tracer):
         storage.exports = exports
 
     def write(self, target: Symbol, value: Symbol) -> None:
-        if target._as_view is not None:
-            target._become(target._as_view())
-        self.value_of(target)
+        self.value_of(target._as_a_view())
         storage = target._storage
         exports, storage.exports = storage.exports, ()
         super().write(target, value)
@@ -238,7 +256,7 @@ class BreakingTracer(Tracer):
     def settle_loans(self, result: Any) -> None:
         """Once the function has returned."""
         returned = [x._storage for x in leaves(result) if type(x) is Symbol]
-        for storage in (storage for storage in (*self.arguments, *returned) if storage.exports):
+        for storage in (x for x in (*self.arguments, *returned) if x.exports or x.aliases):
             self.take_back(storage)
         for name, _ in (each for each in dict.fromkeys(self._old_exports) if each[1].is_changed):
             raise TraceError(_ALIASED.format(name))

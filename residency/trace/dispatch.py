@@ -71,7 +71,7 @@ def by_rule(
     if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
         return found[0]
     if function in functions.WRITING:
-        return on_host(function, args, kwargs)
+        return write_on_host(function, args, kwargs, function.__name__)
     is_unlike = function in _ONLY_BY_RULE or kwargs.get("zi") is not None
     why_cpu = "CuPy's is not NumPy's for this call" * is_unlike
     return opaque(function, args, kwargs, why_cpu=why_cpu)
@@ -108,6 +108,16 @@ def on_host(
         lambda x: x._real(cause) if is_symbolic(x) else x, (tuple(args), kwargs)
     )
     return function(*args, **kwargs)
+
+
+def write_on_host(
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any], name: str
+) -> None:
+    """For one of NumPy's own that changes its first argument, whatever that one's order."""
+    target, cause = args[0], causes.real_array(name)
+    array = np.array(target._tracer.fetch(target, cause))
+    on_host(function, (array, *args[1:]), kwargs, cause)
+    target._tracer.write(target, target._tracer.lift(array))
 
 
 def store(out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:

@@ -63,6 +63,8 @@ def with_changes(
                     f"{change.name} is replaced by {change.source}, and mutates writes back only "
                     f"arrays that are changed in place.\nWrite {change.name}[...] = y instead."
                 )
+            if change.storage.retired:
+                raise TraceError(f"{change.name} {change.storage.retired}")
             written[argument.id[1]] = value_of(change.storage.version)
     result = Mutated(result, written) if written else result
     note_reads(changes, trace, result)

@@ -65,9 +65,11 @@ class Storage:
         "argument",
         "exports",
         "is_contiguous",
+        "is_swapped",
         "is_watched",
         "order",
         "retired",
+        "selection",
         "version",
     )
 
@@ -79,13 +81,17 @@ class Storage:
         """That of NumPy's array, if it is known to have another order and no gaps."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
+        self.is_swapped = False
+        """Whether that has the other byte order."""
         self.is_watched = False
         """Whether the function also reaches that by another name."""
         self.exports: Sequence[ExportedView] = ()
-        self.aliases: tuple[weakref.WeakSet[Storage], ...] = ()
+        self.aliases: tuple[AliasGroup, ...] = ()
         """Its groups, in each of which all may or may not be the same memory in NumPy."""
         self.retired = ""
         """Why it may not be used any more."""
+        self.selection: tuple[Any, tuple[Any, ...]] | None = None
+        """The `x` and `i` of `x[i]`, where symbolic integers make a copy of what NumPy views."""
 
     @property
     def has_known_order(self) -> bool:
@@ -93,11 +99,18 @@ class Storage:
         return bool(self.is_contiguous or self.order or is_flat)
 
     def may_be(self, other: Storage) -> None:
-        other.aliases = other.aliases or (weakref.WeakSet([other]),)
+        other.aliases = other.aliases or (AliasGroup(other),)
         for group in other.aliases:
-            if self not in group:
-                group.add(self)
+            if self not in group.members:
+                group.members.add(self)
                 self.aliases += (group,)
+
+
+class AliasGroup:
+    def __init__(self, first: Storage) -> None:
+        self.members = weakref.WeakSet([first])
+        self.exported = {first} if first.exports else set()
+        """Those that a library may still write to, though the function has dropped them."""
 
 
 class ExportedView:

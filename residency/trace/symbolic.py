@@ -38,6 +38,7 @@ _AS_FUNCTIONS = """
     all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
     nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """.split()
+_OF_BYTES = ("byteswap", "data", "getfield", "setfield", "tobytes", "tofile")
 #: NumPy prints no more elements than this in full.
 _PRINTED = 1000
 _BARE = (int, float)
@@ -47,7 +48,6 @@ class Symbol:
     """An array that does not exist yet: a view of a storage. Its tracer is a `Tracer`."""
 
     __slots__ = (
-        "_as_view",
         "_base",
         "_is_array",
         "_is_ordered",
@@ -71,8 +71,6 @@ class Symbol:
         """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
         self._is_read_only = False
         """Whether it, or what it is a view of, was made read-only."""
-        self._as_view: Callable[[], Symbol] | None = None
-        """For `x[i]` with a symbolic `i`: the view that it must become before it is written to."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -186,6 +184,7 @@ class Symbol:
     def view(self, dtype: Any = None, type: Any = None) -> Any:
         if np.ndarray in (dtype, type) or dtype is type is None:
             return self[...] if dtype in (None, np.ndarray) else self.view(dtype)
+        self._tracer.check_byte_order(self, "view")
         if type is not None or np.dtype(dtype).kind not in ARRAY_KINDS:
             return self._real(causes.real_array("view")).view(dtype, *filter(None, [type]))
         whole = [self.ndim - 1] * (np.dtype(dtype).itemsize != self.itemsize)
@@ -229,6 +228,8 @@ class Symbol:
         if not name.startswith("_"):
             if (settled := self._tracer.settled(self, f".{name}", "dtype")) is not self:
                 return getattr(settled, name)
+            if name in _OF_BYTES:
+                self._tracer.check_byte_order(self, name)
             kind = np.ndarray if self._is_overwritable else self.dtype.type
             if callable(getattr(kind, name, None)):  # Only the call is a graph break.
                 return lambda *args, **kwargs: dispatch.on_host(
@@ -243,19 +244,19 @@ class Symbol:
             return Index(index)(self).copy()
         if is_basic(index) or (isinstance(index, str) and not self._known_dtype):
             return indexed(self, index) if self._views else Index(index)(self)
+        is_copy = any(type(x) is np.ndarray for x in (index if type(index) is tuple else [index]))
         if is_basic(items := subscripts.normalized(index)):
-            return Index(items)(self)
+            return Index(items)(self).copy("K") if is_copy else Index(items)(self)
         found = dispatch.attempted(self._tracer, subscripts.getitem, (self, items), {})
         result = (
             found[0]
             if found
             else dispatch.opaque(subscripts.gather, (self, *map(subscripts.spelled, items)), {})
         )
-        if found and not any(
-            getattr(item, "_is_overwritable", not is_basic(item)) for item in items
-        ):
-            result._storage.may_be(self._storage)
-            result._as_view = lambda: self[tuple(int(x) if is_symbolic(x) else x for x in items)]
+        is_copy |= any(getattr(item, "_is_overwritable", not is_basic(item)) for item in items)
+        if found and not is_copy and result._is_overwritable:
+            (storage := result._storage).may_be(self._storage)
+            storage.is_contiguous, storage.selection = False, (self[...], items)
         return result
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -263,7 +264,7 @@ class Symbol:
             settled[index] = value
         elif not self._is_overwritable:
             raise TypeError(f"A scalar of {self.dtype} does not support item assignment.")
-        elif not self._tracer.is_view(value, self, index):  # As after `x[i] += y`.
+        elif not self._tracer.is_view(value, self._as_a_view(), index):  # As after `x[i] += y`.
             given = (
                 self,
                 subscripts.normalized(index),
@@ -273,7 +274,7 @@ class Symbol:
                 dispatch.is_operand(given[2])
                 and dispatch.attempted(self._tracer, subscripts.setitem, given, {})
             ):
-                dispatch.on_host(operator.setitem, given, {}, causes.real_array("this assignment"))
+                dispatch.write_on_host(operator.setitem, given, {}, "this assignment")
 
     def __len__(self) -> Any:
         if (settled := self._tracer.settled(self, "its length")) is not self:
@@ -333,6 +334,21 @@ class Symbol:
     def _become(self, other: Symbol) -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(other, name))
+
+    def _select_again(self, number: Callable[[Symbol], Any] = lambda symbol: symbol) -> None:
+        """Take a storage's `selection` anew, from the array as it is now."""
+        assert self._storage.selection is not None
+        array, index = self._storage.selection
+        found = array[tuple(number(x) if is_symbolic(x) else x for x in index)]
+        found = functools.reduce(lambda x, view: view(x), self._views, found)
+        found._is_read_only |= self._is_read_only
+        self._become(found)
+
+    def _as_a_view(self) -> Symbol:
+        """Itself, once it shares memory as in NumPy. Each symbolic index takes a graph break."""
+        while self._storage.selection is not None:
+            self._select_again(int)
+        return self
 
     def _forget_order(self) -> None:
         self._is_ordered = self._storage.is_contiguous = False

@@ -66,6 +66,7 @@ class Tracer:
         version = self.segments.add_input(name, given)
         storage = Storage(version, getattr(getattr(given, "flags", None), "c_contiguous", True))
         storage.argument = version.last
+        storage.is_swapped = type(given) is np.ndarray and not given.dtype.isnative
         storage.order = None if storage.is_contiguous else order_of(given)
         self.arguments.append(storage)
         return Symbol(self, storage, True)
@@ -207,12 +208,17 @@ class Tracer:
             return self.value_of(leaf.data) if is_symbolic else leaf
         storage = leaf._storage
         is_foreign = leaf._tracer is not self or active.get() is IN_KERNEL
-        if storage.retired or self.ended or is_foreign or get_ident() != self._thread:
+        if self.ended or is_foreign or get_ident() != self._thread:
             self._refuse_use(leaf)
+        if storage.exports or storage.aliases:
+            self.take_back(storage)
+        if storage.retired:
+            if storage.selection is None:
+                self._refuse_use(leaf)
+            leaf._select_again()
+            return self.value_of(leaf)
         if storage.is_watched:
             self.aliases.check()
-        if storage.exports:
-            self.take_back(storage)
         return self.peek(leaf) if leaf._views else storage.version.value or self.peek(leaf)
 
     def peek(self, symbol: Symbol) -> Any:
@@ -252,7 +258,7 @@ class Tracer:
         raise NotImplementedError
 
     def take_back(self, storage: Storage) -> None:
-        """Take in what libraries have written to the real arrays that they were given."""
+        """Take in what libraries have written to real arrays for this storage, or its aliases."""
         raise NotImplementedError
 
     def is_view(self, value: Any, base: Symbol, index: Any) -> bool:
@@ -262,8 +268,6 @@ class Tracer:
 
     def write(self, target: Symbol, value: Symbol) -> None:
         """Give a view a new value, and so its storage a new version."""
-        if target._as_view is not None:
-            target._become(target._as_view())
         storage, views = target._storage, target._views
         self.value_of(target)
         if target._is_read_only or not all(view.is_writable for view in views):
@@ -271,7 +275,9 @@ class Tracer:
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
         storage.version = self._version_of(value)
-        others = [x for group in storage.aliases for x in group if x is not storage]
+        others = [x for group in storage.aliases for x in group.members if x is not storage]
+        for other, given in ((x, x.argument) for x in others if x.argument):
+            self.changes[given.id] = Change(given.name, user_line(), other, is_read=True)
         if (argument := storage.argument) is not None:
             if argument.id not in self.changes:
                 others += self.aliases.on_write(self.trace, argument, self.arguments)

@@ -1,0 +1,163 @@
+"""Whatever way a function writes to a view, the write reaches all that share its memory."""
+
+import numpy as np
+import pytest
+
+import residency as rs
+from tests.helpers import assert_same, check, numbers
+
+X = numbers(4, 3, 5, dtype=float)
+
+
+def assign(target, index, value):
+    target[index] = value
+
+
+def add_to(target, index):
+    target[index] += 5
+
+
+VIEWS = {
+    "a row": lambda y, k: y[k],
+    "a column": lambda y, k: y[:, k],
+    "a strided line": lambda y, k: y[:, 1, k],
+    "a row's row": lambda y, k: y[k][k],
+    "a part of a row": lambda y, k: y[k][::-1].T,
+    "a row with an axis more": lambda y, k: y[k, None],
+    "a row of a part": lambda y, k: y[1:][k],
+    "a copy, by an array without axes": lambda y, k: y[np.array(1)],
+    "a copy, by a symbolic one": lambda y, k: y[k[...]],
+    "a copy, by one of each": lambda y, k: y[k, np.array(1)],
+}
+WRITES = {
+    "an item": lambda view: assign(view, 0, -1),
+    "all": lambda view: assign(view, slice(None), -1),
+    "in place": lambda view: add_to(view, 0),
+    "a mask": lambda view: assign(view, view > 1, -1),
+    "a list": lambda view: add_to(view, [0]),
+    "fill": lambda view: view.fill(-1),
+    "sort": lambda view: view.sort(0),
+    "out": lambda view: np.negative(view, out=view),
+    "at": lambda view: np.add.at(view, [0, 0], 1),
+    "copyto": lambda view: np.copyto(view, -1),
+    "a library": lambda view: np.asarray(view).fill(-1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_write_through_a_computed_index_is_as_in_numpy(view, write):
+    def work(x):
+        y = x + 1
+        WRITES[write](VIEWS[view](y, y.argmax() % 2 + 1))
+        return y
+
+    check(work, X)
+
+
+@pytest.mark.parametrize("write", ["all", "a library"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_what_a_computed_index_selects_follows_its_array(view, write):
+    def work(x):
+        y = x + 1
+        selected = VIEWS[view](y, y.argmax() % 2 + 1)
+        before = selected * 1
+        WRITES[write](y)
+        return before, selected * 1
+
+    check(work, X)
+
+
+def test_a_selected_row_is_read_again_without_a_graph_break():
+    def work(x):
+        y = x + 1
+        row, item = y[k := y[:, 0, 0].argmax()], y[k, 0, 0]
+        y *= 2
+        return row + item
+
+    assert_same(rs.pipeline(work, strict=True)(X), work(X))
+
+
+def test_counts_by_chained_indices_reach_the_caller():
+    def count(table, pairs):
+        for i, j in pairs:
+            table[i][j] += 1
+
+    table = np.zeros((2, 3), int)
+    rs.pipeline(count, mutates="table")(table, np.array([[0, 2], [1, 1], [0, 2]]))
+    assert table.tolist() == [[0, 0, 2], [0, 1, 0]]
+
+
+def test_a_flattened_column_keeps_its_values_or_is_refused():
+    def work(x):
+        y = x + 1
+        flat = y[:, 0, y.argmax() % 2].ravel()
+        y *= 2
+        return flat
+
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(work)(X)
+
+
+@pytest.mark.parametrize("through_the_view", [False, True])
+def test_a_librarys_write_to_what_may_be_shared_is_not_lost(through_the_view):
+    def work(x):
+        y = x + 1
+        pair = [np.real_if_close(y), y]
+        np.asarray(pair.pop(through_the_view - 1))[0] = -1
+        return pair[0] * 1
+
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(work)(X.ravel())
+
+
+def test_a_write_that_may_reach_a_mutated_argument_is_refused():
+    def work(x):
+        np.real_if_close(x)[0] = -1
+
+    with pytest.raises(rs.TraceError, match="x may share its memory"):
+        rs.pipeline(work, mutates="x")(X.copy())
+
+
+@pytest.mark.parametrize("write", ["a list", "at", "copyto"])
+def test_numpys_own_writes_need_no_known_order(write):
+    def work(x):
+        v = x + 1
+        v[1] = x[x > 0].mean()
+        WRITES[write](w := v.max(-1))
+        return w
+
+    check(work, np.asfortranarray(X))
+
+
+SWAPPED = np.arange(1, 7, dtype=np.dtype("u2").newbyteorder())
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: x.view("u1"),
+        lambda x: x[1:].copy().view(">i2"),
+        lambda x: x.byteswap().view("<u2"),
+        lambda x: x.tobytes(),
+        lambda x: bytes(x.data),
+    ],
+)
+def test_the_bytes_of_a_swapped_argument_are_refused(work):
+    with pytest.raises(rs.TraceError, match=r"(?s)x is .*-endian.*x\.astype"):
+        rs.pipeline(work)(SWAPPED)
+    native = SWAPPED.astype("u2")
+    assert np.array_equal(rs.pipeline(work)(native), work(native))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: np.asarray(x).view(">i2") + x,
+        lambda x: np.frombuffer(np.array(x[::2]).tobytes(), "u1"),
+        lambda x: x.astype("f4").view("u4"),
+        lambda x: np.median(x.view()) + x.astype(x.dtype.newbyteorder("=")),
+    ],
+)
+def test_a_swapped_argument_is_otherwise_as_in_numpy(work):
+    check(work, SWAPPED)
