@@ -25,7 +25,7 @@ def test_inputs_in_order_by_name_and_plain(command, device):
     )
     assert_same(np.load("y.npy"), (X - X[0]) * np.float32(-2.5))
     assert "written to y.npy" in said.out and "observed" in said.out and said.err == ""
-    command("run", "p.py:clean", "x.npy", "dark.npy", "-3", "-o", "y.npy", "--force")
+    command("run", "p.py:clean", "x.npy", "dark.npy", "-30e-1", "-o", "y.npy", "--force")
     assert_same(np.load("y.npy"), (X - X[0]) * -3)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +53,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Inputs may come between the flags. What follows the script of an audit is the script's."""
     parser, commands = _parsers()
     if argv and argv[0] in commands and argv[0] != "audit":
-        return commands[argv[0]].parse_intermixed_args(argv[1:])
+        command = commands[argv[0]]
+        # Before Python 3.14, argparse takes -1e-3 and -1,2 for flags.
+        command._negative_number_matcher = re.compile(r"-\.?\d")
+        return command.parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
 
 
