@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -21,7 +22,6 @@ from residency.distributed.submission import Submission
 from residency.io.boxes import size_of
 from residency.planner.phases import Phase
 
-_POLL_SECONDS = 0.002
 #: Starting again wastes the slabs that are under way, so new workers must save each this many.
 _WORTH_RESHUFFLING = 2
 #: Dask pauses a worker that is short of memory, for ever if it has nothing to spill.
@@ -78,17 +78,17 @@ class Waiter:
 
     def follow(self) -> bool:
         """False if it is better to stop, and to give new workers their share."""
-        reporters, deliveries = list(self.submission.reporters), list(self.submission.deliveries)
-        futures, watched = self.held.futures, time.monotonic()
+        reporters = {each.report: each for each in self.submission.reporters}
+        deliveries = {each.key: each for each in self.submission.deliveries}
+        done: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for key in (*reporters, *deliveries):
+            self.held.futures[key].add_done_callback(done.put)
+        watched = time.monotonic()
         while reporters or deliveries:
-            if reporting := [each for each in reporters if futures[each.report].done()]:
-                self._count(reporting)
-                reporters = [each for each in reporters if each.outcome.key not in self.reports]
-            if arrived := next((each for each in deliveries if futures[each.key].done()), None):
-                self._receive(arrived)
-                deliveries.remove(arrived)
-            elif not reporting:
-                time.sleep(_POLL_SECONDS)
+            keys = [future.key for future in _taken(done)]
+            self._count([reporters.pop(key) for key in keys if key in reporters])
+            for key in filter(deliveries.__contains__, keys):
+                self._receive(deliveries.pop(key))
             if (reporters or deliveries) and time.monotonic() > watched + WATCH_SECONDS:
                 if self._is_worth_moving(len(reporters), self.cluster.watch(self._workers)):
                     return False
@@ -121,7 +121,7 @@ class Waiter:
             )
 
     def _count(self, reporters: list[Reporter]) -> None:
-        reports = self._results([each.report for each in reporters])
+        reports = self._results([each.report for each in reporters]) if reporters else []
         for (phase, slab, outcome, _), report in zip(reporters, reports, strict=True):
             self.reports[outcome.key] = report
             self.counts.add(phase, slab, outcome.owner or "", report)
@@ -153,6 +153,14 @@ class Waiter:
                 "Call the pipeline again."
             ) from None
         return results
+
+
+def _taken(done: queue.SimpleQueue[Any]) -> list[Any]:
+    """All that is there, or else what comes before the workers must be watched again."""
+    try:
+        return [done.get(timeout=WATCH_SECONDS), *(done.get() for _ in range(done.qsize()))]
+    except queue.Empty:
+        return []
 
 
 def _is_stalled(dask_worker: Any) -> bool:
