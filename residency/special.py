@@ -3,7 +3,7 @@
 from typing import Any as _Any
 
 from residency.ops.library import along as _along
-from residency.trace import drop_ins as _drop_ins
+from residency.trace.scipy_modules import mirror_scipy as _mirror_scipy
 
 
 def _rule_for(function: _Any) -> _Any:
@@ -11,4 +11,4 @@ def _rule_for(function: _Any) -> _Any:
     return _along(function) if is_along else None
 
 
-_drop_ins.mirror(globals(), "scipy.special", _drop_ins.scipys("special", _rule_for))
+_mirror_scipy(globals(), "special", _rule_for)

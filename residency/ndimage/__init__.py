@@ -2,6 +2,6 @@
 
 from residency.ndimage.filters import *  # noqa: F403
 from residency.ndimage.rules import rule_for as _rule_for
-from residency.trace import drop_ins as _drop_ins
+from residency.trace.scipy_modules import mirror_scipy as _mirror_scipy
 
-_drop_ins.mirror(globals(), "scipy.ndimage", _drop_ins.scipys("ndimage", _rule_for))
+_mirror_scipy(globals(), "ndimage", _rule_for)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from residency.ops import creation as _creation
-from residency.trace import drop_ins as _drop_ins
+from residency.ops import drop_ins as _drop_ins
 
 if TYPE_CHECKING:
     from numpy import *  # noqa: F403

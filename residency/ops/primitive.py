@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import logging
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from residency.core.caches import Cache
 from residency.core.context import active
+from residency.core.errors import ResidencyError
 from residency.core.spec import Spec, gpu_holds, resized
 from residency.core.trees import leaves
 from residency.ir.callees import Callee, Description
 from residency.ir.calls import Arguments, Body, Returns
 from residency.ir.nodes import Cuts, Scratch, SplitRule, Traits, Value
 from residency.ir.samples import as_tuple
+
+_log = logging.getLogger("residency")
 
 _LONGEST_LABEL = 40
 _NO_SCRATCH = Scratch()
@@ -57,6 +61,20 @@ def binder(*things: Any) -> Binder:
     """The tracer of the first symbol, or else the one that is active."""
     found: Binder = next((x._tracer for x in things if is_symbolic(x)), None) or active.get()  # type: ignore[assignment]
     return found
+
+
+def attempted(
+    tracer: Any, rule: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Any]:
+    """A rule's result in a list, which is empty if the rule does not cover the call."""
+    try:
+        with tracer.without_breaks():
+            return [rule(*args, **kwargs)]
+    except ResidencyError:
+        raise
+    except (UnsupportedError, TypeError, AttributeError, KeyError):
+        _log.debug("A rule does not cover this call.", exc_info=True)
+        return []
 
 
 class Primitive(Callee):

@@ -108,9 +108,10 @@ class BreakingTracer(Tracer):
             found = self._break(symbol, value, cause, found)
             version = symbol._storage.version
             version.is_constant |= not symbol._views and np.isscalar(found)
+        if symbol._storage.is_swapped and isinstance(found, np.ndarray) and found.dtype.isnative:
+            found = found.astype(found.dtype.newbyteorder())
         if not isinstance(found, np.ndarray | np.generic) or found.ndim:
-            is_swapped = symbol._storage.is_swapped and found.dtype.isnative
-            return found.astype(found.dtype.newbyteorder()) if is_swapped else found
+            return found
         return np.asarray(found) if symbol._is_array else np.asarray(found)[()]
 
     def check_byte_order(self, symbol: Symbol, method: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from residency.core.errors import ResidencyError
 from residency.core.namespaces import is_on_device
 from residency.core.trees import leaves, map_leaves
 from residency.io.suitability import objection
@@ -20,15 +18,13 @@ from residency.ops import functions
 from residency.ops.creation import symbolic
 from residency.ops.elementwise import ufunc_call
 from residency.ops.library import Cut, labels, library_call
-from residency.ops.primitive import UnsupportedError, has_symbols, is_symbolic
+from residency.ops.primitive import UnsupportedError, attempted, has_symbols, is_symbolic
 from residency.ops.scans import accumulation
 from residency.trace import causes
 from residency.trace.inputs import looks_like_array
 from residency.trace.labels import is_labelled
 
 Function = Callable[..., Any]
-
-_log = logging.getLogger("residency")
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
@@ -75,20 +71,6 @@ def by_rule(
     is_unlike = function in _ONLY_BY_RULE or kwargs.get("zi") is not None
     why_cpu = "CuPy's is not NumPy's for this call" * is_unlike
     return opaque(function, args, kwargs, why_cpu=why_cpu)
-
-
-def attempted(
-    tracer: Any, rule: Function, args: Sequence[Any], kwargs: dict[str, Any]
-) -> list[Any]:
-    """A rule's result in a list, which is empty if the rule does not cover the call."""
-    try:
-        with tracer.without_breaks():
-            return [rule(*args, **kwargs)]
-    except ResidencyError:
-        raise
-    except (UnsupportedError, TypeError, AttributeError, KeyError):
-        _log.debug("A rule does not cover this call.", exc_info=True)
-        return []
 
 
 def opaque(function: Function, args: Sequence[Any], kwargs: dict[str, Any], **fields: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import importlib
 import operator
 import sys
 from collections.abc import Callable
@@ -15,13 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+import residency.numpy as array_namespace
 from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
 from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.matmul import MATMUL
-from residency.ops.primitive import Primitive, is_symbolic
+from residency.ops.primitive import Primitive, attempted, is_symbolic
 from residency.ops.views import Index, is_basic
 from residency.ops.windows import indexed
 from residency.trace import causes, dispatch
@@ -205,7 +205,7 @@ class Symbol:
         return dispatch.call(function, args, kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
-        return importlib.import_module("residency.numpy")
+        return array_namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         cause = causes.conversion(frame := sys._getframe(1))
@@ -247,7 +247,7 @@ class Symbol:
         is_copy = any(type(x) is np.ndarray for x in (index if type(index) is tuple else [index]))
         if is_basic(items := subscripts.normalized(index)):
             return Index(items)(self).copy("K") if is_copy else Index(items)(self)
-        found = dispatch.attempted(self._tracer, subscripts.getitem, (self, items), {})
+        found = attempted(self._tracer, subscripts.getitem, (self, items), {})
         result = (
             found[0]
             if found
@@ -272,7 +272,7 @@ class Symbol:
             )
             if not (
                 dispatch.is_operand(given[2])
-                and dispatch.attempted(self._tracer, subscripts.setitem, given, {})
+                and attempted(self._tracer, subscripts.setitem, given, {})
             ):
                 dispatch.write_on_host(operator.setitem, given, {}, "this assignment")
 
