@@ -97,10 +97,10 @@ class Race:
         self.peer(standings.RESIDENT_PINNED, lambda: resident(self.target))
         streams = by_hand.three_streams(workload, self.source, arguments[1:], self.target)
         self.peer(standings.STREAMS, streams)
-        self.peer(standings.DASK, lambda: blocks.run(workload, arguments))
 
     def baselines(self):
         workload, arguments, name = self.workload, self.arguments, self.workload.name
+        self.peer(standings.DASK, lambda: blocks.run(workload, arguments))
         self.peer(standings.RESIDENT, lambda: by_hand.resident(workload, arguments))
         naive = functools.partial(by_hand.naive, workload)
         self.once(standings.NAIVE, naive, NAIVE_SHARE.get(name, 4))
