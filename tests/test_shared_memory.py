@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import residency as rs
-from tests.helpers import assert_same, check, numbers
+from residency.core.trees import leaves
+from tests.helpers import assert_close, assert_same, check, numbers
+from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
 
@@ -128,6 +130,30 @@ def test_numpys_own_writes_need_no_known_order(write):
         return w
 
     check(work, np.asfortranarray(X))
+
+
+#: NumPy still lets these be written to, with a warning.
+CALLS = [call for call in STREAMING + WHOLE if "broadcast_arrays" not in call]
+
+
+@pytest.mark.parametrize("writes_to_the_result", [False, True])
+@pytest.mark.parametrize("source", CALLS)
+def test_each_result_is_a_view_or_a_copy_as_in_numpy_or_is_refused(source, writes_to_the_result):
+    call, given = program(source, np)
+
+    def work(*arrays):
+        result = call(*(copies := [x.copy() for x in arrays]))
+        for x in leaves(result if writes_to_the_result else copies):
+            if isinstance(x, np.ndarray) and x.flags.writeable:
+                x[...] = 1
+        return copies if writes_to_the_result else result
+
+    try:
+        found = rs.pipeline(work)(*given)
+    except rs.TraceError as error:
+        assert "may share its memory" in str(error)
+    else:
+        assert_close(found, work(*given), 1e-3)
 
 
 SWAPPED = np.arange(1, 7, dtype=np.dtype("u2").newbyteorder())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from residency.core.spec import HostArray, Spec
+from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.trees import leaves
 from residency.ir.calls import Returns
 from residency.ir.samples import shaped_like
@@ -85,7 +85,8 @@ def infer(
         specs = [Spec(shape.clip(0), x.dtype) for shape, x in zip(shapes, parts, strict=True)]
     except Exception:  # If the fault is real, the call raises it again on the real data.
         return None
-    may_alias = any(np.may_share_memory(x, y) for x in parts for y in arrays)
+    # A view may be empty here, and not for the real data.
+    may_alias = any(np.may_share_memory(storage_of(x), y) for x in parts for y in arrays)
     traits = may_alias, type(result) is np.ndarray, all(x.flags.c_contiguous for x in parts)
     return Inferred(shaped_like(result, specs), places, *traits, lambda: attempt(small))
 
