@@ -145,6 +145,14 @@ WHOLE_WRITES = """
 WHOLE_WRITES = [call.strip() for call in WHOLE_WRITES if call.strip()]
 
 
+def with_a_nan(arrays):
+    """Copies, with one in the middle of each that holds data."""
+    copies = [x.copy() for x in arrays]
+    for x in (x for x in copies if x.dtype.kind in "fc" and x.size > 4):
+        x.flat[x.size // 2 + 1] = np.nan
+    return copies
+
+
 def program(source, library, **names):
     """The function of the arrays that the source names, and those arrays."""
     body = (

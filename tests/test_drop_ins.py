@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import residency.numpy
 from residency.ndimage import rules
 from residency.ops import signals
 from tests.helpers import assert_close, assert_same, numbers
-from tests.numpy_calls import program
+from tests.numpy_calls import program, with_a_nan
 
 MODULES = ("fft", "ndimage", "signal", "special")
 TABLES = {
@@ -72,16 +73,21 @@ OPAQUE = [
     "fft.fftfreq(len(v)) * fft.fft(v, fft.next_fast_len(39))",
 ]
 
+#: The first refuse a NaN. In the others, SciPy's results depend on where a line starts.
+NEEDS_FINITE = re.compile(
+    "fftconvolve|oaconvolve|detrend|uniform|maximum_f|percentile|grey|tophat|morphological"
+)
 
-def run_as_scipy(source, **options):
+
+def run_as_scipy(source, change=list, **options):
     plain, arrays = program(
         source, np, **TABLES, **{name: getattr(scipy, name) for name in MODULES}
     )
     ours, _ = program(
         source, residency.numpy, **TABLES, **{name: getattr(rs, name) for name in MODULES}
     )
-    run = rs.pipeline(ours, **options).run(*arrays)
-    assert_close(run.result, plain(*arrays), rtol=2e-5)
+    run = rs.pipeline(ours, **options).run(*change(arrays))
+    assert_close(run.result, plain(*change(arrays)), rtol=2e-5)
     return run
 
 
@@ -97,6 +103,11 @@ def test_each_rule_is_cut_and_gives_scipys_result(source, chunked):
 @pytest.mark.parametrize("source", OPAQUE)
 def test_the_rest_gives_scipys_result(source, chunked):
     run_as_scipy(source, **chunked)
+
+
+@pytest.mark.parametrize("source", [x for x in CALLS + OPAQUE if not NEEDS_FINITE.search(x)])
+def test_a_nan_goes_just_where_it_does_in_scipy(source, chunked):
+    run_as_scipy(source, with_a_nan, chunk_bytes=200, **chunked)
 
 
 def test_every_rule_is_called_here():

@@ -9,10 +9,11 @@ import residency as rs
 import residency.numpy
 from residency.ops.creation import CREATORS
 from residency.ops.functions import RULES
-from tests.helpers import assert_close
-from tests.numpy_calls import STREAMING, WHOLE, WHOLE_WRITES, WRITES, program
+from tests.helpers import assert_close, python
+from tests.numpy_calls import STREAMING, WHOLE, WHOLE_WRITES, WRITES, program, with_a_nan
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+NEEDS_FINITE = re.compile("linalg|polyfit|histogram")
 
 
 def run_as_numpy(source, **options):
@@ -41,6 +42,24 @@ def test_each_rule_is_cut_and_gives_numpys_result(source, chunked):
 @pytest.mark.parametrize("source", WHOLE + WHOLE_WRITES)
 def test_the_rest_is_a_step_on_whole_arrays(source, chunked):
     run_as_numpy(source, chunk_bytes=64, **chunked)
+
+
+@pytest.mark.parametrize("source", [x for x in STREAMING + WHOLE if not NEEDS_FINITE.search(x)])
+def test_a_nan_goes_just_where_it_does_in_numpy(source, chunked):
+    plain, arrays = program(source, np)
+    pipeline = rs.pipeline(program(source, residency.numpy)[0], chunk_bytes=150, **chunked)
+    assert_close(pipeline(*with_a_nan(arrays)), plain(*with_a_nan(arrays)), rtol=2e-5)
+
+
+def test_a_long_correlation_is_finite_where_it_does_not_reach_a_nan(chunked):
+    x, y = np.arange(40.0), np.where(np.arange(40) == 19, np.nan, 1)
+    for work in (lambda x, y: np.correlate(x, y, "full"), lambda x, y: np.convolve(x[:3], y)):
+        assert_close(rs.pipeline(work, chunk_bytes=64, **chunked)(x, y), work(x, y))
+
+
+def test_a_fit_to_integers_prints_nothing():
+    code = "import numpy as np, residency as rs; rs.pipeline(np.polyfit)(x := np.arange(9), x, 1)"
+    assert python("-c", code) == ""
 
 
 def test_every_function_in_the_table_is_called_here():

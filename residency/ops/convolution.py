@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from residency.codegen.lowering import cast
-from residency.core.namespaces import scipy
+from residency.core.namespaces import is_cupy, scipy, xp
 from residency.ir.calls import Check
 from residency.ir.nodes import IndexMap, Scratch
 from residency.ops.creation import symbolic
@@ -20,6 +20,13 @@ from residency.ops.primitive import UnsupportedError
 _PASSES_BY_FFT = 16
 #: A typical tile's size with its padding. Three such are held at once, and two plans' work areas.
 _PADDED = 1.3
+_SUM_OF_PRODUCTS = """
+const long long at = first + i, last = at < reach ? at : reach;
+W sum = W(0);
+for (long long j = at < length ? 0 : at - length + 1; j <= last; ++j)
+    sum += W(x[at - j]) * weights[j];
+y = T(sum);
+"""
 
 
 def convolution(
@@ -38,6 +45,16 @@ def convolution(
         raise UnsupportedError
     tiny = (np.ones([min(n, 2) for n in each.shape], each.dtype) for each in (x, weights))
     dtype = function(*tiny, mode=mode, **options).dtype
+    by_fft = function.__name__ in ("fftconvolve", "oaconvolve") or options.get("method") == "fft"
+    fields: dict[str, Any] = {}
+    if dtype.kind in "fc" and by_fft:
+        fields = _by_fft(function, x, dtype, tuple(axes))
+    elif dtype.kind in "fc" and x.ndim == 1:
+        fields["on_gpu"] = functools.partial(_direct, function, dtype)
+        if mode == "full" and 2 * weights.size > x.size:  # Padding would meet the weights' NaNs.
+            whole = {"out": (x.size + weights.size - 1,), "dtype": dtype, **fields}
+            lines = [Cut(x, "."), Cut(weights, ".")]
+            return library_call(function, lines, {"mode": mode, **options}, **whole)
     reach = [n - 1 if axis in axes else 0 for axis, n in enumerate(weights.shape)]
     if mode == "full":
         x, mode = np.pad(x, [(n, n) for n in reach]), "valid"
@@ -48,7 +65,6 @@ def convolution(
         if n
     }
     lengths = [x.shape[axis] - reach[axis] * (mode == "valid") for axis in range(x.ndim)]
-    by_fft = function.__name__ in ("fftconvolve", "oaconvolve") or options.get("method") == "fft"
     return library_call(
         function,
         [Cut(x, dims), Cut(weights, dims)],
@@ -56,8 +72,30 @@ def convolution(
         out=tuple(n if label == "." else label for label, n in zip(dims, lengths, strict=True)),
         dtype=dtype,
         halos=tuple((axis, axis, index_map) for axis, index_map in maps.items()),
-        **(_by_fft(function, x, dtype, tuple(axes)) if by_fft and dtype.kind in "fc" else {}),
+        **fields,
     )
+
+
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    return convolution(np.convolve, *((v, a) if np.size(v) > np.size(a) else (a, v)), mode)
+
+
+def _direct(function: Any, dtype: Any, x: Any, weights: Any, /, mode: str, **options: Any) -> Any:
+    """Along one line. `cupy.convolve` always goes by FFT, so that one NaN would spoil it all."""
+    if not is_cupy(x):
+        return function(x, weights, mode=mode, **options)
+    cupy, reach = xp(x), len(weights) - 1
+    first = {"full": 0, "same": reach // 2, "valid": reach}[mode]
+    y = cupy.empty(len(x) + reach * {"full": 1, "same": 0, "valid": -1}[mode], dtype)
+    weights = weights[::-1].conj() if function.__name__ == "correlate" else weights
+    wide = weights.astype(np.result_type(dtype, float))
+    return _direct_kernel(cupy)(cast(x, dtype), wide, len(x), reach, first, y)
+
+
+@functools.cache
+def _direct_kernel(cupy: Any) -> Any:
+    given = "raw T x, raw W weights, int64 length, int64 reach, int64 first"
+    return cupy.ElementwiseKernel(given, "T y", _SUM_OF_PRODUCTS, "residency_convolve")
 
 
 def _by_fft(function: Any, x: Any, dtype: np.dtype[Any], axes: tuple[int, ...]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from residency.ops import (
     subscripts,
     transforms,
 )
-from residency.ops.convolution import convolution
+from residency.ops.convolution import convolution, convolve
 from residency.ops.creation import symbolic
 from residency.ops.histogram import Histogram
 from residency.ops.inlining import inlined
@@ -337,7 +337,9 @@ RULES: dict[Callable[..., Any], Rule] = {
         np.unravel_index, [Cut(indices, labels(np.ndim(indices))), _lengths(shape), order], {}
     ),
     np.searchsorted: _looked_up(np.searchsorted, 1),
-    np.convolve: lambda a, v, mode="full": convolution(np.convolve, a, v, mode),
+    np.convolve: convolve,
+    # The trial's integers are all zero, and LAPACK would print its complaints.
+    np.polyfit: lambda x, *args, **more: library_call(np.polyfit, [symbolic(x) + 0.0, *args], more),
     np.correlate: lambda a, v, mode="valid": convolution(np.correlate, a, v, mode),
     np.copyto: _copyto,
     **{f: writing(f) for f in WRITING if f is not np.copyto},

@@ -32,6 +32,7 @@ _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cu
 _ONLY_BY_RULE = (
     *(np.take, np.take_along_axis, np.linalg.eigh, np.linalg.qr, np.linalg.svd),
     *(np.fft.hfft, np.fft.irfft, np.fft.irfft2, np.fft.irfftn),
+    *(np.convolve, np.correlate, np.poly, np.polymul),
 )
 
 
@@ -69,6 +70,7 @@ def by_rule(
     if function in functions.WRITING:
         return write_on_host(function, args, kwargs, function.__name__)
     is_unlike = function in _ONLY_BY_RULE or kwargs.get("zi") is not None
+    is_unlike |= repr(function) in ("scipy.signal.convolve", "scipy.signal.correlate")
     why_cpu = "CuPy's is not NumPy's for this call" * is_unlike
     return opaque(function, args, kwargs, why_cpu=why_cpu)
 
