@@ -1,5 +1,8 @@
 """Whatever way a function writes to a view, the write reaches all that share its memory."""
 
+import operator
+import warnings
+
 import numpy as np
 import pytest
 
@@ -27,6 +30,8 @@ VIEWS = {
     "a part of a row": lambda y, k: y[k][::-1].T,
     "a row with an axis more": lambda y, k: y[k, None],
     "a row of a part": lambda y, k: y[1:][k],
+    "a row, by a reshaped scalar": lambda y, k: y[k.reshape(())],
+    "a row of a selection": lambda y, k: (add_to(y, y > 2), y[k])[1],
     "a copy, by an array without axes": lambda y, k: y[np.array(1)],
     "a copy, by a symbolic one": lambda y, k: y[k[...]],
     "a copy, by one of each": lambda y, k: y[k, np.array(1)],
@@ -78,6 +83,43 @@ def test_a_selected_row_is_read_again_without_a_graph_break():
         return row + item
 
     assert_same(rs.pipeline(work, strict=True)(X), work(X))
+
+
+def test_a_view_without_axes_is_one():
+    def work(x):
+        y = x + 1
+        item = y[1, y.argmax() % 3, 2, ...]
+        item += 100
+        y *= 2
+        return y, item + 0, np.shares_memory(x[x.argmax() % 2], x)
+
+    check(work, X)
+
+
+def test_reversed_rows_are_views_in_a_function_that_names_shuffle():
+    def work(x, shuffle=False):
+        y = x + 1
+        row = next(reversed(y))
+        row += 1
+        return y
+
+    check(work, X)
+
+
+@pytest.mark.parametrize("write", [operator.itruediv, lambda y, z: np.divide(y, z, out=y)])
+@pytest.mark.parametrize("by_warning", [False, True])
+def test_a_write_stays_when_its_error_is_caught(write, by_warning):
+    def work(x):
+        y = x + 1
+        with warnings.catch_warnings(action="error"):
+            try:
+                with np.errstate(divide="warn" if by_warning else "raise"):
+                    write(y, 0)
+            except (FloatingPointError, RuntimeWarning):
+                return -y
+        return y
+
+    check(work, abs(X))
 
 
 def test_counts_by_chained_indices_reach_the_caller():
@@ -166,7 +208,8 @@ SWAPPED = np.arange(1, 7, dtype=np.dtype("u2").newbyteorder())
         lambda x: x[1:].copy().view(">i2"),
         lambda x: x.byteswap().view("<u2"),
         lambda x: x.tobytes(),
-        lambda x: bytes(x.data),
+        lambda x: np.asarray(x).byteswap().view(x.dtype.newbyteorder()),
+        lambda x: np.frombuffer(np.array(x[::2]), "u1"),
     ],
 )
 def test_the_bytes_of_a_swapped_argument_are_refused(work):
@@ -179,11 +222,22 @@ def test_the_bytes_of_a_swapped_argument_are_refused(work):
 @pytest.mark.parametrize(
     "work",
     [
-        lambda x: np.asarray(x).view(">i2") + x,
-        lambda x: np.frombuffer(np.array(x[::2]).tobytes(), "u1"),
+        lambda x: np.asarray(x) + x,
         lambda x: x.astype("f4").view("u4"),
         lambda x: np.median(x.view()) + x.astype(x.dtype.newbyteorder("=")),
     ],
 )
 def test_a_swapped_argument_is_otherwise_as_in_numpy(work):
     check(work, SWAPPED)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
+def test_a_cast_of_a_swapped_argument_may_or_may_not_be_a_copy(dtype):
+    def work(x, returns_both):
+        y = x.astype(dtype, copy=False)
+        y += 1
+        return (y, x) if returns_both else y
+
+    assert rs.pipeline(work)(SWAPPED, False).tolist() == (SWAPPED + 1).tolist()
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(work)(SWAPPED, True)

@@ -89,6 +89,8 @@ def _lengths(shape: Any) -> tuple[int, ...]:
 
 def _reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None, flat: bool = False) -> Any:
     lengths = _lengths(shape)
+    if type(shape) is tuple and not shape and not getattr(a, "_is_overwritable", True):
+        return a
     if order == "F":
         return _reshape(a.T, lengths[::-1], copy=copy, flat=flat).T
     if order not in ("C", None) and not a._is_ordered:

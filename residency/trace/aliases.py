@@ -39,7 +39,9 @@ class ArgumentAliases:
         self._roots = roots = [function, *others]
         cache = StateCache() if cache is None or roots[1:] else cache
         self._own = cache.current(lambda: pipeline_state(roots, is_traced))
-        self.compares_identities = not self._own.names.isdisjoint((IS, "id"))
+        self.names = self._own.names
+        """The attributes and globals that the function names."""
+        self.compares_identities = not self.names.isdisjoint((IS, "id"))
         self._watched: dict[Value, tuple[str, Any, Any]] = {}
         """For each such argument: the other name, its array, and a snapshot."""
 

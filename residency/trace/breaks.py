@@ -40,10 +40,11 @@ _UNORDERED = (
     "known. With NumPy's own order, it might have made a copy first.\nGive it a .copy() if the "
     "write is to count, and else np.array(x)."
 )
+_OF_BYTES = {"byteswap", "frombuffer", "getfield", "setfield", "tobytes", "tofile", "view"}
 _SWAPPED = (
-    "{0} is big-endian, and the pipeline has it in this machine's byte order, so .{1} ({2}) would "
-    "see other bytes.\nIf that line converts the order, delete it. Otherwise use np.asarray({0}), "
-    "or pass {0}.astype({0}.dtype.newbyteorder('='))."
+    "{0} is big-endian, and the pipeline has it in this machine's byte order, so {1} would see "
+    "other bytes ({2}).\nIf that only converts the order, delete it. Otherwise do it before the "
+    "call, or pass {0}.astype({0}.dtype.newbyteorder('='))."
 )
 
 
@@ -97,6 +98,10 @@ class BreakingTracer(Tracer):
             return [on_host(callee.evaluate, args, kwargs, causes.HANDLED)]
         return []
 
+    def catches_errors(self) -> bool:
+        """Whether arithmetic raises here, and the function may catch that."""
+        return self.arithmetic_raises(np.geterr()) and _is_handled(sys._getframe())
+
     def fetch(self, symbol: Symbol, cause: Cause) -> Any:
         """A symbol's data on the host. Nothing may write to it."""
         value = self.value_of(symbol)
@@ -108,18 +113,19 @@ class BreakingTracer(Tracer):
             found = self._break(symbol, value, cause, found)
             version = symbol._storage.version
             version.is_constant |= not symbol._views and np.isscalar(found)
-        if symbol._storage.is_swapped and isinstance(found, np.ndarray) and found.dtype.isnative:
-            found = found.astype(found.dtype.newbyteorder())
+        if isinstance(found, np.ndarray):
+            self.check_byte_order(found.dtype)
         if not isinstance(found, np.ndarray | np.generic) or found.ndim:
             return found
         return np.asarray(found) if symbol._is_array else np.asarray(found)[()]
 
-    def check_byte_order(self, symbol: Symbol, method: str) -> None:
+    def check_byte_order(self, dtype: np.dtype[Any]) -> None:
         """Values are native. In NumPy, one with a swapped argument's dtype may be swapped too."""
         for given in (x.argument for x in self.arguments if x.is_swapped and x.argument):
             dtypes = given.spec.dtype, np.empty(0, given.spec.dtype).real.dtype
-            if self._wanted_breaks is None and symbol.dtype in dtypes:
-                raise TraceError(_SWAPPED.format(given.name, method, user_line()))
+            names = sorted(self.aliases.names & _OF_BYTES)
+            if names and dtype in dtypes and self._wanted_breaks is None:
+                raise TraceError(_SWAPPED.format(given.name, names[0], user_line()))
 
     def room(self) -> float:
         return self.trace.samples.room()

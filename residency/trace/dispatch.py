@@ -68,7 +68,7 @@ def by_rule(
     if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
         return found[0]
     if function in functions.WRITING:
-        return write_on_host(function, args, kwargs, function.__name__)
+        return write_on_host(function, args, kwargs, causes.real_array(function.__name__))
     is_unlike = function in _ONLY_BY_RULE or kwargs.get("zi") is not None
     is_unlike |= repr(function) in ("scipy.signal.convolve", "scipy.signal.correlate")
     why_cpu = "CuPy's is not NumPy's for this call" * is_unlike
@@ -95,13 +95,15 @@ def on_host(
 
 
 def write_on_host(
-    function: Function, args: Sequence[Any], kwargs: dict[str, Any], name: str
+    function: Function, args: Sequence[Any], kwargs: dict[str, Any], cause: causes.Cause
 ) -> None:
     """For one of NumPy's own that changes its first argument, whatever that one's order."""
-    target, cause = args[0], causes.real_array(name)
-    array = np.array(target._tracer.fetch(target, cause))
-    on_host(function, (array, *args[1:]), kwargs, cause)
-    target._tracer.write(target, target._tracer.lift(array))
+    tracer = args[0]._tracer
+    array = np.array(tracer.fetch(args[0], cause))
+    try:
+        on_host(function, (array, *args[1:]), kwargs, cause)
+    finally:
+        tracer.write(args[0], tracer.lift(array))
 
 
 def store(out: Any, result: Any, casting: Any = "same_kind", where: Any = True) -> Any:
@@ -123,6 +125,9 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
             if is_real
             else functions.writing(function)(*inputs)
         )
+    if any(is_symbolic(out) and out._tracer.catches_errors() for out in outs):
+        on_host(function, inputs, kwargs, causes.HANDLED)
+        return outs if len(outs) > 1 else outs[0]
     if outs:
         options = {key: x for key, x in kwargs.items() if key != "out"}
         where = options.pop("where", True) if method == "__call__" else True

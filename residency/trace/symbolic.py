@@ -38,7 +38,6 @@ _AS_FUNCTIONS = """
     all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
     nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace var
 """.split()
-_OF_BYTES = ("byteswap", "data", "getfield", "setfield", "tobytes", "tofile")
 #: NumPy prints no more elements than this in full.
 _PRINTED = 1000
 _BARE = (int, float)
@@ -130,6 +129,9 @@ class Symbol:
         copy: bool = True,
     ) -> Any:
         kind = np.dtype(dtype)
+        if not copy and self._storage.is_swapped and kind.newbyteorder("=") == self.dtype:
+            (result := self.copy("K"))._storage.may_be(self._storage)  # `dtype` is not NumPy's.
+            return result
         if kind.kind not in ARRAY_KINDS or not kind.isnative:
             return self._real(causes.real_array(f"astype({kind})")).astype(kind)
         if casting != "unsafe":
@@ -184,7 +186,7 @@ class Symbol:
     def view(self, dtype: Any = None, type: Any = None) -> Any:
         if np.ndarray in (dtype, type) or dtype is type is None:
             return self[...] if dtype in (None, np.ndarray) else self.view(dtype)
-        self._tracer.check_byte_order(self, "view")
+        self._tracer.check_byte_order(self.dtype)
         if type is not None or np.dtype(dtype).kind not in ARRAY_KINDS:
             return self._real(causes.real_array("view")).view(dtype, *filter(None, [type]))
         whole = [self.ndim - 1] * (np.dtype(dtype).itemsize != self.itemsize)
@@ -228,8 +230,6 @@ class Symbol:
         if not name.startswith("_"):
             if (settled := self._tracer.settled(self, f".{name}", "dtype")) is not self:
                 return getattr(settled, name)
-            if name in _OF_BYTES:
-                self._tracer.check_byte_order(self, name)
             kind = np.ndarray if self._is_overwritable else self.dtype.type
             if callable(getattr(kind, name, None)):  # Only the call is a graph break.
                 return lambda *args, **kwargs: dispatch.on_host(
@@ -241,7 +241,8 @@ class Symbol:
 
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int and _is_shuffling(sys._getframe(1)):
-            return Index(index)(self).copy()
+            (item := Index(index)(self).copy())._is_read_only = True
+            return item
         if is_basic(index) or (isinstance(index, str) and not self._known_dtype):
             return indexed(self, index) if self._views else Index(index)(self)
         is_copy = any(type(x) is np.ndarray for x in (index if type(index) is tuple else [index]))
@@ -254,7 +255,10 @@ class Symbol:
             else dispatch.opaque(subscripts.gather, (self, *map(subscripts.spelled, items)), {})
         )
         is_copy |= any(getattr(item, "_is_overwritable", not is_basic(item)) for item in items)
-        if found and not is_copy and result._is_overwritable:
+        if is_symbolic(result) and any(item is Ellipsis for item in items):
+            result._is_array = True
+        is_copy |= any(is_symbolic(x) and x._known_dtype[1:2] == "b" for x in items)
+        if not is_copy and is_symbolic(result) and result._is_overwritable:
             (storage := result._storage).may_be(self._storage)
             storage.is_contiguous, storage.selection = False, (self[...], items)
         return result
@@ -274,7 +278,9 @@ class Symbol:
                 dispatch.is_operand(given[2])
                 and attempted(self._tracer, subscripts.setitem, given, {})
             ):
-                dispatch.write_on_host(operator.setitem, given, {}, "this assignment")
+                dispatch.write_on_host(
+                    operator.setitem, given, {}, causes.real_array("this assignment")
+                )
 
     def __len__(self) -> Any:
         if (settled := self._tracer.settled(self, "its length")) is not self:
@@ -292,6 +298,9 @@ class Symbol:
         if (settled := self._tracer.settled(self, "its number of items")) is not self:
             return iter(settled)
         return (self[at] for at in range(len(self)))
+
+    def __reversed__(self) -> Any:
+        return reversed(list(self))
 
     def __contains__(self, value: Any) -> bool:
         settled = self._tracer.settled(self, "its items", "dtype")
@@ -451,6 +460,9 @@ def _in_place(callee: elementwise.Elementwise, stem: str) -> Callable[..., Any]:
             return dispatch.on_host(function, (self, other), {})
         if not self._is_overwritable:
             return callee(self, other)
+        if self._tracer.catches_errors():  # NumPy writes first, and raises afterwards.
+            dispatch.write_on_host(function, (self, other), {}, causes.HANDLED)
+            return self
         result = storing(self, other)
         if self._is_array and self._known_dtype and not self.ndim:  # It was taken for a scalar.
             result = result.astype(self.dtype, casting="same_kind", copy=False)

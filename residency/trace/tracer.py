@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -74,7 +75,7 @@ class Tracer:
     def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and give its result with a symbol in the place of each array."""
         errors = self._errors if ERRSTATE.get() is self._errstate else np.geterr()
-        may_raise = callee.checks_values or "raise" in errors.values()
+        may_raise = callee.checks_values or self.arithmetic_raises(errors)
         if may_raise and (found := self.at_once(callee, args, kwargs)):
             return found[0]
         value_of, given, is_ordered = self.value_of, [], True
@@ -113,6 +114,13 @@ class Tracer:
             symbol._forget_order()
             _may_share(symbol, args)
         return symbol
+
+    @staticmethod
+    def arithmetic_raises(errors: Mapping[str, Any]) -> bool:
+        """Under this `np.errstate`, or because the latest filter makes its warnings errors."""
+        action, _, category, *_ = warnings.filters[0] if warnings.filters else ("", None, Warning)
+        is_error = action == "error" and issubclass(RuntimeWarning, category)
+        return is_error or "raise" in errors.values()
 
     def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         trace, (source, name) = self.segments.trace, user_site(own_frames=2)
@@ -301,7 +309,8 @@ class Tracer:
 
     def as_given(self, symbol: Symbol) -> Any:
         """The view of the caller's own array that it stands for, or else the symbol."""
-        argument, self.trace.may_be_skipped = symbol._storage.argument, False
+        argument = symbol._as_a_view()._storage.argument
+        self.trace.may_be_skipped = False
         given = argument and self.trace.first.on_host.get(argument.id)
         return view_of(given, symbol._views) if type(given) is np.ndarray else symbol
 
