@@ -74,6 +74,7 @@ STREAMING = [
 
     np.real(z); np.imag(z); np.angle(z); np.iscomplex(z); np.isreal(z); np.clip(x, -1, y)
     np.round(x, 2); np.around(y * 90, -1); np.round(n * 7, -1); np.fix(x); np.sinc(x); np.i0(a)
+    np.i0((n * 9).astype("u1"))
     np.nan_to_num(g); np.isposinf(g); np.isneginf(g); np.isclose(x, y, atol=1); np.polyval(k, a)
     np.interp(a, np.sort(v), w); np.searchsorted(np.sort(v), a); np.digitize(a, [-1, 0, 1])
     np.isin(n, [1, 5]); np.isin(n, i[:3])

@@ -45,6 +45,8 @@ CALLS = f"""
     ndimage.gaussian_filter1d(x, 0.7, 0); ndimage.uniform_filter1d(a, 3, 0, mode="wrap")
     ndimage.minimum_filter1d(n, 4, 0); ndimage.maximum_filter1d(a, 3, 0, origin=1)
     ndimage.correlate1d(a, k, 0, origin=-1); ndimage.convolve1d(n, [1, 3, 1, 2], 0, mode="wrap")
+    ndimage.correlate1d(a, [-1, 0, 1], 0, mode="constant", cval=2); signal.lfilter([1, 0, -1], 1, v)
+    signal.convolve2d(a, np.eye(3)); signal.convolve(w, [0, 0.5, 2, 0], "same")
     ndimage.prewitt(x, 0); ndimage.gaussian_laplace(a, 0.6); ndimage.rank_filter(n, 2, 3)
     ndimage.gaussian_gradient_magnitude(x, 0.5, mode="nearest", truncate=3)
     ndimage.percentile_filter(a, 30, footprint=cross, mode="wrap"); ndimage.binary_opening(m)
@@ -75,7 +77,7 @@ OPAQUE = [
 
 #: The first refuse a NaN. In the others, SciPy's results depend on where a line starts.
 NEEDS_FINITE = re.compile(
-    "fftconvolve|oaconvolve|detrend|uniform|maximum_f|percentile|grey|tophat|morphological"
+    "fftconvolve|oaconvolve|detrend|uniform|maximum_f|percentile|medfilt|grey|tophat|morphological"
 )
 
 

@@ -21,6 +21,7 @@ WITH_MODES = {
     "gaussian_filter": {"sigma": 1.2},
     "uniform_filter": {"size": (4, 3), "origin": (1, 0)},
     "sobel": {"axis": 0},
+    "prewitt": {"axis": 1},
     "laplace": {},
     "correlate": {"weights": WEIGHTS, "origin": (-2, 1)},
     "convolve": {"weights": WEIGHTS},

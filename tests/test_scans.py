@@ -72,8 +72,8 @@ def test_a_filter_without_feedback_forgets_a_nan(zi, length, device):
     x = X[:length].copy()
     x[1, 2] = np.nan
     options = {"strategy": "streamed", "device": device, "chunk_bytes": 400}
-    found = rs.pipeline(lambda x: signal.lfilter(B, 2, x, 0, zi), **options)(x)
-    assert_close(found, scipy.signal.lfilter(B, 2, x, 0, zi))
+    found = rs.pipeline(lambda x: signal.lfilter([1, 0, 2, 3], 2, x, 0, zi), **options)(x)
+    assert_close(found, scipy.signal.lfilter([1, 0, 2, 3], 2, x, 0, zi))
 
 
 @pytest.mark.parametrize("shape", [(5000,), (3, 2100, 2)])

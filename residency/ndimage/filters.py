@@ -7,7 +7,7 @@ from residency.ndimage.ready import Filter, run
 __all__ = [
     *("binary_dilation", "binary_erosion", "convolve", "correlate", "gaussian_filter"),
     *("grey_dilation", "grey_erosion", "laplace", "maximum_filter", "median_filter"),
-    *("minimum_filter", "sobel", "uniform_filter"),
+    *("minimum_filter", "prewitt", "sobel", "uniform_filter"),
 ]
 
 
@@ -49,6 +49,14 @@ def sobel(
 ) -> Any:
     """The Sobel derivative along an axis."""
     return run("sobel", locals())
+
+
+@Filter
+def prewitt(
+    input: Any, axis: int = -1, output: Any = None, mode: Any = "reflect", cval: Any = 0.0
+) -> Any:
+    """The Prewitt derivative along an axis."""
+    return run("prewitt", locals())
 
 
 @Filter

@@ -11,6 +11,7 @@ import numpy as np
 from residency.ir.nodes import IndexMap
 from residency.ndimage import filters
 from residency.ndimage.arguments import WRAPPING, axes_of, by_axis, modes_of, sizes_of
+from residency.ops.convolution import with_zero_weights
 from residency.ops.creation import symbolic
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError
@@ -72,7 +73,7 @@ def _hit_or_miss(function: Function, given: Given) -> Any:
 
 
 def _with_halos(
-    function: Function, given: Given, halos: dict[int, int], is_linear: bool = True
+    function: Function, given: Given, halos: dict[int, int], is_linear: bool = True, **fields: Any
 ) -> Any:
     x = given["input"]
     modes = modes_of(given) if "axis" not in given else dict.fromkeys(halos, given["mode"])
@@ -95,19 +96,15 @@ def _with_halos(
         dtype=dtype,
         halos=tuple((axis, axis, index_map) for axis, index_map in maps.items()),
         why_cpu="CuPy rounds to integers in its own way" * (is_linear and dtype.kind not in "fc"),
+        **fields,
     )
 
 
 def _weighted(function: Function, given: Given) -> Any:
     given["weights"] = symbolic(given["weights"])
     reach = len(given["weights"]) // 2 + abs(given["origin"])
-    return _with_halos(function, given, {given["axis"] % given["input"].ndim: reach})
-
-
-def _prewitt(function: Function, given: Given) -> Any:
-    if not isinstance(given["mode"], str):
-        raise UnsupportedError
-    return _with_halos(function, given, dict.fromkeys(range(given["input"].ndim), 1))
+    halos = {given["axis"] % given["input"].ndim: reach}
+    return _with_halos(function, given, halos, on_gpu=with_zero_weights(function, 0, "weights"))
 
 
 def _gaussian_derivatives(function: Function, given: Given) -> Any:
@@ -142,5 +139,4 @@ _HANDLERS: dict[str, Callable[[Function, Given], Any]] = {
     **dict.fromkeys(("gaussian_gradient_magnitude", "gaussian_laplace"), _gaussian_derivatives),
     **dict.fromkeys(("percentile_filter", "rank_filter"), _ranked),
     "binary_hit_or_miss": _hit_or_miss,
-    "prewitt": _prewitt,
 }

@@ -78,10 +78,10 @@ def _uniform(given: Given) -> list[Pass]:
     return passes
 
 
-def _sobel(given: Given) -> list[Pass]:
+def _derivative(smoothing: tuple[float, ...], given: Given) -> list[Pass]:
     rank = given["input"].ndim
     along = normalize_axis_index(given["axis"], rank)
-    across = [Pass(axis, (1.0, 2.0, 1.0)) for axis in range(rank) if axis != along]
+    across = [Pass(axis, smoothing) for axis in range(rank) if axis != along]
     return [Pass(along, (-1.0, 0.0, 1.0)), *across]
 
 
@@ -92,7 +92,8 @@ def _laplace(given: Given) -> list[Pass]:
 FILTERS: dict[str, Callable[[Given], list[Pass]]] = {
     "gaussian_filter": _gaussian,
     "uniform_filter": _uniform,
-    "sobel": _sobel,
+    "sobel": functools.partial(_derivative, (1.0, 2.0, 1.0)),
+    "prewitt": functools.partial(_derivative, (1.0, 1.0, 1.0)),
     "laplace": _laplace,
 }
 

@@ -49,7 +49,9 @@ def convolution(
     fields: dict[str, Any] = {}
     if dtype.kind in "fc" and by_fft:
         fields = _by_fft(function, x, dtype, tuple(axes))
-    elif dtype.kind in "fc" and x.ndim == 1:
+    elif x.ndim > 1:
+        fields["on_gpu"] = with_zero_weights(function, 0, 1)
+    elif dtype.kind in "fc":
         fields["on_gpu"] = functools.partial(_direct, function, dtype)
         if mode == "full" and 2 * weights.size > x.size:  # Padding would meet the weights' NaNs.
             whole = {"out": (x.size + weights.size - 1,), "dtype": dtype, **fields}
@@ -78,6 +80,24 @@ def convolution(
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return convolution(np.convolve, *((v, a) if np.size(v) > np.size(a) else (a, v)), mode)
+
+
+def with_zero_weights(function: Any, data: int | str, weights: int | str) -> Callable[..., Any]:
+    """CuPy skips a weight of zero, where SciPy multiplies, and so passes a NaN on.
+
+    The other two say which of the function's arguments those are.
+    """
+    return functools.partial(_with_zero_weights, function, data, weights)
+
+
+def _with_zero_weights(function: Any, data: Any, weights: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    result, x, w = function(*args, **kwargs), given[data], given[weights]
+    if is_cupy(x) and x.dtype.kind in "fc":
+        given |= {data: x - x, weights: (w == 0).astype(w.dtype)}
+        given |= {"cval": given["cval"] * 0} if "cval" in given else {}
+        result += function(*map(given.pop, range(len(args))), **given)
+    return result
 
 
 def _direct(function: Any, dtype: Any, x: Any, weights: Any, /, mode: str, **options: Any) -> Any:

@@ -334,7 +334,9 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.around: _round,
     np.astype: lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
     np.copy: lambda a, order="K", subok=False: a.copy(order),
-    **{f: _looked_up(f) for f in (np.digitize, np.i0, np.interp, np.isin)},
+    **{f: _looked_up(f) for f in (np.digitize, np.interp, np.isin)},
+    # CuPy's takes small integers as float16.
+    np.i0: lambda x: _looked_up(np.i0)(x + 0.0),
     np.unravel_index: lambda indices, shape, order="C": library_call(
         np.unravel_index, [Cut(indices, labels(np.ndim(indices))), _lengths(shape), order], {}
     ),

@@ -20,6 +20,7 @@ from residency.codegen.templates import PRELUDE
 from residency.core.namespaces import beside, is_cupy, scipy, xp
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, resized
+from residency.ops.convolution import with_zero_weights
 from residency.ops.creation import symbolic
 from residency.ops.primitive import UnsupportedError
 from residency.ops.scans import Scan
@@ -174,9 +175,9 @@ def _filtered(
 
 def _without_feedback(axis: int, dtype: Any, state: Any, x: Any, b: Any) -> tuple[Any, Any]:
     """The tail of the convolution is the next state. Feedback of zero would keep a NaN for ever."""
-    n, order, signal = x.shape[axis], len(b) - 1, scipy(x).signal
+    n, order, work = x.shape[axis], len(b) - 1, with_zero_weights(scipy(x).signal.lfilter, 2, 0)
     longer = np.pad(cast(x, dtype), [(0, order * (at == axis)) for at in range(x.ndim)])
-    full = signal.lfilter(cast(b, dtype), xp(x).ones(1, dtype), longer, axis)
+    full = work(cast(b, dtype), xp(x).ones(1, dtype), longer, axis)
     chunk_of(full, axis, range(order))[...] += state
     return chunk_of(full, axis, range(n)), chunk_of(full, axis, range(n, n + order)).copy()
 

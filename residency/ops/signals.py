@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from residency.core.spec import Spec
 from residency.ir.nodes import IndexMap
 from residency.ops import recursive
-from residency.ops.convolution import convolution
+from residency.ops.convolution import convolution, with_zero_weights
 from residency.ops.creation import symbolic
 from residency.ops.library import Cut, along, labels, library_call
 from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
@@ -106,7 +106,8 @@ def _lfilter(function: Function, given: Given) -> Any:
     if given["a"].size > 1 or given.get("zi") is not None:
         dtype = _recursive_dtype(function, given, x)
         return recursive.lfilter(given["b"], given["a"], x, axis, given.get("zi"), dtype)
-    return _strided(function, given, axis, x.shape[axis], IndexMap(given["b"].size - 1, 0))
+    index_map, on_gpu = IndexMap(given["b"].size - 1, 0), with_zero_weights(function, "x", "b")
+    return _strided(function, given, axis, x.shape[axis], index_map, on_gpu=on_gpu)
 
 
 def _sosfilt(function: Function, given: Given) -> Any:
