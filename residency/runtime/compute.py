@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -91,10 +90,10 @@ class Computation:
                 inputs = self._inputs(instruction, layout, window, live)
                 body = (scan and scan.body) or self._body(instruction, window)
                 if comparison := self._side_checks.get(operation.id):
-                    self._noting(operation, lambda: _IN_CHECK, comparison.observe, inputs)
+                    self._noting(operation, _IN_CHECK, comparison.observe, inputs)
                 given = result = self._call(instruction, body, layout, window, inputs)
                 if scan is not None:
-                    result = self._noting(operation, lambda: "in its carry", scan.take, body, given)
+                    result = self._noting(operation, "in its carry", scan.take, body, given)
                 if body.check is not None:
                     with self._lock:
                         so_far = self._holding.get(key := (operation, body.check.fault), True)
@@ -110,7 +109,7 @@ class Computation:
                     start, line = _along(window, dim)
                     own = check.guarded(inputs, instruction.at_risk)
                     work = (check.observe, start, own, given, line, scan and body)
-                    self._noting(operation, lambda: _IN_CHECK, *work)
+                    self._noting(operation, _IN_CHECK, *work)
                     del own, work
                 del inputs, result, given
             if scan is not None:
@@ -136,7 +135,7 @@ class Computation:
         for position in sorted({position for position, _ in self._merged}):
             instruction = self._stage.instructions[position]
             work = (self._finished, position, instruction)
-            result = self._noting(instruction.operation, lambda: "at the end", *work)
+            result = self._noting(instruction.operation, "at the end", *work)
             finished.update(self.results.accept(instruction, result))
         for instruction in self._stage.instructions if self._scans else ():
             if instruction.scans and not instruction.outputs[-1].axes:
@@ -158,7 +157,7 @@ class Computation:
                 raise InputError(f"{op.name} ({op.source}) {fault}")
         for op in self._stage.operations if self._checks else ():
             for _, check in self._checks.pop(op.id, ()):
-                self._noting(op, lambda: _IN_CHECK, check.finish)
+                self._noting(op, _IN_CHECK, check.finish)
 
     def _finished(self, position: int, instruction: Instruction) -> Any:
         """Where tiles merge along some axes only, each part of the result has its place."""
@@ -219,9 +218,7 @@ class Computation:
         window: Box,
         inputs: list[Any],
     ) -> Any:
-        arrays, operation = self._arrays, instruction.operation
-        bodies = self._store.bodies
-        where = functools.partial(place, instruction, window, arrays.side, bodies[operation.id])
+        operation, where = instruction.operation, (instruction, window)
         if instruction.members:
             fused = self._noting(operation, where, self._fused, instruction, layout, inputs)
             if instruction.deferred:
@@ -233,7 +230,7 @@ class Computation:
             checks = self._checks.get(operation.id)
             is_pending = bool(checks and any(check.is_pending for _, check in checks))
             given = self._guard.inputs(instruction, inputs, is_pending=is_pending)
-        result = self._noting(operation, where, call_body, body, arrays.side, given)
+        result = self._noting(operation, where, call_body, body, self._arrays.side, given)
         if operation.traits.unused and not all(map(same_bits, given, inputs)):
             raise KernelError(discarded(operation, "It wrote to an array, but a kernel works"))
         return result
@@ -257,12 +254,16 @@ class Computation:
                         merge = self._store.bodies[operation.id].merge
                         assert merge is not None
                         work = (merge, self._merged.pop(part), partial)
-                        partial = self._noting(operation, lambda: "in its reduce", *work)
+                        partial = self._noting(operation, "in its reduce", *work)
                     self._merged[part] = partial
                 self._next += 1
 
     def _noting(
-        self, operation: Operation, where: Callable[[], str], work: Callable[..., Any], *args: Any
+        self,
+        operation: Operation,
+        where: str | tuple[Instruction, Box],
+        work: Callable[..., Any],
+        *args: Any,
     ) -> Any:
         outer = running_kernel.set(operation.name)
         try:
@@ -272,7 +273,9 @@ class Computation:
             raise
         except Exception as error:
             what = f"kernel {operation.name}" if operation.traits.is_kernel else operation.name
-            error.add_note(f"Raised in {what} ({operation.source}), {where()}.")
+            if not isinstance(where, str):
+                where = place(*where, self._arrays.side, self._store.bodies[operation.id])
+            error.add_note(f"Raised in {what} ({operation.source}), {where}.")
             add_advice(error, self._arrays.side)
             self._store.failed_kernel = operation.id if operation.traits.opaque else None
             raise

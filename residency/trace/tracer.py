@@ -118,9 +118,9 @@ class Tracer:
     @staticmethod
     def arithmetic_raises(errors: Mapping[str, Any]) -> bool:
         """Under this `np.errstate`, or because the latest filter makes its warnings errors."""
-        action, _, category, *_ = warnings.filters[0] if warnings.filters else ("", None, Warning)
-        is_error = action == "error" and issubclass(RuntimeWarning, category)
-        return is_error or "raise" in errors.values()
+        if (filters := warnings.filters) and filters[0][0] == "error":
+            return issubclass(RuntimeWarning, filters[0][2]) or "raise" in errors.values()
+        return "raise" in errors.values()
 
     def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         trace, (source, name) = self.segments.trace, user_site(own_frames=2)
