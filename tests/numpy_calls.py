@@ -74,7 +74,8 @@ STREAMING = [
 
     np.real(z); np.imag(z); np.angle(z); np.iscomplex(z); np.isreal(z); np.clip(x, -1, y)
     np.round(x, 2); np.around(y * 90, -1); np.round(n * 7, -1); np.fix(x); np.sinc(x); np.i0(a)
-    np.i0((n * 9).astype("u1"))
+    np.i0((n * 9).astype("u1")); np.interp(a, [0, 1], i[:2], left=0.5)
+    np.interp(a, [-1, 0, 1], np.array([9, 2, 5], "u4"))
     np.nan_to_num(g); np.isposinf(g); np.isneginf(g); np.isclose(x, y, atol=1); np.polyval(k, a)
     np.interp(a, np.sort(v), w); np.searchsorted(np.sort(v), a); np.digitize(a, [-1, 0, 1])
     np.isin(n, [1, 5]); np.isin(n, i[:3])
@@ -130,6 +131,7 @@ WHOLE = """
     np.sort(v); np.median(x); np.cumsum(x); np.fft.fft(v); np.linalg.inv(s[0]); np.unique(n)
     np.unique(i, return_counts=True); np.linalg.eigvals(s); np.linalg.eig(s)[0]; np.roots(k)
     np.poly(k); np.linalg.lstsq(a, a[:, 0])[0]; np.polyfit(v, w, 2); np.repeat(k, i[:4])
+    np.polyfit(w, v, 1, w=w), v + 0; np.unique((n * 9000).astype("i2"), axis=0)
     np.delete(v, [1, 5]); np.insert(v, 3, 9); np.histogram2d(v, w, 4); np.lexsort((i, i % 3))
     np.kron(a, k); np.block([[a, n]]); np.sum(x, where=m[..., None]); np.trim_zeros(i)
     np.roll(v, i[0])

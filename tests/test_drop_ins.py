@@ -46,6 +46,7 @@ CALLS = f"""
     ndimage.minimum_filter1d(n, 4, 0); ndimage.maximum_filter1d(a, 3, 0, origin=1)
     ndimage.correlate1d(a, k, 0, origin=-1); ndimage.convolve1d(n, [1, 3, 1, 2], 0, mode="wrap")
     ndimage.correlate1d(a, [-1, 0, 1], 0, mode="constant", cval=2); signal.lfilter([1, 0, -1], 1, v)
+    signal.convolve2d(b, n[:3, :2]); signal.correlate2d((n * 40).astype("u1"), n[:3, :2].astype("i1"))
     signal.convolve2d(a, np.eye(3)); signal.convolve(w, [0, 0.5, 2, 0], "same")
     ndimage.prewitt(x, 0); ndimage.gaussian_laplace(a, 0.6); ndimage.rank_filter(n, 2, 3)
     ndimage.gaussian_gradient_magnitude(x, 0.5, mode="nearest", truncate=3)
@@ -61,6 +62,9 @@ CALLS = [call.strip() for call in CALLS if call.strip()]
 OPAQUE = [
     "ndimage.label(m)",
     "ndimage.zoom(a, 1.5)",
+    "ndimage.zoom((m * 255).astype('u1'), 2)",
+    "ndimage.zoom(np.tile(b, 25), 0.5, order=1)",
+    "ndimage.maximum(np.arange(99.0) + k[0], np.arange(99) // 2, np.arange(40))",
     "ndimage.center_of_mass(a * a)",
     "ndimage.binary_fill_holes(m)",
     "ndimage.distance_transform_edt(m)",
@@ -110,6 +114,12 @@ def test_the_rest_gives_scipys_result(source, chunked):
 @pytest.mark.parametrize("source", [x for x in CALLS + OPAQUE if not NEEDS_FINITE.search(x)])
 def test_a_nan_goes_just_where_it_does_in_scipy(source, chunked):
     run_as_scipy(source, with_a_nan, chunk_bytes=200, **chunked)
+
+
+def test_a_long_line_of_single_precision_loses_its_trend(device):
+    x = np.linspace(0, 10, 2**21, dtype="f4")
+    found = rs.pipeline(rs.signal.detrend, strategy="resident", device=device)(x)
+    assert found.dtype == x.dtype and abs(found).max() < 1e-4
 
 
 def test_every_rule_is_called_here():

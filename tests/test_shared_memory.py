@@ -122,6 +122,21 @@ def test_a_write_stays_when_its_error_is_caught(write, by_warning):
     check(work, abs(X))
 
 
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("view", [lambda y: y[1:], lambda y: y.T[1], np.real, np.imag])
+def test_a_view_is_written_to_where_errors_may_be_caught(view, write):
+    def work(x):
+        y = x + 1j
+        try:
+            with np.errstate(all="raise"):
+                WRITES[write](view(y))
+        except FloatingPointError:
+            return x
+        return y
+
+    check(work, X)
+
+
 def test_counts_by_chained_indices_reach_the_caller():
     def count(table, pairs):
         for i, j in pairs:

@@ -13,6 +13,7 @@ from residency.core.namespaces import is_cupy, scipy, xp
 from residency.ir.calls import Check
 from residency.ir.nodes import IndexMap, Scratch
 from residency.ops.creation import symbolic
+from residency.ops.differences import with_zero_weights
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError
 
@@ -49,11 +50,10 @@ def convolution(
     fields: dict[str, Any] = {}
     if dtype.kind in "fc" and by_fft:
         fields = _by_fft(function, x, dtype, tuple(axes))
-    elif x.ndim > 1:
-        fields["on_gpu"] = with_zero_weights(function, 0, 1)
-    elif dtype.kind in "fc":
+    elif not by_fft:
         fields["on_gpu"] = functools.partial(_direct, function, dtype)
-        if mode == "full" and 2 * weights.size > x.size:  # Padding would meet the weights' NaNs.
+        # Padding would meet the weights' NaNs.
+        if mode == "full" and x.ndim == 1 and dtype.kind in "fc" and 2 * weights.size > x.size:
             whole = {"out": (x.size + weights.size - 1,), "dtype": dtype, **fields}
             lines = [Cut(x, "."), Cut(weights, ".")]
             return library_call(function, lines, {"mode": mode, **options}, **whole)
@@ -82,34 +82,17 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return convolution(np.convolve, *((v, a) if np.size(v) > np.size(a) else (a, v)), mode)
 
 
-def with_zero_weights(function: Any, data: int | str, weights: int | str) -> Callable[..., Any]:
-    """CuPy skips a weight of zero, where SciPy multiplies, and so passes a NaN on.
-
-    The other two say which of the function's arguments those are.
-    """
-    return functools.partial(_with_zero_weights, function, data, weights)
-
-
-def _with_zero_weights(function: Any, data: Any, weights: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    result, x, w = function(*args, **kwargs), given[data], given[weights]
-    if is_cupy(x) and x.dtype.kind in "fc":
-        given |= {data: x - x, weights: (w == 0).astype(w.dtype)}
-        given |= {"cval": given["cval"] * 0} if "cval" in given else {}
-        result += function(*map(given.pop, range(len(args))), **given)
-    return result
-
-
 def _direct(function: Any, dtype: Any, x: Any, weights: Any, /, mode: str, **options: Any) -> Any:
-    """Along one line. `cupy.convolve` always goes by FFT, so that one NaN would spoil it all."""
-    if not is_cupy(x):
-        return function(x, weights, mode=mode, **options)
+    """CuPy sums in the weights' dtype, and along a line by FFT, where one NaN spoils it all."""
+    x, weights = cast(x, dtype), cast(weights, dtype)
+    if not (is_cupy(x) and x.ndim == 1 and dtype.kind in "fc"):
+        return with_zero_weights(function, 0, 1)(x, weights, mode=mode, **options)
     cupy, reach = xp(x), len(weights) - 1
     first = {"full": 0, "same": reach // 2, "valid": reach}[mode]
     y = cupy.empty(len(x) + reach * {"full": 1, "same": 0, "valid": -1}[mode], dtype)
     weights = weights[::-1].conj() if function.__name__ == "correlate" else weights
     wide = weights.astype(np.result_type(dtype, float))
-    return _direct_kernel(cupy)(cast(x, dtype), wide, len(x), reach, first, y)
+    return _direct_kernel(cupy)(x, wide, len(x), reach, first, y)
 
 
 @functools.cache

@@ -31,6 +31,7 @@ from residency.ops import (
 )
 from residency.ops.convolution import convolution, convolve
 from residency.ops.creation import symbolic
+from residency.ops.differences import UNLIKE, in_double
 from residency.ops.histogram import Histogram
 from residency.ops.inlining import inlined
 from residency.ops.library import Cut, labels, library_call
@@ -202,7 +203,12 @@ def _round(a: Any, decimals: int = 0) -> Any:
     return np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
 
 
-def _looked_up(function: Callable[..., Any], at: int = 0) -> Rule:
+def _polyfit(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """A trial's integers are all zero, and LAPACK would print its complaints."""
+    return library_call(np.polyfit, [symbolic(x) + 0.0, *args], kwargs, why_cpu=UNLIKE)
+
+
+def _looked_up(function: Callable[..., Any], at: int = 0, **fields: Any) -> Rule:
     """For a function that looks each element of one argument up in tables."""
 
     def rule(*args: Any, **kwargs: Any) -> Any:
@@ -213,7 +219,7 @@ def _looked_up(function: Callable[..., Any], at: int = 0) -> Rule:
         if len(given) <= at:
             raise UnsupportedError
         given[at] = Cut(x := symbolic(given[at]), labels(x.ndim))
-        return library_call(function, given, kwargs)
+        return library_call(function, given, kwargs, **fields)
 
     return rule
 
@@ -334,16 +340,14 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.around: _round,
     np.astype: lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
     np.copy: lambda a, order="K", subok=False: a.copy(order),
-    **{f: _looked_up(f) for f in (np.digitize, np.interp, np.isin)},
-    # CuPy's takes small integers as float16.
-    np.i0: lambda x: _looked_up(np.i0)(x + 0.0),
+    **{f: _looked_up(f) for f in (np.digitize, np.isin)},
+    **{f: _looked_up(f, on_gpu=in_double(f)) for f in (np.i0, np.interp)},
     np.unravel_index: lambda indices, shape, order="C": library_call(
         np.unravel_index, [Cut(indices, labels(np.ndim(indices))), _lengths(shape), order], {}
     ),
     np.searchsorted: _looked_up(np.searchsorted, 1),
     np.convolve: convolve,
-    # The trial's integers are all zero, and LAPACK would print its complaints.
-    np.polyfit: lambda x, *args, **more: library_call(np.polyfit, [symbolic(x) + 0.0, *args], more),
+    np.polyfit: _polyfit,
     np.correlate: lambda a, v, mode="valid": convolution(np.correlate, a, v, mode),
     np.copyto: _copyto,
     **{f: writing(f) for f in WRITING if f is not np.copyto},

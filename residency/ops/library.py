@@ -272,8 +272,12 @@ class _Compared:
             _differing.add(self.name)
             with unaudited():
                 library = device_library.get()()
-                found = self.arguments.call(self.function, list(map(library.array, arrays)))
-                for ours, theirs in zip(leaves(found), leaves(expected), strict=True):
+                found = self.arguments.call(
+                    self.function, given := list(map(library.array, arrays))
+                )
+                # The operands too, in case it writes to them.
+                pairs = zip(leaves((found, given)), leaves((expected, arrays)), strict=True)
+                for ours, theirs in pairs:
                     np.testing.assert_allclose(ours.get(), theirs, 1e-4, 1e-5, strict=True)
             _differing.discard(self.name)
             self.has_passed = True

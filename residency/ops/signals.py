@@ -14,8 +14,9 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from residency.core.spec import Spec
 from residency.ir.nodes import IndexMap
 from residency.ops import recursive
-from residency.ops.convolution import convolution, with_zero_weights
+from residency.ops.convolution import convolution
 from residency.ops.creation import symbolic
+from residency.ops.differences import in_double, with_zero_weights
 from residency.ops.library import Cut, along, labels, library_call
 from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
 
@@ -46,8 +47,13 @@ def rule_for(function: Function) -> Function | None:
 
 
 def _along(function: Function, given: Given) -> Any:
-    data = "data" if "data" in given else "x"
-    return along(function, data, shortest=_LINE)(**given)
+    return along(function, "x", shortest=_LINE)(**given)
+
+
+def _detrend(function: Function, given: Given) -> Any:
+    """In single precision, CuPy's fit to a long line loses rank."""
+    given["bp"] = np.array(given.get("bp", 0)).tolist()
+    return along(function, "data", shortest=_LINE, on_gpu=in_double(function))(**given)
 
 
 def _convolved(function: Function, given: Given) -> Any:
@@ -233,11 +239,12 @@ _HANDLERS: dict[str, Callable[[Function, Given], Any]] = {
     **dict.fromkeys(
         ("convolve", "convolve2d", "correlate", "fftconvolve", "oaconvolve"), _convolved
     ),
-    **dict.fromkeys(("detrend", "filtfilt", "hilbert", "resample", "savgol_filter"), _along),
+    **dict.fromkeys(("filtfilt", "hilbert", "resample", "savgol_filter"), _along),
     **dict.fromkeys(("czt", "zoom_fft"), _along),
     **dict.fromkeys(("spectrogram", "stft", "welch"), _segmented),
     "correlate2d": _convolved,
     "decimate": _decimate,
+    "detrend": _detrend,
     "lfilter": _lfilter,
     "periodogram": _periodogram,
     "resample_poly": _resample_poly,

@@ -19,6 +19,7 @@ from residency.introspection.bytecode import is_in_try
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
+from residency.ops.assignment import Update
 from residency.ops.primitive import Primitive, UnsupportedError
 from residency.trace import causes
 from residency.trace.causes import Cause
@@ -94,8 +95,9 @@ class BreakingTracer(Tracer):
             self._wanted_breaks = outer
 
     def at_once(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        if isinstance(callee, Primitive) and not callee.is_view and _is_handled(sys._getframe()):
-            return [on_host(callee.evaluate, args, kwargs, causes.HANDLED)]
+        computes = isinstance(callee, Primitive) and not (callee.is_view or type(callee) is Update)
+        if computes and _is_handled(sys._getframe()):
+            return [on_host(callee.evaluate, args, kwargs, causes.HANDLED)]  # type: ignore[attr-defined]
         return []
 
     def catches_errors(self) -> bool:

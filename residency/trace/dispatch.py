@@ -16,6 +16,7 @@ from residency.core.trees import leaves, map_leaves
 from residency.io.suitability import objection
 from residency.ops import functions
 from residency.ops.creation import symbolic
+from residency.ops.differences import for_opaque_call
 from residency.ops.elementwise import ufunc_call
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError, attempted, has_symbols, is_symbolic
@@ -28,12 +29,6 @@ Function = Callable[..., Any]
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
-#: CuPy's differ, in ways that only their rules make up for.
-_ONLY_BY_RULE = (
-    *(np.take, np.take_along_axis, np.linalg.eigh, np.linalg.qr, np.linalg.svd),
-    *(np.fft.hfft, np.fft.irfft, np.fft.irfft2, np.fft.irfftn),
-    *(np.convolve, np.correlate, np.poly, np.polymul),
-)
 
 
 def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -69,10 +64,7 @@ def by_rule(
         return found[0]
     if function in functions.WRITING:
         return write_on_host(function, args, kwargs, causes.real_array(function.__name__))
-    is_unlike = function in _ONLY_BY_RULE or kwargs.get("zi") is not None
-    is_unlike |= repr(function) in ("scipy.signal.convolve", "scipy.signal.correlate")
-    why_cpu = "CuPy's is not NumPy's for this call" * is_unlike
-    return opaque(function, args, kwargs, why_cpu=why_cpu)
+    return opaque(function, args, kwargs, **for_opaque_call(function, args, kwargs))
 
 
 def opaque(function: Function, args: Sequence[Any], kwargs: dict[str, Any], **fields: Any) -> Any:

@@ -282,7 +282,8 @@ class Tracer:
             raise ValueError("assignment destination is read-only")
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
-        storage.version = self._version_of(value)
+        is_real = type(value) is not Symbol  # Where its errors may be caught, work is done at once.
+        storage.version = self.segments.version_of(value) if is_real else self._version_of(value)
         others = [x for group in storage.aliases for x in group.members if x is not storage]
         for other, given in ((x, x.argument) for x in others if x.argument):
             self.changes[given.id] = Change(given.name, user_line(), other, is_read=True)
