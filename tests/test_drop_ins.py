@@ -81,7 +81,7 @@ OPAQUE = [
 
 #: The first refuse a NaN. In the others, SciPy's results depend on where a line starts.
 NEEDS_FINITE = re.compile(
-    "fftconvolve|oaconvolve|detrend|uniform|maximum_f|percentile|medfilt|grey|tophat|morphological"
+    "fftconvolve|oaconvolve|detrend|uniform|maximum_f|percentile|grey|tophat|morphological"
 )
 
 
@@ -114,6 +114,15 @@ def test_the_rest_gives_scipys_result(source, chunked):
 @pytest.mark.parametrize("source", [x for x in CALLS + OPAQUE if not NEEDS_FINITE.search(x)])
 def test_a_nan_goes_just_where_it_does_in_scipy(source, chunked):
     run_as_scipy(source, with_a_nan, chunk_bytes=200, **chunked)
+
+
+@pytest.mark.parametrize(("last", "side"), [(1.0, "gpu"), (np.nan, "cpu"), (np.inf, "cpu")])
+def test_a_function_without_a_rule_takes_only_finite_data_on_the_gpu(last, side, device):
+    x = np.append(np.arange(29.0), last).reshape(5, 6)
+    work = rs.pipeline(lambda x: rs.ndimage.shift(x, 1, order=1), strategy="resident")
+    run = work.options(device=device).run(x)
+    assert_close(run.result, scipy.ndimage.shift(x, 1, order=1))
+    assert set(run.plan.placement.values()) == {side}
 
 
 def test_a_long_line_of_single_precision_loses_its_trend(device):

@@ -258,7 +258,10 @@ def along(
 
 @dataclass
 class _Compared:
-    """A function of CuPy's that no rule vouches for. Its first call is on a trial's arrays."""
+    """A function of CuPy's that no rule vouches for. Its first call is on a trial's arrays.
+
+    If it raises, the call runs again on the CPU.
+    """
 
     name: str
     arguments: Arguments
@@ -281,6 +284,10 @@ class _Compared:
                     np.testing.assert_allclose(ours.get(), theirs, 1e-4, 1e-5, strict=True)
             _differing.discard(self.name)
             self.has_passed = True
+        with unaudited():
+            for x in filter(is_on_device, leaves((args, kwargs))):
+                if x.dtype.kind in "fc" and not np.isfinite(x).all().get():
+                    raise FloatingPointError("The trial does not vouch for a NaN or an infinity.")
         return self.function(*args, **kwargs)
 
 
