@@ -47,6 +47,7 @@ CALLS = f"""
     ndimage.correlate1d(a, k, 0, origin=-1); ndimage.convolve1d(n, [1, 3, 1, 2], 0, mode="wrap")
     ndimage.correlate1d(a, [-1, 0, 1], 0, mode="constant", cval=2); signal.lfilter([1, 0, -1], 1, v)
     signal.convolve2d(b, n[:3, :2]); signal.correlate2d((n * 40).astype("u1"), n[:3, :2].astype("i1"))
+    signal.detrend(n); signal.detrend(z, 0); signal.detrend(x, 1, "constant")
     signal.convolve2d(a, np.eye(3)); signal.convolve(w, [0, 0.5, 2, 0], "same")
     ndimage.prewitt(x, 0); ndimage.gaussian_laplace(a, 0.6); ndimage.rank_filter(n, 2, 3)
     ndimage.gaussian_gradient_magnitude(x, 0.5, mode="nearest", truncate=3)
@@ -74,6 +75,7 @@ OPAQUE = [
     "signal.find_peaks(v, height=0)",
     "signal.find_peaks(v, height=v.min())",
     "signal.medfilt(v)",
+    "signal.detrend(v, bp=[9, 20])",
     "signal.lfilter(*ba, v, zi=np.zeros(2))",
     "signal.sosfilt(signal.butter(2, np.array([0.1, 0.3]), 'band', output='sos'), v)",
     "fft.fftfreq(len(v)) * fft.fft(v, fft.next_fast_len(39))",

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from residency.core.namespaces import xp
 from residency.core.spec import Spec
 from residency.ir.nodes import IndexMap
 from residency.ops import recursive
@@ -51,9 +52,22 @@ def _along(function: Function, given: Given) -> Any:
 
 
 def _detrend(function: Function, given: Given) -> Any:
-    """In single precision, CuPy's fit to a long line loses rank."""
-    given["bp"] = np.array(given.get("bp", 0)).tolist()
-    return along(function, "data", shortest=_LINE, on_gpu=in_double(function))(**given)
+    given.pop("overwrite_data", None)
+    is_one_line = not np.any(np.array(given.pop("bp", 0)))
+    if not (is_one_line and given.get("type", "linear") in ("linear", "constant")):
+        raise UnsupportedError
+    return along(function, "data", shortest=_LINE, on_gpu=in_double(_without_trend))(**given)
+
+
+def _without_trend(data: Any, axis: int = -1, type: str = "linear") -> Any:
+    """In closed form. CuPy's fit to a long line loses rank, and takes 500 times its memory."""
+    flat, length = data - data.mean(axis, keepdims=True), data.shape[axis]
+    if type == "linear" and length > 1:
+        times = xp(data).arange(length) - (length - 1) / 2
+        times = times.reshape(-1, *[1] * (data.ndim - 1 - axis % data.ndim))
+        slope = (flat * times).sum(axis, keepdims=True) / (length * (length**2 - 1) / 12)
+        flat -= slope * times
+    return flat
 
 
 def _convolved(function: Function, given: Given) -> Any:
