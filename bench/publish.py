@@ -40,7 +40,8 @@ def with_summaries(tables):
         return tables
 
     def times(x):
-        return f"{x['median ms']} ({x['min']}–{x['max']})"  # noqa: RUF001
+        spread = f" ({x['min']}–{x['max']})"  # noqa: RUF001
+        return x["median ms"] + spread * (x["runs"] != "1")
 
     def first(x):
         return x["first"] and f"{x['first']}; {x['GiB on GPU']}; {x['on host']}"

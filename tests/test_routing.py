@@ -27,7 +27,7 @@ def slow_on_the_host(x):
 
 
 def test_a_kernel_that_is_heavy_for_its_size_goes_to_the_gpu_and_stays(device):
-    x = numbers(2**15)
+    x = numbers(2**19)  # Half a second on the CPU, so that even a busy card is far faster.
     heavy = rs.pipeline(rs.kernel(slow_on_the_host, split=True), device=device)
     rs.pipeline(add_one, strategy="streamed", device=device)(x)
     assert [heavy.run(x).crossings.count for _ in range(8)] == [2] * 8
