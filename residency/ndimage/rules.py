@@ -12,7 +12,7 @@ from residency.ir.nodes import IndexMap
 from residency.ndimage import filters
 from residency.ndimage.arguments import WRAPPING, axes_of, by_axis, modes_of, sizes_of
 from residency.ops.creation import symbolic
-from residency.ops.differences import with_zero_weights
+from residency.ops.cupy_differences import with_zero_weights
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError
 

@@ -13,7 +13,7 @@ from residency.core.namespaces import is_cupy, scipy, xp
 from residency.ir.calls import Check
 from residency.ir.nodes import IndexMap, Scratch
 from residency.ops.creation import symbolic
-from residency.ops.differences import with_zero_weights
+from residency.ops.cupy_differences import with_zero_weights
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError
 

@@ -31,7 +31,7 @@ from residency.ops import (
 )
 from residency.ops.convolution import convolution, convolve
 from residency.ops.creation import symbolic
-from residency.ops.differences import UNLIKE, in_double
+from residency.ops.cupy_differences import UNLIKE, in_double
 from residency.ops.histogram import Histogram
 from residency.ops.inlining import inlined
 from residency.ops.library import Cut, labels, library_call

@@ -21,7 +21,7 @@ from residency.core.namespaces import beside, is_cupy, scipy, xp
 from residency.core.pieces import chunk_of
 from residency.core.spec import Spec, resized
 from residency.ops.creation import symbolic
-from residency.ops.differences import with_zero_weights
+from residency.ops.cupy_differences import with_zero_weights
 from residency.ops.primitive import UnsupportedError
 from residency.ops.scans import Scan
 

@@ -17,7 +17,7 @@ from residency.ir.nodes import IndexMap
 from residency.ops import recursive
 from residency.ops.convolution import convolution
 from residency.ops.creation import symbolic
-from residency.ops.differences import in_double, with_zero_weights
+from residency.ops.cupy_differences import in_double, with_zero_weights
 from residency.ops.library import Cut, along, labels, library_call
 from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
 

@@ -95,9 +95,9 @@ class BreakingTracer(Tracer):
             self._wanted_breaks = outer
 
     def at_once(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-        computes = isinstance(callee, Primitive) and not (callee.is_view or type(callee) is Update)
-        if computes and _is_handled(sys._getframe()):
-            return [on_host(callee.evaluate, args, kwargs, causes.HANDLED)]  # type: ignore[attr-defined]
+        only_moves = callee.is_view or type(callee) is Update
+        if isinstance(callee, Primitive) and not only_moves and _is_handled(sys._getframe()):
+            return [on_host(callee.evaluate, args, kwargs, causes.HANDLED)]
         return []
 
     def catches_errors(self) -> bool:

@@ -16,7 +16,7 @@ from residency.core.trees import leaves, map_leaves
 from residency.io.suitability import objection
 from residency.ops import functions
 from residency.ops.creation import symbolic
-from residency.ops.differences import for_opaque_call
+from residency.ops.cupy_differences import for_opaque_call
 from residency.ops.elementwise import ufunc_call
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.primitive import UnsupportedError, attempted, has_symbols, is_symbolic

@@ -42,7 +42,7 @@ def inlined_call(
     own = (x._storage for x in leaves((args, kwargs)) if type(x) is Symbol)
     sources = dict(zip(own, filter(_is_array, given), strict=True))
     trace, names = tracer.trace, dict(tracer.trace.names)
-    start, caught = trace.count, refusals.set([])
+    start, caught = len(trace.calls), refusals.set([])
     try:
         with as_one_step(tracer, kernel.name), tracer.without_breaks():
             result = kernel.fn(*args, **kwargs)
@@ -50,11 +50,11 @@ def inlined_call(
         if (
             is_read_only
             and all(_is_array(x) or is_plain_value(x) for x in leaves(result))
-            and trace.count > start
+            and len(trace.calls) > start
         ):
             return [map_leaves(lambda x: _returned(x, sources), result)]
     except Exception:  # If the fault is real, the body raises it again on real arrays.
-        kernel.may_inline &= trace.count - start < MOST_INLINED // 2
+        kernel.may_inline &= len(trace.calls) - start < MOST_INLINED // 2
     finally:
         refusals.reset(caught)
     trace.names = names
@@ -66,7 +66,7 @@ def inlined_call(
 @contextlib.contextmanager
 def as_one_step(tracer: BreakingTracer, name: str) -> Iterator[None]:
     outer, trace = tracer.inlining, tracer.trace
-    tracer.inlining = outer or (trace.numbered(name), trace.count + MOST_INLINED)
+    tracer.inlining = outer or (trace.numbered(name), len(trace.calls) + MOST_INLINED)
     try:
         yield
     finally:

@@ -183,11 +183,6 @@ class Trace:
         self._signature.append(None)
         return result
 
-    @property
-    def count(self) -> int:
-        """Of the calls so far."""
-        return len(self.calls)
-
     def set_errors(self, number: int, errors: Mapping[str, Any]) -> None:
         """Run a call under this `np.errstate`. Only the CPU can raise floating-point errors."""
         self.errors[number] = errors

@@ -118,8 +118,9 @@ class Tracer:
     @staticmethod
     def arithmetic_raises(errors: Mapping[str, Any]) -> bool:
         """Under this `np.errstate`, or because the latest filter makes its warnings errors."""
-        if (filters := warnings.filters) and filters[0][0] == "error":
-            return issubclass(RuntimeWarning, filters[0][2]) or "raise" in errors.values()
+        filters = warnings.filters
+        if filters and filters[0][0] == "error" and issubclass(RuntimeWarning, filters[0][2]):
+            return True
         return "raise" in errors.values()
 
     def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
