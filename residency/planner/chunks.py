@@ -126,13 +126,14 @@ def fitted(
         [len(fit.grid[0][1]) if fit.grid else 1],
     )
     is_cheap = (counts[0] - 1) * group.halo_share < _BEARABLE_HALOS
-    is_too_few = counts[0] < _fewest_chunks(group, request) // 2
+    is_too_few = counts[0] < (fewest := _fewest_chunks(group, request)) // 2
     if request.forced or not group.rules or (fits and is_cheap and not is_too_few):
         return fit
     shapes = TileShapes(group, request)
     if not shapes.has_choice:
         return fit
-    tiled = _in_tiles(group, request, shapes, usage_in)
+    asked = len(preferred) if request.chunk_bytes else 0
+    tiled = _in_tiles(group, request, shapes, usage_in, max(asked, fewest))
     if fits and not is_too_few:
         is_better = shapes.cost(shapes.counts) < _WORTH_CHANGING * shapes.cost(counts)
         return tiled if is_better and tiled.needed <= (request.limit or sys.maxsize) else fit
@@ -190,9 +191,13 @@ def _follows_storage(stage: Stage, request: Request) -> bool:
 
 
 def _in_tiles(
-    group: Group, request: Request, shapes: TileShapes, usage_in: Callable[[Grid], Usage]
+    group: Group,
+    request: Request,
+    shapes: TileShapes,
+    usage_in: Callable[[Grid], Usage],
+    fewest: int,
 ) -> Fit:
-    limit, fewest = request.limit or sys.maxsize, _fewest_chunks(group, request)
+    limit = request.limit or sys.maxsize
     can_shrink = shapes.shrink(1 / max(fewest, 2) if not group.halo_share else 0.99)
     while can_shrink and math.prod(shapes.counts) < fewest:
         can_shrink = shapes.shrink(shapes.share * 0.9)
