@@ -107,6 +107,22 @@ def test_without_room_on_the_device_the_host_encodes(encoding, tmp_path):
     assert not is_encoded(run) and run.peak_device_bytes <= X.nbytes // 2
 
 
+def test_no_more_room_is_looked_for_than_encoding_takes(encoding, tmp_path, monkeypatch):
+    """Finding out can mean allocating it, which would fill the card."""
+    device, asked = encoding["device"].device, []
+    spare_bytes = device.spare_bytes
+    monkeypatch.setattr(device, "spare_bytes", lambda n: asked.append(n) or spare_bytes(n))
+    assert is_encoded(rs.pipeline(lambda x: x + 1, **encoding).run(X, out=store(tmp_path / "y")))
+    assert 2**31 < max(asked) < 2**32
+
+
+def test_the_host_encodes_if_a_pool_holds_the_room(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(encoding["device"].device, "make_room", lambda nbytes: False)
+    run = rs.pipeline(lambda x: x + 1, **encoding).run(X, out=store(tmp_path / "y"))
+    assert_same(as_others_read(tmp_path / "y"), X + 1)
+    assert not is_encoded(run)
+
+
 def test_a_failed_run_leaves_the_old_store_whole(encoding, tmp_path):
     @rs.kernel(split=0, returns=lambda x: x)
     def fragile(x):

@@ -9,6 +9,7 @@ import residency as rs
 from residency.cli.demo import chain5
 from residency.devices.cuda import CudaDevice
 from residency.devices.discovery import find_gpu
+from residency.devices.protocol import Meter
 from tests.helpers import add_one, along_columns, along_rows, assert_same, check, notes, numbers
 
 pytestmark = pytest.mark.gpu
@@ -34,6 +35,28 @@ def test_a_pool_behind_a_plain_function_counts_as_room(cp):
     with cp.cuda.using_allocator(lambda size: pool.malloc(size)):
         assert device.spare_bytes(2**27) >= 2**27
         assert 2**27 < device.spare_bytes(2**30) <= 2**28
+
+
+def test_in_a_run_the_room_is_found_without_allocating(cp):
+    device, asked = CudaDevice(0), []
+
+    class Pool(cp.cuda.MemoryPool):
+        def malloc(self, size):
+            asked.append(size)
+            raise MemoryError
+
+    with cp.cuda.using_allocator(Pool().malloc), device.session(Meter()).visiting():
+        assert 0 < device.spare_bytes(2**60) < device.gpu.memory
+    assert not asked
+
+
+def test_a_pool_frees_its_cache_only_for_a_library_that_needs_it(cp):
+    pool, device = cp.cuda.MemoryPool(), CudaDevice(0)
+    pool.malloc(2**26)
+    device._runtime = SimpleNamespace(memGetInfo=lambda: (2**27 - pool.total_bytes(), 2**36))
+    with cp.cuda.using_allocator(pool.malloc):
+        assert device.make_room(2**26) and pool.free_bytes() == 2**26
+        assert device.make_room(2**27) and not device.make_room(2**28)
 
 
 def test_a_large_call_uses_the_gpu_by_default():

@@ -19,7 +19,7 @@ from residency.core.namespaces import is_cupy
 from residency.core.spec import HostArray, Spec
 from residency.devices import nvcomp, relay
 from residency.devices.cuda_managed import CudaManaged
-from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool_of
+from residency.devices.cuda_memory import FftPlans, largest_block, metered, pool_of, unmetered
 from residency.devices.cuda_streams import CompletedEvent, CudaStream, NvtxRange
 from residency.devices.discovery import cuda_library
 from residency.devices.protocol import DeviceArray, Encoder, Event, Meter, Relay, Session, Tally
@@ -68,7 +68,7 @@ class CudaDevice:
 
     def spare_bytes(self, wanted: int) -> int:
         with self._cupy.cuda.Device(self.index):
-            pool = pool_of(allocator := self._cupy.cuda.get_allocator())
+            pool = pool_of(allocator := unmetered(self._cupy.cuda))
             cached: int = pool.free_bytes() if pool else 0
             if cached >= wanted:  # Asking the driver is slow.
                 return cached
@@ -76,6 +76,11 @@ class CudaDevice:
             if pool is None and free * _MOST < wanted:
                 free = largest_block(allocator, free, min(math.ceil(wanted / _MOST), total))
             return int((free + cached) * _MOST)
+
+    def make_room(self, nbytes: int) -> bool:
+        if self._runtime.memGetInfo()[0] < nbytes and (pool := pool_of(unmetered(self._cupy.cuda))):
+            pool.free_all_blocks()
+        return bool(self._runtime.memGetInfo()[0] >= nbytes)
 
     def bind_thread(self) -> None:
         self._runtime.setDevice(self.index)

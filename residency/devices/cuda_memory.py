@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,11 @@ def pool_of(allocator: Any) -> Any:
     """The pool behind an allocator, if it is one of CuPy's."""
     pool = getattr(allocator, "__self__", None)
     return pool if hasattr(pool, "free_bytes") and hasattr(pool, "free_all_blocks") else None
+
+
+def unmetered(cuda: Any) -> Any:
+    """This thread's allocator as the user has set it, even in a run."""
+    return inspect.unwrap(cuda.get_allocator())
 
 
 def largest_block(allocator: Any, least: int, most: int) -> int:
@@ -76,6 +82,7 @@ def metered(
             cuda.UnownedMemory(pointer.ptr, size, lease, pointer.device_id), 0
         )
 
+    vars(allocate)["__wrapped__"] = allocator
     with cuda.using_allocator(allocate), _trimming(cuda, pool_of(allocator), meter):
         yield
 

@@ -233,8 +233,11 @@ class Device(Protocol):
     def spare_bytes(self, wanted: int) -> int:
         """Most of the memory that is free, or any figure from `wanted` up if there is so much.
 
-        Called on the caller's thread.
+        Called on the caller's thread, or in a session. Finding out may allocate up to `wanted`.
         """
+
+    def make_room(self, nbytes: int) -> bool:
+        """Whether a library can have this much from the driver, once a pool has freed its cache."""
 
     def bind_thread(self) -> None:
         """Prepare a new thread to use this device."""

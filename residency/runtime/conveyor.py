@@ -13,7 +13,6 @@ results come down after the last.
 from __future__ import annotations
 
 import itertools
-import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,7 +21,8 @@ from dataclasses import replace
 from residency.core.pieces import Box, box_of, part_of
 from residency.core.spec import Spec
 from residency.devices.protocol import DeviceArray
-from residency.io.regions import Hosted
+from residency.io.boxes import row_bytes
+from residency.io.regions import Backend, Hosted
 from residency.planner.estimates import is_encoded
 from residency.planner.schedule import Access, Stage, Transfer
 from residency.planner.windows import Arrival, ChunkWindows, arrivals
@@ -146,20 +146,32 @@ class Conveyor(Transfers):
     def _is_encoded(self, transfer: Transfer) -> bool:
         """Set up its encoding, if its sink allows that and the device has room."""
         stage, context, access = self._stage, self._context, transfer.access
-        meter = self._store.meter
-        if not (is_encoded(stage, access, context.machine) and self._io.takes_frames(access)):
+        is_planned = is_encoded(stage, access, context.machine)
+        if not is_planned or (sink := self._io.frame_sink(access)) is None:
             return False
-        spare = self._device.spare_bytes(sys.maxsize) + meter.held_bytes
-        spare = (min(spare, meter.limit or spare) - stage.peak_bytes) // len(stage.downloads)
-        most = (spare - SCRATCH) // BATCHES_HELD
-        if (sink := self._io.encoded_target(access, most)) is None:
+        if not (batch_bytes := self._batch_bytes(sink, axis := access.axis or 0)):
             return False
+        self._io.sunk.append(access.value)
         reason = f"{transfer.crossing.reason}, compressed on the device"
-        tally = meter.tally_for(replace(transfer.crossing, reason=reason))
-        batch_bytes = min(most, context.tuning.encoded_bytes)
+        tally = self._store.meter.tally_for(replace(transfer.crossing, reason=reason))
         setting = context, tally, self._io.pool.submit
-        self._encodings[access] = Encoding(sink, access.axis or 0, batch_bytes, *setting)
+        self._encodings[access] = Encoding(sink, axis, batch_bytes, *setting)
         return True
+
+    def _batch_bytes(self, sink: Backend, axis: int) -> int:
+        """How much to encode at once, or 0 if there is no room even for one row of chunks."""
+        assert sink.storage_chunk is not None
+        stage, device, meter = self._stage, self._device, self._store.meter
+        row, count = row_bytes(sink.spec, sink.storage_chunk, axis), len(stage.downloads)
+
+        def needed(batch: int) -> int:
+            return count * (SCRATCH + BATCHES_HELD * batch)
+
+        batch = max(row, self._context.tuning.encoded_bytes)
+        spare = device.spare_bytes(stage.peak_bytes + needed(batch)) + meter.held_bytes
+        spare = min(spare, meter.limit or spare) - stage.peak_bytes
+        batch = min(batch, (spare // count - SCRATCH) // BATCHES_HELD)
+        return batch if batch >= row and device.make_room(needed(batch)) else 0
 
     def _retire_oldest(self) -> None:
         event, relayed = self._left.popleft()

@@ -12,7 +12,7 @@ import numpy as np
 from residency.core.pieces import chunk_of
 from residency.core.spec import HostArray, Spec, resized
 from residency.core.units import MIB
-from residency.io.boxes import grown, row_bytes, whole, within
+from residency.io.boxes import grown, whole, within
 from residency.io.flat import FlatFile
 from residency.io.mappings import is_mapped
 from residency.io.memory import InMemory
@@ -49,7 +49,7 @@ class StageIO:
     def __init__(self, stage: Stage, store: Store) -> None:
         self._stage, self._store, self._budget = stage, store, store.budget
         self._made: dict[Value, Callable[[], Hosted]] = {}
-        self._sunk: list[Value] = []
+        self.sunk: list[Value] = []
         self._order: Order = "tiles" if stage.tilings[1:] else "rows"
 
     def __enter__(self) -> Self:
@@ -89,31 +89,22 @@ class StageIO:
         value, axis, output_targets = access.value, access.axis or 0, self._budget.output_targets
         if output_targets is None or not (sinks := output_targets.sinks_for(value, axis)):
             return self._stored(value, axis, empty)
-        self._sunk.append(value)
+        self.sunk.append(value)
         targets = [self._writer(sink, access) for sink in sinks]
         if not output_targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             kept = self._stored(value, axis, empty)
             targets.append(kept.backend if isinstance(kept, Region) else InMemory(value.name, kept))
         return Region.of(targets[0] if len(targets) == 1 else Fork(targets))
 
-    def takes_frames(self, access: Access) -> bool:
-        targets = self._budget.output_targets
-        target = targets.target_of(access.value) if targets else None
-        return target is not None and target.compression == "zstd"
-
-    def encoded_target(self, access: Access, most: int) -> Backend | None:
-        """The value's one sink, if that takes frames, and a row of its chunks is no larger."""
-        value, axis, targets = access.value, access.axis or 0, self._budget.output_targets
-        assert targets is not None
+    def frame_sink(self, access: Access) -> Backend | None:
+        """The value's one sink, if that takes zstd's frames and nothing else needs the value."""
+        value, targets = access.value, self._budget.output_targets
+        if not (targets and (target := targets.target_of(value)) and target.compression == "zstd"):
+            return None
         if not targets.takes_all_of(value) or self._budget.is_read_after(value, self._stage):
             return None
-        sink, *others = targets.sinks_for(value, axis)
-        if others or not (sink.frames and sink.storage_chunk):
-            return None
-        if row_bytes(value.spec, sink.storage_chunk, axis) > most:
-            return None
-        self._sunk.append(value)
-        return sink
+        sink, *others = targets.sinks_for(value, access.axis or 0)
+        return sink if sink.frames and sink.storage_chunk and not others else None
 
     def ragged_buffer(self, access: Access) -> RaggedBuffer:
         ragged_buffer = RaggedBuffer(access, self._store)
@@ -124,7 +115,7 @@ class StageIO:
         if self.uses_files:
             self.pool.flush()
         self._store.host.update({value.id: made() for value, made in self._made.items()})
-        for value in self._sunk:
+        for value in self.sunk:
             assert self._budget.output_targets is not None
             self._budget.output_targets.note_written(value)
 

@@ -162,6 +162,9 @@ class SimulatedDevice:
     def spare_bytes(self, wanted: int) -> int:
         return self.memory.capacity - self.memory.used
 
+    def make_room(self, nbytes: int) -> bool:
+        return self.spare_bytes(nbytes) >= nbytes
+
     def bind_thread(self) -> None:
         return
 
