@@ -165,6 +165,23 @@ def test_nan_in_a_line_and_under_a_structure(chunked):
     assert_close(dilated(line, structure=np.array([-2.0, 1])), expected)
 
 
+def test_a_broadcast_scalar_has_its_border_in_the_right_place(chunked):
+    setting = {"footprint": np.eye(3), "mode": "constant", "output": "f8"}
+    dilated = rs.pipeline(rs.ndimage.grey_dilation, **chunked)
+    zeros, ring = (
+        np.broadcast_to(np.uint8(0), (6, 5)),
+        np.pad(np.zeros((4, 3)), 1, constant_values=1),
+    )
+    assert_same(dilated(zeros, cval=1, **setting), ring)
+    assert_same(dilated(zeros.copy(), cval=math.nan, **setting), np.where(ring, np.nan, 0))
+
+
+@pytest.mark.filterwarnings("ignore:promoting")
+@pytest.mark.parametrize("name", ["uniform_filter", "uniform_filter1d"])
+def test_a_mean_of_complex_numbers_stays_complex(name, chunked):
+    check_filter(name, IMAGE * (1 + 2j), {"size": 3, "output": float}, chunked)
+
+
 def test_a_huge_value_does_not_spoil_the_rest_of_its_line(chunked):
     x = IMAGE.copy()
     x[1, 1] = 9.97e36

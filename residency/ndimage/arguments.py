@@ -101,7 +101,8 @@ def output_dtype(name: str, given: Given) -> np.dtype[Any]:
         dtype = np.dtype(bool)
     elif output is not None:
         dtype = output.dtype if looks_like_array(output) else np.dtype(output)
-    factors = (given["input"], given["weights"]) if "weights" in given else ()
+    factors: tuple[Any, ...] = (given["input"], given["weights"]) if "weights" in given else ()
+    factors += (given["input"],) * (name == "uniform_filter")
     is_complex = any(each.dtype.kind == "c" for each in factors)
     return np.promote_types(dtype, np.complex64) if is_complex else dtype
 

@@ -22,7 +22,7 @@ _WIDEST_RANGE = 2**12
 
 
 def on_host(name: str, given: Given) -> Any:
-    x = np.asarray(given["input"])
+    x = _with_strides(np.asarray(given["input"]))
     ndimage, given = scipy(x).ndimage, {**given, "input": x}
     passed = {key: value for key, value in given.items() if value is not None}
     if name == "uniform_filter" and not _suits_a_running_sum(x, given):
@@ -38,10 +38,16 @@ def on_host(name: str, given: Given) -> Any:
     passed["output"] = x.dtype if name == "median_filter" else dtype
     result = getattr(ndimage, name)(**passed).astype(dtype, copy=False)
     if has_nan:
-        passed |= {"input": np.broadcast_to(holes, x.shape), "cval": is_filled_with_nan}
+        holes = _with_strides(np.broadcast_to(holes, x.shape))
+        passed |= {"input": holes, "cval": is_filled_with_nan}
         with np.errstate(invalid="ignore"):
             result[_in_windows(name, passed)] = np.array(np.nan).astype(dtype)
     return delivered(result, given)
+
+
+def _with_strides(x: HostArray) -> HostArray:
+    """In a broadcast scalar, SciPy takes the second element of each axis for the border."""
+    return x if any(x.strides) else x.copy()
 
 
 def _in_windows(name: str, passed: dict[str, Any]) -> Any:
