@@ -57,6 +57,30 @@ def test_a_long_correlation_is_finite_where_it_does_not_reach_a_nan(chunked):
         assert_close(rs.pipeline(work, chunk_bytes=64, **chunked)(x, y), work(x, y))
 
 
+def at_full_length(x, y):
+    return np.convolve(x * 2, y), np.correlate(x, y * 1j, "full")
+
+
+def with_one_weight(count, weight):
+    return np.arange(1.0, 61), np.where(np.arange(count) == count // 2, weight, 1)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("count", [1, 4, 9, 40])
+@pytest.mark.parametrize("weight", [3.0, np.nan])
+def test_no_weight_meets_anything_beyond_the_ends(count, weight, chunked):
+    x, y = with_one_weight(count, weight)
+    for chunk_bytes in (24, 200, 2**20):
+        found = rs.pipeline(at_full_length, chunk_bytes=chunk_bytes, **chunked)(x, y)
+        assert_close(found, at_full_length(x, y))
+
+
+def test_nor_on_a_cluster(client, device):
+    x, y = with_one_weight(9, np.nan)
+    options = {"client": client, "device": device, "strategy": "streamed", "chunk_bytes": 48}
+    assert_close(rs.pipeline(at_full_length, **options)(x, y), at_full_length(x, y))
+
+
 def test_a_fit_to_integers_prints_nothing():
     code = "import numpy as np, residency as rs; rs.pipeline(np.polyfit)(x := np.arange(9), x, 1)"
     assert python("-c", code) == ""

@@ -52,11 +52,10 @@ def convolution(
         fields = _by_fft(function, x, dtype, tuple(axes))
     elif not by_fft:
         fields["on_gpu"] = functools.partial(_direct, function, dtype)
-        # Padding would meet the weights' NaNs.
-        if mode == "full" and x.ndim == 1 and dtype.kind in "fc" and 2 * weights.size > x.size:
-            whole = {"out": (x.size + weights.size - 1,), "dtype": dtype, **fields}
-            lines = [Cut(x, "."), Cut(weights, ".")]
-            return library_call(function, lines, {"mode": mode, **options}, **whole)
+        if mode == "full" and x.ndim == 1 and dtype.kind in "fc":
+            fields |= {"name": function.__name__, "by_position": True}
+            fields["on_gpu"] = functools.partial(_without_padding, fields["on_gpu"], x.size)
+            function = functools.partial(_without_padding, function, x.size)
     reach = [n - 1 if axis in axes else 0 for axis, n in enumerate(weights.shape)]
     if mode == "full":
         x, mode = np.pad(x, [(n, n) for n in reach]), "valid"
@@ -80,6 +79,17 @@ def convolution(
 
 def convolve(a: Any, v: Any, mode: str = "full") -> Any:
     return convolution(np.convolve, *((v, a) if np.size(v) > np.size(a) else (a, v)), mode)
+
+
+def _without_padding(
+    function: Any, length: int, x: Any, weights: Any, /, mode: str, start: int = 0, **options: Any
+) -> Any:
+    """For a padded line from `start` on. NumPy has no zeros there, to meet a weight that is NaN."""
+    reach = len(weights) - 1
+    first, stop = max(reach - start, 0), reach + length - start
+    if not first and stop >= len(x):
+        return function(x, weights, mode=mode, **options)
+    return function(x[first:stop], weights, mode="full", **options)[reach - first : len(x) - first]
 
 
 def _direct(function: Any, dtype: Any, x: Any, weights: Any, /, mode: str, **options: Any) -> Any:

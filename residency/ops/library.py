@@ -61,6 +61,8 @@ class LibraryCall(Primitive):
     """More cuts: an axis of the first operand with labels, its place in the result, and its map."""
     check: Check | None = None
     """For a result that was cut in one of those ways."""
+    by_position: bool = False
+    """Whether the function takes `start`: where its chunk begins, in the one cut with a halo."""
     scratch: Scratch | None = None
     """Without it, samples tell."""
     on_gpu: Callable[..., Any] | None = None
@@ -128,6 +130,9 @@ class LibraryCall(Primitive):
         body = Body(arguments, self.evaluate, on_gpu, merge=merge, traceable=self.traceable)
         if self.check is not None:
             body = replace(body, on_chunk=functools.partial(_checked, body, self.check))
+        if self.by_position:
+            rules = [replace(rule, by_position=bool(rule.index_map.halo)) for rule in rules]
+            body = replace(body, on_chunk=functools.partial(_at_position, body))
         traits: dict[str, Any] = {
             "guessed": self.dims is None,
             "unproven": True,
@@ -190,6 +195,12 @@ class LibraryCall(Primitive):
 
 def _checked(body: Body, check: Check, cuts: Cuts) -> Body:
     return replace(body, check=check) if any(rule.index_map.halo for rule, _ in cuts) else body
+
+
+def _at_position(body: Body, cuts: Cuts) -> Body:
+    start = sum(side.start for rule, side in cuts if rule.index_map.halo)
+    cpu, gpu = (functools.partial(each, start=start) for each in (body.cpu, body.gpu))
+    return replace(body, cpu=cpu, gpu=gpu)
 
 
 def library_call(
