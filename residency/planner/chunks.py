@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from residency.core.costs import NO_TIMINGS
 from residency.core.records import record
@@ -77,7 +77,7 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling
     length = group.length
     if request.forced:
         return Tiling.even(length, request.forced[1])
-    chunked = [value for value, axis in _values(group) if axis is not None]
+    chunked = _values(group, cut=True)
     if request.chunk_bytes is not None:
         own = group.ids
         read = [value for value in chunked if value.id[0] not in own]
@@ -145,7 +145,7 @@ def on_cpu(group: Group, request: Request, preferred: Tiling, draft: _StageFor) 
     grid = along(group, preferred)
     if not (group.rules and request.host_bytes) or request.chunk_bytes or request.forced:
         return draft(grid, 1)
-    largest = max(1, *(value.spec.nbytes for value, axis in _values(group) if axis is not None))
+    largest = max(1, *(value.spec.nbytes for value in _values(group, cut=True)))
     each = request.host_bytes // (_WINDOWS_OF_A_THREAD * request.machine.costs.threads)
     share = max(each, _SMALLEST_TILE) / largest
     if 1 / len(preferred) + group.halo_share > share and share < 1:
@@ -227,19 +227,20 @@ def _along_one_axis(
     shortest = max(round(group.halo_share * length / 4), group.shortest, *strides)
     chunks, least = preferred, math.inf
     while True:
-        slices = len(chunks[0]) if len(chunks) > 1 else length
+        grid, count = along(group, chunks), len(chunks)
+        slices = len(chunks[0]) if grid else length
         last = slices <= shortest or request.forced is not None
-        as_asked = last or (chunks == preferred and request.chunk_bytes is not None)
+        as_asked = last or (request.chunk_bytes is not None and chunks == preferred)
         depths = (deepest, (deepest + _OVERLAPPING) // 2, _OVERLAPPING, *([2, 1] * as_asked))
-        usage = usage_in(along(group, chunks))
-        for depth in dict.fromkeys(min(depth, deepest, len(chunks)) for depth in depths):
+        usage = usage_in(grid)
+        for depth in (min(depth, deepest, count) for depth in depths):
             stored, working = usage.stored, usage.working(depth)
             least = min(least, stored + working)
             if stored + working / (1 if as_asked else _FILLED) <= limit:
-                roomy = (chunks == preferred and depth > 1) or len(chunks) == 1
-                cramped = 1 / 2 if last and len(chunks) > _VERY_MANY else _CRAMPED
+                roomy = (chunks == preferred and depth > 1) or count == 1
+                cramped = 1 / 2 if last and count > _VERY_MANY else _CRAMPED
                 lacking = 0 if roomy else stored - round(limit * (1 - cramped))
-                return Fit(along(group, chunks), depth, stored + working, max(lacking, 0))
+                return Fit(grid, depth, stored + working, max(lacking, 0))
         if last:
             depth = min(deepest, len(preferred))
             return Fit(along(group, preferred), depth, int(least), int(least) - limit)
@@ -249,8 +250,8 @@ def _along_one_axis(
 
 def _fewest_chunks(group: Group, request: Request) -> int:
     """How many chunks running out of memory has shown that it needs, or 0."""
-    own = group.ids
-    return max((fewest for op, fewest in request.constraints.halved if op in own), default=0)
+    halved = request.constraints.halved
+    return max([0, *(fewest for op, fewest in halved if op in group.ids)]) if halved else 0
 
 
 def along(group: Group, chunks: Tiling) -> Grid:
@@ -267,7 +268,7 @@ def _default_slices(group: Group, request: Request, chunked: list[Value], larges
     for_halos = math.ceil(_HALOS_IN_A_CHUNK * group.halo_share * length)
     if group.side == "cpu":
         # Every chunk reads the uncut inputs again, so chunks should not be much smaller than them.
-        uncut = [value.spec.nbytes for value, axis in _values(group) if axis is None]
+        uncut = [value.spec.nbytes for value in _values(group, cut=False)]
         grown = min(_CPU_CHUNK * threads // _THREADS_FOR_A_CHUNK, _LARGEST_CACHED)
         wanted = min(max([grown, *uncut]), largest // threads, _LARGEST_CHUNK)
         size = max(_CPU_CHUNK, grown // 2, wanted)
@@ -309,6 +310,10 @@ def _fastest_slices(group: Group, request: Request, draft: _StageFor, default: i
     return fastest if times and times[fastest] < _WORTH_CHANGING * seconds(default) else default
 
 
-def _values(group: Group) -> Iterator[tuple[Value, int | None]]:
-    for op, rule in zip(group.operations, group.rules, strict=True):
-        yield from zip((*op.inputs, *op.outputs), (*rule.inputs, *rule.outputs), strict=True)
+def _values(group: Group, *, cut: bool) -> list[Value]:
+    return [
+        value
+        for op, rule in zip(group.operations, group.rules, strict=True)
+        for value, axis in zip(op.inputs + op.outputs, rule.inputs + rule.outputs, strict=True)
+        if (axis is not None) == cut
+    ]

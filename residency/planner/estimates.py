@@ -7,12 +7,12 @@ one chunk's worth, at the start or the end.
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from residency.core.costs import Costs, Machine, Side, Timing
 from residency.core.units import MIB
 from residency.ir.nodes import Operation, Step
-from residency.planner.schedule import Access, Bound, Forecast, Instruction, Stage, Transfer
+from residency.planner.schedule import Access, Bound, Forecast, Instruction, Stage
 from residency.planner.windows import redundancy
 
 #: A kernel's body that is neither timed nor traced is taken to be this many operations.
@@ -60,8 +60,10 @@ def step_seconds(step: Step, side: Side, costs: Costs) -> float:
 def forecast(stage: Stage, machine: Machine) -> Forecast:
     costs = machine.costs
     timings = [_timing(each, stage.side, costs) for each in stage.instructions]
-    work = sum(each.seconds * more for each, more in zip(timings, redundancy(stage), strict=True))
-    calls = stage.count * sum(each.per_call for each in timings)
+    work = calls = 0.0
+    for timing, more in zip(timings, redundancy(stage), strict=True):
+        work += timing.seconds * more
+        calls += timing.per_call * stage.count
     predict = _on_cpu if stage.side == "cpu" else _on_gpu
     seconds_with, lanes = predict(stage, machine, calls)
     pace, corrections = 1.0, costs.timings.corrections
@@ -150,18 +152,23 @@ def _on_cpu(stage: Stage, machine: Machine, calls: float) -> _Model:
 def _on_gpu(stage: Stage, machine: Machine, calls: float) -> _Model:
     costs, pooled = machine.costs, machine.smallest_pooled
     chunks, up, down = stage.count, stage.moved["up"], stage.moved["down"]
-    ups, downs = (sum(t.crossing.copies for t in each) for each in (stage.uploads, stage.downloads))
-    small = _moved(d for d in stage.downloads if d.access.value.spec.nbytes < pooled)
+    ups = downs = small = whole = 0
+    for each in stage.uploads:
+        ups += each.crossing.copies
+        whole += each.crossing.nbytes * (each.access.axis is None)
+    for each in stage.downloads:
+        downs += each.crossing.copies
+        small += each.crossing.nbytes * (each.access.value.spec.nbytes < pooled)
     is_direct = stage.fits_whole(machine.direct_bytes)
-    staging = costs.copy_seconds(up, 1) if is_direct else costs.staging_seconds(up)
-    host = staging + costs.copy_seconds(small, 1)
+    staging = up and (costs.copy_seconds(up, 1) if is_direct else costs.staging_seconds(up))
+    host = staging + (small and costs.copy_seconds(small, 1))
     rising, falling = up / costs.up_rate, down / costs.down_rate
     # Handing chunks between threads also holds up the staging, so it is not hidden.
     handing = costs.stage_overhead + (chunks - 1) * costs.gpu_chunk_overhead
     issuing = calls + (ups + downs) * costs.copy_overhead
     arriving = max(host, rising) + min(host, rising) / max(ups, 1)
     link = max(rising, falling, (up + down) / (2 * costs.link_rate))
-    ahead = _moved(each for each in stage.uploads if each.access.axis is None) / max(up, 1)
+    ahead = whole / max(up, 1)
 
     def seconds_with(work: float) -> float:
         serial = arriving + max(work, issuing) + falling
@@ -178,7 +185,3 @@ def _on_gpu(stage: Stage, machine: Machine, calls: float) -> _Model:
 
 def _nbytes(operation: Operation) -> int:
     return sum([value.spec.nbytes for value in (*operation.inputs, *operation.outputs)])
-
-
-def _moved(transfers: Iterable[Transfer]) -> int:
-    return sum(transfer.crossing.nbytes for transfer in transfers)

@@ -3,12 +3,11 @@
 One level's connected operations form a group with any others of the same side and length.
 """
 
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
 from residency.core.costs import Side
-from residency.core.records import record
+from residency.core.records import cached_property, record
 from residency.ir.nodes import Operation, SplitRule
 from residency.planner.levels import connected, edges_of, halo_share, levels_of
 
@@ -20,28 +19,28 @@ class Group:
     rules: tuple[SplitRule, ...] = ()
     """One for each operation, or none if the group runs on whole arrays."""
 
-    @functools.cached_property
+    @cached_property
     def ids(self) -> set[int]:
         return {op.id for op in self.operations} | self.replicated
 
-    @functools.cached_property
+    @cached_property
     def replicated(self) -> set[int]:
         """The operations that it computes for itself alone, whole in each chunk."""
         return {part.id for op in self.operations for part in op.parts[:-1]}
 
-    @functools.cached_property
+    @cached_property
     def length(self) -> int:
         """The length that its chunks share out."""
         return max((rule.length for rule in self.rules), default=1)
 
-    @functools.cached_property
+    @cached_property
     def shortest(self) -> int:
         """The least length of a chunk."""
         return max(
             (-(-r.shortest * self.length // r.length) for r in self.rules if r.scan), default=1
         )
 
-    @functools.cached_property
+    @cached_property
     def halo_share(self) -> float:
         return self.halos_under(self.rules)
 

@@ -181,7 +181,8 @@ def _sink(
     """Move each connected run of operations to a later level, where that joins it to others."""
     last_read: dict[_Stream, int] = {}
     for number, level in levels.items():
-        last_read.update({key: max(level, last_read.get(key, 0)) for key in streams[number]})
+        for key in streams[number]:
+            last_read[key] = max(level, last_read.get(key, 0))
     top = max(levels.values(), default=0)
     outgoing: dict[int, list[Edge]] = {number: [] for number in levels}
     for edges in incoming.values():
@@ -194,8 +195,10 @@ def _sink(
     runs = filter(fixed.isdisjoint, connected(levels, incoming))
     for run in sorted(runs, key=lambda run: -levels[min(run)]):
         leaving = [edge for number in run for edge in outgoing[number] if edge.reader not in run]
+        latest = min([top, *(levels[edge.reader] - edge.barrier for edge in leaving)])
+        if latest == levels[min(run)]:
+            continue
         entering = [edge for number in run for edge in incoming[number] if edge.maker not in run]
-        latest = min((levels[edge.reader] - edge.barrier for edge in leaving), default=top)
         # For each level that it could join, the bytes that would then not be stored.
         spared = {
             last_read[key]: key[0].spec.nbytes

@@ -32,15 +32,16 @@ def usage_of(
     stage: Stage, stored: Iterable[Value], measured: Mapping[int, Scratch], granule: int
 ) -> Usage:
     """`stored` has the values that are on the device when the stage starts."""
-    whole = [*stored, *(up.access.value for up in stage.uploads if up.access.axis is None)]
-    for access in (access for access in stage.keeps if access.axis is not None):
-        whole += [access.value] * (2 if access in stage.ragged else 1)  # Its pieces, then itself.
+    whole = [*stored, *[up.access.value for up in stage.uploads if up.access.axis is None]]
+    for access in stage.keeps:
+        # One of unknown length is there in pieces, and then whole.
+        whole += [access.value] * (access.axis is not None) * (1 + (access in stage.ragged))
     peak, layouts = _Peak(stage, measured, granule), probes(stage)
-    ring = peak.ring(layouts)
+    ring = peak.ring(layouts) if stage.uploads else 0
     return Usage(
-        stored=sum(rounded_up(value.spec.nbytes, granule) for value in whole),
+        stored=sum([rounded_up(value.spec.nbytes, granule) for value in whole]),
         computing=ring + max(map(peak.during, layouts)) + peak.lasting(layouts),
-        in_flight=ring + max(map(peak.leaving, layouts)),
+        in_flight=ring + (max(map(peak.leaving, layouts)) if stage.downloads else 0),
     )
 
 
@@ -80,29 +81,26 @@ class _Peak:
         def held(accesses: Iterable[Access]) -> dict[Access, int]:
             return {a: self._nbytes(a, layout.held(a)) for a in accesses if a.axes}
 
-        streamed = held(up.access for up in stage.uploads)
         # Beside the ring, a window with a halo is assembled, and kept for the next chunk's.
-        carried = 0 if stage.plain else sum(streamed.values())
-        merged = [
-            self._with_scratch(scratch, self._total(i.outputs, ()))
-            for i, scratch in zip(stage.instructions, self._scratch, strict=True)
-            if i.merges
-        ]
-        steady = carried + sum(merged)
-
-        live = held(a for a in stage.reads if self._is_copied(a, layout.held(a)))
+        carried = 0 if stage.plain else sum(held(up.access for up in stage.uploads).values())
+        steady = carried
+        live = held([a for a in stage.reads if self._is_copied(a, layout.held(a))])
         level = sum(live.values())
         most = level + carried
         for position, instruction in enumerate(stage.instructions):
             stored = () if instruction.deferred else instruction.outputs
             made = {a: self._nbytes(a, layout.held(a)) for a in stored}
+            added = sum(made.values())
             if all(layout.window(position)):
-                extra = self._extra(position, instruction, layout, sum(made.values()))
-                most = max(most, level + sum(made.values()) + extra)
-            if not instruction.merges:
+                most = max(most, level + added + self._extra(position, instruction, layout, added))
+            if instruction.merges:
+                merged = self._total(instruction.outputs, ())
+                steady += self._with_scratch(self._scratch[position], merged)
+            else:
                 live.update(made)
-                level += sum(made.values())
-            level -= sum(live.pop(access, 0) for access in instruction.frees)
+                level += added
+            for access in instruction.frees:
+                level -= live.pop(access, 0)
         return steady + (max(most, level + self.leaving(layout)) if stage.tilings[1:] else most)
 
     def lasting(self, layouts: list[ChunkWindows]) -> int:
@@ -112,8 +110,9 @@ class _Peak:
         are taken to share a plan.
         """
         stage, plans = self._stage, {0.0}
-        if any(scratch.lasting for scratch in self._scratch):
-            layouts = [*layouts, ChunkWindows(stage, stage.count - 1)]
+        if not any(scratch.lasting for scratch in self._scratch):
+            return 0
+        layouts = [*layouts, ChunkWindows(stage, stage.count - 1)]
         for position, scratch in enumerate(self._scratch):
             if scratch.lasting:
                 scaling = _scaling(stage.instructions[position])
@@ -134,7 +133,7 @@ class _Peak:
         copied = [
             access
             for access, at_risk in zip(instruction.inputs, instruction.at_risk, strict=True)
-            if at_risk or is_strided(access)
+            if at_risk or (not self._stage.plain and is_strided(access))
         ]
         scaling = self._total(_scaling(instruction), window) if scratch.per_input else 0
         needed = scratch.fixed + scratch.per_input * scaling + scratch.per_output * made
@@ -154,7 +153,7 @@ class _Peak:
         return round(nbytes * max(scratch.per_output, 1))
 
     def _total(self, accesses: Iterable[Access], box: Box) -> int:
-        return sum(self._nbytes(access, box) for access in accesses)
+        return sum([self._nbytes(access, box) for access in accesses])
 
     def _nbytes(self, access: Access, box: Box) -> int:
         nbytes = math.prod(access.shape(box)) * access.value.spec.dtype.itemsize

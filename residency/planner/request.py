@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from residency.core.costs import Machine, Side
-from residency.core.records import record
+from residency.core.records import cached_property, record
 from residency.ir.nodes import Scratch, SplitRule, ValueId
 from residency.planner.schedule import Strategy
 
@@ -56,9 +55,9 @@ class Request:
     host_bytes: int | None = None
     """What the host can spare, which bounds the tiles on the CPU."""
 
-    @functools.cached_property
+    @cached_property
     def limit(self) -> int | None:
         """The device bytes that the plan may hold, if any bound is known."""
         gpu = self.machine.gpu
         bounds = (self.memory_limit, self.free_bytes, gpu.memory if gpu else None)
-        return min((bound for bound in bounds if bound is not None), default=None)
+        return min([bound for bound in bounds if bound is not None], default=None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from residency.core.copies import Advice
 from residency.core.costs import Side
 from residency.core.crossings import Crossing, Crossings, Direction
 from residency.core.pieces import Axes, Box
-from residency.core.records import record
+from residency.core.records import cached_property, record
 from residency.core.spec import Spec
 from residency.core.words import abridged
 from residency.ir.nodes import Cuts, Graph, Operation, Prefix, SplitRule, Value, ValueId
@@ -108,30 +107,35 @@ class Instruction:
     def cuts(self, window: Box) -> Cuts:
         return [(rule, side) for rule, side in zip(self.rules, window, strict=False) if rule]
 
-    @functools.cached_property
+    @cached_property
     def ids(self) -> object:
         """Those of its operations, its inputs and its outputs."""
         values = (tuple(a.value.id for a in each) for each in (self.inputs, self.outputs))
         return tuple(part.operation.id for part in self.parts), *values
 
+    @cached_property
+    def keys(self) -> list[Key]:
+        """Those of its inputs."""
+        return [access.key for access in self.inputs]
+
     @property
     def parts(self) -> tuple[Wired, ...]:
         return self.members or (Wired(self.operation, self.rules, self.inputs, self.outputs),)
 
-    @functools.cached_property
+    @cached_property
     def is_indexed(self) -> bool:
         """Whether it is fused, and more than elementwise. It gets all that is held of an input."""
         return any(member.operation.traits.inline for member in self.members)
 
-    @functools.cached_property
+    @cached_property
     def merges(self) -> bool:
         return any(rule is not None and rule.combine == "merge" for rule in self.rules)
 
-    @property
+    @cached_property
     def joins(self) -> bool:
         return bool(self.rules and (rule := self.rules[0]) and rule.combine == "join")
 
-    @property
+    @cached_property
     def scans(self) -> bool:
         return bool(self.rules and (rule := self.rules[0]) and rule.scan)
 
@@ -236,30 +240,30 @@ class Stage:
     def chunks(self) -> Tiling:
         return self.tilings[0]
 
-    @functools.cached_property
+    @cached_property
     def count(self) -> int:
         """Of its chunks."""
         return math.prod(map(len, self.tilings))
 
-    @functools.cached_property
+    @cached_property
     def is_backward(self) -> bool:
         """Whether its chunks go from the last to the first."""
         return any(i.rule is not None and i.rule.scan < 0 for i in self.instructions)
 
-    @functools.cached_property
+    @cached_property
     def operations(self) -> list[Operation]:
         return [part.operation for i in self.instructions for part in i.parts]
 
-    @functools.cached_property
+    @cached_property
     def windows(self) -> dict[tuple[int, int], Any]:
         """What `ChunkWindows` has worked out, by the tiling and the tile's number."""
         return {}
 
-    @functools.cached_property
+    @cached_property
     def title(self) -> str:
         return abridged(self.steps, 5) or "copies"
 
-    @functools.cached_property
+    @cached_property
     def moved(self) -> dict[Direction, int]:
         """The bytes that cross each way."""
         up, down = (sum(t.crossing.nbytes for t in each) for each in (self.uploads, self.downloads))
@@ -272,21 +276,21 @@ class Stage:
         """Whether it is uncut, and moves no more than this each way."""
         return self.count == 1 and max(self.moved.values()) <= nbytes
 
-    @functools.cached_property
+    @cached_property
     def is_opaque(self) -> bool:
         """Whether it runs anything but fused operations and reductions."""
         return not all(i.members or i.operation.traits.folds for i in self.instructions)
 
-    @functools.cached_property
+    @cached_property
     def outliving(self) -> list[Access]:
         """What is kept or downloaded."""
         return list(dict.fromkeys([*self.keeps, *(down.access for down in self.downloads)]))
 
-    @functools.cached_property
+    @cached_property
     def merges(self) -> bool:
         return any(instruction.merges for instruction in self.instructions)
 
-    @functools.cached_property
+    @cached_property
     def ragged(self) -> set[Access]:
         """The values whose chunks have any length."""
         return {access for i in self.instructions if i.joins for access in i.outputs}
@@ -304,12 +308,12 @@ class Stage:
             for at in range(len(tiling))
         )
 
-    @functools.cached_property
+    @cached_property
     def host_reads(self) -> list[Access]:
         """What it needs to find on the host."""
         return list(self.reads) if self.side == "cpu" else [up.access for up in self.uploads]
 
-    @functools.cached_property
+    @cached_property
     def bytes_per_chunk(self) -> int:
         """A chunk's share of the largest array that it goes through."""
         accesses = (*self.reads, *self.host_reads, *self.outliving)
@@ -332,7 +336,7 @@ class Schedule:
     inherited: tuple[Prefix, ...] = ()
     """Those of the graph's prefixes for which there is room."""
 
-    @functools.cached_property
+    @cached_property
     def peak_device_bytes(self) -> int:
         return max((stage.peak_bytes for stage in self.stages), default=0)
 
@@ -341,25 +345,25 @@ class Schedule:
         """Estimated, with copies and compute overlapped where a stage has several chunks."""
         return sum(stage.forecast.seconds for stage in self.stages)
 
-    @functools.cached_property
+    @cached_property
     def is_chain(self) -> bool:
         """Whether each stage waits for the one before it."""
         return all(at in stage.after for at, stage in enumerate(self.stages[1:]))
 
-    @functools.cached_property
+    @cached_property
     def whole_on_cpu(self) -> dict[ValueId, tuple[Value, Stage]]:
         """The values that a stage on the CPU reads uncut."""
         reads = ((a, stage) for stage in self.stages if stage.side == "cpu" for a in stage.reads)
         return {a.value.id: (a.value, stage) for a, stage in reads if not a.axes}
 
-    @functools.cached_property
+    @cached_property
     def assembled(self) -> set[ValueId]:
         """The values that reach the host a part at a time."""
         down = (d.access for stage in self.stages for d in stage.downloads)
         kept = (a for stage in self.stages if stage.side == "cpu" for a in stage.keeps)
         return {a.value.id for a in (*down, *(a for a in kept if a.axis is not None))}
 
-    @functools.cached_property
+    @cached_property
     def uses_gpu(self) -> bool:
         return any(stage.side == "gpu" for stage in self.stages)
 

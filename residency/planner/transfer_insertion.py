@@ -111,7 +111,7 @@ class _TransferInserter:
             waits = tuple(sorted(after.union(self._last_gpu_stage)))
             stage = Stage("gpu", (), (), _WHOLE, uploads, (), (), (), (), waits)
             peak = usage_of(stage, self._held(), {}, self._granule).stored
-            self._append(replace(stage, peak_bytes=peak), ())
+            self._append(_completed(stage, peak_bytes=peak), ())
 
     def add(self, position: int, group: Group) -> None:
         drafts: dict[tuple[int, ...], Stage] = {}
@@ -131,7 +131,7 @@ class _TransferInserter:
             stage = on_cpu(group, self._request, preferred, draft)
         else:
             fit = fitted(group, self._request, preferred, usage)
-            stage = replace(draft(fit.grid, 1), depth=fit.depth, peak_bytes=fit.needed)
+            stage = _completed(draft(fit.grid, 1), depth=fit.depth, peak_bytes=fit.needed)
             if fit.lacking:
                 most_cut = draft(along(group, Tiling.even(group.length, 1)), 1)
                 values = [v for v in evictable(most_cut, self._held()) if v.id not in self._staying]
@@ -143,8 +143,12 @@ class _TransferInserter:
         wired = wire(group, [rules for rules, _ in grid])
         # A value that is recomputed here has been handed on by the stage that first made it.
         own = group.ids
-        made = [a for *_, outputs in wired for a in outputs if a.value.id not in self._made_in]
-        made = [access for access in made if access.value.id[0] not in group.replicated]
+        made = [
+            access
+            for each in wired
+            for access in each.outputs
+            if (key := access.value.id) not in self._made_in and key[0] not in group.replicated
+        ]
         needed = {a.key: a for _, _, inputs, _ in wired for a in inputs if a.value.id[0] not in own}
         values = distinct(access.value for access in needed.values())
         after = {self._made_in[value.id] for value in values if value.id in self._made_in}
@@ -158,13 +162,14 @@ class _TransferInserter:
             keeps = [a for a in made if self._wanted(a.value, position, "cpu", "gpu")]
         else:
             after.update(self._last_gpu_stage)
-            uploads = self._uploads(wired, list(needed.values()), position)
+            if absent := [a for a in needed.values() if a.value.id not in self._on_device]:
+                uploads = self._uploads(wired, absent, position)
             streamed = [up.access for up in uploads if up.access.axis is not None]
             downloads = self._downloads(made, position, group.operations)
             keeps = [a for a in (*streamed, *made) if self._stays(a.value, position)]
-            stored = set(values) - {access.value for access in streamed}
-            drops = self._spent([value for value in values if value in stored], position)
-        outliving = {access.key for access in (*keeps, *(down.access for down in downloads))}
+            passing = {access.value.id for access in streamed}
+            drops = self._spent([value for value in values if value.id not in passing], position)
+        outliving = {access.key for access in keeps} | {down.access.key for down in downloads}
         may_fuse = any(x.operation.traits.terms or x.operation.traits.inline for x in wired)
         fuse = may_fuse and self._request.fuse and group.side == "gpu"
         return Stage(
@@ -173,7 +178,7 @@ class _TransferInserter:
             instructions=instructions(wired, outliving, self._shared, self._callers, fuse=fuse),
             tilings=_tilings(grid),
             uploads=uploads,
-            reads=tuple(access for access in needed.values() if access not in streamed),
+            reads=tuple([access for access in needed.values() if access not in streamed]),
             downloads=downloads,
             keeps=tuple(keeps),
             drops=drops,
@@ -194,7 +199,7 @@ class _TransferInserter:
             self._on_device.update({a.value.id: a.value for a in (*stored, *stage.keeps)})
             for value in stage.drops:
                 del self._on_device[value.id]
-        self.stages.append(replace(stage, forecast=forecast(stage, machine)))
+        self.stages.append(_completed(stage, forecast=forecast(stage, machine)))
 
     def _held(self) -> list[Value]:
         """The stored values whose memory is the run's."""
@@ -215,7 +220,7 @@ class _TransferInserter:
         return read_later or value.id in self._staying
 
     def _spent(self, values: Iterable[Value], position: int) -> tuple[Value, ...]:
-        return tuple(value for value in values if not self._stays(value, position))
+        return tuple([value for value in values if not self._stays(value, position)])
 
     def _uploads(
         self, wired: Sequence[Wired], needed: Sequence[Access], position: int
@@ -231,12 +236,11 @@ class _TransferInserter:
         uploads: dict[Access, Transfer] = {}
         for access in needed:
             value = access.value
-            if value.id not in self._on_device:
-                # A value that is read along two different axes goes up whole, and is cut there.
-                as_one = value.id in whole or (ways[value.id] > 1 and self._may_stay(value))
-                moved = Access(value) if as_one else access
-                reason = upload_reason(self._step_of[reader[value.id]])
-                uploads.setdefault(moved, _transfer(moved, "up", reason))
+            # A value that is read along two different axes goes up whole, and is cut there.
+            as_one = value.id in whole or (ways[value.id] > 1 and self._may_stay(value))
+            moved = Access(value) if as_one else access
+            reason = upload_reason(self._step_of[reader[value.id]])
+            uploads.setdefault(moved, _transfer(moved, "up", reason))
         return tuple(uploads.values())
 
     def _downloads(
@@ -261,6 +265,12 @@ class _TransferInserter:
                 continue
             downloads.append(_transfer(access, "down", reason))
         return tuple(downloads)
+
+
+def _completed(draft: Stage, **fields: object) -> Stage:
+    """Filled in where it is, since a copy would work out its cached properties again."""
+    vars(draft).update(fields)
+    return draft
 
 
 def _tilings(grid: Grid) -> tuple[Tiling, ...]:

@@ -178,9 +178,11 @@ def _laps(window: range, length: int, edge: int) -> list[tuple[range, range]]:
 
 def probes(stage: Stage) -> list[ChunkWindows]:
     """A few chunks that stand for all: at the ends, in the middle, and where an operand starts."""
+    if stage.plain:
+        return [ChunkWindows(stage, 0)]
     count = len(stage.chunks)
-    indices = {0} if stage.plain else {0, 1, count // 2, count - 2, count - 1}
-    parts = () if stage.plain else (part for i in stage.instructions for part in i.parts)
+    indices = {0, 1, count // 2, count - 2, count - 1}
+    parts = (part for i in stage.instructions for part in i.parts)
     for rule in (part.rules[0] for part in parts if part.rules and part.rules[0]):
         starts = (x.target.start * count // rule.span for x in rule.slice_maps[1:] if x)
         indices.update(itertools.islice((n + more for n in starts for more in (0, 1)), 4))

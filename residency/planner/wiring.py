@@ -32,7 +32,7 @@ def accesses_of(op: Operation, rules: Rules) -> tuple[tuple[Access, ...], tuple[
             axes.pop()
         return Access(value, tuple(axes))
 
-    kept = () if any(rule and rule.combine == "merge" for rule in rules) else rules
+    kept = () if "merge" in [rule.combine for rule in rules if rule] else rules
     inputs = [access(v, [r and r.inputs[at] for r in rules]) for at, v in enumerate(op.inputs)]
     outputs = [access(v, [r and r.outputs[at] for r in kept]) for at, v in enumerate(op.outputs)]
     return tuple(inputs), tuple(outputs)
