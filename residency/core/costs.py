@@ -134,7 +134,7 @@ UNKNOWN_GPU = Gpu("a CUDA GPU", None)
 
 @dataclass(frozen=True, slots=True)
 class Machine:
-    costs: Costs
+    costs: Costs = field(hash=False)
     gpu: Gpu | None
     piece_bytes: int
     """The largest single copy over the link."""

@@ -32,7 +32,7 @@ class Spec:
 
     def __init__(self, shape: _Length | Iterable[_Length], dtype: DTypeLike) -> None:
         try:
-            given = shape if isinstance(shape, Iterable) else [shape]
+            given = shape if isinstance(shape, (tuple, Iterable)) else [shape]
             lengths = tuple([None if n is None else operator.index(n) for n in given])
             kind = np.dtype(dtype)
         except TypeError as error:
@@ -40,7 +40,7 @@ class Spec:
                 f"Spec({shape!r}, {dtype!r}) is not valid: {error}.\n"
                 "Give whole-number lengths and a NumPy dtype, as in Spec((512, 512), 'float32')."
             ) from None
-        if min(filter(None, lengths), default=0) < 0:
+        if min([0, *filter(None, lengths)]) < 0:
             raise OptionError(
                 f"Spec's shape {lengths} has a negative length.\n"
                 "Give every length, or None for one that is known only at run time."

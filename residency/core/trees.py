@@ -32,8 +32,13 @@ def structure(tree: Any) -> object:
 
 
 def leaves(tree: Any) -> list[Any]:
+    if type(tree) in _MAPPINGS:
+        tree = tree.values()
+    elif not (type(tree) in _SEQUENCES or _is_named_tuple(tree)):
+        return [tree]
     found: list[Any] = []
-    map_leaves(found.append, tree)
+    for item in tree:
+        found += leaves(item)
     return found
 
 
@@ -84,4 +89,4 @@ def is_among(thing: Any, others: Iterable[Any]) -> bool:
 
 
 def _is_named_tuple(tree: Any) -> bool:
-    return isinstance(tree, tuple) and hasattr(tree, "_make")
+    return issubclass(type(tree), tuple) and hasattr(tree, "_make")

@@ -59,13 +59,8 @@ class Driver:
 
 def find_gpu(index: int) -> Gpu | str:
     """The GPU that CUDA would number `index`, or else what is missing and how to get it."""
-    driver = find_driver()
-    if driver is None:
-        return (
-            "No NVIDIA driver was found. If this machine has an NVIDIA GPU, install its driver "
-            "(in a container, pass the GPU in, as with docker run --gpus all), and check that "
-            f"nvidia-smi runs. {'' if _has_cupy() else _cupy_advice(None) + ' '}{_SIMULATE}"
-        )
+    if (driver := find_driver()) is None:
+        return _without_a_driver(_has_cupy())
     if not _has_cupy():
         return f"{_cupy_advice(driver)} {_SIMULATE}"
     cards = None if driver.cards is None else [gpu for _, gpu in visible_cards()]
@@ -197,6 +192,15 @@ def _has_driver() -> bool:
 @functools.cache
 def _has_cupy() -> bool:
     return sys.modules.get("cupy") is not None or importlib.util.find_spec("cupy") is not None
+
+
+@functools.cache
+def _without_a_driver(has_cupy: bool) -> str:
+    return (
+        "No NVIDIA driver was found. If this machine has an NVIDIA GPU, install its driver "
+        "(in a container, pass the GPU in, as with docker run --gpus all), and check that "
+        f"nvidia-smi runs. {'' if has_cupy else _cupy_advice(None) + ' '}{_SIMULATE}"
+    )
 
 
 def _cupy_advice(driver: Driver | None) -> str:

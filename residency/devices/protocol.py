@@ -84,10 +84,12 @@ class Meter:
 
     @property
     def crossings(self) -> Crossings:
-        copied = (t for t in self.tallies if t.copies)
-        return Crossings(
-            tuple(Crossing(t.value, t.direction, t.reason, t.nbytes, t.copies) for t in copied)
-        )
+        made = [
+            Crossing(t.value, t.direction, t.reason, t.nbytes, t.copies)
+            for t in self.tallies
+            if t.copies
+        ]
+        return Crossings(tuple(made))
 
 
 class Event(Protocol):

@@ -86,7 +86,7 @@ class Call:
     ) -> Call:
         """The call, with sources as regions, and CUDA tensors as CuPy arrays on their device."""
         is_lazy = False
-        if any(type(each) is not np.ndarray for each in (*args, *kwargs.values())):
+        if not _are_arrays(args, kwargs):
             if has_labels((args, kwargs)):
                 (args, kwargs), labels = stripped((tuple(args), kwargs))
                 fn = functools.partial(call_labelled, fn, labels)
@@ -114,8 +114,7 @@ class Call:
         return "gpu" if stays else "cpu"
 
     def check_runnable(self) -> None:
-        plain = not self.kwargs and all(type(each) is np.ndarray for each in self.args)
-        for name, leaf in () if plain else self.arrays():
+        for name, leaf in () if _are_arrays(self.args, self.kwargs) else self.arrays():
             if isinstance(leaf, Spec):
                 raise InputError(
                     f"{name} is a Spec, which has no data to run on.\n"
@@ -207,6 +206,10 @@ class Call:
 @functools.cache
 def _half_of_the_host() -> int:
     return host_memory() // 2
+
+
+def _are_arrays(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return {*map(type, args), *map(type, kwargs.values())} <= {np.ndarray}
 
 
 def _imported(name: str, argument: Any) -> Any:

@@ -86,8 +86,11 @@ def _without_asking(call: Call, trace: Trace, graph: Graph) -> Prepared | None:
 
 
 def _with_stored(call: Call, trace: Trace, graph: Graph, request: Request) -> Request:
-    read = ((key, x.backend) for key, x in trace.on_host.items() if type(x) is Region)
-    found = [StoredValue(k, x.compression, x.chunk_shape) for k, x in read]
+    found = [
+        StoredValue(key, x.backend.compression, x.backend.chunk_shape)
+        for key, x in trace.on_host.items()
+        if type(x) is Region
+    ]
     if (targets := call.output_targets) is not None and not graph.ends_at_break:
         written = ((value.id, targets.target_of(value)) for value in graph.results)
         found += [

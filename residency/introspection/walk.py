@@ -452,7 +452,7 @@ def _has_contents(thing: Any) -> bool:
 
 
 def _items(container: Any) -> list[Any]:
-    is_mapping = isinstance(container, dict | types.MappingProxyType)
+    is_mapping = isinstance(container, (dict, types.MappingProxyType))
     return [*container, *container.values()] if is_mapping else list(container)
 
 

@@ -126,8 +126,8 @@ class Body:
     def call(self, side: Side, arrays: Sequence[Any]) -> Any:
         function = self.cpu if side == "cpu" else self.gpu
         function = function if self.wrap is None else self.wrap(function)
-        if self.errors is None and self.opaque is None:
-            return self._call(function, arrays)
+        if self.errors is None and self.opaque is None and not self.mutates:
+            return self.arguments.call(function, arrays)
         call = functools.partial(self._call, function, arrays)
         if self.errors is not None:
             call = np.errstate(**self.errors)(call)

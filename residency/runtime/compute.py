@@ -59,19 +59,21 @@ class Computation:
         self._merged: dict[_Part, Any] = {}
         self._waiting: dict[int, dict[_Part, Any]] = {}
         self._next = 0
-        self._graphs = {i.operation.id: _traced(i, store) for i in stage.instructions if i.members}
-        self._checks = {
-            i.operation.id: checks
-            for i in stage.instructions
-            if i.operation.traits.opaque and (checks := _checks_of(i, store, arrays.side))
-        }
+        self._graphs: dict[int, Traced] = {}
+        self._checks: dict[int, list[tuple[int, SeamCheck]]] = {}
+        self._scans: dict[int, ScanState] = {}
+        for each in stage.instructions:
+            op = each.operation
+            if each.members:
+                self._graphs[op.id] = _traced(each, store)
+            if op.traits.opaque and (checks := _checks_of(each, store, arrays.side)):
+                self._checks[op.id] = checks
+            if each.scans:
+                self._scans[op.id] = ScanState(store.scope)
         self._side_checks = {
             op.id: check
             for op in stage.operations
             if op.traits.opaque and (check := side_check(op, store.bodies[op.id], arrays.side))
-        }
-        self._scans = {
-            i.operation.id: ScanState(store.scope) for i in stage.instructions if i.scans
         }
         self._bounds = BoundsFlag()
         self._holding: dict[tuple[Operation, str], Any] = {}
@@ -132,7 +134,7 @@ class Computation:
         """The merged results and the final states, once every chunk has been through."""
         self.finish_checks()
         finished: dict[Key, Any] = {}
-        for position in sorted({position for position, _ in self._merged}):
+        for position in sorted({position for position, _ in self._merged}) if self._merged else ():
             instruction = self._stage.instructions[position]
             work = (self._finished, position, instruction)
             result = self._noting(instruction.operation, "at the end", *work)
@@ -179,7 +181,7 @@ class Computation:
         self, instruction: Instruction, layout: ChunkWindows, window: Box, live: dict[Key, Any]
     ) -> list[Any]:
         """None stands for an input of which the window takes nothing."""
-        inputs = [live.get(access.key) for access in instruction.inputs]
+        inputs: list[Any] = list(map(live.get, instruction.keys))
         if self._stage.plain or instruction.is_indexed or not instruction.rules:
             return inputs
         pairs = zip(instruction.rules, window, strict=True)

@@ -28,7 +28,7 @@ def to_the_caller(trace: Trace, store: Store) -> Any:
         result = replaced(
             result, {p: None for p, _ in keyed_leaves(result) if output_targets.is_assigned(p)}
         )
-    if any(isinstance(array, Region) for array in store.host.values()):
+    if Region in map(type, store.host.values()):
         _load(values_in(result), store)
     result = _on_the_host(result, store.host, trace.on_host.values())
     if output_targets is None:

@@ -55,7 +55,7 @@ def machine_for(option: DeviceOption) -> Machine:
 
 def unasked_machine(option: DeviceOption) -> Machine | None:
     """For work that stays on the CPU, while finding the GPU would take longer than it may."""
-    is_spared = option == "auto" and not is_ready(option) and is_slow_to_ask()
+    is_spared = option == "auto" and is_slow_to_ask() and not is_ready(option)
     return _unopened(UNKNOWN_GPU, "") if is_spared else None
 
 
@@ -132,9 +132,11 @@ def _is_auto(option: DeviceOption) -> bool:
     return option in ("auto", f"auto{_SECOND}")
 
 
+@functools.cache
 def _name(option: str) -> str:
     return option.replace("auto", "cuda:0")
 
 
+@functools.cache
 def _index(name: str) -> int:
     return int(name.removeprefix("cuda:").removesuffix(_SECOND))

@@ -53,9 +53,8 @@ class ResultCheck:
             planned = tuple(access for access in planned if bool(access.axes) != is_state)
         if len(planned) == 1 and not instruction.joins:  # The usual case, without the rest's cost.
             access, array = planned[0], self._arrays.own(result)
-            if array is not None and _has_spec(
-                array, access, layout.held(access) if layout else ()
-            ):
+            box = layout.held(access) if layout and access.axes else ()
+            if array is not None and _has_spec(array, access, box):
                 return {access.key: array}
         traits = operation.traits
         is_unpacked = traits.guessed and len(planned) > 1

@@ -36,8 +36,9 @@ class HostArrays:
     side: Side = "cpu"
 
     def own(self, result: object) -> HostArray | None:
-        array = np.asarray(result) if isinstance(result, np.generic) else result
-        return normalized(array) if is_plain_array(array) else None
+        if is_plain_array(result):
+            return normalized(result)
+        return self.own(np.asarray(result)) if isinstance(result, np.generic) else None
 
     def guarded(self, array: HostArray, *, at_risk: bool) -> HostArray:
         view = array.copy() if at_risk else array.view()  # Some compiled code ignores the flag.

@@ -35,7 +35,7 @@ class ArgumentAliases:
     def __init__(self, pipeline: Sequence[Any], cache: StateCache | None) -> None:
         """`pipeline` has the function and its arguments, and `cache` is for the function alone."""
         function, *given = pipeline
-        others = (x for x in leaves(given) if not (looks_like_array(x) or is_plain_value(x)))
+        others = [x for x in leaves(given) if not (looks_like_array(x) or is_plain_value(x))]
         self._roots = roots = [function, *others]
         cache = StateCache() if cache is None or roots[1:] else cache
         self._own = cache.current(lambda: pipeline_state(roots, is_traced))

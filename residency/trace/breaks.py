@@ -265,7 +265,9 @@ class BreakingTracer(Tracer):
     def settle_loans(self, result: Any) -> None:
         """Once the function has returned."""
         returned = [x._storage for x in leaves(result) if type(x) is Symbol]
-        for storage in (x for x in (*self.arguments, *returned) if x.exports or x.aliases):
-            self.take_back(storage)
-        for name, _ in (each for each in dict.fromkeys(self._old_exports) if each[1].is_changed):
-            raise TraceError(_ALIASED.format(name))
+        for storage in (*self.arguments, *returned):
+            if storage.exports or storage.aliases:
+                self.take_back(storage)
+        for name, view in dict.fromkeys(self._old_exports):
+            if view.is_changed:
+                raise TraceError(_ALIASED.format(name))

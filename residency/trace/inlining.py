@@ -15,6 +15,7 @@ from residency.core.trees import leaves, map_leaves
 from residency.introspection.closures import is_plain_value
 from residency.introspection.purity import is_arithmetic, only_computes
 from residency.introspection.walk import captured_state
+from residency.ir.steps import numbered
 from residency.ops.primitive import UnsupportedError
 from residency.trace.breaks import BreakingTracer
 from residency.trace.declaration import Declaration
@@ -66,7 +67,7 @@ def inlined_call(
 @contextlib.contextmanager
 def as_one_step(tracer: BreakingTracer, name: str) -> Iterator[None]:
     outer, trace = tracer.inlining, tracer.trace
-    tracer.inlining = outer or (trace.numbered(name), len(trace.calls) + MOST_INLINED)
+    tracer.inlining = outer or (numbered(name, trace.names), len(trace.calls) + MOST_INLINED)
     try:
         yield
     finally:

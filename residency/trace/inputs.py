@@ -18,6 +18,8 @@ _LARGEST_CONSTANT = 256 * MIB
 
 
 def looks_like_array(leaf: Any) -> bool:
+    if type(leaf) is np.ndarray:
+        return True
     if isinstance(leaf, np.generic | type):
         return False
     # Asking its class first runs none of its code, which may not be safe on this thread.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,20 +47,27 @@ class Segments:
         self.new_runner = runner
         self._context = contextvars.copy_context()
         self._live: list[weakref.ref[Version]] = []
-        self._buffers: BufferCache[Version] = BufferCache(weak=True)
-        self._unplanned: BufferCache[Version] = BufferCache(weak=True)
-        """Those whose room no plan needs: the caller's, and tiny ones."""
         self._borrowed: set[int] = set()
         """The ids of the caller's device arrays."""
         self._constants: dict[int, tuple[object, _Constant]] = {}
         """By the id of the array, for as long as that lives."""
         self._known: set[ValueId] = set()
 
+    @functools.cached_property
+    def _buffers(self) -> BufferCache[Version]:
+        return BufferCache(weak=True)
+
+    @functools.cached_property
+    def _unplanned(self) -> BufferCache[Version]:
+        """Those whose room no plan needs: the caller's, and tiny ones."""
+        return BufferCache(weak=True)
+
     def close(self) -> None:
         self.trace.constant = None
         self._constants.clear()
-        self._buffers.clear()
-        self._unplanned.clear()
+        if self.trace.runner is not None:
+            self._buffers.clear()
+            self._unplanned.clear()
 
     def version(self, value: Value) -> Version:
         self._live.append(weakref.ref(version := Version(value)))

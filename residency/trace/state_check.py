@@ -73,7 +73,8 @@ class StateCheck:
 
     def check(self) -> None:
         for noted in self._noted:
-            self._compare(noted, noted.body.state(contents=True))
+            if noted.state.has_contents or not noted.state.holds():
+                self._compare(noted, noted.body.state(contents=True))
 
     def restart(self) -> None:
         """At a graph break, where the kernels so far run."""

@@ -38,7 +38,9 @@ from residency.trace.labels import Labels
 from residency.trace.outcome import Observed, Outcome
 from residency.trace.program import Program, program_for
 
-_ID = operator.attrgetter("id")
+_ID, _MUTATES, _IS_PURE, _IS_OPAQUE = map(
+    operator.attrgetter, ("id", "mutates", "traits.pure", "traits.opaque")
+)
 _BARE = {Value, bool, int, float}
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
 
@@ -213,7 +215,9 @@ class Trace:
 
     def finish(self, result: Any) -> None:
         # A result that is no plain array, such as a table, is returned as it is.
-        self.result = map_leaves(lambda x: self._lift(x) if _is_plain(x) else x, result)
+        if type(result) is not Value:
+            result = map_leaves(lambda x: self._lift(x) if _is_plain(x) else x, result)
+        self.result = result
         if None not in self._signature:
             results = [value.id for value in values_in(self.result)]
             kept = self.kept and tuple([value.id for value in values_in(self.kept)])
@@ -222,10 +226,11 @@ class Trace:
 
     def keep_unused(self) -> None:
         """A kernel whose result is not used may be there to raise or to save, so it runs."""
-        pairs = zip(self.operations.values(), self.bodies.values(), strict=True)
-        kept = [op for op, body in pairs if op.traits.opaque or any(body.mutates)]
-        used = {value.id[0] for value in values_in((self.result, self.kept))} if kept else set()
-        for op in reversed(self.operations.values()) if kept else ():
+        is_opaque = any(map(_IS_OPAQUE, self.operations.values()))
+        if not (is_opaque or any(map(any, map(_MUTATES, self.bodies.values())))):
+            return
+        used = {value.id[0] for value in values_in((self.result, self.kept))}
+        for op in reversed(self.operations.values()):
             if op.id not in used and op.traits.is_kernel and any(self.bodies[op.id].mutates):
                 raise TraceError(discarded(op, "It has mutates, so it works"))
             if op.id not in used and op.traits.opaque:
@@ -240,8 +245,7 @@ class Trace:
         graphs, borrowed = self.program.graphs, frozenset(self.on_device)
         on_device = borrowed.union(self.resident) if self.resident else borrowed
         kept = tuple(distinct(values_in(self.kept))) if self.kept else ()
-        slices = self.buffers.slices.items()
-        prefixes = tuple([Prefix(self.inputs[at], x.axis, len(x.span)) for (_, at), x in slices])
+        prefixes = self._prefixes() if self.buffers.slices else ()
         key = (
             prefixes,
             delivery,
@@ -268,9 +272,13 @@ class Trace:
             )
         return graph
 
+    def _prefixes(self) -> tuple[Prefix, ...]:
+        slices = self.buffers.slices.items()
+        return tuple(Prefix(self.inputs[at], x.axis, len(x.span)) for (_, at), x in slices)
+
     @property
     def is_pure(self) -> bool:
-        return all(operation.traits.pure for operation in self.operations.values())
+        return all(map(_IS_PURE, self.operations.values()))
 
     @property
     def is_ordered(self) -> bool:
@@ -282,9 +290,6 @@ class Trace:
             rule.inputs for rule in op.traits.rules if op.traits.is_kernel or op.traits.unproven
         ]
         return with_tables(specs, op.inputs, rules, self.on_host)
-
-    def numbered(self, kernel: str) -> str:
-        return numbered(kernel, self.names)
 
     def successor(self) -> Trace:
         """An empty trace, for what comes after a graph break."""
@@ -328,7 +333,7 @@ class Trace:
             else Described(callee.unplanned(call.arguments))
         )
         if callee.is_kernel and not call.is_inlined:
-            name = self.numbered(callee.label(call.args))
+            name = numbered(callee.label(call.args), self.names)
         else:
             name = call.name or callee.label(call.args) or call.source
         call.description, traits = described, described.traits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +57,7 @@ class Tracer:
         self.aliases = ArgumentAliases(pipeline, cache)
         self.ended: BaseException | bool = False
         """Once it takes no more calls: True, or the error of a run at a graph break."""
-        self._errstate, self._errors = ERRSTATE.get(), np.geterr()
+        self._errors = _errors_in(ERRSTATE.get())
         self._on_elements, self._thread = 0, get_ident()
 
     @property
@@ -74,7 +75,7 @@ class Tracer:
 
     def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and give its result with a symbol in the place of each array."""
-        errors = self._errors if ERRSTATE.get() is self._errstate else np.geterr()
+        errors = _errors_in(ERRSTATE.get())
         may_raise = callee.checks_values or self.arithmetic_raises(errors)
         if may_raise and (found := self.at_once(callee, args, kwargs)):
             return found[0]
@@ -124,7 +125,7 @@ class Tracer:
         return "raise" in errors.values()
 
     def _record(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        trace, (source, name) = self.segments.trace, user_site(own_frames=2)
+        trace, (source, name) = self.segments.trace, user_site(own_frames=3)
         number, inlining = len(trace.calls), self.inlining
         if inlining and (
             number > inlining[1] or (callee.is_kernel and getattr(callee, "opaque", None))
@@ -368,6 +369,12 @@ def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[A
 def _are_ordered(tree: Any) -> bool:
     arrays = (x for x in leaves(tree) if type(x) in (Symbol, np.ndarray))
     return all(x._is_ordered if type(x) is Symbol else x.flags.c_contiguous for x in arrays)
+
+
+@functools.lru_cache(maxsize=16)
+def _errors_in(errstate: object) -> Mapping[str, Any]:
+    """`errstate` is the current one."""
+    return np.geterr()
 
 
 def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
