@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from residency.codegen.lowering import cast
-from residency.core.namespaces import is_cupy, scipy, xp
+from residency.core.namespaces import beside, is_cupy, scipy, xp
 from residency.ir.calls import Check
 from residency.ir.nodes import IndexMap, Scratch
 from residency.ops.creation import symbolic
@@ -52,10 +52,14 @@ def convolution(
         fields = _by_fft(function, x, dtype, tuple(axes))
     elif not by_fft:
         fields["on_gpu"] = functools.partial(_direct, function, dtype)
-        if mode == "full" and x.ndim == 1 and dtype.kind in "fc":
-            fields |= {"name": function.__name__, "by_position": True}
-            fields["on_gpu"] = functools.partial(_without_padding, fields["on_gpu"], x.size)
-            function = functools.partial(_without_padding, function, x.size)
+        is_full_line = mode == "full" and x.ndim == 1 and dtype.kind in "fc"
+        if is_full_line and 2 * weights.size > x.size:  # It would be mostly padding.
+            whole = {"out": (x.size + weights.size - 1,), "dtype": dtype, **fields}
+            lines = [Cut(x, "."), Cut(weights, ".")]
+            return library_call(function, lines, {"mode": mode, **options}, **whole)
+        if is_full_line:
+            fields = {"name": function.__name__, "by_position": True}
+            function = functools.partial(_without_padding, function, dtype, x.size)
     reach = [n - 1 if axis in axes else 0 for axis, n in enumerate(weights.shape)]
     if mode == "full":
         x, mode = np.pad(x, [(n, n) for n in reach]), "valid"
@@ -82,27 +86,40 @@ def convolve(a: Any, v: Any, mode: str = "full") -> Any:
 
 
 def _without_padding(
-    function: Any, length: int, x: Any, weights: Any, /, mode: str, start: int = 0, **options: Any
+    function: Any, dtype: Any, length: int, x: Any, weights: Any, /, start: int = 0, **options: Any
 ) -> Any:
     """For a padded line from `start` on. NumPy has no zeros there, to meet a weight that is NaN."""
     reach = len(weights) - 1
-    first, stop = max(reach - start, 0), reach + length - start
-    if not first and stop >= len(x):
-        return function(x, weights, mode=mode, **options)
-    return function(x[first:stop], weights, mode="full", **options)[reach - first : len(x) - first]
+    real = slice(max(reach - start, 0), reach + length - start)
+    wanted = slice(reach - real.start, len(x) - real.start)
+
+    def on_host(x: Any, weights: Any) -> Any:
+        if np.isfinite(weights).all():
+            return function(x, weights, **options)
+        return function(x[real], weights, **options | {"mode": "full"})[wanted].copy()
+
+    if is_cupy(x):
+        return _summed(function, dtype, x[real], weights, wanted)
+    return beside(x, on_host)(x, weights)
 
 
 def _direct(function: Any, dtype: Any, x: Any, weights: Any, /, mode: str, **options: Any) -> Any:
     """CuPy sums in the weights' dtype, and along a line by FFT, where one NaN spoils it all."""
-    x, weights = cast(x, dtype), cast(weights, dtype)
     if not (is_cupy(x) and x.ndim == 1 and dtype.kind in "fc"):
+        x, weights = cast(x, dtype), cast(weights, dtype)
         return with_zero_weights(function, 0, 1)(x, weights, mode=mode, **options)
-    cupy, reach = xp(x), len(weights) - 1
-    first = {"full": 0, "same": reach // 2, "valid": reach}[mode]
-    y = cupy.empty(len(x) + reach * {"full": 1, "same": 0, "valid": -1}[mode], dtype)
+    n, reach = len(x), len(weights) - 1
+    ends = {"full": (0, n + reach), "same": (reach // 2, reach // 2 + n), "valid": (reach, n)}
+    return _summed(function, dtype, x, weights, slice(*ends[mode]))
+
+
+def _summed(function: Any, dtype: Any, x: Any, weights: Any, wanted: slice) -> Any:
+    """This part of the full result for two lines, on the GPU."""
+    cupy, x, weights = xp(x), cast(x, dtype), cast(weights, dtype)
+    y = cupy.empty(wanted.stop - wanted.start, dtype)
     weights = weights[::-1].conj() if function.__name__ == "correlate" else weights
     wide = weights.astype(np.result_type(dtype, float))
-    return _direct_kernel(cupy)(x, wide, len(x), reach, first, y)
+    return _direct_kernel(cupy)(x, wide, len(x), len(weights) - 1, wanted.start, y)
 
 
 @functools.cache
