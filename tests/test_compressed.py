@@ -117,7 +117,7 @@ def test_no_more_room_is_looked_for_than_encoding_takes(encoding, tmp_path, monk
 
 
 def test_the_host_encodes_if_a_pool_holds_the_room(encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding["device"].device, "make_room", lambda nbytes: False)
+    monkeypatch.setattr(encoding["device"].device, "make_room", lambda wanted: 2**30)
     run = rs.pipeline(lambda x: x + 1, **encoding).run(X, out=store(tmp_path / "y"))
     assert_same(as_others_read(tmp_path / "y"), X + 1)
     assert not is_encoded(run)

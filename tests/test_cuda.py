@@ -55,8 +55,7 @@ def test_a_pool_frees_its_cache_only_for_a_library_that_needs_it(cp):
     pool.malloc(2**26)
     device._runtime = SimpleNamespace(memGetInfo=lambda: (2**27 - pool.total_bytes(), 2**36))
     with cp.cuda.using_allocator(pool.malloc):
-        assert device.make_room(2**26) and pool.free_bytes() == 2**26
-        assert device.make_room(2**27) and not device.make_room(2**28)
+        assert [device.make_room(wanted) for wanted in (2**26, 2**28)] == [2**26, 2**27]
 
 
 def test_a_large_call_uses_the_gpu_by_default():

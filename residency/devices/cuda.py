@@ -68,7 +68,7 @@ class CudaDevice:
 
     def spare_bytes(self, wanted: int) -> int:
         with self._cupy.cuda.Device(self.index):
-            pool = pool_of(allocator := unmetered(self._cupy.cuda))
+            pool = pool_of(allocator := unmetered(self._cupy.cuda.get_allocator()))
             cached: int = pool.free_bytes() if pool else 0
             if cached >= wanted:  # Asking the driver is slow.
                 return cached
@@ -77,10 +77,11 @@ class CudaDevice:
                 free = largest_block(allocator, free, min(math.ceil(wanted / _MOST), total))
             return int((free + cached) * _MOST)
 
-    def make_room(self, nbytes: int) -> bool:
-        if self._runtime.memGetInfo()[0] < nbytes and (pool := pool_of(unmetered(self._cupy.cuda))):
+    def make_room(self, wanted: int) -> int:
+        pool = pool_of(unmetered(self._cupy.cuda.get_allocator()))
+        if pool and self._runtime.memGetInfo()[0] < wanted:
             pool.free_all_blocks()
-        return bool(self._runtime.memGetInfo()[0] >= nbytes)
+        return int(self._runtime.memGetInfo()[0])
 
     def bind_thread(self) -> None:
         self._runtime.setDevice(self.index)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,9 +37,9 @@ def pool_of(allocator: Any) -> Any:
     return pool if hasattr(pool, "free_bytes") and hasattr(pool, "free_all_blocks") else None
 
 
-def unmetered(cuda: Any) -> Any:
-    """This thread's allocator as the user has set it, even in a run."""
-    return inspect.unwrap(cuda.get_allocator())
+def unmetered(allocator: Any) -> Any:
+    """The user's own allocator, where this is a run's."""
+    return getattr(allocator, "unmetered", allocator)
 
 
 def largest_block(allocator: Any, least: int, most: int) -> int:
@@ -82,7 +81,7 @@ def metered(
             cuda.UnownedMemory(pointer.ptr, size, lease, pointer.device_id), 0
         )
 
-    vars(allocate)["__wrapped__"] = allocator
+    vars(allocate)["unmetered"] = unmetered(allocator)
     with cuda.using_allocator(allocate), _trimming(cuda, pool_of(allocator), meter):
         yield
 

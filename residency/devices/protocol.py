@@ -238,8 +238,11 @@ class Device(Protocol):
         Called on the caller's thread, or in a session. Finding out may allocate up to `wanted`.
         """
 
-    def make_room(self, nbytes: int) -> bool:
-        """Whether a library can have this much from the driver, once a pool has freed its cache."""
+    def make_room(self, wanted: int) -> int:
+        """What the driver itself has free. If that is too little, a pool first frees its cache.
+
+        Called in a session.
+        """
 
     def bind_thread(self) -> None:
         """Prepare a new thread to use this device."""

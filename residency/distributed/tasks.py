@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -100,6 +101,7 @@ def run_slab(
         with CancelScope() as scope:
             scope.hold(context.lock)
             most = assignment.limit(program.options.memory_limit) or context.device.gpu.memory or 0
+            most = min(most, math.ceil((cache.nbytes + _keepable(phase, order.slab)) / KEPT_SHARE))
             room = KEPT_SHARE * min(most, cache.nbytes + context.device.spare_bytes(most))
             try:
                 return attempt(cache, room)
@@ -110,6 +112,13 @@ def run_slab(
                 if not (phase.is_pure and isinstance(error, CapacityError | OutOfMemoryError)):
                     raise
             return attempt(cache, 0)
+
+
+def _keepable(phase: Phase, slab: int) -> int:
+    """The most that a slab would leave on the device. Looking for more room could fill the card."""
+    uncut = {a for part in phase.parts if part.rule for a in part.inputs if a.axis is None}
+    kept = [*phase.keeps.get(slab, {}).items(), *((access, range(0)) for access in uncut)]
+    return sum(access.spec((window,)).nbytes for access, window in kept)
 
 
 def _without_gpu(program: WorkerProgram, phase: Phase) -> Phase:

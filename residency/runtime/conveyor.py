@@ -13,6 +13,7 @@ results come down after the last.
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -164,14 +165,15 @@ class Conveyor(Transfers):
         stage, device, meter = self._stage, self._device, self._store.meter
         row, count = row_bytes(sink.spec, sink.storage_chunk, axis), len(stage.downloads)
 
-        def needed(batch: int) -> int:
-            return count * (SCRATCH + BATCHES_HELD * batch)
+        def fitting(room: int) -> int:
+            return ((room - stage.peak_bytes) // count - SCRATCH) // BATCHES_HELD
 
         batch = max(row, self._context.tuning.encoded_bytes)
-        spare = device.spare_bytes(stage.peak_bytes + needed(batch)) + meter.held_bytes
-        spare = min(spare, meter.limit or spare) - stage.peak_bytes
-        batch = min(batch, (spare // count - SCRATCH) // BATCHES_HELD)
-        return batch if batch >= row and device.make_room(needed(batch)) else 0
+        if (batch := min(batch, fitting(meter.limit or sys.maxsize))) < row:
+            return 0
+        wanted = stage.peak_bytes + count * (SCRATCH + BATCHES_HELD * batch) - meter.held_bytes
+        batch = min(batch, fitting(device.spare_bytes(wanted) + meter.held_bytes))
+        return batch if batch >= row and device.make_room(wanted) >= count * SCRATCH else 0
 
     def _retire_oldest(self) -> None:
         event, relayed = self._left.popleft()

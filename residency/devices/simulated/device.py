@@ -162,8 +162,8 @@ class SimulatedDevice:
     def spare_bytes(self, wanted: int) -> int:
         return self.memory.capacity - self.memory.used
 
-    def make_room(self, nbytes: int) -> bool:
-        return self.spare_bytes(nbytes) >= nbytes
+    def make_room(self, wanted: int) -> int:
+        return self.spare_bytes(wanted)
 
     def bind_thread(self) -> None:
         return
