@@ -161,7 +161,7 @@ def test_a_wide_halo_under_a_small_limit():
     assert re.search(r"\d+ × \d+ × \d+ on axes 0, 1, 2, halos \(\d\.\d× the work\)", str(plan))
 
 
-@pytest.mark.parametrize("mib", [8, 32, 64])
+@pytest.mark.parametrize("mib", [1, 8, 64])
 def test_tiles_are_no_larger_than_the_chunks_that_were_asked_for(mib):
     pipeline = rs.pipeline(blurred, strategy="streamed", device="simulated", chunk_bytes=mib << 20)
     (stage,) = pipeline.plan(rs.Spec((512, 1024, 1024), "f4"), 2)._schedule.stages

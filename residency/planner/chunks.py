@@ -79,9 +79,7 @@ def preferred_chunks(group: Group, request: Request, draft: _StageFor) -> Tiling
         return Tiling.even(length, request.forced[1])
     chunked = _values(group, cut=True)
     if request.chunk_bytes is not None:
-        own = group.ids
-        read = [value for value in chunked if value.id[0] not in own]
-        largest = max(value.spec.nbytes for value in read or chunked)
+        largest = _largest_read(group)
         slices = request.chunk_bytes * length // max(largest, 1)
     else:
         largest = max(value.spec.nbytes for value in chunked)
@@ -132,7 +130,7 @@ def fitted(
     shapes = TileShapes(group, request)
     if not shapes.has_choice:
         return fit
-    asked = len(preferred) if request.chunk_bytes else 0
+    asked = _largest_read(group) // request.chunk_bytes if request.chunk_bytes else 0
     tiled = _in_tiles(group, request, shapes, usage_in, max(asked, fewest))
     if fits and not is_too_few:
         is_better = shapes.cost(shapes.counts) < _WORTH_CHANGING * shapes.cost(counts)
@@ -246,6 +244,13 @@ def _along_one_axis(
             return Fit(along(group, preferred), depth, int(least), int(least) - limit)
         share = max(limit - stored, 0) * _FILLED / working if working else 0
         chunks = _chunking(group, max(int(slices * min(max(share, 1 / 64), 0.75)), shortest))
+
+
+def _largest_read(group: Group) -> int:
+    """The size of the array whose chunks `chunk_bytes` is about."""
+    chunked = _values(group, cut=True)
+    read = [value for value in chunked if value.id[0] not in group.ids]
+    return max(value.spec.nbytes for value in read or chunked)
 
 
 def _fewest_chunks(group: Group, request: Request) -> int:
