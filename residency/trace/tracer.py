@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import Context
 from threading import get_ident
 from typing import Any
 
@@ -38,6 +38,7 @@ _WHOLE_ARRAYS = (
     "Write the loop with slices of whole arrays, or move it into a kernel with @rs.kernel, which "
     "gets real arrays."
 )
+_USUAL_ERRSTATE, _USUAL_ERRORS = Context().run(lambda: (ERRSTATE.get(), np.geterr()))
 
 
 class Tracer:
@@ -57,7 +58,8 @@ class Tracer:
         self.aliases = ArgumentAliases(pipeline, cache)
         self.ended: BaseException | bool = False
         """Once it takes no more calls: True, or the error of a run at a graph break."""
-        self._errors = _errors_in(ERRSTATE.get())
+        self._errstate = errstate = ERRSTATE.get()
+        self._errors = _USUAL_ERRORS if errstate is _USUAL_ERRSTATE else np.geterr()
         self._on_elements, self._thread = 0, get_ident()
 
     @property
@@ -75,7 +77,7 @@ class Tracer:
 
     def bind(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Record a call, and give its result with a symbol in the place of each array."""
-        errors = _errors_in(ERRSTATE.get())
+        errors = self._errors if ERRSTATE.get() is self._errstate else np.geterr()
         may_raise = callee.checks_values or self.arithmetic_raises(errors)
         if may_raise and (found := self.at_once(callee, args, kwargs)):
             return found[0]
@@ -369,12 +371,6 @@ def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[A
 def _are_ordered(tree: Any) -> bool:
     arrays = (x for x in leaves(tree) if type(x) in (Symbol, np.ndarray))
     return all(x._is_ordered if type(x) is Symbol else x.flags.c_contiguous for x in arrays)
-
-
-@functools.lru_cache(maxsize=16)
-def _errors_in(errstate: object) -> Mapping[str, Any]:
-    """`errstate` is the current one."""
-    return np.geterr()
 
 
 def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
