@@ -139,6 +139,15 @@ def test_a_large_mean_does_not_cancel_a_small_spread(chunked):
     assert found == pytest.approx((x - 1e9).var(), rel=1e-7)
 
 
+@pytest.mark.parametrize("name", ["std", "nanstd"])
+@pytest.mark.parametrize("unit", [1, 1 + 2j])
+def test_nor_does_the_rounding_of_each_chunks_mean(name, unit, chunked):
+    times = (1.7e9 + np.arange(10_000) * 1e-6) * unit
+    times[: 300 * (name == "nanstd")] = np.nan
+    found = rs.pipeline(getattr(np, name), chunk_bytes=800, **chunked)(times)
+    assert found == pytest.approx(getattr(np, name)(times - times[-1]), rel=1e-11)
+
+
 def test_the_same_call_gives_the_same_bits(chunked):
     total = rs.kernel(lambda x: x.sum(axis=0), split=0, reduce=np.add)
     work = rs.pipeline(lambda x: (total(x), x.std(), x.T @ x), chunk_bytes="8KiB", **chunked)

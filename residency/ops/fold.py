@@ -24,9 +24,9 @@ from residency.codegen.templates import computed_as
 from residency.core.namespaces import beside, is_cupy, xp
 
 How = Literal["add", "multiply", "minimum", "maximum", "fmin", "fmax"]
-ScalarExpr = Literal["value", "nonzero", "known", "square", "position"]
-"""What is folded for an element: itself; whether it is not 0; whether it is not NaN; its squared
-distance from the centre; or its position if it equals the centre."""
+ScalarExpr = Literal["value", "nonzero", "known", "offset", "square", "position"]
+"""What is folded for an element: itself; whether it is not 0; whether it is not NaN; its offset
+from the centre, or the square of that; or its position if it equals the centre."""
 
 NOWHERE = np.iinfo(np.int64).max
 
@@ -39,9 +39,11 @@ _TERMS = {
     "value": "A(v)",
     "nonzero": "A(bool(v))",
     "known": "A(v == v)",
+    "offset": "A(C(v) - c)",
     "square": "A(norm2(C(v) - c))",
     "position": "(v == c || (v != v && c != c)) ? A(j) : A(9223372036854775807LL)",
 }
+_WITH_A_CENTRE = ("offset", "square", "position")
 _STEPS = {
     "add": "a + t",
     "multiply": "a * t",
@@ -115,9 +117,9 @@ def _with_numpy(
     if term == "position":
         found = (x == centre[:, None]) | ((x != x) & (centre != centre)[:, None])
         return np.where(found.any(axis=1), found.argmax(axis=1), NOWHERE)
-    if term == "square":
-        distance = x - centre[:, None]
-        terms = (distance * distance.conj()).real
+    if term in ("offset", "square"):
+        terms = x - centre[:, None]
+        terms = terms if term == "offset" else (terms * terms.conj()).real
     else:
         terms = x if term == "value" else x != 0 if term == "nonzero" else x == x
     if nan is not None:
@@ -173,7 +175,7 @@ def _folding(
     index = writer.split("i", [f"n{axis}" for axis in range(layout.rank)])
     output = writer.value(graph.outputs[0], writer.in_whole(index))
     body = _CODE.format(
-        centre="const C c = centres[outer * inner + column];" * (term in ("square", "position")),
+        centre="const C c = centres[outer * inner + column];" * (term in _WITH_A_CENTRE),
         statements="\n".join(writer.lines),
         output=output,
         term=_TERMS[term] if nan is None else f"v != v ? A({nan}) : {_TERMS[term]}",

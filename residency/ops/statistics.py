@@ -74,29 +74,36 @@ class Mean:
 class Variance:
     """Squares are taken about each block's own mean, and merged by Chan, Golub and LeVeque's rule.
 
-    So a large mean never cancels the digits of a small spread.
+    A mean is held as the sum of two numbers, of which the second is what rounding took from the
+    first. So a large mean never cancels the digits of a small spread.
     """
 
     skips_nan: bool
     ddof: float
     root: bool
-    words = 3
+    words = 4
 
     def partial(self, block: Any, renumber: Renumber) -> Any:
         count, total = Mean(self.skips_nan).partial(block, renumber)
         mean = total / _at_least(count, 1)
         nan = 0 if self.skips_nan else None
-        return count, mean, fold(block, "add", _REAL, "square", mean, nan)
+        squares = fold(block, "add", _REAL, "square", mean, nan)
+        if block.dtype.char not in "dDlLqQ":  # The mean has digits to spare.
+            return count, mean, np.zeros_like(mean), squares
+        rest = fold(block, "add", mean.dtype, "offset", mean, nan) / _at_least(count, 1)
+        return count, mean, rest, _at_least(squares - count * abs(rest) ** 2, 0)
 
     def merge(self, a: Any, b: Any) -> Any:
         count = a[0] + b[0]
-        gap, share = b[1] - a[1], b[0] / _at_least(count, 1)
-        distance = abs(gap) if gap.dtype.kind == "c" else gap
-        return count, a[1] + gap * share, a[2] + b[2] + distance * (a[0] * share) * distance
+        gap, small_gap, share = b[1] - a[1], b[2] - a[2], b[0] / _at_least(count, 1)
+        mean = a[1] + (step := gap * share)
+        rest = step - (mean - a[1]) + (a[2] + small_gap * share)
+        distance = abs(gap + small_gap)
+        return count, mean, rest, a[3] + b[3] + distance * (a[0] * share) * distance
 
     def finish(self, partial: Any) -> Any:
         freedom = partial[0] - self.ddof
-        variance = partial[2] / _at_least(freedom, 0)
+        variance = partial[3] / _at_least(freedom, 0)
         if self.skips_nan:
             variance = np.where(freedom > 0, variance, np.nan)
         return np.sqrt(variance) if self.root else variance
