@@ -90,6 +90,22 @@ def test_ragged_pieces_go_to_scratch_too(axis, options, caplog):
         rs.pipeline(select, **options)(X)
 
 
+def test_host_limit_holds_for_what_a_step_needs_whole():
+    large = np.ones(2**23, "f4")
+    pipeline = rs.pipeline(lambda x: np.unique(x * 2), strategy="cpu", host_limit="8MiB")
+    with pytest.raises(rs.PlanError, match=r"unique .* at once, .* host_limit is 8.0 MiB"):
+        pipeline(large)
+
+
+def test_a_graph_break_that_is_too_large_is_named():
+    def work(x):
+        (y := np.zeros(x.shape, "f4"))[1:] = np.diff(x, axis=0)
+        return y
+
+    with pytest.raises(rs.PlanError, match=r"(?s)break at \S*test_scratch.py.*residency\.numpy"):
+        rs.pipeline(work, host_limit=X.nbytes // 2).run(X, out=X.copy())
+
+
 def test_scratch_is_removed_after_a_failure(options, tmp_path):
     @rs.kernel(split=1, returns=lambda x: x)
     def failing(x):

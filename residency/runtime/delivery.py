@@ -29,7 +29,7 @@ def to_the_caller(trace: Trace, store: Store) -> Any:
             result, {p: None for p, _ in keyed_leaves(result) if output_targets.is_assigned(p)}
         )
     if Region in map(type, store.host.values()):
-        _load(values_in(result), store)
+        _load(values_in(result), trace, store)
     result = _on_the_host(result, store.host, trace.on_host.values())
     if output_targets is None:
         return result
@@ -47,9 +47,9 @@ def _write_the_rest(output_targets: OutputTargets, store: Store) -> None:
             pool.copy(sink, backend_of(sink.name, array))
 
 
-def _load(values: Iterable[Value], store: Store) -> None:
+def _load(values: Iterable[Value], trace: Trace, store: Store) -> None:
     stored = {v: held for v in values if isinstance(held := store.host[v.id], Region)}
-    store.budget.check_results(stored)
+    store.budget.check_results(stored, trace)
     with contextlib.closing(io_pool_for(store)) as pool:
         store.host.update({value.id: pool.load(held.backend) for value, held in stored.items()})
 

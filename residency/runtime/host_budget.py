@@ -71,16 +71,18 @@ class HostBudget:
             self._returned = returned = [v for v in returned if not output_targets.takes_all_of(v)]
         if self._limit is not None or graph.result_bytes >= _TRIFLING:
             made = {key for key, x in held.items() if key[0] >= 0 and isinstance(x, np.ndarray)}
-            self.check_results(
-                v for v in returned if v.id not in made and not trace.guess_behind(v)
-            )
+            known = (v for v in returned if v.id not in made and not trace.guess_behind(v))
+            self.check_results(known, trace)
 
-    def check_results(self, values: Iterable[Value]) -> None:
-        nbytes = sum(value.spec.nbytes for value in values)
-        if self._limit is not None and nbytes > self._limit:
-            bound = f"host_limit is {format_bytes(self._limit)}"
-        elif not (bound := self._lacking(nbytes)):
+    def check_results(self, values: Iterable[Value], trace: Trace) -> None:
+        if not (bound := self._lacking(nbytes := sum(value.spec.nbytes for value in values))):
             return
+        if trace.ends_at_break:
+            at = trace.breaks[-1]
+            raise HostMemoryError(
+                f"The graph break at {at.line}, for {at.cause}, needs {format_bytes(nbytes)} of "
+                f"host memory, and {bound}.\n{at.remedy}"
+            )
         raise HostMemoryError(
             f"The result needs {format_bytes(nbytes)} of host memory, and {bound}.\n"
             "Write it to a file as it is made: give run(..., out=) a memmap, an HDF5 dataset or a "
@@ -144,6 +146,8 @@ class HostBudget:
                     self._claims.pop(value.id, None)
 
     def _lacking(self, nbytes: int) -> str:
+        if self._limit is not None and nbytes > self._limit:
+            return f"host_limit is {format_bytes(self._limit)}"
         if _is_trifling(nbytes):
             return ""
         free = free_memory(with_swap=True) + self._pooled()
