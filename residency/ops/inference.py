@@ -1,7 +1,7 @@
 """What a library's function returns, from calls on small arrays.
 
 Each long axis is shortened, and then lengthened by one step in a call of its own. The result's
-lengths are taken to be linear in those of the operands.
+lengths must be linear in those of the operands, which a last call checks by changing all at once.
 """
 
 from __future__ import annotations
@@ -72,6 +72,8 @@ def infer(
         if not all(type(x) is np.ndarray or isinstance(x, np.generic) for x in parts):
             return None
         shapes, places = [np.array(x.shape, int) for x in parts], {}
+        other = {key: n + (1 if isinstance(key, str) else -2) for key, n in small.items()}
+        expected = shapes
         for key, length in small.items():
             step, real = (1, lengths[key]) if isinstance(key, str) else (2, key)
             longer = leaves(attempt(small | {key: length + step})[0])
@@ -80,8 +82,13 @@ def infer(
                 for a, b in zip(longer, parts, strict=True)
             ]
             shapes = [s + g * (real - length) // step for s, g in zip(shapes, growth, strict=True)]  # type: ignore[operator]
+            steps = (other[key] - length) // step
+            expected = [s + g * steps for s, g in zip(expected, growth, strict=True)]
             if isinstance(key, str) and all(abs(g).sum() == g.sum() == 1 for g in growth):
                 places[key] = tuple(int(g.argmax()) for g in growth)
+        found = leaves(attempt(other)[0]) if small else parts
+        if [x.shape for x in found] != [tuple(shape) for shape in expected]:
+            return None
         specs = [Spec(shape.clip(0), x.dtype) for shape, x in zip(shapes, parts, strict=True)]
     except Exception:  # If the fault is real, the call raises it again on the real data.
         return None

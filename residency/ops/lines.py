@@ -134,6 +134,16 @@ def _plain(leaf: Any) -> Any:
     return (tuple(np.array(leaf)) if leaf.ndim else np.array(leaf)[()]) if is_array else leaf
 
 
+def _sorting(function: Callable[..., Any]) -> Callable[..., Any]:
+    along_an_axis = along(function, on_gpu=functools.partial(_sort, function))
+
+    def rule(a: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> Any:
+        a, axis = (np.ravel(a), 0) if axis is None else (a, axis)
+        return along_an_axis(a, axis, *args, **kwargs)
+
+    return rule
+
+
 def _partitioning(function: Callable[..., Any], sort: Callable[..., Any]) -> Callable[..., Any]:
     return along(function, on_gpu=functools.partial(_partition, sort), shortest=None)
 
@@ -157,7 +167,7 @@ def _cumulative(function: Callable[..., Any], identity: int) -> Callable[..., An
 
 
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
-    **{f: along(f, on_gpu=functools.partial(_sort, f)) for f in (np.sort, np.argsort)},
+    **{f: _sorting(f) for f in (np.sort, np.argsort)},
     np.partition: _partitioning(np.partition, np.sort),
     np.argpartition: _partitioning(np.argpartition, np.argsort),
     np.median: _order_statistic(np.median, functools.partial(_median, False), 1),
