@@ -9,6 +9,7 @@ import residency as rs
 import residency.numpy
 from residency.ops.creation import CREATORS
 from residency.ops.functions import RULES
+from residency.ops.inference import infer
 from tests.helpers import assert_close, python
 from tests.numpy_calls import STREAMING, WHOLE, WHOLE_WRITES, WRITES, program, with_a_nan
 
@@ -79,6 +80,35 @@ def test_nor_on_a_cluster(client, device):
     x, y = with_one_weight(9, np.nan)
     options = {"client": client, "device": device, "strategy": "streamed", "chunk_bytes": 48}
     assert_close(rs.pipeline(at_full_length, **options)(x, y), at_full_length(x, y))
+
+
+def test_the_ends_of_a_long_convolution_take_no_more_room_than_its_middle():
+    x, y = np.ones(20_000, "f4"), np.ones(9_000, "f4")
+    options = {"device": "simulated", "strategy": "streamed", "memory_limit": 260_000}
+    assert_close(rs.pipeline(np.convolve, **options)(x, y), np.convolve(x, y))
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (30, 50), (19, 3, 23)])
+@pytest.mark.parametrize("function", [np.sort, np.argsort])
+def test_a_sort_of_all_elements_has_their_number(function, shape, chunked):
+    def work(x):
+        return (y := function(x, axis=None)).size, y[-5:]
+
+    x = np.random.default_rng(0).random(shape)
+    assert_close(rs.pipeline(work, strict=True, **chunked)(x), work(x))
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (30, 50)])
+def test_a_length_that_is_a_product_is_not_extrapolated(shape):
+    given = [rs.Spec(shape, "f4")], [".."], {}, 16
+    assert infer(lambda arrays: arrays[0].T, *given).returns.shape == shape[::-1]
+    assert infer(lambda arrays: arrays[0].ravel(), *given) is None
+
+
+@pytest.mark.parametrize("choices", [("up", "down"), (None, 1), (b"a", b"bc")])
+def test_a_choice_of_what_is_no_number_is_made_on_the_host(choices):
+    x = np.arange(5.0)
+    assert_close(rs.pipeline(lambda x: np.where(x > 2, *choices))(x), np.where(x > 2, *choices))
 
 
 def test_a_fit_to_integers_prints_nothing():

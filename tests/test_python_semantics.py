@@ -412,6 +412,15 @@ def test_a_change_to_an_argument_through_what_holds_it_is_refused():
             rs.pipeline(lambda x, change: (x * 1, change(x)))(given, change)
 
 
+def test_an_argument_shares_memory_with_the_real_array_that_is_made_of_it():
+    def work(x):
+        shuffled = np.random.default_rng(0).permutation(x)  # It copies only what is shared.
+        parts = np.asarray(x[:3]), np.asarray(x[5:]), np.array(x)
+        return shuffled - x, [np.shares_memory(part, x[:4]) for part in parts]
+
+    assert_same(rs.pipeline(work)(x := np.arange(50.0)), work(x))
+
+
 def test_arguments_are_related_as_the_callers_arrays_are():
     def work(x, y):
         return x * (2 if x is y else 3), np.shares_memory(x[:2], y), np.may_share_memory(x + 0, y)

@@ -36,8 +36,14 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if function in functions.OF_SPECS:
         return _of_specs(function, args, kwargs)
     if function in (np.shares_memory, np.may_share_memory):
+        # A real array may be one that was made from the symbol, or else one of the caller's.
+        is_lent = any(is_symbolic(x) and x._storage.exports for x in args)
+        if is_lent and on_host(function, args, kwargs):
+            return True
         args = [x._tracer.as_given(x) if is_symbolic(x) else x for x in args]
-    if function in functions.OF_REAL_ARRAYS:
+    if function in functions.OF_REAL_ARRAYS or (
+        function is np.where and not all(map(is_operand, args))
+    ):
         return on_host(function, args, kwargs)
     if function in functions.WRITING and not is_symbolic(args[0]):
         return on_host(function, args, kwargs, causes.IN_REAL_ARRAY)
