@@ -74,36 +74,42 @@ class Mean:
 class Variance:
     """Squares are taken about each block's own mean, and merged by Chan, Golub and LeVeque's rule.
 
-    A mean is held as the sum of two numbers, of which the second is what rounding took from the
-    first. So a large mean never cancels the digits of a small spread.
+    So a large mean never cancels the digits of a small spread.
     """
 
     skips_nan: bool
     ddof: float
     root: bool
-    words = 4
+    is_compensated: bool
+    """For data as precise as the mean: whether a partial result has what rounding took from it."""
+
+    @property
+    def words(self) -> int:
+        return 3 + self.is_compensated
 
     def partial(self, block: Any, renumber: Renumber) -> Any:
         count, total = Mean(self.skips_nan).partial(block, renumber)
         mean = total / _at_least(count, 1)
         nan = 0 if self.skips_nan else None
         squares = fold(block, "add", _REAL, "square", mean, nan)
-        if block.dtype.char not in "dDlLqQ":  # The mean has digits to spare.
-            return count, mean, np.zeros_like(mean), squares
+        if not self.is_compensated:
+            return count, mean, squares
         rest = fold(block, "add", mean.dtype, "offset", mean, nan) / _at_least(count, 1)
-        return count, mean, rest, _at_least(squares - count * abs(rest) ** 2, 0)
+        return count, mean, _at_least(squares - count * abs(rest) ** 2, 0), rest
 
     def merge(self, a: Any, b: Any) -> Any:
         count = a[0] + b[0]
-        gap, small_gap, share = b[1] - a[1], b[2] - a[2], b[0] / _at_least(count, 1)
-        mean = a[1] + (step := gap * share)
-        rest = step - (mean - a[1]) + (a[2] + small_gap * share)
-        distance = abs(gap + small_gap)
-        return count, mean, rest, a[3] + b[3] + distance * (a[0] * share) * distance
+        gap, share = b[1] - a[1], b[0] / _at_least(count, 1)
+        mean, rests = a[1] + gap * share, []
+        if self.is_compensated:
+            rests.append(gap * share - (mean - a[1]) + (a[3] + (b[3] - a[3]) * share))
+            gap = gap + (b[3] - a[3])
+        distance = abs(gap) if gap.dtype.kind == "c" else gap
+        return count, mean, a[2] + b[2] + distance * (a[0] * share) * distance, *rests
 
     def finish(self, partial: Any) -> Any:
         freedom = partial[0] - self.ddof
-        variance = partial[3] / _at_least(freedom, 0)
+        variance = partial[2] / _at_least(freedom, 0)
         if self.skips_nan:
             variance = np.where(freedom > 0, variance, np.nan)
         return np.sqrt(variance) if self.root else variance
@@ -157,7 +163,8 @@ def statistic(
             return None
         return ArgExtreme(hows[0], skips_nan) if "arg" in base else Folded(hows[skips_nan], given)
     if base in ("var", "std"):
-        return Variance(skips_nan, ddof, base == "std") if result.kind == "f" else None
+        is_wide = given.itemsize >= (16 if given.kind == "c" else 8)
+        return Variance(skips_nan, ddof, base == "std", is_wide) if result.kind == "f" else None
     if result.kind == "b" or not np.can_cast(given, result, "same_kind"):
         return None
     if base == "mean":
