@@ -131,10 +131,11 @@ def _concatenate(
 
 
 def _diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
-    operands = Cut(a, labels(a.ndim, normalize_axis_tuple((axis1, axis2), a.ndim)))
-    view = {"is_view": True, "is_writable": False, "shortest": 2 * abs(offset) + 16}
+    dims = labels(a.ndim, normalize_axis_tuple((axis1, axis2), a.ndim))
     function = functools.partial(np.diagonal, offset=offset, axis1=axis1, axis2=axis2)
-    return library_call(function, [operands], {}, name="diagonal", **view)
+    out = (*dims.replace(".", ""), function(np.broadcast_to(0, a.shape)).shape[-1])
+    view = {"is_view": True, "is_writable": False, "out": out, "dtype": a.dtype}
+    return library_call(function, [Cut(a, dims)], {}, name="diagonal", **view)
 
 
 def _diag(v: Any, k: int = 0) -> Any:

@@ -38,11 +38,14 @@ def infer(
     dims: Sequence[str],
     lengths: Mapping[str, int],
     shortest: int | None,
+    *,
+    is_guess: bool = False,
 ) -> Inferred | None:
     """None if the call fails, or gives anything but arrays.
 
     `dims` has a label for each axis that may be cut, and a dot for each other. Those others
-    keep a length up to `shortest`. An operand that is an array is used as it is.
+    keep a length up to `shortest`. An operand that is an array is used as it is. A guess is left
+    unchecked, since the real result corrects it.
     """
     kept = {n for x in operands if not isinstance(x, Spec) for n in x.shape}
     keys: list[list[Any]] = [
@@ -72,7 +75,7 @@ def infer(
         if not all(type(x) is np.ndarray or isinstance(x, np.generic) for x in parts):
             return None
         shapes, places = [np.array(x.shape, int) for x in parts], {}
-        other = {key: n + (1 if isinstance(key, str) else -2) for key, n in small.items()}
+        other = {key: n + (1 if isinstance(key, str) else 4) for key, n in small.items()}
         expected = shapes
         for key, length in small.items():
             step, real = (1, lengths[key]) if isinstance(key, str) else (2, key)
@@ -86,9 +89,10 @@ def infer(
             expected = [s + g * steps for s, g in zip(expected, growth, strict=True)]
             if isinstance(key, str) and all(abs(g).sum() == g.sum() == 1 for g in growth):
                 places[key] = tuple(int(g.argmax()) for g in growth)
-        found = leaves(attempt(other)[0]) if small else parts
-        if [x.shape for x in found] != [tuple(shape) for shape in expected]:
-            return None
+        if small and not is_guess:
+            found = [x.shape for x in leaves(attempt(other)[0])]
+            if found != [tuple(shape) for shape in expected]:
+                return None
         specs = [Spec(shape.clip(0), x.dtype) for shape, x in zip(shapes, parts, strict=True)]
     except Exception:  # If the fault is real, the call raises it again on the real data.
         return None

@@ -117,7 +117,7 @@ class LibraryCall(Primitive):
                 for x, value in zip(tables, values, strict=True)
             ]
             call = functools.partial(arguments.call, self.evaluate)
-            found = infer(call, operands, dims, lengths, self.shortest)
+            found = infer(call, operands, dims, lengths, self.shortest, is_guess=self.dims is None)
         if found is None:
             return replace(self.unplanned(arguments), may_alias=True)
         rules = self._rules(values, dims, lengths, found)

@@ -144,6 +144,9 @@ class BreakingTracer(Tracer):
             if (settled := self.settled(symbol, f"its {attribute}", attribute)) is not symbol:
                 return getattr(settled, attribute)
             value = self.peek(symbol)
+            if culprit := self.trace.guess_behind(value, attribute):  # A view is made anew.
+                cause = causes.unknown(f"its {attribute}", culprit)
+                return getattr(self.fetch(symbol, cause), attribute)
         return self.trace.guesses.read(value, attribute)
 
     def settled(self, symbol: Symbol, wanted: str, attribute: str = "shape") -> Any:
