@@ -148,6 +148,13 @@ def test_nor_does_the_rounding_of_each_chunks_mean(name, unit, chunked):
     assert found == pytest.approx(getattr(np, name)(times - times[-1]), rel=1e-11)
 
 
+def test_the_variance_of_unix_seconds_and_one_that_overflows(chunked):
+    variance = rs.pipeline(np.var, chunk_bytes=400, **chunked)
+    seconds = (1_700_000_000 + np.arange(10_000) // 500).astype("i4")
+    assert variance(seconds) == pytest.approx(33.25, rel=1e-12)
+    assert variance(np.array([1e200, 1, 2])) == np.inf
+
+
 def test_the_same_call_gives_the_same_bits(chunked):
     total = rs.kernel(lambda x: x.sum(axis=0), split=0, reduce=np.add)
     work = rs.pipeline(lambda x: (total(x), x.std(), x.T @ x), chunk_bytes="8KiB", **chunked)

@@ -81,7 +81,7 @@ class Variance:
     ddof: float
     root: bool
     is_compensated: bool
-    """For data as precise as the mean: whether a partial result has what rounding took from it."""
+    """For data of many digits: whether a partial result has what rounding took from its mean."""
 
     @property
     def words(self) -> int:
@@ -95,7 +95,8 @@ class Variance:
         if not self.is_compensated:
             return count, mean, squares
         rest = fold(block, "add", mean.dtype, "offset", mean, nan) / _at_least(count, 1)
-        return count, mean, _at_least(squares - count * abs(rest) ** 2, 0), rest
+        excess = np.fmin(count * abs(rest) ** 2, np.finfo(_REAL).max)  # An overflow stays one.
+        return count, mean, _at_least(squares - excess, 0), rest
 
     def merge(self, a: Any, b: Any) -> Any:
         count = a[0] + b[0]
@@ -163,7 +164,7 @@ def statistic(
             return None
         return ArgExtreme(hows[0], skips_nan) if "arg" in base else Folded(hows[skips_nan], given)
     if base in ("var", "std"):
-        is_wide = given.itemsize >= (16 if given.kind == "c" else 8)
+        is_wide = given.itemsize >= {"c": 16, "f": 8}.get(given.kind, 4)
         return Variance(skips_nan, ddof, base == "std", is_wide) if result.kind == "f" else None
     if result.kind == "b" or not np.can_cast(given, result, "same_kind"):
         return None
