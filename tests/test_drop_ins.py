@@ -133,6 +133,18 @@ def test_a_long_line_of_single_precision_loses_its_trend(device):
     assert found.dtype == x.dtype and abs(found).max() < 1e-4
 
 
+def test_a_large_value_spoils_no_sum_that_scipy_takes_directly(chunked):
+    x = np.where(np.arange(100_000) == 5, 1e18, 1)
+    found = rs.pipeline(rs.signal.convolve, **chunked)(x, np.ones(200))
+    assert (found[300:-300] == 200).all()
+
+
+def test_a_frequency_response_has_the_precision_of_its_own_length(chunked):
+    taps = np.ones(95, "f4")
+    found = rs.pipeline(lambda x: rs.signal.freqz(x, worN=15), **chunked)(taps)
+    assert_close(found, scipy.signal.freqz(taps, worN=15))
+
+
 def test_every_rule_is_called_here():
     sources = " ".join(CALLS)
     assert not [

@@ -23,8 +23,9 @@ _ON_THE_CPU = {
     "numpy.linalg": "eigh qr svd lstsq",
     # cuFFT needs an input that is exactly symmetric.
     "numpy.fft": "hfft irfft irfft2 irfftn",
-    # Sums are in the weights' dtype, and a complex median is not taken part by part.
-    "scipy.signal": "convolve correlate convolve2d correlate2d csd detrend lfilter",
+    # Sums are in the weights' dtype, a complex median is not taken part by part, and the dtype of
+    # a frequency response depends on the filter's length.
+    "scipy.signal": "convolve correlate convolve2d correlate2d csd detrend freqz lfilter",
     # With many labels, label 0 is left out.
     "scipy.ndimage": "minimum maximum minimum_position maximum_position extrema",
 }

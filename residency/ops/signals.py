@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from residency.core.namespaces import xp
+from residency.core.namespaces import scipy, xp
 from residency.core.spec import Spec
 from residency.ir.nodes import IndexMap
 from residency.ops import recursive
@@ -26,7 +26,7 @@ Given = dict[str, Any]
 
 #: A trial of a filter has a line of this length, which is more than it pads by.
 _LINE = 4096
-#: A convolution with more weights goes by FFT.
+#: A convolution with more weights goes by FFT, if it does in SciPy.
 _DIRECT = 128
 #: A library's filter is given so many lines, and holds so many copies of them.
 _LINES_AT_ONCE, _COPIES = 4, 16
@@ -76,13 +76,17 @@ def _convolved(function: Function, given: Given) -> Any:
         raise UnsupportedError
     if function.__name__ in ("convolve", "correlate") and given.get("method", "auto") == "auto":
         # CuPy cannot always choose, and every chunk is to be computed in the same way.
-        is_long = (
-            np.size(weights) > _DIRECT
-            and np.result_type(symbolic(x), symbolic(weights)).kind in "fc"
-        )
-        given["method"] = "fft" if is_long else "direct"
+        given["method"] = _method(symbolic(x), symbolic(weights), given.get("mode", "full"))
     over = None if axes is None else normalize_axis_tuple(axes, np.ndim(x))
     return convolution(function, x, weights, given.pop("mode", "full"), over, **given)
+
+
+def _method(x: Any, weights: Any, mode: str) -> str:
+    """Never by FFT where SciPy sums, since the rounding of one large value would spoil the rest."""
+    if weights.size <= _DIRECT or np.result_type(x, weights).kind not in "fc":
+        return "direct"
+    blanks = [np.broadcast_to(0.0, each.shape) for each in (x, weights)]
+    return str(scipy(blanks[0]).signal.choose_conv_method(*blanks, mode))
 
 
 def _line(function: Function, given: Given, default: int = -1) -> tuple[Any, int]:
