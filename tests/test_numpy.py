@@ -105,6 +105,37 @@ def test_a_length_that_is_a_product_is_not_extrapolated(shape):
     assert infer(lambda arrays: arrays[0].ravel(), *given) is None
 
 
+@pytest.mark.parametrize("shape", [(106, 21), (31, 108), (56, 56, 3)])
+@pytest.mark.parametrize("offset", [-70, -2, 8, 25])
+def test_a_diagonal_of_a_large_matrix_has_its_length(shape, offset, chunked):
+    def work(x):
+        return (y := np.diagonal(x, offset)), y.shape, np.trace(x, offset)
+
+    x = np.random.default_rng(0).random(shape)
+    assert_close(rs.pipeline(work, strict=True, **chunked)(x), work(x))
+
+
+def test_a_view_whose_shape_no_trial_shows_is_measured(monkeypatch):
+    monkeypatch.setattr("residency.ops.library.infer", lambda *args, **kwargs: None)
+    assert rs.pipeline(lambda x: (x + 1).view("u1").shape)(np.ones((3, 5), "f4")) == (3, 20)
+
+
+HALVES = {
+    "norm": lambda a, b: np.linalg.norm(b),
+    "vdot": lambda a, b: np.vdot(a, abs(a)),
+    "matmul": lambda a, b: a @ abs(a),
+    "einsum": lambda a, b: np.einsum("i,i,i", a, a, b),
+    "linspace": lambda a, b: np.linspace(b[0] * 0, b[0], 4000),
+}
+
+
+@pytest.mark.parametrize("case", HALVES)
+def test_halves_neither_overflow_nor_vanish_on_the_way(case, chunked):
+    a, b = np.repeat(np.array([256, -256], "f2"), 64), np.full(128, 1e-4, "f2")
+    found = rs.pipeline(HALVES[case], chunk_bytes=64, **chunked)(a, b)
+    assert_close(found, HALVES[case](a, b), rtol=2e-3)
+
+
 @pytest.mark.parametrize("choices", [("up", "down"), (None, 1), (b"a", b"bc")])
 def test_a_choice_of_what_is_no_number_is_made_on_the_host(choices):
     x = np.arange(5.0)

@@ -182,7 +182,7 @@ def linspace(
 ) -> Any:
     steps = operator.index(num) - bool(endpoint)
     kind = np.result_type(start, stop, 0.0)
-    if np.ndim(start) or np.ndim(stop) or steps < 1 or kind.kind != "f":
+    if np.ndim(start) or np.ndim(stop) or steps < 1 or kind.char not in "fdg":
         raise UnsupportedError
     start, stop = (x.astype(kind) if is_symbolic(x) else kind.type(x) for x in (start, stop))
     counts = arange(num)

@@ -51,7 +51,9 @@ class Matmul(Primitive):
         inner = a.shape[-1]
         rules.append(SplitRule(inner, summed, (None,), inner, combine="merge"))
 
-        def product(a: Any, b: Any) -> Any:
+        working = np.dtype(np.single) if dtype == np.half else dtype  # That of NumPy's sums.
+
+        def product(a: Any, b: Any, dtype: np.dtype[Any] = dtype) -> Any:
             a, b = cast(a, dtype), cast(b, dtype)
             # For one row and one column, CuPy has a kernel that flushes subnormal singles to zero.
             if is_cupy(a) and a.size == b.size == a.shape[-1]:
@@ -59,7 +61,7 @@ class Matmul(Primitive):
             return cast(np.matmul(a, b), dtype)
 
         def partial(a: Any, b: Any) -> Any:
-            return cast(product(a, b), widened(dtype))
+            return cast(product(a, b, working), widened(dtype))
 
         def on_chunk(cuts: Cuts) -> Body:
             function = partial if any(rule.combine == "merge" for rule, _ in cuts) else product
@@ -75,7 +77,7 @@ class Matmul(Primitive):
             finish=lambda total: cast(total, dtype),
             partials=lambda: [Spec(returns.shape, widened(dtype))],
         )
-        casts = sum(spec.size * dtype.itemsize for spec in (a, b) if spec.dtype != dtype)
+        casts = sum(spec.size * working.itemsize for spec in (a, b) if spec.dtype != working)
         scratch = Scratch(per_input=casts / max(a.nbytes + b.nbytes, 1))
         return described(returns, [rule for rule in rules if rule.length > 1], body, scratch)
 

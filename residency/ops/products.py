@@ -28,8 +28,9 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False) -> Any:
     a, b = (np.moveaxis(symbolic(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1] or keepdims:
         raise UnsupportedError
-    product = a.conj() * b
-    return product.sum(-1, product.dtype)
+    dtype = np.result_type(a, b)
+    product = a.conj() * (b.astype(np.single) if dtype == np.half else b)
+    return product.sum(-1, product.dtype).astype(dtype, copy=False)
 
 
 def einsum(subscripts: Any, *operands: Any, optimize: Any = None, dtype: Any = None) -> Any:
@@ -60,6 +61,8 @@ def einsum(subscripts: Any, *operands: Any, optimize: Any = None, dtype: Any = N
         diagonal = functools.partial(np.einsum, f"{dims[0]}->{out}")
         rule = {"out": tuple(out), "dtype": dtype, "why_cpu": "only NumPy's is sure to be a view"}
         return library_call(diagonal, cuts, {}, name="einsum", is_view=True, **rule)
+    if dtype == np.half:  # NumPy rounds no product to that.
+        return einsum(subscripts, *(each.array for each in cuts), dtype=np.single).astype(dtype)
     options = {"optimize": len(cuts) > 1}
     return library_call(
         np.einsum, [f"{','.join(dims)}->{out}", *cuts], options, out=tuple(out), dtype=dtype
@@ -80,7 +83,8 @@ def _components(vectors: Any, axis: int) -> Any:
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if axis is None and (ord is None or (ord, x.ndim) in ((2, 1), ("fro", 2))):
         x = x if x.dtype.kind in "fc" else x.astype(float)
-        return np.sqrt((x.conj() * x).real.sum(keepdims=keepdims))
+        squares = (x.conj() * (x.astype(np.single) if x.dtype == np.half else x)).real
+        return np.sqrt(squares.sum(keepdims=keepdims).astype(x.real.dtype, copy=False))
     return inlined(np.linalg.norm)(x, ord, axis, keepdims)
 
 
