@@ -4,7 +4,10 @@ import operator
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.linalg
+from scipy.linalg.blas import dgemv
 
 import residency as rs
 from residency.core.trees import leaves
@@ -135,6 +138,39 @@ def test_a_view_is_written_to_where_errors_may_be_caught(view, write):
         return y
 
     check(work, X)
+
+
+def solved_by_a_local_name(y):
+    (solve,) = scipy.linalg.get_lapack_funcs(["gesv"], dtype=float)
+    return solve(y.T, y[0])[2]
+
+
+COPIES = {
+    "a series": lambda y: assign(pd.Series(y[0]), 1, -1.0),
+    "a series that shares": lambda y: assign(pd.Series(y[0], copy=False), 1, -1.0),
+    "an index": lambda y: (pd.Index(y[0]), add_to(y, 0))[0].to_numpy(),
+    "lapack": lambda y: scipy.linalg.lapack.dgetrf(y.T)[0],
+    "blas": lambda y: dgemv(1.0, np.eye(4), np.ones(4), 1.0, y[1]),
+    "a local name": solved_by_a_local_name,
+    "asarray with a dtype": lambda y: add_to(np.asarray(y, float), 0),
+    **{
+        f"{order} of {view}": lambda y, order=order, view=view: add_to(
+            eval(view, {"y": y}).astype(float, order=order, copy=False), 0
+        )
+        for order in "CFAK"
+        for view in ("y", "y.T", "y[:, 1]")
+    },
+}
+
+
+@pytest.mark.parametrize("case", COPIES)
+def test_what_is_copied_from_an_array_is_copied_from_a_symbol(case):
+    def work(x):
+        made = COPIES[case](y := x * 2)
+        return y, 0 if made is None else made
+
+    x = np.random.default_rng(0).random((4, 4))
+    assert_close(rs.pipeline(work)(x), work(x))
 
 
 def test_counts_by_chained_indices_reach_the_caller():

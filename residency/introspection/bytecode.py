@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import itertools
 import re
 import types
@@ -145,3 +146,23 @@ def all_names(code: types.CodeType) -> frozenset[str]:
     """The globals and attributes that it names, in any way."""
     inner = (all_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def callee_of(frame: types.FrameType) -> object:
+    """What the frame is calling, if that is written as a dotted name."""
+    first, *attributes = _dotted_name(frame.f_code, frame.f_lasti) or [""]
+    is_global = first in frame.f_code.co_names and first in frame.f_globals
+    found = (frame.f_globals if is_global else frame.f_locals).get(first)
+    for name in attributes:
+        found = inspect.getattr_static(found, name, None)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _dotted_name(code: types.CodeType, call: int) -> list[str]:
+    """The names that are loaded from where the call's expression starts."""
+    *before, own = (step for step in dis.get_instructions(code) if step.offset <= call)
+    start = own.positions and own.positions[::2]
+    loads = (x for x in before if x.opname.startswith("LOAD") and x.opname != "LOAD_CONST")
+    found = [x.argval for x in loads if x.positions and x.positions[::2] == start]
+    return [x[0] if type(x) is tuple else str(x) for x in found]

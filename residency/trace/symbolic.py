@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 import residency.numpy as array_namespace
 from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
+from residency.introspection.bytecode import callee_of
 from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
 from residency.ops.library import Cut, labels, library_call
@@ -31,8 +32,11 @@ from residency.trace.storage import Storage, Views, layout_of
 
 #: Packages that must know a symbolic value for what it is.
 _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
-#: These parts of them index by, or into, other kinds of array only in a few ways.
-_INDEXING = ("xarray.core.indexing", "pandas.core.common", "pandas.core.groupby.grouper")
+#: These parts of them index other kinds of array only in a few ways, or do not copy them.
+_SEEING_ARRAYS = (
+    "xarray.core.indexing",
+    *(f"pandas.core.{name}" for name in ("common", "groupby.grouper", "indexes.base", "series")),
+)
 #: The methods that are one of NumPy's functions, with the array as its first argument.
 _AS_FUNCTIONS = """
     all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
@@ -116,7 +120,7 @@ class Symbol:
         frame = sys._getframe(1)
         while (module := frame.f_globals.get("__name__", "")) == "abc" and frame.f_back:
             frame = frame.f_back
-        if module.partition(".")[0] in _SEEING_SYMBOLS and module not in _INDEXING:
+        if module.partition(".")[0] in _SEEING_SYMBOLS and module not in _SEEING_ARRAYS:
             return Symbol
         return self._tracer.type_of(self)  # type: ignore[no-any-return]
 
@@ -137,11 +141,18 @@ class Symbol:
         if casting != "unsafe":
             np.empty(0, self.dtype).astype(kind, casting=casting)
         if not copy and self._known_dtype == kind.str:
-            return self
+            return self if order in ("K", None) else self._in_order(order.upper())
         result = elementwise.cast_to(kind)(self)
         if is_symbolic(result):
             result._is_array = self._is_array
         return result if order == "K" else result.copy(order)
+
+    def _in_order(self, order: str) -> Any:
+        """Itself, if it has that order in NumPy, or else a copy."""
+        if (layout := self._layout) is None:
+            (result := self.copy(order))._storage.may_be(self._storage)
+            return result
+        return self if layout.flags["FORC" if order == "A" else order] else self.copy(order)
 
     def copy(self, order: str = "C") -> Any:
         if order == "F":
@@ -213,7 +224,8 @@ class Symbol:
         cause = causes.conversion(frame := sys._getframe(1))
         if frame.f_code.co_name == "as_strided":  # It may reach beyond the view.
             Symbol(self._tracer, self._storage, True)._real(cause)
-        if copy:
+        # f2py overwrites what it has converted, which it takes to be a copy.
+        if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
             return np.array(self._tracer.fetch(self, cause), dtype)
         return np.asarray(self._real(cause), dtype)
 
@@ -392,10 +404,13 @@ class Symbol:
         return self._is_array or not self._known_dtype or self.ndim > 0
 
     @property
-    def _is_contiguous(self) -> bool:
+    def _layout(self) -> Any:
         base = self._storage.version.last.spec.shape
-        layout = layout_of(self._storage, self._views, base) if self._is_known else None
-        return layout is not None and bool(layout.flags.c_contiguous)
+        return layout_of(self._storage, self._views, base) if self._is_known else None
+
+    @property
+    def _is_contiguous(self) -> bool:
+        return (layout := self._layout) is not None and bool(layout.flags.c_contiguous)
 
 
 class _Flags:
