@@ -1,14 +1,18 @@
 """Finding a GPU, and doing without one."""
 
 import logging
+import time
 
 import pytest
 
 import residency as rs
-from residency.core.costs import Gpu
+from residency.core.costs import Gpu, Timing
 from residency.devices import discovery
 from residency.devices.discovery import Driver
+from residency.measure import autotuner
+from residency.planner import estimates
 from residency.runtime import registry
+from residency.runtime.device_context import COSTS
 from tests.helpers import STRATEGIES, add_one, assert_same, check, numbers, python
 
 CARDS = (Gpu("first", 2**34), Gpu("second", 2**35))
@@ -116,6 +120,25 @@ def test_importing_planning_and_small_calls_load_neither_cupy_nor_distributed():
         print(plan.crossings.count, {"cupy", "distributed"} & set(sys.modules))
     """
     assert python("-c", code).strip() == "2 set()"
+
+
+@pytest.mark.parametrize(("estimated", "timed", "asks"), [(3, 0.1, 0), (3, 2, 1), (30, 0.1, 1)])
+def test_a_call_that_may_be_brief_is_timed_before_the_driver_is_asked(
+    estimated, timed, asks, monkeypatch
+):
+    def figures(operations, trace):
+        return {(op.id, "cpu"): Timing(0.0, timed) for op in operations}
+
+    asked = set()
+    monkeypatch.setattr(registry, "is_slow_to_ask", lambda: True)
+    monkeypatch.setattr(registry, "is_ready", lambda option: False)
+    monkeypatch.setattr(registry, "_registries", [registry._Registry()])
+    monkeypatch.setattr(registry, "find_gpu", lambda index: asked.add(index) or "There is none.")
+    monkeypatch.setattr(autotuner, "_first_call", time.monotonic)
+    monkeypatch.setattr(autotuner, "time_on_cpu", figures)
+    monkeypatch.setattr(estimates, "_nbytes", lambda op: estimated * COSTS.cpu_rate)
+    assert_same(rs.pipeline(lambda x: -x)(x := numbers(estimated, 1 + asks)), -x)
+    assert len(asked) == asks
 
 
 def test_only_a_processs_first_brief_calls_do_without_asking_the_driver():

@@ -78,7 +78,7 @@ def _without_asking(call: Call, trace: Trace, graph: Graph) -> Prepared | None:
     if graph.touches_device or call.advice or not (machine := unasked_machine(call.options.device)):
         return None
     request = _with_stored(call, trace, graph, call.request(machine))
-    if request.strategy == "auto" and is_too_brief(graph, request):
+    if request.strategy == "auto" and is_too_brief(trace, graph, request):
         request = on_one_side("cpu", graph, request, "it is too brief to repay starting CUDA")
     elif request.strategy != "cpu":
         return None

@@ -224,16 +224,20 @@ class Autotuner:
         return op.traits.is_kernel and (op.id, side) not in self._figures
 
 
-def is_too_brief(graph: Graph, request: Request) -> bool:
+def is_too_brief(trace: Trace, graph: Graph, request: Request) -> bool:
     """Whether it is all known work, and should end soon after the process's first call began."""
     if not all(
         (op.traits.terms or op.traits.folds or op.traits.inline) and op.traits.only != "gpu"
         for op in graph.operations
     ):
         return False
-    began = _first_call()
-    spent = time.monotonic() - began
-    return spent + plan(graph, on_one_side("cpu", graph, request)).seconds < _START_SECONDS / 2
+    end, request = _first_call() + _START_SECONDS / 2, on_one_side("cpu", graph, request)
+    left, estimate = end - time.monotonic(), plan(graph, request).seconds
+    if not left <= estimate < _FAR_FASTER * left:
+        return estimate < left
+    # An estimate from sizes can be several times too long, and timing is faster than the driver.
+    costs = replace(request.machine.costs, timings=Timings(time_on_cpu(graph.operations, trace)))
+    return plan(graph, with_costs(request, costs)).seconds < left
 
 
 def _may_start(device: DeviceOption, saving: float) -> bool:
