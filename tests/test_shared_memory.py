@@ -2,6 +2,7 @@
 
 import operator
 import warnings
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -171,6 +172,17 @@ def test_what_is_copied_from_an_array_is_copied_from_a_symbol(case):
 
     x = np.random.default_rng(0).random((4, 4))
     assert_close(rs.pipeline(work)(x), work(x))
+
+
+def test_storing_in_a_real_array_keeps_no_other_variable_alive():
+    def work(x):
+        real, other = np.zeros(x.shape), np.ones(3)
+        is_alive = weakref.ref(other)
+        real[...] = x + 1
+        del other
+        return real, is_alive() is None
+
+    assert_same(rs.pipeline(work)(X), work(X))
 
 
 def test_counts_by_chained_indices_reach_the_caller():

@@ -148,9 +148,15 @@ def all_names(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner)
 
 
+def is_calling(frame: types.FrameType) -> bool:
+    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
 def callee_of(frame: types.FrameType) -> object:
     """What the frame is calling, if that is written as a dotted name."""
-    first, *attributes = _dotted_name(frame.f_code, frame.f_lasti) or [""]
+    if not (is_calling(frame) and (names := _dotted_name(frame.f_code, frame.f_lasti))):
+        return None  # Before Python 3.13, reading a frame's locals keeps them alive.
+    first, *attributes = names
     is_global = first in frame.f_code.co_names and first in frame.f_globals
     found = (frame.f_globals if is_global else frame.f_locals).get(first)
     for name in attributes:

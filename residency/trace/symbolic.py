@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 import residency.numpy as array_namespace
 from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
-from residency.introspection.bytecode import callee_of
+from residency.introspection.bytecode import callee_of, is_calling
 from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
 from residency.ops.library import Cut, labels, library_call
@@ -134,8 +134,7 @@ class Symbol:
     ) -> Any:
         kind = np.dtype(dtype)
         if not copy and self._storage.is_swapped and kind.newbyteorder("=") == self.dtype:
-            (result := self.copy("K"))._storage.may_be(self._storage)  # `dtype` is not NumPy's.
-            return result
+            return self._copy_or_itself("K")  # `dtype` is not NumPy's.
         if kind.kind not in ARRAY_KINDS or not kind.isnative:
             return self._real(causes.real_array(f"astype({kind})")).astype(kind)
         if casting != "unsafe":
@@ -150,9 +149,13 @@ class Symbol:
     def _in_order(self, order: str) -> Any:
         """Itself, if it has that order in NumPy, or else a copy."""
         if (layout := self._layout) is None:
-            (result := self.copy(order))._storage.may_be(self._storage)
-            return result
+            return self._copy_or_itself(order)
         return self if layout.flags["FORC" if order == "A" else order] else self.copy(order)
+
+    def _copy_or_itself(self, order: str) -> Any:
+        """A copy, where it is not known whether NumPy makes one."""
+        (result := self.copy(order))._storage.may_be(self._storage)
+        return result
 
     def copy(self, order: str = "C") -> Any:
         if order == "F":
@@ -445,8 +448,7 @@ class _Flags:
 
 def _is_shuffling(frame: FrameType) -> bool:
     """NumPy's shuffle swaps the items of what is no true array, and takes them to be copies."""
-    is_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
-    return is_call and "shuffle" in (*frame.f_code.co_names, *frame.f_code.co_varnames)
+    return is_calling(frame) and "shuffle" in (*frame.f_code.co_names, *frame.f_code.co_varnames)
 
 
 def _binary(callee: Primitive, function: Any, *, is_reflected: bool = False) -> Callable[..., Any]:
