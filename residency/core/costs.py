@@ -135,6 +135,7 @@ UNKNOWN_GPU = Gpu("a CUDA GPU", None)
 @dataclass(frozen=True, slots=True)
 class Machine:
     costs: Costs = field(hash=False)
+    """Every call hashes its machine, and these would take most of that time."""
     gpu: Gpu | None
     piece_bytes: int
     """The largest single copy over the link."""

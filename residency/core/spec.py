@@ -32,6 +32,7 @@ class Spec:
 
     def __init__(self, shape: _Length | Iterable[_Length], dtype: DTypeLike) -> None:
         try:
+            # A tuple is recognized far faster than an `Iterable`.
             given = shape if isinstance(shape, (tuple, Iterable)) else [shape]
             lengths = tuple([None if n is None else operator.index(n) for n in given])
             kind = np.dtype(dtype)

@@ -34,8 +34,8 @@ def usage_of(
     """`stored` has the values that are on the device when the stage starts."""
     whole = [*stored, *[up.access.value for up in stage.uploads if up.access.axis is None]]
     for access in stage.keeps:
-        # One of unknown length is there in pieces, and then whole.
-        whole += [access.value] * (access.axis is not None) * (1 + (access in stage.ragged))
+        if access.axis is not None:  # One of unknown length is there in pieces, and then whole.
+            whole += [access.value] * (2 if access in stage.ragged else 1)
     peak, layouts = _Peak(stage, measured, granule), probes(stage)
     ring = peak.ring(layouts) if stage.uploads else 0
     return Usage(
