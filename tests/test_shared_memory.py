@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.sparse
 from scipy.linalg.blas import dgemv
 
 import residency as rs
+import residency.numpy as rnp
 from residency.core.trees import leaves
 from tests.helpers import assert_close, assert_same, check, numbers
 from tests.numpy_calls import STREAMING, WHOLE, program
@@ -304,3 +306,101 @@ def test_a_cast_of_a_swapped_argument_may_or_may_not_be_a_copy(dtype):
     assert rs.pipeline(work)(SWAPPED, False).tolist() == (SWAPPED + 1).tolist()
     with pytest.raises(rs.TraceError, match="may share its memory"):
         rs.pipeline(work)(SWAPPED, True)
+
+
+PARTS = {
+    "an argument": lambda x: x,
+    "a result": lambda x: x + 1,
+    "a result in another order": lambda x: x.T + 1,
+    "a copy": lambda x: x[1].copy(),
+    "a sum": lambda x: x.sum(0),
+    "a product": lambda x: np.dot(x, x.mT),
+    "repeats": lambda x: np.repeat(x, 2, 0),
+    "a row": lambda x: (x + 1)[0],
+    "most": lambda x: (x + 1)[1:],
+    "all, as a view": lambda x: (x + 1)[...],
+    "a computed row": lambda x: (x + 1)[(x > 0).any().astype(int), 0],
+    "a part of an argument": lambda x: x[2],
+}
+
+
+def in_a_sparse_array(y):
+    data = y.reshape(-1)
+    return scipy.sparse.csr_array((data, np.arange(y.size), [0, y.size]))
+
+
+def given_views(is_view):
+    """Two equal arguments, which own their memory or are small parts of larger arrays."""
+    return [np.stack([X] * 5)[1] if is_view else X.copy() for _ in range(2)]
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda y: np.require(y, requirements="O"),
+        lambda y: np.require(y, None, ["OWNDATA", "W"]),
+        lambda y: y if y.flags.owndata else y.copy(),
+        lambda y: y if y.flags["OWNDATA"] else y.copy(),
+        lambda y: y if y.base is None else y.copy(),
+        lambda y: in_a_sparse_array(y).data,
+    ],
+)
+def test_code_that_copies_by_who_owns_the_memory_does_as_in_numpy(taken, part, is_view):
+    def function(x):
+        y = PARTS[part](x)
+        z = taken(y)
+        y += 1
+        z *= 2
+        return y.copy(), z.copy()
+
+    ours, numpys = given_views(is_view)
+    assert_close(rs.pipeline(function, mutates=True)(ours), function(numpys))
+    assert_close(ours, numpys)
+
+
+def test_a_view_knows_its_base_without_a_graph_break():
+    def function(x):
+        y, z = x + 1, x * 2
+        z.shape = (-1,)
+        facts = y[0].base is y, y[1:].T[0].base is y, y.base is None, z.base is None
+        return [*facts, z[1:].base is z, y[0].flags.owndata, x[0].base is x], y[0].base.sum()
+
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        assert_close(rs.pipeline(function, strict=True)(X.copy()), function(X.copy()))
+
+
+def test_the_base_of_a_real_array_gives_no_numbers_that_were_never_fetched():
+    with pytest.raises(TypeError):
+        rs.pipeline(lambda x: np.asarray((x + 1)[0]).base.sum())(X)
+
+
+def test_memory_that_is_in_use_cannot_be_resized():
+    def function(x):
+        y = x + 1
+        np.require(y, requirements="O").resize(9999, refcheck=False)
+
+    with pytest.raises(ValueError, match="cannot resize"):
+        rs.pipeline(function)(X)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda x, np: x + 1,
+        lambda x, np: (x + 1)[0],
+        lambda x, np: np.asarray(numbers(6, 6, dtype=float).copy()),
+    ],
+)
+@pytest.mark.parametrize("work", [scipy.linalg.det, scipy.linalg.lu])
+def test_scipy_takes_no_real_array_for_its_own_copy(made, work, monkeypatch):
+    """It overwrites what conversion gives it, if that is another object and has no base."""
+    monkeypatch.setattr("residency.trace.storage._SPARE_BYTES", 0)
+
+    def function(x, np=rnp):
+        y = made(x, np)
+        return work(y), y.copy()
+
+    x = numbers(8, 6, 6, dtype=float)
+    assert_close(rs.pipeline(function)(x), function(x, np))

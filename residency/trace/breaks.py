@@ -26,7 +26,7 @@ from residency.trace.causes import Cause
 from residency.trace.dispatch import on_host
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
-from residency.trace.storage import AN_ARRAY, ExportedView, Storage, new_export
+from residency.trace.storage import AN_ARRAY, ExportedView, Storage, base_of, new_export
 from residency.trace.symbolic import Symbol
 from residency.trace.tracer import Tracer
 
@@ -202,24 +202,25 @@ class BreakingTracer(Tracer):
         note_reads(self.changes.values(), self.trace, wanted, self.segments.live_values())
         return self.segments.run(wanted)
 
-    def lend(self, symbol: Symbol, cause: Cause) -> Any:
+    def lend(self, symbol: Symbol, cause: Cause, *, as_owner: bool = False) -> Any:
         """A real array that stays in step with the symbol, as a view of it would."""
         self.value_of(symbol._as_a_view())
         storage, views = symbol._storage, symbol._views
-        if lent := [export for export in storage.exports[-_WATCHED:] if export.views == views]:
-            return lent[0].array
-        if type(before := self.fetch(symbol, cause)) is not np.ndarray:
-            return before
-        storage.exports = [*storage.exports, export := new_export(storage, views, before)]
-        for group in storage.aliases:
-            group.exported.add(storage)
-        return export.array
+        export = next((x for x in storage.exports[-_WATCHED:] if x.views == views), None)
+        if export is None:
+            if type(before := self.fetch(symbol, cause)) is not np.ndarray:
+                return before
+            storage.exports = [*storage.exports, export := new_export(storage, views, before)]
+            for group in storage.aliases:
+                group.exported.add(storage)
+        return export.as_owner() if as_owner and not views else export.as_view()
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
         is_real = type(array) is np.ndarray
         symbol = Symbol(self, Storage(version, not is_real or array.flags.c_contiguous), True)
         if shares and isinstance(array, np.ndarray):
+            symbol._storage.base = base_of(array)
             symbol._storage.exports = [ExportedView((), array, version.held, array, is_real=True)]
         return symbol
 

@@ -67,10 +67,19 @@ def by_rule(
     if any(map(_is_for_the_host, given)):
         return on_host(function, args, kwargs)
     if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
-        return found[0]
+        return found[0].copy("K") if _views_a_temporary(found[0], given) else found[0]
     if function in functions.WRITING:
         return write_on_host(function, args, kwargs, causes.real_array(function.__name__))
     return opaque(function, args, kwargs, **for_opaque_call(function, args, kwargs))
+
+
+def _views_a_temporary(result: Any, given: Sequence[Any]) -> bool:
+    """A rule may end in a view, where NumPy's function gives an array that owns its memory."""
+    if not (is_symbolic(result) and result._views and result.flags.writeable):
+        return False
+    storage = result._storage
+    is_shared = storage.aliases or storage.exports
+    return not (is_shared or any(is_symbolic(x) and x._storage is storage for x in given))
 
 
 def opaque(function: Function, args: Sequence[Any], kwargs: dict[str, Any], **fields: Any) -> Any:

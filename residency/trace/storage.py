@@ -5,6 +5,7 @@ A write makes a new version of the storage, and a view is computed from the late
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -63,6 +64,7 @@ class Storage:
         "__weakref__",
         "aliases",
         "argument",
+        "base",
         "exports",
         "is_contiguous",
         "is_swapped",
@@ -81,6 +83,8 @@ class Storage:
         """That of NumPy's array, if it is known to have another order and no gaps."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
+        self.base: HostArray | None = None
+        """If that is a view, an array without data that has the shape of its base."""
         self.is_swapped = False
         """Whether that has the other byte order."""
         self.is_watched = False
@@ -129,13 +133,24 @@ class ExportedView:
         self.views, self.array, self.before, self.is_real = views, array, before, is_real
         self.memory = memory
         """The real array for the whole storage, if this is a view of one."""
-        self._unheld = object()
+        self._unheld: object = object()
 
     @property
     def is_held(self) -> bool:
-        """Whether anything else can still reach its memory."""
-        is_view = isinstance(self.array.base, np.ndarray)
-        return is_view or sys.getrefcount(self.array) > sys.getrefcount(self._unheld)
+        """Whether anything else can still reach its memory. Views of it refer to its base."""
+        most = max(sys.getrefcount(self.array), sys.getrefcount(self.array.base))
+        return most > sys.getrefcount(self._unheld)
+
+    def as_view(self) -> HostArray:
+        """SciPy overwrites what a conversion gives, if that is a new object without a base."""
+        return self.array[...] if self.array.base is None else self.array
+
+    def as_owner(self) -> HostArray:
+        """The array for the whole storage. It counts as held from now on."""
+        assert self.memory is not None and not self.views
+        self.array = self.memory
+        self._no_resizing = weakref.ref(self.memory)  # Other exports would be left dangling.
+        return self.memory
 
     @property
     def is_changed(self) -> bool:
@@ -150,18 +165,28 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     spec = storage.version.last.spec
     memory = next((export.memory for export in storage.exports if export.memory is not None), None)
     is_bearable = memory is not None or spec.nbytes <= max(_SPARE_BYTES, 4 * content.nbytes)
-    if not (is_bearable and all(type(view) in (Index, Transpose, Reshape) for view in views)):
-        return ExportedView(views, content.copy(), content, None)
-    if memory is None:
-        whole = content.shape if not views else spec.shape
-        order = storage.order or range(len(whole))
-        memory = np.zeros([whole[at] for at in order], content.dtype).transpose(np.argsort(order))
-    view = view_of(memory, views)
-    if not (isinstance(view, np.ndarray) and view.flags.writeable and view.shape == content.shape):
-        return ExportedView(views, content.copy(), content, None)
-    view[...] = content
-    # Views of a plain view would refer to `memory`, and `is_held` could not tell of them.
-    return ExportedView(views, as_strided(view), content, memory)
+    whole = spec.shape if views else content.shape
+    size = math.prod(whole) if storage.base is None else storage.base.size
+    if is_bearable and all(type(view) in (Index, Transpose, Reshape) for view in views):
+        if memory is None:
+            memory = np.empty_like(_layout(whole, storage.order), content.dtype)
+        view = view_of(_with_own_base(memory, size), views)
+        if isinstance(view, np.ndarray) and view.flags.writeable and view.shape == content.shape:
+            view[...] = content
+            return ExportedView(views, view, content, memory)
+    return ExportedView(views, _with_own_base(content.copy(), size), content, None)
+
+
+def _with_own_base(array: HostArray, size: int) -> HostArray:
+    """A view whose base no other has, so that references to that base tell who holds the view.
+
+    The base has about `size` elements, since SciPy copies what is a small part of its base. They
+    are raw bytes, so that what was never filled in cannot be taken for numbers.
+    """
+    repeats = max(round(size / max(array.size, 1)), 1)
+    raw = array if array.dtype.hasobject else array.view(f"V{array.itemsize}")
+    base = as_strided(raw, (repeats, *array.shape), (0, *array.strides))
+    return base[0, ...].view(array.dtype)
 
 
 def aliasing(
@@ -186,11 +211,21 @@ def layout_of(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:
     is_known = storage.is_contiguous or storage.order
     if not (is_known and all(type(x) in (Index, Transpose, Reshape) for x in views)):
         return None
-    order = storage.order or range(len(base))
-    shape = [base[at] for at in order]
-    strides = [*np.cumprod(shape[:0:-1])[::-1], 1][: len(base)]
-    layout = as_strided(np.empty(1, np.uint8), shape, strides).transpose(np.argsort(order))
-    return view_of(layout, views)
+    return view_of(_layout(base, storage.order), views)
+
+
+def _layout(shape: tuple[int, ...], order: Order | None) -> HostArray:
+    axes = order or range(len(shape))
+    lengths = [shape[at] for at in axes]
+    strides = [*np.cumprod(lengths[:0:-1])[::-1], 1][: len(shape)]
+    return as_strided(np.empty(1, np.uint8), lengths, strides).transpose(np.argsort(axes))
+
+
+def base_of(array: Any) -> HostArray | None:
+    """For `Storage.base`."""
+    if type(array) is not np.ndarray or array.base is None:
+        return None
+    return np.empty((array.base if isinstance(array.base, np.ndarray) else array).shape, [])
 
 
 def view_of(array: Any, views: Views) -> Any:

@@ -32,11 +32,14 @@ from residency.trace.storage import Storage, Views, layout_of
 
 #: Packages that must know a symbolic value for what it is.
 _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
-#: These parts of them index other kinds of array only in a few ways, or do not copy them.
-_SEEING_ARRAYS = (
+#: These modules and functions of theirs refuse other kinds of array, or do not copy them.
+_SEEING_ARRAYS = {
     "xarray.core.indexing",
     *(f"pandas.core.{name}" for name in ("common", "groupby.grouper", "indexes.base", "series")),
-)
+    *(f"pandas.core.algorithms.{name}" for name in ("_ensure_arraylike", "factorize", "take")),
+    "pandas.core.frame.set_index",
+    "pandas.core.missing.mask_missing",
+}
 #: The methods that are one of NumPy's functions, with the array as its first argument.
 _AS_FUNCTIONS = """
     all any argmax argmin argpartition argsort choose clip cumprod cumsum diagonal dot max mean min
@@ -45,16 +48,18 @@ _AS_FUNCTIONS = """
 #: NumPy prints no more elements than this in full.
 _PRINTED = 1000
 _BARE = (int, float)
+_REQUIRE = np.require.__code__
 
 
 class Symbol:
     """An array that does not exist yet: a view of a storage. Its tracer is a `Tracer`."""
 
     __slots__ = (
-        "_base",
         "_is_array",
         "_is_ordered",
         "_is_read_only",
+        "_owner",
+        "_source",
         "_storage",
         "_tracer",
         "_value",
@@ -66,7 +71,7 @@ class Symbol:
     ) -> None:
         self._tracer, self._storage, self._views = tracer, storage, views
         self._value: Any = value
-        self._base = storage.version.value if value else None
+        self._source = storage.version.value if value else None
         """The storage's value from which the view's `_value` was computed."""
         self._is_array = is_array
         """Whether NumPy would have an array here, and no scalar, even without axes."""
@@ -74,6 +79,8 @@ class Symbol:
         """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
         self._is_read_only = False
         """Whether it, or what it is a view of, was made read-only."""
+        self._owner: Symbol | None = None
+        """The symbol for the whole storage, if this is a view."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,7 +88,9 @@ class Symbol:
 
     @shape.setter
     def shape(self, shape: Any) -> None:
+        owner = self._owner
         self._become(self.reshape(shape))
+        self._owner = owner
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -104,6 +113,12 @@ class Symbol:
         return self.size * self.itemsize
 
     @property
+    def base(self) -> Any:
+        self._tracer.trace.may_be_skipped = False
+        outer = self._as_a_view()._storage.base
+        return self._owner if outer is None else outer
+
+    @property
     def flags(self) -> Any:
         return _Flags(self)
 
@@ -120,7 +135,8 @@ class Symbol:
         frame = sys._getframe(1)
         while (module := frame.f_globals.get("__name__", "")) == "abc" and frame.f_back:
             frame = frame.f_back
-        if module.partition(".")[0] in _SEEING_SYMBOLS and module not in _SEEING_ARRAYS:
+        places = module, f"{module}.{frame.f_code.co_name}"
+        if module.partition(".")[0] in _SEEING_SYMBOLS and _SEEING_ARRAYS.isdisjoint(places):
             return Symbol
         return self._tracer.type_of(self)  # type: ignore[no-any-return]
 
@@ -230,7 +246,9 @@ class Symbol:
         # f2py overwrites what it has converted, which it takes to be a copy.
         if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
             return np.array(self._tracer.fetch(self, cause), dtype)
-        return np.asarray(self._real(cause), dtype)
+        is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
+        as_owner = is_required and self.base is None
+        return np.asarray(self._tracer.lend(self, cause, as_owner=as_owner), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
         return np.asarray(self._real(causes.conversion(sys._getframe(1)))).__dlpack__(**options)
@@ -417,7 +435,7 @@ class Symbol:
 
 
 class _Flags:
-    """`writeable` belongs to one symbol. The others are those of its real array."""
+    """`writeable` and `owndata` belong to one symbol. The others are those of its real array."""
 
     def __init__(self, symbol: Symbol) -> None:
         self._symbol = symbol
@@ -430,10 +448,16 @@ class _Flags:
     def writeable(self, value: bool) -> None:
         self._symbol.setflags(value)
 
+    @property
+    def owndata(self) -> bool:
+        return self._symbol.base is None
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real(), name)
 
     def __getitem__(self, key: str) -> Any:
+        if key in ("O", "OWNDATA"):
+            return self.owndata
         return self.writeable if key in ("W", "WRITEABLE") else self._real()[key]
 
     def __setitem__(self, key: str, value: bool) -> None:

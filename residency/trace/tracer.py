@@ -27,7 +27,15 @@ from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.storage import Storage, Version, aliasing, layout_of, order_of, view_of
+from residency.trace.storage import (
+    Storage,
+    Version,
+    aliasing,
+    base_of,
+    layout_of,
+    order_of,
+    view_of,
+)
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
@@ -69,7 +77,7 @@ class Tracer:
     def add_argument(self, name: str, given: Any) -> Symbol:
         version = self.segments.add_input(name, given)
         storage = Storage(version, getattr(getattr(given, "flags", None), "c_contiguous", True))
-        storage.argument = version.last
+        storage.argument, storage.base = version.last, base_of(given)
         storage.is_swapped = type(given) is np.ndarray and not given.dtype.isnative
         storage.order = None if storage.is_contiguous else order_of(given)
         self.arguments.append(storage)
@@ -193,6 +201,7 @@ class Tracer:
             symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
             symbol._is_ordered = operand._is_ordered and view.keeps_order
             symbol._is_read_only = operand._is_read_only
+            symbol._owner = operand if operand._owner is None else operand._owner
             return symbol
         symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
         if kind == "unknown":
@@ -241,8 +250,8 @@ class Tracer:
         base = version.value or self.segments.enter(version)
         if not symbol._views:
             return base
-        if symbol._base is not base:
-            symbol._value = symbol._base = base
+        if symbol._source is not base:
+            symbol._value = symbol._source = base
             for view in symbol._views:
                 symbol._value = self._record(view, [symbol._value], {})
         return symbol._value
