@@ -192,12 +192,7 @@ class SlabSubgraph(Subgraph):
 
     def _constants(self) -> dict[Access, range]:
         """The uncut arrays that the worker's next slab will need too."""
-        parts = (
-            task.part for task in self._slab.tasks if task.part.rule and task.part.side == "gpu"
-        )
-        uncut = dict.fromkeys(
-            access for part in parts for access in part.inputs if access.axis is None
-        )
+        uncut = dict.fromkeys(access for task in self._slab.tasks for access in task.part.constants)
         return {access: ALL for access in uncut if self._claims_room(access, ALL)}
 
     def _add(self, task: SlabStep) -> None:

@@ -116,7 +116,7 @@ def run_slab(
 
 def _keepable(phase: Phase, slab: int) -> int:
     """The most that a slab would leave on the device. Looking for more room could fill the card."""
-    uncut = {a for part in phase.parts if part.rule for a in part.inputs if a.axis is None}
+    uncut = {access for part in phase.parts for access in part.constants}
     kept = [*phase.keeps.get(slab, {}).items(), *((access, range(0)) for access in uncut)]
     return sum(access.spec((window,)).nbytes for access, window in kept)
 

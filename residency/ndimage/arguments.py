@@ -101,9 +101,9 @@ def output_dtype(name: str, given: Given) -> np.dtype[Any]:
         dtype = np.dtype(bool)
     elif output is not None:
         dtype = output.dtype if looks_like_array(output) else np.dtype(output)
-    factors: tuple[Any, ...] = (given["input"], given["weights"]) if "weights" in given else ()
-    factors += (given["input"],) * (name == "uniform_filter")
-    is_complex = any(each.dtype.kind == "c" for each in factors)
+    takes_complex = "weights" in given or name == "uniform_filter"
+    operands = (given[key] for key in ("input", "weights") if key in given)
+    is_complex = takes_complex and any(each.dtype.kind == "c" for each in operands)
     return np.promote_types(dtype, np.complex64) if is_complex else dtype
 
 

@@ -52,7 +52,6 @@ def _along(function: Function, given: Given) -> Any:
 
 
 def _detrend(function: Function, given: Given) -> Any:
-    given.pop("overwrite_data", None)
     is_one_line = not np.any(np.array(given.pop("bp", 0)))
     if not (is_one_line and given.get("type", "linear") in ("linear", "constant")):
         raise UnsupportedError

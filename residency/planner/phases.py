@@ -27,6 +27,12 @@ class Part(NamedTuple):
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
 
+    @property
+    def constants(self) -> list[Access]:
+        """The uncut inputs that it needs on the device for every slab."""
+        is_repeated = self.rule is not None and self.side == "gpu"
+        return [access for access in self.inputs if is_repeated and access.axis is None]
+
 
 @dataclass(frozen=True, eq=False)
 class Phase:
