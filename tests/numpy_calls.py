@@ -81,6 +81,7 @@ STREAMING = [
     np.isin(n, [1, 5]); np.isin(n, i[:3])
 
     np.dot(a, b); np.dot(v, w); np.dot(x, y.mT); np.dot(a, 2); np.matmul(s, s); np.inner(a, n)
+    np.inner(v, w); np.inner(x, y); np.inner(2, a); np.inner(k, s)
     np.outer(v, k); np.vdot(z, z); np.vecdot(x, y); np.matvec(s, k); np.vecmat(k, s)
     np.tensordot(x, y, ([1, 2], [1, 2])); np.tensordot(a, b, 1); np.diag(v); np.average(x, 1, w[:6])
     np.cross(a[:, :3], a[:, 3:6]); np.einsum("ij,jk", a, b); np.einsum("i,i->", v, w)

@@ -78,7 +78,7 @@ def test_a_type_that_was_guessed_wrongly_is_refused(body):
     [
         lambda x: float(x.sum()),
         np.asarray,
-        lambda x: x.strides,
+        lambda x: x.ctypes,
         lambda x: f"{x.max():.1f}",
     ],
 )

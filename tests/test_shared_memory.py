@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.sparse
+from numpy.lib.stride_tricks import as_strided
 from scipy.linalg.blas import dgemv
 
 import residency as rs
@@ -404,3 +405,85 @@ def test_scipy_takes_no_real_array_for_its_own_copy(made, work, monkeypatch):
 
     x = numbers(8, 6, 6, dtype=float)
     assert_close(rs.pipeline(function)(x), function(x, np))
+
+
+@pytest.mark.parametrize("spare", [0, 2**30])
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda y: scipy.linalg.circulant(y[0]),
+        lambda y: as_strided(y[3, 2], (4, 5), (-y.strides[0], y.strides[2])),
+        lambda y: as_strided(np.asarray(y[3, 2]), (9,), (-y.itemsize,)),
+        lambda y: as_strided(y[:, 0, 0], (3, 2), y[:, 0, 0].strides * 2),
+        lambda y: as_strided(np.diagonal(y[0]), (2, 2), np.diagonal(y[0]).strides * 2),
+    ],
+)
+def test_strides_reach_the_same_elements_as_in_numpy(work, spare, monkeypatch):
+    monkeypatch.setattr("residency.trace.storage._SPARE_BYTES", spare)
+
+    def function(x):
+        strided = work(y := x + 1)
+        y *= 2
+        return strided.copy()
+
+    check(function, X)
+
+
+def test_a_write_is_refused_while_a_library_holds_what_numpy_might_have_copied():
+    def function(x, keeps):
+        y = np.sort(x.T)
+        kept = [np.ascontiguousarray(y)]
+        kept.append(kept)
+        total = kept[0].sum()
+        kept = kept if keeps else None
+        y += 1
+        return y * total
+
+    check(lambda x: function(x, False), X)
+    with pytest.raises(rs.TraceError, match="may or may not share"):
+        rs.pipeline(lambda x: function(x, True))(X)
+
+
+def test_an_inner_product_of_vectors_is_a_scalar():
+    assert rs.pipeline(lambda v: isinstance(np.inner(v, v), np.floating))(X[0, 0])
+
+
+def test_a_write_is_refused_while_a_library_holds_what_may_be_a_view():
+    def function(x):
+        y = np.sort(x.T)
+        flat = np.asarray(y.reshape(-1))
+        y += 1
+        return flat.copy()
+
+    with pytest.raises(rs.TraceError, match="may or may not share"):
+        rs.pipeline(function)(X)
+
+
+@pytest.mark.parametrize("is_real", [False, True])
+@pytest.mark.parametrize("part", ["y", "y.T", "y[1]", "y[:, 1]"])
+@pytest.mark.parametrize(
+    "conversion",
+    [
+        "np.array(a)",
+        "np.array(a, order='C')",
+        "np.array([a, a])",
+        "np.asarray(a)",
+        "np.asarray(a, order='C')",
+        "np.ascontiguousarray(a)",
+    ],
+)
+def test_a_conversion_has_numpys_order_and_shares_what_it_does(conversion, part, is_real):
+    def function(x, np=rnp):
+        y = X + 1 if is_real else x + 1
+        z = eval(conversion, {"np": np, "a": eval(part, {"y": y})})
+        flat = z.reshape(-1)
+        flat += 1
+        z *= 2
+        return y.copy(), z.copy(), flat.copy()
+
+    try:
+        found = rs.pipeline(function)(X)
+    except rs.TraceError as error:
+        assert is_real and part == "y[:, 1]" and "share" in str(error)
+    else:
+        assert_close(found, function(X, np))

@@ -89,7 +89,7 @@ def array(
     _check(dtype, order)
     x = getattr(object, "data", object) if hasattr(type(object), "dims") else object
     if type(x) in (list, tuple) and has_symbols(x):
-        x = concatenated([symbolic(item)[None] for item in x], 0)
+        x = concatenated([symbolic(item)[None] for item in x], 0).copy()
     elif not is_symbolic(x):
         real: Any = x if is_on_device(x) else np.asarray(x, dtype)
         _check(real.dtype, order)
@@ -100,7 +100,10 @@ def array(
             x = Create(Spec.of(real), real[()])()
     if dtype is not None:
         x = x.astype(dtype, copy=False)
-    x = x.copy() if copy else x
+    if copy:
+        x = x.copy(order or "K")
+    elif order == "C":
+        x = x._in_order(order)
     missing = ndmin - x.ndim if ndmin else 0
     return x if x._is_overwritable and missing <= 0 else x[(*[None] * missing, ...)]
 
@@ -221,9 +224,7 @@ CREATORS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.array: array,
     np.asarray: asarray,
     np.asanyarray: asarray,
-    np.ascontiguousarray: lambda a, dtype=None: array(
-        a, dtype, copy=not getattr(a, "_is_contiguous", False) or None, ndmin=1
-    ),
+    np.ascontiguousarray: lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1),
     np.from_dlpack: lambda x, **options: asarray(
         x if is_symbolic(x) else np.from_dlpack(x), **options
     ),

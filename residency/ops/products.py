@@ -119,7 +119,7 @@ RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     np.cross: cross,
     _LINALG.cross: cross,
     np.dot: dot,
-    np.inner: lambda a, b: np.tensordot(a, b, (-1, -1)) if np.ndim(a) and np.ndim(b) else dot(a, b),
+    np.inner: lambda a, b: dot(a, np.matrix_transpose(b) if np.ndim(b) > 1 and np.ndim(a) else b),
     np.vdot: lambda a, b: vecdot(symbolic(a).reshape(-1), symbolic(b).reshape(-1)),
     np.einsum: einsum,
     np.matmul: MATMUL,

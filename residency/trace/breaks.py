@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from types import FrameType
@@ -26,7 +27,7 @@ from residency.trace.causes import Cause
 from residency.trace.dispatch import on_host
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
-from residency.trace.storage import AN_ARRAY, ExportedView, Storage, base_of, new_export
+from residency.trace.storage import AN_ARRAY, ExportedView, Storage, new_export
 from residency.trace.symbolic import Symbol
 from residency.trace.tracer import Tracer
 
@@ -40,6 +41,11 @@ _UNORDERED = (
     "A library wrote to the real array that it was given for {}, whose order in memory is not "
     "known. With NumPy's own order, it might have made a copy first.\nGive it a .copy() if the "
     "write is to count, and else np.array(x)."
+)
+_MAY_BE_LENT = (
+    "The pipeline writes to {} ({}) while a real array is in use that may or may not share its "
+    "memory in NumPy, by an order in memory that is not known.\n"
+    "Make that array from a .copy(), or delete it first."
 )
 _OF_BYTES = {"byteswap", "frombuffer", "getfield", "setfield", "tobytes", "tofile", "view"}
 _SWAPPED = (
@@ -60,6 +66,17 @@ def _is_handled(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _may_be_lent(storage: Storage) -> bool:
+    """Whether more than garbage holds a real array that may or may not be its memory in NumPy."""
+    others = (x for group in storage.aliases for x in group.exported if x is not storage)
+    unsure = [export for other in others for export in other.exports]
+    if not storage.has_known_order:
+        unsure += [export for export in storage.exports if not export.is_real]
+    if any(export.is_held for export in unsure):
+        gc.collect()
+    return any(export.is_held for export in unsure)
 
 
 class BreakingTracer(Tracer):
@@ -217,12 +234,12 @@ class BreakingTracer(Tracer):
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
-        is_real = type(array) is np.ndarray
-        symbol = Symbol(self, Storage(version, not is_real or array.flags.c_contiguous), True)
+        storage = Storage.like(version, array)
         if shares and isinstance(array, np.ndarray):
-            symbol._storage.base = base_of(array)
-            symbol._storage.exports = [ExportedView((), array, version.held, array, is_real=True)]
-        return symbol
+            storage.exports = [ExportedView((), array, version.held, array, is_real=True)]
+        else:
+            storage.base = None
+        return Symbol(self, storage, True)
 
     def take_back(self, storage: Storage) -> None:
         for each in dict.fromkeys([*(x for g in storage.aliases for x in g.exported), storage]):
@@ -248,6 +265,8 @@ class BreakingTracer(Tracer):
     def write(self, target: Symbol, value: Symbol) -> None:
         self.value_of(target._as_a_view())
         storage = target._storage
+        if (storage.exports or storage.aliases) and _may_be_lent(storage):
+            raise TraceError(_MAY_BE_LENT.format(storage.version.last.name, user_line()))
         exports, storage.exports = storage.exports, ()
         super().write(target, value)
         if exports:

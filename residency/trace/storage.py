@@ -84,7 +84,7 @@ class Storage:
         self.argument: Value | None = None
         """The caller's array that it stands for."""
         self.base: HostArray | None = None
-        """If that is a view, an array without data that has the shape of its base."""
+        """If the real array is a view, an array without data that has the shape of its base."""
         self.is_swapped = False
         """Whether that has the other byte order."""
         self.is_watched = False
@@ -96,6 +96,15 @@ class Storage:
         """Why it may not be used any more."""
         self.selection: tuple[Any, tuple[Any, ...]] | None = None
         """The `x` and `i` of `x[i]`, where symbolic integers make a copy of what NumPy views."""
+
+    @classmethod
+    def like(cls, version: Version, array: Any) -> Storage:
+        """One with the order and the base of an array, a source or a spec."""
+        storage = cls(version, getattr(getattr(array, "flags", None), "c_contiguous", True))
+        storage.order = None if storage.is_contiguous else order_of(array)
+        if type(array) is np.ndarray and (base := array.base) is not None:
+            storage.base = np.empty((base if isinstance(base, np.ndarray) else array).shape, [])
+        return storage
 
     @property
     def has_known_order(self) -> bool:
@@ -219,13 +228,6 @@ def _layout(shape: tuple[int, ...], order: Order | None) -> HostArray:
     lengths = [shape[at] for at in axes]
     strides = [*np.cumprod(lengths[:0:-1])[::-1], 1][: len(shape)]
     return as_strided(np.empty(1, np.uint8), lengths, strides).transpose(np.argsort(axes))
-
-
-def base_of(array: Any) -> HostArray | None:
-    """For `Storage.base`."""
-    if type(array) is not np.ndarray or array.base is None:
-        return None
-    return np.empty((array.base if isinstance(array.base, np.ndarray) else array).shape, [])
 
 
 def view_of(array: Any, views: Views) -> Any:

@@ -28,7 +28,7 @@ from residency.ops.windows import indexed
 from residency.trace import causes, dispatch
 from residency.trace.causes import Cause
 from residency.trace.labels import is_labelled
-from residency.trace.storage import Storage, Views, layout_of
+from residency.trace.storage import Storage, Views, layout_of, view_of
 
 #: Packages that must know a symbolic value for what it is.
 _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
@@ -36,6 +36,7 @@ _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint i
 _SEEING_ARRAYS = {
     "xarray.core.indexing",
     *(f"pandas.core.{name}" for name in ("common", "groupby.grouper", "indexes.base", "series")),
+    "pandas.core.dtypes.common.is_array_like_deprecate_non_pandas",
     *(f"pandas.core.algorithms.{name}" for name in ("_ensure_arraylike", "factorize", "take")),
     "pandas.core.frame.set_index",
     "pandas.core.missing.mask_missing",
@@ -111,6 +112,13 @@ class Symbol:
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+    @property
+    def strides(self) -> Any:
+        self._tracer.trace.may_be_skipped = False
+        if (layout := self._layout) is None:
+            return self._within_its_base(causes.real_array(".strides")).strides
+        return tuple(step * self.itemsize for step in layout.strides)
 
     @property
     def base(self) -> Any:
@@ -241,11 +249,11 @@ class Symbol:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         cause = causes.conversion(frame := sys._getframe(1))
-        if frame.f_code.co_name == "as_strided":  # It may reach beyond the view.
-            Symbol(self._tracer, self._storage, True)._real(cause)
         # f2py overwrites what it has converted, which it takes to be a copy.
         if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
             return np.array(self._tracer.fetch(self, cause), dtype)
+        if self._views and "as_strided" in (frame.f_code.co_name, *self._tracer.aliases.names):
+            return np.asarray(self._within_its_base(cause), dtype)  # That may reach beyond a view.
         is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
         as_owner = is_required and self.base is None
         return np.asarray(self._tracer.lend(self, cause, as_owner=as_owner), dtype)
@@ -373,6 +381,11 @@ class Symbol:
         """The array or the scalar itself, at a graph break."""
         return self._tracer.lend(self, cause)
 
+    def _within_its_base(self, cause: Cause) -> Any:
+        """A view of the real array for the whole storage."""
+        whole = Symbol(self._tracer, self._as_a_view()._storage, True)
+        return view_of(whole._real(cause), self._views)
+
     def _become(self, other: Symbol) -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(other, name))
@@ -428,10 +441,6 @@ class Symbol:
     def _layout(self) -> Any:
         base = self._storage.version.last.spec.shape
         return layout_of(self._storage, self._views, base) if self._is_known else None
-
-    @property
-    def _is_contiguous(self) -> bool:
-        return (layout := self._layout) is not None and bool(layout.flags.c_contiguous)
 
 
 class _Flags:

@@ -27,15 +27,7 @@ from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.storage import (
-    Storage,
-    Version,
-    aliasing,
-    base_of,
-    layout_of,
-    order_of,
-    view_of,
-)
+from residency.trace.storage import Storage, Version, aliasing, layout_of, order_of, view_of
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
@@ -76,10 +68,9 @@ class Tracer:
 
     def add_argument(self, name: str, given: Any) -> Symbol:
         version = self.segments.add_input(name, given)
-        storage = Storage(version, getattr(getattr(given, "flags", None), "c_contiguous", True))
-        storage.argument, storage.base = version.last, base_of(given)
+        storage = Storage.like(version, given)
+        storage.argument = version.last
         storage.is_swapped = type(given) is np.ndarray and not given.dtype.isnative
-        storage.order = None if storage.is_contiguous else order_of(given)
         self.arguments.append(storage)
         return Symbol(self, storage, True)
 
