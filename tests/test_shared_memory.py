@@ -264,6 +264,29 @@ def test_each_result_is_a_view_or_a_copy_as_in_numpy_or_is_refused(source, write
         assert_close(found, work(*given), 1e-3)
 
 
+def steps(array):
+    return [
+        step // array.itemsize for step, n in zip(array.strides, array.shape, strict=True) if n > 1
+    ]
+
+
+@pytest.mark.parametrize(
+    "source", [x for x in CALLS if ".view(" not in x] + ["np.clip(x, None, None)"]
+)
+def test_an_order_that_is_taken_as_known_is_numpys(source):
+    call, given = program(source, np)
+    given = [np.moveaxis(np.moveaxis(x, 0, -1).copy(), -1, 0) for x in given]
+    expected = leaves(call(*given))
+
+    @rs.pipeline
+    def work(*arrays):
+        for found, numpys in zip(leaves(call(*arrays)), expected, strict=True):
+            if getattr(found, "_layout", None) is not None:
+                assert steps(found._layout) == steps(np.asarray(numpys))
+
+    work(*given)
+
+
 SWAPPED = np.arange(1, 7, dtype=np.dtype("u2").newbyteorder())
 
 
@@ -470,6 +493,7 @@ def test_a_write_is_refused_while_a_library_holds_what_may_be_a_view():
         "np.asarray(a)",
         "np.asarray(a, order='C')",
         "np.ascontiguousarray(a)",
+        "np.asfortranarray(a)",
     ],
 )
 def test_a_conversion_has_numpys_order_and_shares_what_it_does(conversion, part, is_real):

@@ -36,7 +36,13 @@ from residency.ops.histogram import Histogram
 from residency.ops.inlining import inlined
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.masks import Bincount
-from residency.ops.primitive import UnsupportedError, binder, has_symbols, is_symbolic
+from residency.ops.primitive import (
+    UnsupportedError,
+    binder,
+    has_symbols,
+    in_c_order_or_unknown,
+    is_symbolic,
+)
 from residency.ops.views import Broadcast, Reshape, Transpose
 from residency.ops.windows import windows
 
@@ -192,16 +198,17 @@ def _where(condition: Any, *choices: Any) -> Any:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
     bounds = [bound for bound in (low, high) if bound is not None]
-    return selection.clip(low is not None, high is not None)(a, *bounds) if bounds else a.copy()
+    return selection.clip(low is not None, high is not None)(a, *bounds) if bounds else a.copy("K")
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
     if a.dtype.kind in "iu" and decimals >= 0:
-        return a.copy()
+        return a.copy("K")
     if a.dtype.char not in "fd" or abs(decimals) > 22:
         return library_call(np.round, [Cut(a, labels(a.ndim)), decimals], {})
     scale = 10.0 ** abs(decimals)
-    return np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
+    rounded = np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
+    return in_c_order_or_unknown(rounded)
 
 
 def _polyfit(x: Any, *args: Any, **kwargs: Any) -> Any:
