@@ -141,13 +141,15 @@ def race(name, with_dask):
     if with_dask:
         from bench.peers import limited
 
-        given, share = [SOS] if name == "rereference" else rest, 1
+        given, share, compared = [SOS] if name == "rereference" else rest, 1, slice(None)
         if name == "deconvolve":  # All turns would take minutes, and each takes as long.
             given, share = [*rest, 2], 5
             sample = free(x, *given)[::step].copy()
             rs.release_memory()
+        elif name == "blur":  # Three layers of blocks. The last planes lack their neighbours.
+            x, share, compared = x[:576], len(x) / 576, slice(512 // step)
         seconds, peak, theirs = clocked(lambda: getattr(limited, name)(x, *given))
-        error = abs(theirs[::step] - sample).max() / abs(sample).max()
+        error = abs(theirs[::step][compared] - sample[compared]).max() / abs(sample).max()
         targets.append((f"{name}: dask.array agrees", error, error < 5e-3))
         shown = f"{'~' * (share > 1)}{share * seconds:.2f}"
         rows.append(["  dask.array with CuPy", shown, "", f"{peak / GIB:.2f}", ""])
@@ -179,7 +181,7 @@ def _floor_of_filtering(x):
 
 
 def measure(nbytes, with_dask, names=WORKLOADS):
-    rows, targets = [["", "s", "first call", "GiB, by the driver", "uploads"]], []
+    rows, targets = [["", "seconds", "first call", "GiB held", "uploads, over the input"]], []
     for name in names:
         more = race(name, with_dask)
         rows, targets = rows + more[0], targets + more[1]

@@ -18,6 +18,7 @@ HEADLINE = (
     *(standings.FLOOR, standings.ORDINARY, standings.KEPT),
     *(standings.STREAMS, standings.RESIDENT_PINNED, standings.TORCH_PINNED, standings.DASK),
 )
+SIZES = ("2^8", "2^16", "2^20", "2^23")
 LABELS, BARS, LINE = 240, 420, 18
 
 
@@ -35,7 +36,16 @@ def side_by_side(tables, title, cell, contenders=None):
     return [[title, *LINK_BOUND], *(row for row in rows if any(row[1:]))]
 
 
+def by_size(rows):
+    """A few rows and columns of the table of `sizes`."""
+    found = {row[0]: dict(zip(rows[0], row, strict=True)) for row in rows[1:]}
+    picked = [[n, *(found[n][who] for who in ("NumPy", "CuPy", "auto"))] for n in SIZES]
+    return [["µs, by elements", "NumPy", standings.RESIDENT, standings.ORDINARY], *picked]
+
+
 def with_summaries(tables):
+    if "sizes" in tables:
+        tables = tables | {"sizes": by_size(tables["sizes"])}
     if not tables.keys() >= set(LINK_BOUND):
         return tables
 

@@ -35,6 +35,11 @@ def test_saved_tables_replace_those_in_a_page():
     assert [int(bar.get("width")) for bar in bars[:6]] == [70, 88, 140, 77, 350, 420]
 
 
+def test_the_manual_gets_a_few_of_the_sizes():
+    rows = [["µs", "auto", "NumPy", "CuPy"], *([f"2^{n}", str(n), "-", "9"] for n in range(8, 30))]
+    assert publish.with_summaries({"sizes": rows})["sizes"][2] == ["2^16", "-", "9", "16"]
+
+
 def test_a_loss_is_shown(capsys):
     assert raced("tomography", JAX=1.2).report()
     (loss,) = (line for line in capsys.readouterr().out.splitlines() if "beats" in line)
