@@ -71,7 +71,6 @@ STREAMING = [
     np.eye(12, 9, 1); np.identity(11, int); np.tri(12); np.tril(a); np.triu(x, 1)
     np.indices((9, 7)); np.array([v, w]); np.asarray(x, "f8"); np.asanyarray(x) + 1
     np.ascontiguousarray(x.T); np.from_dlpack(x) + 1; np.copy(x.T); np.astype(x, "i2")
-    np.asfortranarray(x)
 
     np.real(z); np.imag(z); np.angle(z); np.iscomplex(z); np.isreal(z); np.clip(x, -1, y)
     np.round(x, 2); np.around(y * 90, -1); np.round(n * 7, -1); np.fix(x); np.sinc(x); np.i0(a)

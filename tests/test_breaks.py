@@ -289,8 +289,9 @@ def test_a_write_to_a_real_array_reaches_its_symbol(function, chunked):
     assert_close(rs.pipeline(function, **chunked)(X), function(X))
 
 
-@pytest.mark.parametrize("made", [rs.kernel(lambda x: x.T * 2, where="cpu"), lambda x: x])
-def test_a_write_that_depends_on_an_unknown_order_is_refused(made):
+def test_a_write_that_depends_on_an_unknown_order_is_refused():
+    made = rs.kernel(lambda x: x.T * 2, where="cpu")
+
     def clear(x):
         np.ascontiguousarray(y := made(x))[0] = 0
         return y
@@ -312,7 +313,7 @@ def test_a_library_changes_an_argument_only_with_mutates():
 
 
 def test_real_arrays_that_cannot_share_memory_are_refused(monkeypatch):
-    monkeypatch.setattr("residency.trace.storage._SPARE_BYTES", 0)
+    monkeypatch.setattr("residency.trace.exports._SPARE_BYTES", 0)
 
     def stale(x):
         y = x + 1

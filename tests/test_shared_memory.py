@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.sparse
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 from scipy.linalg.blas import dgemv
 
 import residency as rs
@@ -19,6 +19,7 @@ from tests.helpers import assert_close, assert_same, check, numbers
 from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
+renamed = as_strided
 
 
 def assign(target, index, value):
@@ -264,6 +265,13 @@ def test_each_result_is_a_view_or_a_copy_as_in_numpy_or_is_refused(source, write
         assert_close(found, work(*given), 1e-3)
 
 
+LAYOUTS = {
+    "C": np.copy,
+    "rotated": lambda x: np.moveaxis(np.moveaxis(x, 0, -1).copy(), -1, 0),
+    "Fortran, with gaps": lambda x: np.asfortranarray(np.repeat(x, 2, 0))[::2],
+}
+
+
 def steps(array):
     return [
         step // array.itemsize for step, n in zip(array.strides, array.shape, strict=True) if n > 1
@@ -273,9 +281,10 @@ def steps(array):
 @pytest.mark.parametrize(
     "source", [x for x in CALLS if ".view(" not in x] + ["np.clip(x, None, None)"]
 )
-def test_an_order_that_is_taken_as_known_is_numpys(source):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_order_that_is_taken_as_known_is_numpys(source, layout):
     call, given = program(source, np)
-    given = [np.moveaxis(np.moveaxis(x, 0, -1).copy(), -1, 0) for x in given]
+    given = list(map(LAYOUTS[layout], given))
     expected = leaves(call(*given))
 
     @rs.pipeline
@@ -420,7 +429,7 @@ def test_memory_that_is_in_use_cannot_be_resized():
 @pytest.mark.parametrize("work", [scipy.linalg.det, scipy.linalg.lu])
 def test_scipy_takes_no_real_array_for_its_own_copy(made, work, monkeypatch):
     """It overwrites what conversion gives it, if that is another object and has no base."""
-    monkeypatch.setattr("residency.trace.storage._SPARE_BYTES", 0)
+    monkeypatch.setattr("residency.trace.exports._SPARE_BYTES", 0)
 
     def function(x, np=rnp):
         y = made(x, np)
@@ -437,12 +446,14 @@ def test_scipy_takes_no_real_array_for_its_own_copy(made, work, monkeypatch):
         lambda y: scipy.linalg.circulant(y[0]),
         lambda y: as_strided(y[3, 2], (4, 5), (-y.strides[0], y.strides[2])),
         lambda y: as_strided(np.asarray(y[3, 2]), (9,), (-y.itemsize,)),
+        lambda y: renamed(np.asarray(y[0, 0]), (9,), (8,)),
+        lambda y: renamed(np.asarray(d := np.diagonal(y[0])), (2, 2), d.strides * 2),
         lambda y: as_strided(y[:, 0, 0], (3, 2), y[:, 0, 0].strides * 2),
         lambda y: as_strided(np.diagonal(y[0]), (2, 2), np.diagonal(y[0]).strides * 2),
     ],
 )
 def test_strides_reach_the_same_elements_as_in_numpy(work, spare, monkeypatch):
-    monkeypatch.setattr("residency.trace.storage._SPARE_BYTES", spare)
+    monkeypatch.setattr("residency.trace.exports._SPARE_BYTES", spare)
 
     def function(x):
         strided = work(y := x + 1)
@@ -493,7 +504,6 @@ def test_a_write_is_refused_while_a_library_holds_what_may_be_a_view():
         "np.asarray(a)",
         "np.asarray(a, order='C')",
         "np.ascontiguousarray(a)",
-        "np.asfortranarray(a)",
     ],
 )
 def test_a_conversion_has_numpys_order_and_shares_what_it_does(conversion, part, is_real):
@@ -505,9 +515,76 @@ def test_a_conversion_has_numpys_order_and_shares_what_it_does(conversion, part,
         z *= 2
         return y.copy(), z.copy(), flat.copy()
 
-    try:
-        found = rs.pipeline(function)(X)
-    except rs.TraceError as error:
-        assert is_real and part == "y[:, 1]" and "share" in str(error)
-    else:
-        assert_close(found, function(X, np))
+    assert_close(rs.pipeline(function)(X), function(X, np))
+
+
+GAPPED = {
+    "all": lambda y: y,
+    "a column": lambda y: y[:, 0, 0],
+    "a crop": lambda y: y[0, :, 1:],
+    "reversed": lambda y: y[0, 0, ::-1],
+    "a plane, transposed": lambda y: y[0].T,
+    "a diagonal": lambda y: np.diagonal(y[0]),
+    "real parts": lambda y: y.real[0],
+    "windows": lambda y: sliding_window_view(y[0, 0], 2),
+    "a broadcast": lambda y: np.broadcast_to(y[0, 0], (2, *y[0, 0].shape)),
+}
+
+
+@pytest.mark.parametrize("spare", [0, 2**30])
+@pytest.mark.parametrize("crop", [np.s_[...], np.s_[:, :, 1:], np.s_[::-1, :, ::2]])
+@pytest.mark.parametrize("library", [np, rnp])
+@pytest.mark.parametrize("convert", ["ascontiguousarray", "asfortranarray"])
+@pytest.mark.parametrize("part", GAPPED)
+def test_what_has_gaps_is_copied_to_be_contiguous(part, convert, library, crop, spare, monkeypatch):
+    monkeypatch.setattr("residency.trace.exports._SPARE_BYTES", spare)
+
+    def function(x):
+        before = getattr(library, convert)(GAPPED[part](x))
+        x *= 2
+        return before.copy()
+
+    ours, numpys = ((np.tile(X, (2, 1, 1)) + 1j)[crop] for _ in range(2))
+    assert_close(rs.pipeline(function, mutates=True)(ours), function(numpys))
+
+
+@pytest.mark.parametrize(
+    "made", [lambda x: x[x[:, 0, 0] > 0], lambda x: x[[2, 0]], lambda x: x * 2, np.round]
+)
+@pytest.mark.parametrize("crop", [np.s_[...], np.s_[:, :, 1:]])
+def test_usual_results_may_be_written_to_while_a_real_array_is_held(made, crop):
+    def function(x):
+        real = np.asarray(y := made(x * 1))
+        y -= real.min()
+        return y, real.copy()
+
+    check(function, X[crop])
+
+
+def test_an_owner_that_was_dropped_costs_no_more_breaks():
+    def function(x):
+        total = np.require(y := x + 1, requirements="O").sum()
+        for _ in range(5):
+            y *= 0.5
+        return y + total
+
+    assert len(rs.pipeline(function).run(X).breaks) == 1
+
+
+@pytest.mark.parametrize("other", [np.s_[...], np.s_[:2]])
+def test_comparing_the_bases_of_arguments_is_refused(other):
+    whole = X.copy()
+    with pytest.raises(rs.TraceError, match="reads the base"):
+        rs.pipeline(lambda a, b: a.base is b.base)(whole[2:], whole[other])
+    assert rs.pipeline(lambda a, b: a.base is not None)(whole[2:], X)
+
+
+def test_what_may_be_in_fortran_order_already_is_not_silently_copied():
+    def function(x):
+        y = np.sort(x.T)
+        real = np.asfortranarray(y)
+        y += 1
+        return real.copy()
+
+    with pytest.raises(rs.TraceError, match="may or may not share"):
+        rs.pipeline(function)(X)

@@ -225,7 +225,6 @@ CREATORS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.asarray: asarray,
     np.asanyarray: asarray,
     np.ascontiguousarray: lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1),
-    np.asfortranarray: lambda a, dtype=None: array(a, dtype, copy=None, ndmin=1)._in_order("F"),
     np.from_dlpack: lambda x, **options: asarray(
         x if is_symbolic(x) else np.from_dlpack(x), **options
     ),

@@ -208,7 +208,8 @@ def _round(a: Any, decimals: int = 0) -> Any:
         return library_call(np.round, [Cut(a, labels(a.ndim)), decimals], {})
     scale = 10.0 ** abs(decimals)
     rounded = np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
-    return in_c_order_or_unknown(rounded)
+    is_fortran = not a._is_ordered and a._layout is not None and a._layout.flags.f_contiguous
+    return rounded if is_fortran else in_c_order_or_unknown(rounded)
 
 
 def _polyfit(x: Any, *args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from residency.core.context import user_line
 from residency.core.errors import TraceError
@@ -42,6 +43,7 @@ class ArgumentAliases:
         self.names = self._own.names
         """The attributes and globals that the function names."""
         self.compares_identities = not self.names.isdisjoint((IS, "id"))
+        self.uses_strides = "as_strided" in self.names or id(as_strided) in self._own.reached
         self._watched: dict[Value, tuple[str, Any, Any]] = {}
         """For each such argument: the other name, its array, and a snapshot."""
 
@@ -76,6 +78,17 @@ class ArgumentAliases:
                     f"The pipeline changes {value.name} through {path}, and its work on "
                     f"{value.name} runs later.\nWrite to {value.name} itself, with the option "
                     "mutates, or pass a copy."
+                )
+
+    def check_base(self, trace: Trace, storage: Storage, arguments: Sequence[Storage]) -> None:
+        """A stand-in for an argument's base is not identical to another argument, or its base."""
+        for other in arguments if self.compares_identities and storage.argument else ():
+            given = other.argument and trace.first.on_host.get(other.argument.id)
+            if other is not storage and id(storage.viewed) in (id(given), id(other.viewed)):
+                raise TraceError(
+                    "The pipeline compares identities, and reads the base of an argument that "
+                    f"shares it with another ({user_line()}).\nUse np.shares_memory, or "
+                    "x.flags.owndata."
                 )
 
     def on_write(self, trace: Trace, written: Value, arguments: Sequence[Storage]) -> list[Storage]:

@@ -25,9 +25,10 @@ from residency.ops.primitive import Primitive, UnsupportedError
 from residency.trace import causes
 from residency.trace.causes import Cause
 from residency.trace.dispatch import on_host
+from residency.trace.exports import ExportedView, Memory, new_export
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
-from residency.trace.storage import AN_ARRAY, ExportedView, Storage, new_export
+from residency.trace.storage import AN_ARRAY, Storage
 from residency.trace.symbolic import Symbol
 from residency.trace.tracer import Tracer
 
@@ -43,9 +44,10 @@ _UNORDERED = (
     "write is to count, and else np.array(x)."
 )
 _MAY_BE_LENT = (
-    "The pipeline writes to {} ({}) while a real array is in use that may or may not share its "
-    "memory in NumPy, by an order in memory that is not known.\n"
-    "Make that array from a .copy(), or delete it first."
+    "The pipeline writes to an array ({}) while a real array is in use that may or may not share "
+    "its memory in NumPy, by an order in memory that is not known.\n"
+    "Delete what holds the real one first, or make it from a .copy(), or assign a new array: "
+    "y = y - 1 for y -= 1."
 )
 _OF_BYTES = {"byteswap", "frombuffer", "getfield", "setfield", "tobytes", "tofile", "view"}
 _SWAPPED = (
@@ -230,15 +232,13 @@ class BreakingTracer(Tracer):
             storage.exports = [*storage.exports, export := new_export(storage, views, before)]
             for group in storage.aliases:
                 group.exported.add(storage)
-        return export.as_owner() if as_owner and not views else export.as_view()
+        return export.lent(as_owner)
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
         storage = Storage.like(version, array)
         if shares and isinstance(array, np.ndarray):
-            storage.exports = [ExportedView((), array, version.held, array, is_real=True)]
-        else:
-            storage.base = None
+            storage.exports = [ExportedView((), array, version.held, Memory(array))]
         return Symbol(self, storage, True)
 
     def take_back(self, storage: Storage) -> None:
@@ -266,7 +266,7 @@ class BreakingTracer(Tracer):
         self.value_of(target._as_a_view())
         storage = target._storage
         if (storage.exports or storage.aliases) and _may_be_lent(storage):
-            raise TraceError(_MAY_BE_LENT.format(storage.version.last.name, user_line()))
+            raise TraceError(_MAY_BE_LENT.format(user_line()))
         exports, storage.exports = storage.exports, ()
         super().write(target, value)
         if exports:

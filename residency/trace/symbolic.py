@@ -116,15 +116,17 @@ class Symbol:
     @property
     def strides(self) -> Any:
         self._tracer.trace.may_be_skipped = False
+        self._as_a_view()._storage.is_addressed = True
         if (layout := self._layout) is None:
-            return self._within_its_base(causes.real_array(".strides")).strides
-        return tuple(step * self.itemsize for step in layout.strides)
+            layout = self._within_its_base(causes.real_array(".strides"))
+        return layout.strides
 
     @property
     def base(self) -> Any:
-        self._tracer.trace.may_be_skipped = False
-        outer = self._as_a_view()._storage.base
-        return self._owner if outer is None else outer
+        if self._owns_its_memory or (viewed := self._storage.viewed) is None:
+            return self._owner
+        self._tracer.aliases.check_base(self._tracer.trace, self._storage, self._tracer.arguments)
+        return np.broadcast_to(np.void(viewed.dtype.itemsize), viewed.shape)  # It has no numbers.
 
     @property
     def flags(self) -> Any:
@@ -252,10 +254,14 @@ class Symbol:
         # f2py overwrites what it has converted, which it takes to be a copy.
         if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
             return np.array(self._tracer.fetch(self, cause), dtype)
-        if self._views and "as_strided" in (frame.f_code.co_name, *self._tracer.aliases.names):
-            return np.asarray(self._within_its_base(cause), dtype)  # That may reach beyond a view.
+        if self._tracer.aliases.uses_strides or frame.f_code.co_name == "as_strided":
+            self._as_a_view()._storage.is_addressed = True
+        if self._views and self._storage.is_addressed:
+            return np.asarray(self._within_its_base(cause), dtype)
+        if not self._storage.has_known_order and callee_of(frame) is np.asfortranarray:
+            return np.asarray(self._copy_or_itself("F")._real(cause), dtype)
         is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
-        as_owner = is_required and self.base is None
+        as_owner = is_required and self._owns_its_memory
         return np.asarray(self._tracer.lend(self, cause, as_owner=as_owner), dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -302,6 +308,8 @@ class Symbol:
         if not is_copy and is_symbolic(result) and result._is_overwritable:
             (storage := result._storage).may_be(self._storage)
             storage.is_contiguous, storage.selection = False, (self[...], items)
+        elif is_symbolic(result) and not result._views and _selects_rows(self, items):
+            result._is_ordered = result._storage.is_contiguous = True
         return result
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -407,7 +415,12 @@ class Symbol:
 
     def _forget_order(self) -> None:
         self._is_ordered = self._storage.is_contiguous = False
-        self._storage.order = None
+        self._storage.order = self._storage.strides = None
+
+    @property
+    def _owns_its_memory(self) -> bool:
+        self._tracer.trace.may_be_skipped = False
+        return self._as_a_view()._owner is None and self._storage.viewed is None
 
     @property
     def _is_printed(self) -> bool:
@@ -459,7 +472,7 @@ class _Flags:
 
     @property
     def owndata(self) -> bool:
-        return self._symbol.base is None
+        return self._symbol._owns_its_memory
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real(), name)
@@ -477,6 +490,15 @@ class _Flags:
 
     def _real(self) -> Any:
         return self._symbol._real(causes.real_array(".flags")).flags
+
+
+def _selects_rows(x: Symbol, items: tuple[Any, ...]) -> bool:
+    """Whether an index with arrays is sure to give C order."""
+    arrays = (item for item in (x, *items) if getattr(item, "ndim", 0) > 1)
+    is_first = not (items[0] is None or items[0] is Ellipsis or type(items[0]) is slice)
+    return is_first and all(
+        a._is_ordered if is_symbolic(a) else a.flags.c_contiguous for a in arrays
+    )
 
 
 def _is_shuffling(frame: FrameType) -> bool:

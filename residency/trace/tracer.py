@@ -196,6 +196,8 @@ class Tracer:
             return symbol
         symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
         if kind == "unknown":
+            symbol._storage.is_contiguous = getattr(view, "needs_contiguous", False)
+            symbol._storage.viewed = base.spec
             symbol._storage.may_be(storage)
         return symbol
 
@@ -356,10 +358,13 @@ def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[A
             layout = layout_of(x._storage, x._views, base) if x._is_known else None
         elif type(x) is not np.ndarray:
             return x
+        steps = [abs(step) for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
+        if len({*steps} - {0}) < len(steps):
+            raise ValueError("A tiny array would not show its broadcast or overlapping axes.")
         return np.ones_like(layout[(*[slice(2)] * layout.ndim, ...)], x.dtype)
 
     storages = [x._storage for x in args if type(x) is Symbol]
-    if not all(storage.is_contiguous or storage.order for storage in storages):
+    if not all(x.is_contiguous or x.order or x.strides for x in storages):
         return
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
         found, shape = function(*map(tiny, args)), result._storage.version.last.spec.shape
