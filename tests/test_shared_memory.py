@@ -588,3 +588,8 @@ def test_what_may_be_in_fortran_order_already_is_not_silently_copied():
 
     with pytest.raises(rs.TraceError, match="may or may not share"):
         rs.pipeline(function)(X)
+
+
+def test_rows_of_a_result_that_is_not_known_yet_take_no_graph_break():
+    kernel = rs.kernel(lambda x: np.array(np.asarray(x) * 2), where="cpu")
+    assert_close(rs.pipeline(lambda x: kernel(x)[[2, 0]], strict=True)(X), X[[2, 0]] * 2)

@@ -16,7 +16,7 @@ from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
 from residency.core.trees import leaves, map_leaves
-from residency.introspection.bytecode import is_in_try
+from residency.introspection.bytecode import callee_of, is_in_try
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
@@ -28,12 +28,13 @@ from residency.trace.dispatch import on_host
 from residency.trace.exports import ExportedView, Memory, new_export
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
-from residency.trace.storage import AN_ARRAY, Storage
+from residency.trace.storage import AN_ARRAY, Storage, view_of
 from residency.trace.symbolic import Symbol
 from residency.trace.tracer import Tracer
 
 #: So many of a storage's exports are compared at each use of it, and older ones at the end.
 _WATCHED = 8
+_REQUIRE = np.require.__code__
 _ALIASED = (
     "A library wrote to a real array that it was given for {}, while others for the same memory "
     "were in use.\nGive each its own copy, with np.array."
@@ -233,6 +234,27 @@ class BreakingTracer(Tracer):
             for group in storage.aliases:
                 group.exported.add(storage)
         return export.lent(as_owner)
+
+    def lend_within_base(self, symbol: Symbol, cause: Cause) -> Any:
+        """A view of the real array for the whole storage."""
+        whole = Symbol(self, symbol._as_a_view()._storage, True)
+        return view_of(self.lend(whole, cause), symbol._views)
+
+    def convert(self, symbol: Symbol, dtype: Any, copy: bool, frame: FrameType) -> Any:
+        """The real array for the code in a frame. NumPy does not say all that this code wants."""
+        cause = causes.conversion(frame)
+        # f2py overwrites what it has converted, which it takes to be a copy.
+        if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
+            return np.array(self.fetch(symbol, cause), dtype)
+        storage = symbol._as_a_view()._storage
+        storage.is_addressed |= self.aliases.uses_strides or frame.f_code.co_name == "as_strided"
+        if symbol._views and storage.is_addressed:
+            return np.asarray(self.lend_within_base(symbol, cause), dtype)
+        if not storage.has_known_order and callee_of(frame) is np.asfortranarray:
+            return np.asarray(self.lend(symbol._copy_or_itself("F"), cause), dtype)
+        is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
+        as_owner = is_required and symbol._owns_its_memory
+        return np.asarray(self.lend(symbol, cause, as_owner=as_owner), dtype)
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)

@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 import residency.numpy as array_namespace
 from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
-from residency.introspection.bytecode import callee_of, is_calling
+from residency.introspection.bytecode import is_calling
 from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
 from residency.ops.library import Cut, labels, library_call
@@ -27,8 +27,9 @@ from residency.ops.views import Index, is_basic
 from residency.ops.windows import indexed
 from residency.trace import causes, dispatch
 from residency.trace.causes import Cause
+from residency.trace.flags import Flags
 from residency.trace.labels import is_labelled
-from residency.trace.storage import Storage, Views, layout_of, view_of
+from residency.trace.storage import Storage, Views, layout_of
 
 #: Packages that must know a symbolic value for what it is.
 _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
@@ -49,7 +50,6 @@ _AS_FUNCTIONS = """
 #: NumPy prints no more elements than this in full.
 _PRINTED = 1000
 _BARE = (int, float)
-_REQUIRE = np.require.__code__
 
 
 class Symbol:
@@ -118,7 +118,7 @@ class Symbol:
         self._tracer.trace.may_be_skipped = False
         self._as_a_view()._storage.is_addressed = True
         if (layout := self._layout) is None:
-            layout = self._within_its_base(causes.real_array(".strides"))
+            layout = self._tracer.lend_within_base(self, causes.real_array(".strides"))
         return layout.strides
 
     @property
@@ -130,7 +130,7 @@ class Symbol:
 
     @property
     def flags(self) -> Any:
-        return _Flags(self)
+        return Flags(self)
 
     def setflags(self, write: bool | None = None, align: Any = None, uic: Any = None) -> None:
         self._is_read_only = self._is_read_only if write is None else not write
@@ -250,19 +250,7 @@ class Symbol:
         return array_namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        cause = causes.conversion(frame := sys._getframe(1))
-        # f2py overwrites what it has converted, which it takes to be a copy.
-        if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
-            return np.array(self._tracer.fetch(self, cause), dtype)
-        if self._tracer.aliases.uses_strides or frame.f_code.co_name == "as_strided":
-            self._as_a_view()._storage.is_addressed = True
-        if self._views and self._storage.is_addressed:
-            return np.asarray(self._within_its_base(cause), dtype)
-        if not self._storage.has_known_order and callee_of(frame) is np.asfortranarray:
-            return np.asarray(self._copy_or_itself("F")._real(cause), dtype)
-        is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
-        as_owner = is_required and self._owns_its_memory
-        return np.asarray(self._tracer.lend(self, cause, as_owner=as_owner), dtype)
+        return self._tracer.convert(self, dtype, bool(copy), sys._getframe(1))
 
     def __dlpack__(self, **options: Any) -> Any:
         return np.asarray(self._real(causes.conversion(sys._getframe(1)))).__dlpack__(**options)
@@ -389,11 +377,6 @@ class Symbol:
         """The array or the scalar itself, at a graph break."""
         return self._tracer.lend(self, cause)
 
-    def _within_its_base(self, cause: Cause) -> Any:
-        """A view of the real array for the whole storage."""
-        whole = Symbol(self._tracer, self._as_a_view()._storage, True)
-        return view_of(whole._real(cause), self._views)
-
     def _become(self, other: Symbol) -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(other, name))
@@ -456,48 +439,14 @@ class Symbol:
         return layout_of(self._storage, self._views, base) if self._is_known else None
 
 
-class _Flags:
-    """`writeable` and `owndata` belong to one symbol. The others are those of its real array."""
-
-    def __init__(self, symbol: Symbol) -> None:
-        self._symbol = symbol
-
-    @property
-    def writeable(self) -> bool:
-        return not self._symbol._is_read_only and all(x.is_writable for x in self._symbol._views)
-
-    @writeable.setter
-    def writeable(self, value: bool) -> None:
-        self._symbol.setflags(value)
-
-    @property
-    def owndata(self) -> bool:
-        return self._symbol._owns_its_memory
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._real(), name)
-
-    def __getitem__(self, key: str) -> Any:
-        if key in ("O", "OWNDATA"):
-            return self.owndata
-        return self.writeable if key in ("W", "WRITEABLE") else self._real()[key]
-
-    def __setitem__(self, key: str, value: bool) -> None:
-        self._symbol.setflags(value if key in ("W", "WRITEABLE") else None)
-
-    def __repr__(self) -> str:
-        return repr(self._real())
-
-    def _real(self) -> Any:
-        return self._symbol._real(causes.real_array(".flags")).flags
-
-
 def _selects_rows(x: Symbol, items: tuple[Any, ...]) -> bool:
     """Whether an index with arrays is sure to give C order."""
-    arrays = (item for item in (x, *items) if getattr(item, "ndim", 0) > 1)
-    is_first = not (items[0] is None or items[0] is Ellipsis or type(items[0]) is slice)
-    return is_first and all(
-        a._is_ordered if is_symbolic(a) else a.flags.c_contiguous for a in arrays
+    if items[0] is None or items[0] is Ellipsis or type(items[0]) is slice:
+        return False
+    arrays = (a for a in (x, *items) if is_symbolic(a) or getattr(a, "ndim", 0) > 1)
+    return all(
+        a._is_ordered if is_symbolic(a) else type(a) is np.ndarray and a.flags.c_contiguous
+        for a in arrays
     )
 
 
