@@ -84,7 +84,7 @@ class ArgumentAliases:
         """A stand-in for an argument's base is not identical to another argument, or its base."""
         for other in arguments if self.compares_identities and storage.argument else ():
             given = other.argument and trace.first.on_host.get(other.argument.id)
-            if other is not storage and id(storage.viewed) in (id(given), id(other.viewed)):
+            if other is not storage and id(storage.base) in (id(given), id(other.base)):
                 raise TraceError(
                     "The pipeline compares identities, and reads the base of an argument that "
                     f"shares it with another ({user_line()}).\nUse np.shares_memory, or "

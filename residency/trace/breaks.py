@@ -25,7 +25,7 @@ from residency.ops.primitive import Primitive, UnsupportedError
 from residency.trace import causes
 from residency.trace.causes import Cause
 from residency.trace.dispatch import on_host
-from residency.trace.exports import ExportedView, Memory, new_export
+from residency.trace.exports import ExportedMemory, ExportedView, new_export
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
 from residency.trace.storage import AN_ARRAY, Storage, view_of
@@ -247,8 +247,8 @@ class BreakingTracer(Tracer):
         if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
             return np.array(self.fetch(symbol, cause), dtype)
         storage = symbol._as_a_view()._storage
-        storage.is_addressed |= self.aliases.uses_strides or frame.f_code.co_name == "as_strided"
-        if symbol._views and storage.is_addressed:
+        storage.uses_strides |= self.aliases.uses_strides or frame.f_code.co_name == "as_strided"
+        if symbol._views and storage.uses_strides:
             return np.asarray(self.lend_within_base(symbol, cause), dtype)
         if not storage.has_known_order and callee_of(frame) is np.asfortranarray:
             return np.asarray(self.lend(symbol._copy_or_itself("F"), cause), dtype)
@@ -260,7 +260,7 @@ class BreakingTracer(Tracer):
         version = self.segments.version_of(array)
         storage = Storage.like(version, array)
         if shares and isinstance(array, np.ndarray):
-            storage.exports = [ExportedView((), array, version.held, Memory(array))]
+            storage.exports = [ExportedView((), array, version.held, ExportedMemory(array))]
         return Symbol(self, storage, True)
 
     def take_back(self, storage: Storage) -> None:

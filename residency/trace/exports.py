@@ -22,7 +22,7 @@ from residency.trace.storage import Storage, Views, assumed_layout, order_of, vi
 _SPARE_BYTES = 256 * MIB
 
 
-class Memory:
+class ExportedMemory:
     """The real array for a whole storage. Views refer to this, and so not to the array itself."""
 
     def __init__(self, owner: HostArray) -> None:
@@ -34,7 +34,7 @@ class ExportedView:
     """A real array that a library was given for a view. A write to either must reach the other."""
 
     def __init__(
-        self, views: Views, array: HostArray, before: HostArray, memory: Memory | None
+        self, views: Views, array: HostArray, before: HostArray, memory: ExportedMemory | None
     ) -> None:
         """Without a `memory`, the array is a copy that overlaps no other."""
         self.views, self.array, self.before, self.memory = views, array, before, memory
@@ -71,16 +71,16 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     is a view that takes more than indexing, transposing and reshaping.
     """
     shape = storage.version.last.spec.shape if views else content.shape
-    size = math.prod(shape if storage.viewed is None else storage.viewed.shape)
+    size = math.prod(shape if storage.base is None else storage.base.shape)
     whole, layout = (assumed_layout(storage, each, shape) for each in ((), views))
     if layout is None or (layout.shape, layout.dtype) != (content.shape, content.dtype):
         return ExportedView(views, _with_own_base(content.copy(), size), content, None)
     memory = next((export.memory for export in storage.exports if export.memory is not None), None)
     is_plain = all(type(view) in (Index, Transpose, Reshape) for view in views)
     low, high = byte_bounds(whole)
-    is_bearable = storage.is_addressed or high - low <= max(_SPARE_BYTES, 4 * content.nbytes)
+    is_bearable = storage.uses_strides or high - low <= max(_SPARE_BYTES, 4 * content.nbytes)
     if is_plain and memory is None and is_bearable:
-        memory = Memory(_zeros_with_strides(whole))
+        memory = ExportedMemory(_zeros_with_strides(whole))
     if is_plain and memory is not None and memory.owner.flags.writeable:
         array = view_of(_with_own_base(np.asarray(memory), size), views)
     else:

@@ -62,8 +62,8 @@ class Storage:
         "__weakref__",
         "aliases",
         "argument",
+        "base",
         "exports",
-        "is_addressed",
         "is_contiguous",
         "is_swapped",
         "is_watched",
@@ -71,8 +71,8 @@ class Storage:
         "retired",
         "selection",
         "strides",
+        "uses_strides",
         "version",
-        "viewed",
     )
 
     def __init__(self, version: Version, is_contiguous: bool) -> None:
@@ -83,7 +83,7 @@ class Storage:
         """That of NumPy's array, if it is known to have another order and no gaps."""
         self.strides: tuple[int, ...] | None = None
         """Those of NumPy's array, if it is known to have gaps or to run backward."""
-        self.viewed: Any = None
+        self.base: Any = None
         """If NumPy's array does not own its memory, something with the shape of its base."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
@@ -93,7 +93,7 @@ class Storage:
         """Whether the function also reaches that by another name."""
         self.exports: Sequence[Any] = ()
         """Each `ExportedView` of it."""
-        self.is_addressed = False
+        self.uses_strides = False
         """Whether the function has read its strides, and so may reach beyond a view."""
         self.aliases: tuple[AliasGroup, ...] = ()
         """Its groups, in each of which all may or may not be the same memory in NumPy."""
@@ -110,13 +110,17 @@ class Storage:
             storage.order = order_of(array)
             storage.strides = None if storage.order else array.strides
         if type(array) is np.ndarray and (base := array.base) is not None:
-            storage.viewed = base if isinstance(base, np.ndarray) else array
+            storage.base = base if isinstance(base, np.ndarray) else array
         return storage
 
     @property
+    def has_known_strides(self) -> bool:
+        return bool(self.is_contiguous or self.order or self.strides)
+
+    @property
     def has_known_order(self) -> bool:
-        is_flat = sum(n > 1 for n in self.version.last.spec.shape) < 2 and self.viewed is None
-        return bool(self.is_contiguous or self.order or self.strides or is_flat)
+        is_flat = sum(n > 1 for n in self.version.last.spec.shape) < 2 and self.base is None
+        return self.has_known_strides or is_flat
 
     def may_be(self, other: Storage) -> None:
         other.aliases = other.aliases or (AliasGroup(other),)
@@ -152,8 +156,7 @@ def aliasing(
 
 def layout_of(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:
     """An array with NumPy's strides, if those are known. It has no memory, and must not be read."""
-    is_known = storage.is_contiguous or storage.order or storage.strides
-    return assumed_layout(storage, views, base) if is_known else None
+    return assumed_layout(storage, views, base) if storage.has_known_strides else None
 
 
 def assumed_layout(storage: Storage, views: Views, base: tuple[int, ...]) -> Any:

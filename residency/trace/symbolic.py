@@ -116,17 +116,17 @@ class Symbol:
     @property
     def strides(self) -> Any:
         self._tracer.trace.may_be_skipped = False
-        self._as_a_view()._storage.is_addressed = True
+        self._as_a_view()._storage.uses_strides = True
         if (layout := self._layout) is None:
             layout = self._tracer.lend_within_base(self, causes.real_array(".strides"))
         return layout.strides
 
     @property
     def base(self) -> Any:
-        if self._owns_its_memory or (viewed := self._storage.viewed) is None:
+        if self._owns_its_memory or (base := self._storage.base) is None:
             return self._owner
         self._tracer.aliases.check_base(self._tracer.trace, self._storage, self._tracer.arguments)
-        return np.broadcast_to(np.void(viewed.dtype.itemsize), viewed.shape)  # It has no numbers.
+        return np.broadcast_to(np.void(base.dtype.itemsize), base.shape)  # It has no numbers.
 
     @property
     def flags(self) -> Any:
@@ -403,7 +403,7 @@ class Symbol:
     @property
     def _owns_its_memory(self) -> bool:
         self._tracer.trace.may_be_skipped = False
-        return self._as_a_view()._owner is None and self._storage.viewed is None
+        return self._as_a_view()._owner is None and self._storage.base is None
 
     @property
     def _is_printed(self) -> bool:

@@ -27,7 +27,7 @@ from residency.trace.labels import is_labelled
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.storage import Storage, Version, aliasing, layout_of, order_of, view_of
+from residency.trace.storage import Storage, Version, aliasing, order_of, view_of
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
@@ -197,7 +197,7 @@ class Tracer:
         symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
         if kind == "unknown":
             symbol._storage.is_contiguous = getattr(view, "needs_contiguous", False)
-            symbol._storage.viewed = base.spec
+            symbol._storage.base = base.spec
             symbol._storage.may_be(storage)
         return symbol
 
@@ -352,19 +352,15 @@ def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[A
     """NumPy lays a result out after its operands. Tiny ones with the same strides show how."""
 
     def tiny(x: Any) -> Any:
-        layout = x
-        if type(x) is Symbol:
-            base = x._storage.version.last.spec.shape
-            layout = layout_of(x._storage, x._views, base) if x._is_known else None
-        elif type(x) is not np.ndarray:
+        if type(x) not in (Symbol, np.ndarray):
             return x
+        layout = x._layout if type(x) is Symbol else x
         steps = [abs(step) for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
         if len({*steps} - {0}) < len(steps):
             raise ValueError("A tiny array would not show its broadcast or overlapping axes.")
         return np.ones_like(layout[(*[slice(2)] * layout.ndim, ...)], x.dtype)
 
-    storages = [x._storage for x in args if type(x) is Symbol]
-    if not all(x.is_contiguous or x.order or x.strides for x in storages):
+    if not all(x._storage.has_known_strides for x in args if type(x) is Symbol):
         return
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
         found, shape = function(*map(tiny, args)), result._storage.version.last.spec.shape
