@@ -8,7 +8,8 @@ import inspect
 import itertools
 import re
 import types
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -154,21 +155,34 @@ def is_calling(frame: types.FrameType) -> bool:
 
 def callee_of(frame: types.FrameType) -> object:
     """What the frame is calling, if that is written as a dotted name."""
-    if not (is_calling(frame) and (names := _dotted_name(frame.f_code, frame.f_lasti))):
-        return None  # Before Python 3.13, reading a frame's locals keeps them alive.
-    first, *attributes = names
-    is_global = first in frame.f_code.co_names and first in frame.f_globals
-    found = (frame.f_globals if is_global else frame.f_locals).get(first)
-    for name in attributes:
-        found = inspect.getattr_static(found, name, None)
-    return found
+    return next(named_in_call(frame), None)
+
+
+def named_in_call(frame: types.FrameType) -> Iterator[object]:
+    """The constants and the values of the dotted names in the call that the frame is making."""
+    for first, *attributes in _loads(frame.f_code, frame.f_lasti) if is_calling(frame) else ():
+        if type(first) is tuple:
+            yield first[0]
+            continue
+        # Before Python 3.13, reading a frame's locals keeps them alive.
+        is_global = first in frame.f_code.co_names and first in frame.f_globals
+        found = (frame.f_globals if is_global else frame.f_locals).get(first)
+        for name in attributes:
+            found = inspect.getattr_static(found, name, None)
+        yield found
 
 
 @functools.lru_cache(maxsize=256)
-def _dotted_name(code: types.CodeType, call: int) -> list[str]:
-    """The names that are loaded from where the call's expression starts."""
+def _loads(code: types.CodeType, call: int) -> list[list[Any]]:
+    """Each dotted name from where the call's expression starts. A constant is in a tuple."""
     *before, own = (step for step in dis.get_instructions(code) if step.offset <= call)
-    start = own.positions and own.positions[::2]
-    loads = (x for x in before if x.opname.startswith("LOAD") and x.opname != "LOAD_CONST")
-    found = [x.argval for x in loads if x.positions and x.positions[::2] == start]
-    return [x[0] if type(x) is tuple else str(x) for x in found]
+    start, found = own.positions and own.positions[::2], list[list[Any]]()
+    loads = (step for step in before if step.opname.startswith("LOAD"))
+    for step in itertools.dropwhile(lambda x: not x.positions or x.positions[::2] != start, loads):
+        if step.opname in _ATTRIBUTES and found:
+            found[-1].append(step.argval)
+        elif step.opname == "LOAD_CONST":
+            found.append([(step.argval,)])
+        else:
+            found += [[x] for x in (step.argval if type(step.argval) is tuple else [step.argval])]
+    return found

@@ -77,7 +77,8 @@ class Filter(Kernel):
         if not (
             tracer_for(args, kwargs) and (is_symbolic(output) or isinstance(output, np.ndarray))
         ):
-            return self._called(bound)
+            result = self._called(bound)
+            return result.copy() if is_symbolic(result) else result  # SciPy's is in C order.
         bound.arguments["output"] = output.dtype  # type: ignore[union-attr]
         return store(output, self._called(bound), "unsafe")
 

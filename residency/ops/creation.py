@@ -148,10 +148,7 @@ def full_like(
 ) -> Any:
     like = a if hasattr(a, "dtype") else symbolic(a)
     lengths = like.shape if shape is None else shape
-    made = full(lengths, fill_value, like.dtype if dtype is None else dtype, order)
-    if order != "C" and not (like._is_ordered if is_symbolic(like) else like.flags.c_contiguous):
-        made._forget_order()
-    return made
+    return full(lengths, fill_value, like.dtype if dtype is None else dtype, order)
 
 
 def _filled_like(fill: int) -> Callable[..., Any]:

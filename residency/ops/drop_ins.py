@@ -51,7 +51,10 @@ def creator(function: Function, rule: Function) -> Function:
         found = attempted(tracer, rule, args, kwargs)
         if not found and (plain := _with_plain_lengths(function, args)) is not None:
             found = attempted(tracer, rule, plain, kwargs)
-        return found[0] if found else function(*args, **kwargs)
+        if not found:
+            return function(*args, **kwargs)
+        tracer.lay_out(found[0], function, args, kwargs)  # type: ignore[attr-defined]
+        return found[0]
 
     return of_this_package(make, f"residency.{function.__module__}")
 

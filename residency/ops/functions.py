@@ -40,7 +40,6 @@ from residency.ops.primitive import (
     UnsupportedError,
     binder,
     has_symbols,
-    in_c_order_or_unknown,
     is_symbolic,
 )
 from residency.ops.views import Broadcast, Reshape, Transpose
@@ -98,12 +97,16 @@ def _reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None, flat: bo
     lengths = _lengths(shape)
     if type(shape) is tuple and not shape and not getattr(a, "_is_overwritable", True):
         return a
+    if order not in ("C", "F", None) and not a._is_ordered:
+        if (layout := a._layout) is None or not layout.flags.forc:
+            raise PlanError(
+                f"{a._name} is not known to be in C's or Fortran's order in memory.\n"
+                f'Give order="C" or "F", not "{order}".'
+            )
+        order = "C" if layout.flags.c_contiguous else "F"
     if order == "F":
-        return _reshape(a.T, lengths[::-1], copy=copy, flat=flat).T
-    if order not in ("C", None) and not a._is_ordered:
-        raise PlanError(
-            f'The order in memory of {a._name} is not known.\nGive order="C" or "F", not "{order}".'
-        )
+        backward = _reshape(a.T, lengths[::-1], copy=copy, flat=flat)
+        return backward.T if len(lengths) > 1 else backward
     return Reshape(lengths, flat)(a.copy() if copy else a)
 
 
@@ -207,9 +210,7 @@ def _round(a: Any, decimals: int = 0) -> Any:
     if a.dtype.char not in "fd" or abs(decimals) > 22:
         return library_call(np.round, [Cut(a, labels(a.ndim)), decimals], {})
     scale = 10.0 ** abs(decimals)
-    rounded = np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
-    is_fortran = not a._is_ordered and a._layout is not None and a._layout.flags.f_contiguous
-    return rounded if is_fortran else in_c_order_or_unknown(rounded)
+    return np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
 
 
 def _polyfit(x: Any, *args: Any, **kwargs: Any) -> Any:

@@ -65,7 +65,7 @@ def infer(
         if shortest and max(map(math.prod, shapes), default=0) > _MOST_ELEMENTS:
             raise MemoryError
         pairs = zip(operands, shapes, strict=True)
-        arrays = [_filled(x, shape) if isinstance(x, Spec) else x.copy() for x, shape in pairs]
+        arrays = [filled(x, shape) if isinstance(x, Spec) else x.copy() for x, shape in pairs]
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return call(arrays), arrays
 
@@ -102,7 +102,7 @@ def infer(
     return Inferred(shaped_like(result, specs), places, *traits, lambda: attempt(small))
 
 
-def _filled(spec: Spec, shape: Sequence[int]) -> HostArray:
+def filled(spec: Spec, shape: Sequence[int]) -> HostArray:
     """Integers are valid indices, a line of floats rises, and a matrix is positive definite."""
     size = math.prod(shape)
     x = np.linspace(0.25, 0.75, size).reshape(shape) * (spec.dtype.kind in "fcb")

@@ -64,14 +64,13 @@ def pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values: 
         raise UnsupportedError
     widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
     fills = np.broadcast_to(constant_values, (array.ndim, 2))
-    order = "C" if array._is_ordered else "K"
     for axis, (before, after) in enumerate(widths):
         ends = [
             [_border(array, axis, width, mode, side, fills[axis, side])] if width else []
             for side, width in enumerate((before, after))
         ]
         array = concatenated([*ends[0], array, *ends[1]], axis) if before or after else array
-    return array.copy(order)
+    return array.copy()
 
 
 def _border(x: Any, axis: int, width: int, mode: Any, side: int, fill: Any) -> Any:
@@ -96,7 +95,7 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         before = [slice(None)] * (each := normalize_axis_index(each, x.ndim))
         if cut := -operator.index(by) % max(x.shape[each], 1):
             x = concatenated([x[(*before, slice(cut, None))], x[(*before, slice(cut))]], each)
-    return x.copy("K")
+    return x.copy()
 
 
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
@@ -116,4 +115,4 @@ def tile(A: Any, reps: Any) -> Any:
         if count != 1:
             spread = np.broadcast_to(np.expand_dims(x, axis), (*before, count, length, *after))
             x = spread.reshape(*before, count * length, *after)
-    return x.copy("C" if A._is_ordered else "K")
+    return x.copy()

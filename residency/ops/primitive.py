@@ -77,13 +77,6 @@ def attempted(
         return []
 
 
-def in_c_order_or_unknown(result: Any) -> Any:
-    """For a function of NumPy's that need not follow another order of its operands."""
-    if is_symbolic(result) and not result._is_ordered:
-        result._forget_order()
-    return result
-
-
 class Primitive(Callee):
     pattern: str
     """Its label, with {} for each operand."""

@@ -12,7 +12,7 @@ from residency.ops.creation import symbolic
 from residency.ops.inlining import inlined
 from residency.ops.library import LETTERS, Cut, labels, library_call
 from residency.ops.matmul import MATMUL
-from residency.ops.primitive import UnsupportedError, has_symbols, in_c_order_or_unknown
+from residency.ops.primitive import UnsupportedError, has_symbols
 
 _SIGNS = "the signs of its vectors are those of the CPU's LAPACK"
 
@@ -20,7 +20,7 @@ _SIGNS = "the signs of its vectors are those of the CPU's LAPACK"
 def dot(a: Any, b: Any) -> Any:
     a, b = symbolic(a), symbolic(b)
     if not (a.ndim and b.ndim):
-        return in_c_order_or_unknown(a * b)
+        return a * b
     return MATMUL(a, b) if b.ndim < 3 else np.tensordot(a, b, (-1, -2))
 
 

@@ -83,9 +83,7 @@ def getitem(x: Any, index: tuple[Any, ...]) -> Any:
     if not any(map(_is_array, items := _with_positions(index, x))):
         raise UnsupportedError
     if (slices := _as_slices(items, x.shape)) is not None:
-        selected = Index(slices)(x).copy()
-        selected._forget_order()
-        return selected
+        return Index(slices)(x).copy()
     x, items = _sliced(x, items)
     arrays = [each for each in items if _is_array(each)]
     rank = max(each.ndim for each in arrays)

@@ -84,7 +84,10 @@ class ArgumentAliases:
         """A stand-in for an argument's base is not identical to another argument, or its base."""
         for other in arguments if self.compares_identities and storage.argument else ():
             given = other.argument and trace.first.on_host.get(other.argument.id)
-            if other is not storage and id(storage.base) in (id(given), id(other.base)):
+            if other is not storage and id(storage.layout.base) in (
+                id(given),
+                id(other.layout.base),
+            ):
                 raise TraceError(
                     "The pipeline compares identities, and reads the base of an argument that "
                     f"shares it with another ({user_line()}).\nUse np.shares_memory, or "

@@ -16,7 +16,7 @@ from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
 from residency.core.trees import leaves, map_leaves
-from residency.introspection.bytecode import callee_of, is_in_try
+from residency.introspection.bytecode import callee_of, is_in_try, named_in_call
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
@@ -26,6 +26,7 @@ from residency.trace import causes
 from residency.trace.causes import Cause
 from residency.trace.dispatch import on_host
 from residency.trace.exports import ExportedMemory, ExportedView, new_export
+from residency.trace.layouts import Layout
 from residency.trace.mutations import note_reads
 from residency.trace.segments import Segments
 from residency.trace.storage import AN_ARRAY, Storage, view_of
@@ -69,6 +70,12 @@ def _is_handled(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _wants_fortran_order(frame: FrameType) -> bool:
+    if (callee := callee_of(frame)) in (np.array, np.asarray, np.asanyarray):
+        return any(type(x) is str and x in ("F", "f") for x in named_in_call(frame))
+    return callee is np.asfortranarray
 
 
 def _may_be_lent(storage: Storage) -> bool:
@@ -250,15 +257,18 @@ class BreakingTracer(Tracer):
         storage.uses_strides |= self.aliases.uses_strides or frame.f_code.co_name == "as_strided"
         if symbol._views and storage.uses_strides:
             return np.asarray(self.lend_within_base(symbol, cause), dtype)
-        if not storage.has_known_order and callee_of(frame) is np.asfortranarray:
-            return np.asarray(self.lend(symbol._copy_or_itself("F"), cause), dtype)
         is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
         as_owner = is_required and symbol._owns_its_memory
+        if not storage.layout.has_known_strides and _wants_fortran_order(frame):
+            if self.settled(symbol, "its order") is symbol and not storage.has_known_order:
+                symbol = symbol._copy_or_itself("F")
+        elif as_owner and symbol._views:  # Its shape was assigned to.
+            symbol = symbol._copy_or_itself("K")
         return np.asarray(self.lend(symbol, cause, as_owner=as_owner), dtype)
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
-        storage = Storage.like(version, array)
+        storage = Storage(version, Layout.of(array))
         if shares and isinstance(array, np.ndarray):
             storage.exports = [ExportedView((), array, version.held, ExportedMemory(array))]
         return Symbol(self, storage, True)

@@ -67,14 +67,19 @@ def by_rule(
     if any(map(_is_for_the_host, given)):
         return on_host(function, args, kwargs)
     if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
-        return found[0].copy("K") if _views_a_temporary(found[0], given) else found[0]
-    if function in functions.WRITING:
+        if function in (np.reshape, np.ravel):  # Their rules follow NumPy's to the letter.
+            return found[0]
+        result = found[0].copy("K") if _views_a_temporary(found[0], given) else found[0]
+    elif function in functions.WRITING:
         return write_on_host(function, args, kwargs, causes.real_array(function.__name__))
-    return opaque(function, args, kwargs, **for_opaque_call(function, args, kwargs))
+    else:
+        result = opaque(function, args, kwargs, **for_opaque_call(function, args, kwargs))
+    symbol._tracer.lay_out(result, function, args, kwargs)
+    return result
 
 
 def _views_a_temporary(result: Any, given: Sequence[Any]) -> bool:
-    """A rule may end in a view, where NumPy's function gives an array that owns its memory."""
+    """A rule may end in a view, where NumPy's function gives a new array."""
     if not (is_symbolic(result) and result._views and result.flags.writeable):
         return False
     storage = result._storage

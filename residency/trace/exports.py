@@ -14,10 +14,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from residency.core.spec import HostArray, same_bits
+from residency.core.spec import HostArray, Spec, same_bits
 from residency.core.units import MIB
 from residency.ops.views import Index, Reshape, Transpose
-from residency.trace.storage import Storage, Views, assumed_layout, order_of, view_of
+from residency.trace.layouts import Views, is_dense, zeros_with_strides
+from residency.trace.storage import Storage, view_of
 
 _SPARE_BYTES = 256 * MIB
 
@@ -70,9 +71,10 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     Only the part that is lent is filled in. A small part of a huge array is a copy instead, and so
     is a view that takes more than indexing, transposing and reshaping.
     """
-    shape = storage.version.last.spec.shape if views else content.shape
-    size = math.prod(shape if storage.base is None else storage.base.shape)
-    whole, layout = (assumed_layout(storage, each, shape) for each in ((), views))
+    spec = storage.version.last.spec if views else Spec.of(content)
+    own = storage.source.resolved(spec)
+    size = (spec if own.base is None else own.base).size
+    whole, layout = own.view(spec), own.view(spec, views)
     if layout is None or (layout.shape, layout.dtype) != (content.shape, content.dtype):
         return ExportedView(views, _with_own_base(content.copy(), size), content, None)
     memory = next((export.memory for export in storage.exports if export.memory is not None), None)
@@ -80,7 +82,7 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     low, high = byte_bounds(whole)
     is_bearable = storage.uses_strides or high - low <= max(_SPARE_BYTES, 4 * content.nbytes)
     if is_plain and memory is None and is_bearable:
-        memory = ExportedMemory(_zeros_with_strides(whole))
+        memory = ExportedMemory(zeros_with_strides(whole))
     if is_plain and memory is not None and memory.owner.flags.writeable:
         array = view_of(_with_own_base(np.asarray(memory), size), views)
     else:
@@ -89,19 +91,9 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     return ExportedView(views, array, content, memory)
 
 
-def _zeros_with_strides(layout: Any) -> HostArray:
-    if layout.flags.c_contiguous:  # These take no memory until they are written.
-        return np.zeros(layout.shape, layout.dtype)
-    if order_of(layout):
-        return np.zeros_like(layout)  # type: ignore[no-any-return]
-    low, high = byte_bounds(layout)
-    flat, offset = np.zeros(high - low, np.uint8), layout.ctypes.data - low
-    return np.ndarray(layout.shape, layout.dtype, flat, offset, layout.strides)
-
-
 def _empty_with_flags(layout: Any) -> Any:
     """A compact array in the same order, which has gaps if the layout is not contiguous."""
-    if order_of(layout) is not None:
+    if is_dense(layout):
         return np.empty_like(layout)
     order = np.lexsort((np.negative(np.abs(layout.strides)), np.greater(layout.shape, 1)))
     *outer, inner = (layout.shape[at] for at in order)

@@ -38,6 +38,7 @@ def inlined_call(
     )
     if not (tracer.inlines and are_plain and any(map(_is_array, given)) and _may_inline(kernel)):
         return []
+    plain = args, kwargs
     args, kwargs = map_leaves(lambda x: _own(tracer, x), (tuple(args), kwargs))
     inputs = [(x._storage, x._storage.version) for x in leaves((args, kwargs)) if type(x) is Symbol]
     own = (x._storage for x in leaves((args, kwargs)) if type(x) is Symbol)
@@ -53,7 +54,9 @@ def inlined_call(
             and all(_is_array(x) or is_plain_value(x) for x in leaves(result))
             and len(trace.calls) > start
         ):
-            return [map_leaves(lambda x: _returned(x, sources), result)]
+            result = map_leaves(lambda x: _returned(x, sources), result)
+            tracer.lay_out(result, kernel.fn, *plain)
+            return [result]
     except Exception:  # If the fault is real, the body raises it again on real arrays.
         kernel.may_inline &= len(trace.calls) - start < MOST_INLINED // 2
     finally:

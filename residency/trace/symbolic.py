@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import residency.numpy as array_namespace
+from residency.core.context import user_line
 from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
 from residency.introspection.bytecode import is_calling
@@ -29,7 +30,8 @@ from residency.trace import causes, dispatch
 from residency.trace.causes import Cause
 from residency.trace.flags import Flags
 from residency.trace.labels import is_labelled
-from residency.trace.storage import Storage, Views, layout_of
+from residency.trace.layouts import UNORDERED, Layout, Views
+from residency.trace.storage import Storage
 
 #: Packages that must know a symbolic value for what it is.
 _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint inspect".split())
@@ -50,6 +52,9 @@ _AS_FUNCTIONS = """
 #: NumPy prints no more elements than this in full.
 _PRINTED = 1000
 _BARE = (int, float)
+_UNKNOWN_OWNER = (
+    "after asking whether it owns its memory ({}), which is not known.\nMake it a .copy() first."
+)
 
 
 class Symbol:
@@ -76,7 +81,7 @@ class Symbol:
         """The storage's value from which the view's `_value` was computed."""
         self._is_array = is_array
         """Whether NumPy would have an array here, and no scalar, even without axes."""
-        self._is_ordered = storage.is_contiguous
+        self._is_ordered = type(storage.source) is Layout and storage.source.is_contiguous
         """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
         self._is_read_only = False
         """Whether it, or what it is a view of, was made read-only."""
@@ -123,7 +128,7 @@ class Symbol:
 
     @property
     def base(self) -> Any:
-        if self._owns_its_memory or (base := self._storage.base) is None:
+        if self._owns_its_memory or (base := self._storage.layout.base) is None:
             return self._owner
         self._tracer.aliases.check_base(self._tracer.trace, self._storage, self._tracer.arguments)
         return np.broadcast_to(np.void(base.dtype.itemsize), base.shape)  # It has no numbers.
@@ -184,8 +189,6 @@ class Symbol:
         return result
 
     def copy(self, order: str = "C") -> Any:
-        if order == "F":
-            return self.T.copy().T
         return self._tracer.copy(self, order)
 
     def __copy__(self, memo: object = None) -> Any:
@@ -295,9 +298,12 @@ class Symbol:
         is_copy |= any(is_symbolic(x) and x._known_dtype[1:2] == "b" for x in items)
         if not is_copy and is_symbolic(result) and result._is_overwritable:
             (storage := result._storage).may_be(self._storage)
-            storage.is_contiguous, storage.selection = False, (self[...], items)
-        elif is_symbolic(result) and not result._views and _selects_rows(self, items):
-            result._is_ordered = result._storage.is_contiguous = True
+            storage.source, storage.selection = UNORDERED, (self[...], items)
+        elif is_symbolic(result):
+            result._is_ordered = (
+                _selects_rows(self, items) or result._storage.version.last.spec.ndim < 2
+            )
+            self._tracer.lay_out(result, _select, (self, *items), {})
         return result
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -396,14 +402,14 @@ class Symbol:
             self._select_again(int)
         return self
 
-    def _forget_order(self) -> None:
-        self._is_ordered = self._storage.is_contiguous = False
-        self._storage.order = self._storage.strides = None
-
     @property
     def _owns_its_memory(self) -> bool:
         self._tracer.trace.may_be_skipped = False
-        return self._as_a_view()._owner is None and self._storage.base is None
+        if self._as_a_view()._owner is not None:
+            return False
+        if not (layout := self._storage.layout).has_known_owner:
+            self._storage.why_read_only = _UNKNOWN_OWNER.format(user_line())
+        return layout.base is None
 
     @property
     def _is_printed(self) -> bool:
@@ -435,8 +441,7 @@ class Symbol:
 
     @property
     def _layout(self) -> Any:
-        base = self._storage.version.last.spec.shape
-        return layout_of(self._storage, self._views, base) if self._is_known else None
+        return self._storage.strided(self._views) if self._is_known else None
 
 
 def _selects_rows(x: Symbol, items: tuple[Any, ...]) -> bool:
@@ -448,6 +453,19 @@ def _selects_rows(x: Symbol, items: tuple[Any, ...]) -> bool:
         a._is_ordered if is_symbolic(a) else type(a) is np.ndarray and a.flags.c_contiguous
         for a in arrays
     )
+
+
+def _select(x: Any, *items: Any) -> Any:
+    """For a trial, in which `x` is too short for the index."""
+
+    def item(each: Any) -> Any:
+        if type(each) is slice:
+            return slice(None, None, -1 if (each.step or 1) < 0 else 1)
+        if each is None or each is Ellipsis:
+            return each
+        return np.full_like(each, np.asarray(each).dtype == bool)
+
+    return x[tuple(map(item, items))]
 
 
 def _is_shuffling(frame: FrameType) -> bool:

@@ -24,10 +24,11 @@ from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.aliases import ArgumentAliases
 from residency.trace.labels import is_labelled
+from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNORDERED, Layout, Trial
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
-from residency.trace.storage import Storage, Version, aliasing, order_of, view_of
+from residency.trace.storage import Storage, Version, aliasing, view_of
 from residency.trace.symbolic import Symbol
 from residency.trace.trace import Trace
 
@@ -68,7 +69,7 @@ class Tracer:
 
     def add_argument(self, name: str, given: Any) -> Symbol:
         version = self.segments.add_input(name, given)
-        storage = Storage.like(version, given)
+        storage = Storage(version, Layout.of(given))
         storage.argument = version.last
         storage.is_swapped = type(given) is np.ndarray and not given.dtype.isnative
         self.arguments.append(storage)
@@ -106,14 +107,14 @@ class Tracer:
         assert described is not None
         is_ordered &= callee.keeps_order or (described.keeps_order and _are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
-        symbol = Symbol(
-            self, Storage(self.segments.version(result), is_ordered), callee.gives_an_array
-        )
-        symbol._is_array |= described.gives_an_array
-        if not is_ordered and callee.keeps_order and not kwargs:
-            _follow_order(symbol, callee.evaluate, args)  # type: ignore[attr-defined]
+        layout: Any = CONTIGUOUS if is_ordered else UNKNOWN if callee.is_kernel else UNORDERED
         if described.may_alias:
-            symbol._forget_order()
+            layout = UNKNOWN
+        elif not is_ordered and callee.keeps_order:
+            layout = Trial(callee.evaluate, args, kwargs).layout(0, result.spec, layout)  # type: ignore[attr-defined]
+        storage = Storage(self.segments.version(result), layout)
+        symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
+        if described.may_alias:
             _may_share(symbol, args)
         return symbol
 
@@ -175,7 +176,7 @@ class Tracer:
             leaf = self.segments.version(leaf)
         if type(leaf) is not Version:
             return leaf
-        return Symbol(self, Storage(leaf, False), False)
+        return Symbol(self, Storage(leaf, UNKNOWN), False)
 
     def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
         storage, trace, kind = operand._storage, self.trace, "view"
@@ -185,29 +186,47 @@ class Tracer:
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
             kind = "copy"  # NumPy's scalars share nothing.
         elif type(view) is Reshape:
-            shapes = storage.version.last.spec.shape, base.spec.shape, result.spec.shape
+            shapes = base.spec.shape, result.spec.shape
             is_sure = not (operand._views and trace.guess_behind(base))
-            kind = aliasing(view, storage, operand._views, shapes) if is_sure else "unknown"
+            kind = aliasing(view, storage, operand._views, *shapes) if is_sure else "unknown"
         if kind == "view":
             symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
             symbol._is_ordered = operand._is_ordered and view.keeps_order
             symbol._is_read_only = operand._is_read_only
             symbol._owner = operand if operand._owner is None else operand._owner
             return symbol
-        symbol = Symbol(self, Storage(self.segments.version(result), kind == "copy"), is_array)
+        is_ravel = getattr(view, "needs_contiguous", False)
+        is_own = kind == "copy" and (is_ravel or type(view) is not Reshape)
+        layout = Layout(kind == "copy" or is_ravel, base=None if is_own else base.spec)
+        symbol = Symbol(self, Storage(self.segments.version(result), layout), is_array)
         if kind == "unknown":
-            symbol._storage.is_contiguous = getattr(view, "needs_contiguous", False)
-            symbol._storage.base = base.spec
             symbol._storage.may_be(storage)
         return symbol
 
     def copy(self, symbol: Symbol, order: Any = "C") -> Symbol:
         """Versions never change, so it takes no operation."""
-        is_ordered = order == "C" or symbol._is_ordered
-        copy = Symbol(self, Storage(self._version_of(symbol), is_ordered), symbol._is_array)
-        if not is_ordered:
-            _follow_order(copy, lambda x: x.copy(order), [symbol])
-        return copy
+        version, layout = self._version_of(symbol), CONTIGUOUS
+        if order in ("F", "f") or not (order == "C" or symbol._is_ordered):
+            layout = Trial(np.copy, [symbol, order], {}).layout(0, version.last.spec, UNORDERED)  # type: ignore[assignment]
+        return Symbol(self, Storage(version, layout), symbol._is_array)
+
+    def lay_out(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Give the new arrays in a call's result the layouts that they have from that function."""
+        given, trial = [x for x in leaves((args, kwargs)) if type(x) is Symbol], None
+        is_ordered = _are_ordered((args, kwargs))
+        for place, x in enumerate(leaves(result)):
+            if (
+                type(x) is not Symbol
+                or x._views
+                or (storage := x._storage).exports
+                or storage.aliases
+            ):
+                continue
+            if not any(each._storage is storage for each in given):
+                trial, spec = trial or Trial(function, args, kwargs), storage.version.last.spec
+                x._is_ordered = x._is_ordered and (is_ordered or len(spec.shape) < 2)
+                otherwise = Layout(x._is_ordered, has_known_owner=False)
+                storage.source = trial.layout(place, spec, otherwise)
 
     def _version_of(self, symbol: Symbol) -> Version:
         value = self.value_of(symbol)
@@ -286,6 +305,10 @@ class Tracer:
         self.value_of(target)
         if target._is_read_only or not all(view.is_writable for view in views):
             raise ValueError("assignment destination is read-only")
+        if storage.why_read_only:
+            raise TraceError(
+                f"The pipeline writes to an array ({user_line()}) {storage.why_read_only}"
+            )
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
         is_real = type(value) is not Symbol  # Where its errors may be caught, work is done at once.
@@ -346,27 +369,6 @@ def _may_share(results: Any, operands: Any) -> None:
     for result, operand in itertools.product(leaves(results), leaves(operands)):
         if type(result) is type(operand) is Symbol:
             result._storage.may_be(operand._storage)
-
-
-def _follow_order(result: Symbol, function: Callable[..., Any], args: Sequence[Any]) -> None:
-    """NumPy lays a result out after its operands. Tiny ones with the same strides show how."""
-
-    def tiny(x: Any) -> Any:
-        if type(x) not in (Symbol, np.ndarray):
-            return x
-        layout = x._layout if type(x) is Symbol else x
-        steps = [abs(step) for step, n in zip(layout.strides, layout.shape, strict=True) if n > 1]
-        if len({*steps} - {0}) < len(steps):
-            raise ValueError("A tiny array would not show its broadcast or overlapping axes.")
-        return np.ones_like(layout[(*[slice(2)] * layout.ndim, ...)], x.dtype)
-
-    if not all(x._storage.has_known_strides for x in args if type(x) is Symbol):
-        return
-    with contextlib.suppress(Exception), np.errstate(all="ignore"):
-        found, shape = function(*map(tiny, args)), result._storage.version.last.spec.shape
-        if found.shape == tuple(min(n, 2) for n in shape):
-            result._storage.order = order_of(found)
-            result._is_ordered = result._storage.is_contiguous = found.flags.c_contiguous
 
 
 def _are_ordered(tree: Any) -> bool:
