@@ -28,6 +28,7 @@ from residency.ops.primitive import (
     described,
     has_symbols,
     is_symbolic,
+    order_letter,
     plain_rules,
 )
 
@@ -102,8 +103,8 @@ def array(
         x = x.astype(dtype, copy=False)
     if copy:
         x = x.copy(order or "K")
-    elif order == "C":
-        x = x._in_order(order)
+    elif order in ("C", "c"):
+        x = x._in_order("C")
     missing = ndmin - x.ndim if ndmin else 0
     return x if x._is_overwritable and missing <= 0 else x[(*[None] * missing, ...)]
 
@@ -212,7 +213,7 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
 
 def _check(dtype: Any, order: Any) -> None:
     is_plain = dtype is None or (np.dtype(dtype).kind in ARRAY_KINDS and np.dtype(dtype).isnative)
-    if not is_plain or order == "F":
+    if not is_plain or order_letter(order) == "F":
         raise UnsupportedError
 
 

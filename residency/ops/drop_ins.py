@@ -11,6 +11,7 @@ import numpy as np
 
 from residency.core.context import active
 from residency.core.namespaces import MissingLibraryError
+from residency.ops.creation import RULES
 from residency.ops.primitive import attempted, has_symbols
 
 Function = Callable[..., Any]
@@ -53,7 +54,8 @@ def creator(function: Function, rule: Function) -> Function:
             found = attempted(tracer, rule, plain, kwargs)
         if not found:
             return function(*args, **kwargs)
-        tracer.lay_out(found[0], function, args, kwargs)  # type: ignore[attr-defined]
+        if function in RULES:
+            tracer.lay_out(found[0], function, args, kwargs)  # type: ignore[attr-defined]
         return found[0]
 
     return of_this_package(make, f"residency.{function.__module__}")

@@ -41,6 +41,7 @@ from residency.ops.primitive import (
     binder,
     has_symbols,
     is_symbolic,
+    order_letter,
 )
 from residency.ops.views import Broadcast, Reshape, Transpose
 from residency.ops.windows import windows
@@ -97,7 +98,7 @@ def _reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None, flat: bo
     lengths = _lengths(shape)
     if type(shape) is tuple and not shape and not getattr(a, "_is_overwritable", True):
         return a
-    if order not in ("C", "F", None) and not a._is_ordered:
+    if (order := order_letter(order)) not in "CF" and not a._is_ordered:
         if (layout := a._layout) is None or not layout.flags.forc:
             raise PlanError(
                 f"{a._name} is not known to be in C's or Fortran's order in memory.\n"
@@ -349,7 +350,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.round: _round,
     np.around: _round,
     np.astype: lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
-    np.copy: lambda a, order="K", subok=False: a.copy(order),
+    np.copy: lambda a, order="K", subok=False: a.copy(order or "K"),
     **{f: _looked_up(f) for f in (np.digitize, np.isin)},
     **{f: _looked_up(f, on_gpu=in_double(f)) for f in (np.i0, np.interp)},
     np.unravel_index: lambda indices, shape, order="C": library_call(

@@ -18,7 +18,7 @@ from residency.core.trees import leaves
 from residency.ir.calls import Returns
 from residency.ir.samples import shaped_like
 
-_MOST_ELEMENTS = 2**22
+MOST_ELEMENTS = 2**22
 
 
 class Inferred(NamedTuple):
@@ -62,7 +62,7 @@ def infer(
 
     def attempt(sizes: Mapping[Any, int]) -> tuple[Any, list[HostArray]]:
         shapes = [[sizes.get(key, key) for key in own] for own in keys]
-        if shortest and max(map(math.prod, shapes), default=0) > _MOST_ELEMENTS:
+        if shortest and max(map(math.prod, shapes), default=0) > MOST_ELEMENTS:
             raise MemoryError
         pairs = zip(operands, shapes, strict=True)
         arrays = [filled(x, shape) if isinstance(x, Spec) else x.copy() for x, shape in pairs]
@@ -106,6 +106,6 @@ def filled(spec: Spec, shape: Sequence[int]) -> HostArray:
     """Integers are valid indices, a line of floats rises, and a matrix is positive definite."""
     size = math.prod(shape)
     x = np.linspace(0.25, 0.75, size).reshape(shape) * (spec.dtype.kind in "fcb")
-    if len(shape) > 1 and shape[-1] * shape[-2] <= _MOST_ELEMENTS:
+    if len(shape) > 1 and shape[-1] * shape[-2] <= MOST_ELEMENTS:
         x = x / max(shape[-1], 1) + np.eye(shape[-2], shape[-1])
     return np.asarray(x).astype(spec.dtype)

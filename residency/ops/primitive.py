@@ -39,6 +39,9 @@ class Binder(Protocol):
     def write(self, target: Any, value: Any) -> None:
         """Give a symbol, and all that it shares memory with, a value of its own spec."""
 
+    def lay_out(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Give the new arrays in a call's result the layouts that they have from that function."""
+
     def room(self) -> float:
         """The bytes that a run may hold at once."""
 
@@ -75,6 +78,12 @@ def attempted(
     except (UnsupportedError, TypeError, AttributeError, KeyError):
         _log.debug("A rule does not cover this call.", exc_info=True)
         return []
+
+
+def order_letter(order: Any, default: str = "C") -> str:
+    """NumPy takes either case, and None."""
+    np.empty(0).copy(order)
+    return default if order is None else str(order.upper())
 
 
 class Primitive(Callee):

@@ -43,6 +43,9 @@ class ArgumentAliases:
         self.names = self._own.names
         """The attributes and globals that the function names."""
         self.compares_identities = not self.names.isdisjoint((IS, "id"))
+        self.asks_for_owners = not self.names.isdisjoint(("owndata", "require")) or (
+            "base" in self.names and not self.compares_identities
+        )
         self.uses_strides = "as_strided" in self.names or id(as_strided) in self._own.reached
         self._watched: dict[Value, tuple[str, Any, Any]] = {}
         """For each such argument: the other name, its array, and a snapshot."""

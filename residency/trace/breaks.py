@@ -257,8 +257,9 @@ class BreakingTracer(Tracer):
         storage.uses_strides |= self.aliases.uses_strides or frame.f_code.co_name == "as_strided"
         if symbol._views and storage.uses_strides:
             return np.asarray(self.lend_within_base(symbol, cause), dtype)
-        is_required = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
-        as_owner = is_required and symbol._owns_its_memory
+        is_asked = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
+        is_asked |= self.aliases.asks_for_owners and not is_installed(frame.f_code.co_filename)
+        as_owner = is_asked and symbol._ask_if_owner()
         if not storage.layout.has_known_strides and _wants_fortran_order(frame):
             if self.settled(symbol, "its order") is symbol and not storage.has_known_order:
                 symbol = symbol._copy_or_itself("F")

@@ -19,11 +19,12 @@ from residency.ops.creation import symbolic
 from residency.ops.cupy_differences import for_opaque_call
 from residency.ops.elementwise import ufunc_call
 from residency.ops.library import Cut, labels, library_call
-from residency.ops.primitive import UnsupportedError, attempted, has_symbols, is_symbolic
+from residency.ops.primitive import UnsupportedError, attempted, binder, has_symbols, is_symbolic
 from residency.ops.scans import accumulation
 from residency.trace import causes
 from residency.trace.inputs import looks_like_array
 from residency.trace.labels import is_labelled
+from residency.trace.layouts import are_ordered
 
 Function = Callable[..., Any]
 
@@ -66,9 +67,10 @@ def by_rule(
         return function(*args, **kwargs)
     if any(map(_is_for_the_host, given)):
         return on_host(function, args, kwargs)
+    start = len(calls := symbol._tracer.trace.calls)
     if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
-        if function in (np.reshape, np.ravel):  # Their rules follow NumPy's to the letter.
-            return found[0]
+        if function in (np.reshape, np.ravel) or _is_plain(found[0], calls[start:], given, kwargs):
+            return found[0]  # It has NumPy's layout already.
         result = found[0].copy("K") if _views_a_temporary(found[0], given) else found[0]
     elif function in functions.WRITING:
         return write_on_host(function, args, kwargs, causes.real_array(function.__name__))
@@ -76,6 +78,13 @@ def by_rule(
         result = opaque(function, args, kwargs, **for_opaque_call(function, args, kwargs))
     symbol._tracer.lay_out(result, function, args, kwargs)
     return result
+
+
+def _is_plain(result: Any, calls: Sequence[Any], given: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a new array from one primitive, which keeps the C order of its operands."""
+    if len(calls) != 1 or not calls[0].callee.keeps_order or calls[0].callee.is_view:
+        return False
+    return "order" not in kwargs and are_ordered([result, given])
 
 
 def _views_a_temporary(result: Any, given: Sequence[Any]) -> bool:
@@ -155,7 +164,10 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dict
         and kwargs.keys() <= {"dtype", "order", "subok"}
     ):
         dtype = kwargs.get("dtype")
-        return ufunc_call(ufunc, None if dtype is None else np.dtype(dtype))(*inputs)
+        result = ufunc_call(ufunc, None if dtype is None else np.dtype(dtype))(*inputs)
+        if "order" in kwargs:
+            binder(*inputs).lay_out(result, ufunc, inputs, kwargs)
+        return result
     rule = functools.partial(_METHODS[method], ufunc)
     return by_rule(_Method(ufunc, method), rule, inputs, kwargs)
 

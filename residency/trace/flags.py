@@ -23,7 +23,7 @@ class Flags:
 
     @property
     def owndata(self) -> bool:
-        return bool(self._symbol._owns_its_memory)
+        return bool(self._symbol._ask_if_owner())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real(), name)

@@ -38,7 +38,6 @@ def inlined_call(
     )
     if not (tracer.inlines and are_plain and any(map(_is_array, given)) and _may_inline(kernel)):
         return []
-    plain = args, kwargs
     args, kwargs = map_leaves(lambda x: _own(tracer, x), (tuple(args), kwargs))
     inputs = [(x._storage, x._storage.version) for x in leaves((args, kwargs)) if type(x) is Symbol]
     own = (x._storage for x in leaves((args, kwargs)) if type(x) is Symbol)
@@ -54,9 +53,7 @@ def inlined_call(
             and all(_is_array(x) or is_plain_value(x) for x in leaves(result))
             and len(trace.calls) > start
         ):
-            result = map_leaves(lambda x: _returned(x, sources), result)
-            tracer.lay_out(result, kernel.fn, *plain)
-            return [result]
+            return [map_leaves(lambda x: _returned(x, sources), result)]
     except Exception:  # If the fault is real, the body raises it again on real arrays.
         kernel.may_inline &= len(trace.calls) - start < MOST_INLINED // 2
     finally:
@@ -79,7 +76,7 @@ def as_one_step(tracer: BreakingTracer, name: str) -> Iterator[None]:
 
 def _returned(leaf: Any, sources: dict[Storage, Any]) -> Any:
     """A new array. If it is a view in the plain function, a write must not pass unnoticed."""
-    if type(leaf) is not Symbol:
+    if type(leaf) is not Symbol or not (leaf._storage in sources or leaf._storage.exports):
         return leaf
     result = leaf.copy("K")
     if type(source := sources.get(leaf._storage)) is Symbol:
@@ -92,10 +89,10 @@ def _is_array(thing: Any) -> bool:
 
 
 def _own(tracer: BreakingTracer, leaf: Any) -> Any:
-    """A kernel gets arrays in C order, which are its own, and never a scalar for one."""
+    """A kernel gets arrays that are its own, and never a scalar for one."""
     if not _is_array(leaf):
         return leaf
-    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy()
+    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy("K")
     symbol._is_array = True
     return symbol
 

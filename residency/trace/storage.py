@@ -12,7 +12,8 @@ from typing import Any, Literal
 from residency.codegen.indexing import regroupings
 from residency.ir.nodes import Value
 from residency.ops.views import Reshape
-from residency.trace.layouts import Layout, TrialLayout, Views, is_flat
+from residency.trace.layout_trials import TrialLayout
+from residency.trace.layouts import Layout, Views
 
 AN_ARRAY: Any = object()
 
@@ -53,12 +54,12 @@ class Storage:
         "exports",
         "is_swapped",
         "is_watched",
+        "owner_asked_at",
         "retired",
         "selection",
         "source",
         "uses_strides",
         "version",
-        "why_read_only",
     )
 
     def __init__(self, version: Version, source: Layout | TrialLayout) -> None:
@@ -77,8 +78,8 @@ class Storage:
         """Its groups, in each of which all may or may not be the same memory in NumPy."""
         self.retired = ""
         """Why it may not be used any more."""
-        self.why_read_only = ""
-        """Why a write to it is refused."""
+        self.owner_asked_at = ""
+        """The line that was told that it owns its memory, though that is not known."""
         self.selection: tuple[Any, tuple[Any, ...]] | None = None
         """The `x` and `i` of `x[i]`, where symbolic integers make a copy of what NumPy views."""
 
@@ -88,8 +89,7 @@ class Storage:
 
     @property
     def has_known_order(self) -> bool:
-        layout, shape = self.layout, self.version.last.spec.shape
-        return layout.has_known_strides or (is_flat(shape) and layout.base is None)
+        return self.layout.has_known_order(self.version.last.spec.shape)
 
     def strided(self, views: Views) -> Any:
         """An array with NumPy's strides, if those are known. It must not be read."""

@@ -23,7 +23,7 @@ from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
 from residency.ops.library import Cut, labels, library_call
 from residency.ops.matmul import MATMUL
-from residency.ops.primitive import Primitive, attempted, is_symbolic
+from residency.ops.primitive import Primitive, attempted, is_symbolic, order_letter
 from residency.ops.views import Index, is_basic
 from residency.ops.windows import indexed
 from residency.trace import causes, dispatch
@@ -52,9 +52,6 @@ _AS_FUNCTIONS = """
 #: NumPy prints no more elements than this in full.
 _PRINTED = 1000
 _BARE = (int, float)
-_UNKNOWN_OWNER = (
-    "after asking whether it owns its memory ({}), which is not known.\nMake it a .copy() first."
-)
 
 
 class Symbol:
@@ -82,7 +79,7 @@ class Symbol:
         self._is_array = is_array
         """Whether NumPy would have an array here, and no scalar, even without axes."""
         self._is_ordered = type(storage.source) is Layout and storage.source.is_contiguous
-        """Whether NumPy's array is sure to be in C order, perhaps with gaps."""
+        """Whether NumPy's array is in C order, perhaps with gaps, as known without a trial."""
         self._is_read_only = False
         """Whether it, or what it is a view of, was made read-only."""
         self._owner: Symbol | None = None
@@ -128,7 +125,7 @@ class Symbol:
 
     @property
     def base(self) -> Any:
-        if self._owns_its_memory or (base := self._storage.layout.base) is None:
+        if self._ask_if_owner() or (base := self._storage.layout.base) is None:
             return self._owner
         self._tracer.aliases.check_base(self._tracer.trace, self._storage, self._tracer.arguments)
         return np.broadcast_to(np.void(base.dtype.itemsize), base.shape)  # It has no numbers.
@@ -163,7 +160,7 @@ class Symbol:
         subok: bool = True,
         copy: bool = True,
     ) -> Any:
-        kind = np.dtype(dtype)
+        kind, order = np.dtype(dtype), order_letter(order, "K")
         if not copy and self._storage.is_swapped and kind.newbyteorder("=") == self.dtype:
             return self._copy_or_itself("K")  # `dtype` is not NumPy's.
         if kind.kind not in ARRAY_KINDS or not kind.isnative:
@@ -171,7 +168,7 @@ class Symbol:
         if casting != "unsafe":
             np.empty(0, self.dtype).astype(kind, casting=casting)
         if not copy and self._known_dtype == kind.str:
-            return self if order in ("K", None) else self._in_order(order.upper())
+            return self if order == "K" else self._in_order(order)
         result = elementwise.cast_to(kind)(self)
         if is_symbolic(result):
             result._is_array = self._is_array
@@ -188,8 +185,8 @@ class Symbol:
         (result := self.copy(order))._storage.may_be(self._storage)
         return result
 
-    def copy(self, order: str = "C") -> Any:
-        return self._tracer.copy(self, order)
+    def copy(self, order: str | None = "C") -> Any:
+        return self._tracer.copy(self, order_letter(order))
 
     def __copy__(self, memo: object = None) -> Any:
         return self.copy("K")
@@ -402,13 +399,13 @@ class Symbol:
             self._select_again(int)
         return self
 
-    @property
-    def _owns_its_memory(self) -> bool:
+    def _ask_if_owner(self) -> bool:
+        """If that is not known, the answer is yes, and no write may then show it to be wrong."""
         self._tracer.trace.may_be_skipped = False
         if self._as_a_view()._owner is not None:
             return False
         if not (layout := self._storage.layout).has_known_owner:
-            self._storage.why_read_only = _UNKNOWN_OWNER.format(user_line())
+            self._storage.owner_asked_at = user_line()
         return layout.base is None
 
     @property

@@ -15,16 +15,19 @@ import numpy as np
 from residency.core.context import ERRSTATE, IN_KERNEL, active, user_line, user_site
 from residency.core.errors import TraceError, refusals
 from residency.core.trees import leaves, map_leaves
+from residency.core.units import KIB
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value, ValueId
 from residency.ops.assignment import Update, through
 from residency.ops.creation import array
+from residency.ops.elementwise import ARITHMETIC
 from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.aliases import ArgumentAliases
 from residency.trace.labels import is_labelled
-from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNORDERED, Layout, Trial
+from residency.trace.layout_trials import Trial
+from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNORDERED, Layout, are_ordered
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
@@ -35,6 +38,7 @@ from residency.trace.trace import Trace
 #: Between two graph breaks, and on single elements in a row.
 MOST_OPERATIONS, MOST_ON_ELEMENTS = 100_000, 10_000
 _NUMBERS = (int, float)
+_OPERATORS, _SMALLEST_ELIDED = tuple(ARITHMETIC.values()), 256 * KIB
 _WHOLE_ARRAYS = (
     "Write the loop with slices of whole arrays, or move it into a kernel with @rs.kernel, which "
     "gets real arrays."
@@ -89,7 +93,7 @@ class Tracer:
             elif type(x) in _NUMBERS:
                 given.append(x)
             else:
-                is_ordered = is_ordered and _are_ordered(x)
+                is_ordered = is_ordered and are_ordered(x)
                 is_nested = type(x) in (list, tuple) and not callee.takes_any_arguments
                 given.append(map_leaves(value_of, array(x) if is_nested and has_symbols(x) else x))
         number = len((trace := self.segments.trace).calls)
@@ -97,21 +101,24 @@ class Tracer:
         if errors is not self._errors and errors != self._errors:
             trace.set_errors(number, errors)
         described = trace.calls[number].description
+        if callee.is_view and type(args[0]) is Symbol and type(result) is type(given[0]) is Value:
+            return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
         if type(result) is not Value:
             symbols = map_leaves(self._symbol_for, result)
             if described and described.may_alias:
                 _may_share(symbols, args)
+            elif callee.keeps_order:
+                self.lay_out(symbols, callee.evaluate, args, kwargs)  # type: ignore[attr-defined]
             return symbols
-        if callee.is_view and type(args[0]) is Symbol and type(given[0]) is Value:
-            return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
         assert described is not None
-        is_ordered &= callee.keeps_order or (described.keeps_order and _are_ordered(kwargs))
+        is_ordered &= callee.keeps_order or (described.keeps_order and are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
         layout: Any = CONTIGUOUS if is_ordered else UNKNOWN if callee.is_kernel else UNORDERED
         if described.may_alias:
             layout = UNKNOWN
         elif not is_ordered and callee.keeps_order:
-            layout = Trial(callee.evaluate, args, kwargs).layout(0, result.spec, layout)  # type: ignore[attr-defined]
+            evaluate = _without_elision(callee, args, result.spec)
+            layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, layout)
         storage = Storage(self.segments.version(result), layout)
         symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
         if described.may_alias:
@@ -206,27 +213,29 @@ class Tracer:
     def copy(self, symbol: Symbol, order: Any = "C") -> Symbol:
         """Versions never change, so it takes no operation."""
         version, layout = self._version_of(symbol), CONTIGUOUS
-        if order in ("F", "f") or not (order == "C" or symbol._is_ordered):
-            layout = Trial(np.copy, [symbol, order], {}).layout(0, version.last.spec, UNORDERED)  # type: ignore[assignment]
+        if order == "F" or not (order == "C" or symbol._is_ordered):
+            layout = Trial(np.copy, [symbol, order], {}, [2]).layout(
+                0, version.last.spec, UNORDERED
+            )  # type: ignore[assignment]
         return Symbol(self, Storage(version, layout), symbol._is_array)
 
     def lay_out(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Give the new arrays in a call's result the layouts that they have from that function."""
-        given, trial = [x for x in leaves((args, kwargs)) if type(x) is Symbol], None
-        is_ordered = _are_ordered((args, kwargs))
-        for place, x in enumerate(leaves(result)):
-            if (
-                type(x) is not Symbol
-                or x._views
-                or (storage := x._storage).exports
-                or storage.aliases
-            ):
-                continue
-            if not any(each._storage is storage for each in given):
-                trial, spec = trial or Trial(function, args, kwargs), storage.version.last.spec
+        new = [(at, x) for at, x in enumerate(leaves(result)) if type(x) is Symbol and not x._views]
+        if not new:
+            return
+        given = leaves((args, kwargs))
+        storages = [x._storage for x in given if type(x) is Symbol]
+        is_ordered = "order" not in kwargs and are_ordered(given)
+        # What einsum's optimizer does depends on the lengths, so no small trial shows it.
+        trial = Trial(function, args, kwargs, () if kwargs.get("optimize") else (5, 64))
+        for place, x in new:
+            if not ((storage := x._storage) in storages or storage.exports or storage.aliases):
+                spec = storage.version.last.spec
                 x._is_ordered = x._is_ordered and (is_ordered or len(spec.shape) < 2)
-                otherwise = Layout(x._is_ordered, has_known_owner=False)
-                storage.source = trial.layout(place, spec, otherwise)
+                storage.source = trial.layout(
+                    place, spec, UNKNOWN._replace(is_contiguous=x._is_ordered)
+                )
 
     def _version_of(self, symbol: Symbol) -> Version:
         value = self.value_of(symbol)
@@ -305,9 +314,10 @@ class Tracer:
         self.value_of(target)
         if target._is_read_only or not all(view.is_writable for view in views):
             raise ValueError("assignment destination is read-only")
-        if storage.why_read_only:
+        if storage.owner_asked_at:
             raise TraceError(
-                f"The pipeline writes to an array ({user_line()}) {storage.why_read_only}"
+                f"The pipeline writes to an array ({user_line()}) after asking whether it owns its "
+                f"memory ({storage.owner_asked_at}), which is not known.\nMake it a .copy() first."
             )
         for count in reversed(range(len(views))):
             value = through(views[count], Symbol(self, storage, True, views[:count]), value)
@@ -371,9 +381,24 @@ def _may_share(results: Any, operands: Any) -> None:
             result._storage.may_be(operand._storage)
 
 
-def _are_ordered(tree: Any) -> bool:
-    arrays = (x for x in leaves(tree) if type(x) in (Symbol, np.ndarray))
-    return all(x._is_ordered if type(x) is Symbol else x.flags.c_contiguous for x in arrays)
+def _without_elision(callee: Any, args: Sequence[Any], spec: Any) -> Any:
+    """For a trial. NumPy's operators may put a large result in a temporary, in its order."""
+    if len(args) != 2 or spec.nbytes < _SMALLEST_ELIDED or callee not in _OPERATORS:
+        return callee.evaluate
+    may_be_temporary = [
+        not (x._views or x._storage.argument) if type(x) is Symbol else False for x in args
+    ]
+
+    def evaluate(*operands: Any) -> Any:
+        result = callee.evaluate(*operands)
+        own = (x for x in itertools.compress(operands, may_be_temporary) if x.dtype == result.dtype)
+        return (
+            None
+            if any(x.shape == result.shape and x.strides != result.strides for x in own)
+            else result
+        )
+
+    return evaluate
 
 
 def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,175 @@
+"""Learning the layout of a call's result by making the call again, on small arrays.
+
+That is put off until something asks for the layout, which most programs never do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from residency.core.namespaces import is_on_device
+from residency.core.spec import HostArray, Spec, storage_of
+from residency.core.trees import leaves, map_leaves
+from residency.ops.inference import MOST_ELEMENTS, filled
+from residency.ops.primitive import is_symbolic
+from residency.trace.layouts import Layout, Views, strides_like, zeros_with_strides
+
+#: An array of no more elements may hold axes or counts, so a trial needs its values.
+_LARGEST_TABLE = 64
+#: A chain of more trials is run, so that a long loop does not keep them all.
+_LONGEST_CHAIN = 10_000
+#: No other argument is kept or passed on, since using it again might have an effect.
+_PLAIN = (int, float, complex, str, slice, range, type, np.generic, np.dtype, np.ufunc)
+
+
+class TrialLayout(NamedTuple):
+    """That of one of a trial's results."""
+
+    trial: Trial
+    place: int
+    otherwise: Layout
+
+    def resolved(self, spec: Any) -> Layout:
+        if (small := self.trial.results().get(self.place)) is None or not _shows(small, spec):
+            return self.otherwise
+        base = None
+        if small.base is not None:
+            share = storage_of(small).nbytes / max(small.nbytes, 1)
+            base = Spec([round(share * spec.size)], spec.dtype)
+        strides = None if small.flags.c_contiguous else strides_like(small, spec.shape)
+        return Layout(strides is None, strides, base)
+
+
+class _Operand:
+    """What a trial keeps of an array, or of a symbol."""
+
+    __slots__ = ("layout", "spec", "views")
+
+    def __init__(self, layout: Layout | TrialLayout, spec: Any, views: Views = ()) -> None:
+        if type(layout) is Layout and type(layout.base) is np.ndarray:
+            layout = layout._replace(base=None)
+        self.layout, self.spec, self.views = layout, spec, views
+
+    @property
+    def has_known_order(self) -> bool:
+        return self.layout.resolved(self.spec).has_known_order(self.spec.shape)
+
+    def strided(self) -> Any:
+        return self.layout.resolved(self.spec).view(self.spec, self.views)
+
+
+class Trial:
+    __slots__ = ("_arguments", "_depth", "_function", "_lengths", "_results", "_specs", "_waiting")
+
+    def __init__(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, lengths: Sequence[int]
+    ) -> None:
+        """Axes are shortened to the first of the `lengths` that works."""
+        self._function, self._lengths, self._depth = function, lengths, 1
+        self._waiting: list[Trial] = []
+        self._specs: dict[int, Any] = {}
+        self._results: dict[int, HostArray] | None = None
+        self._arguments = map_leaves(self._kept, args), kwargs and map_leaves(self._kept, kwargs)
+
+    def layout(self, place: int, spec: Any, otherwise: Layout) -> TrialLayout:
+        """For the result's leaf at that place."""
+        self._specs[place] = spec
+        return TrialLayout(self, place, otherwise)
+
+    def results(self) -> dict[int, HostArray]:
+        """By their places. There are none if it fails."""
+        stack = [self]
+        while stack:
+            if (trial := stack[-1])._waiting:
+                stack.append(trial._waiting.pop())
+            elif stack.pop()._results is None:
+                with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                    trial._results, trial._arguments, trial._depth = trial._run(), ((), {}), 0
+        return self._results or {}
+
+    def _kept(self, x: Any) -> Any:
+        if is_symbolic(x):
+            if type(source := x._storage.source) is TrialLayout:
+                if source.trial._depth > _LONGEST_CHAIN:
+                    source.trial.results()
+                self._waiting.append(source.trial)
+                self._depth = max(self._depth, source.trial._depth + 1)
+            return _Operand(source, x._storage.version.last.spec, x._views)
+        if x is None or x is Ellipsis or isinstance(x, _PLAIN):
+            return x
+        if type(x) is np.ndarray and x.size <= _LARGEST_TABLE:
+            return _laid_out_like(x, x)
+        if isinstance(x, np.ndarray) or is_on_device(x):
+            return _Operand(Layout.of(x), Spec.of(x))
+        self._lengths = ()
+        return None
+
+    def _run(self) -> dict[int, HostArray]:
+        """Operands of unknown order are tried in C's and in Fortran's, which must not matter."""
+        operands = [x for x in leaves(self._arguments) if type(x) is _Operand]
+        orders = "C" if all(x.has_known_order for x in operands) else "CF"
+        found: dict[int, HostArray] = {}
+        for length in self._lengths:
+            with contextlib.suppress(Exception):
+                if not self._is_small(operands, length):
+                    break
+                first, *others = (self._call(length, order) for order in orders)
+                pairs = ((at, x, [each[at] for each in others]) for at, x in first.items())
+                found = {at: x for at, x, rest in pairs if all(_lie_alike(x, y) for y in rest)}
+                if all(_shows(first.get(at), spec) for at, spec in self._specs.items()):
+                    break
+        return found
+
+    def _is_small(self, operands: Sequence[_Operand], length: int) -> bool:
+        """A result is taken to shrink as much as any operand does."""
+        shapes = [x.strided().shape for x in operands]
+        sizes = [(math.prod(min(n, length) for n in x), max(math.prod(x), 1)) for x in shapes]
+        share = min((small / size for small, size in sizes), default=0)
+        results = (spec.size * share for spec in self._specs.values())
+        return bool(max([*results, *(small for small, _ in sizes)]) <= MOST_ELEMENTS)
+
+    def _call(self, length: int, unknown_order: Any) -> dict[int, HostArray]:
+        def shortened(x: Any) -> Any:
+            if type(x) is _Operand:
+                real = x.strided()
+                content = filled(Spec.of(real), [min(n, length) for n in real.shape])
+                is_known = x.has_known_order
+                return _laid_out_like(real, content) if is_known else content.copy(unknown_order)
+            if type(x) is np.ndarray and x.ndim and x.dtype.kind not in "iu":
+                return _laid_out_like(x, x[tuple(map(slice, [length] * x.ndim))])
+            # A large integer is a length, a count or an index.
+            return length - 1 if isinstance(x, int | np.integer) and x > 2 * length else x
+
+        args, kwargs = map_leaves(shortened, self._arguments)
+        given = [x for x in leaves((args, kwargs)) if type(x) is np.ndarray]
+        return {
+            place: np.array(x) if np.isscalar(x) else x
+            for place, x in enumerate(leaves(self._function(*args, **kwargs)))
+            if not any(np.may_share_memory(x, each) for each in given)
+        }
+
+
+def _laid_out_like(like: HostArray, content: HostArray) -> HostArray:
+    if like.flags.c_contiguous:
+        return content.copy()
+    layout = as_strided(np.empty(1, like.dtype), content.shape, strides_like(like, content.shape))
+    (array := zeros_with_strides(layout))[...] = content
+    return array
+
+
+def _lie_alike(one: HostArray, other: HostArray) -> bool:
+    return (one.strides, one.base is None) == (other.strides, other.base is None)
+
+
+def _shows(small: Any, spec: Any) -> bool:
+    """Whether the strides of a trial's result tell those of the real one."""
+    if type(small) is not np.ndarray or (small.ndim, small.dtype) != (spec.ndim, spec.dtype):
+        return False
+    return all(min(n, 2) <= m for m, n in zip(small.shape, spec.shape, strict=True))

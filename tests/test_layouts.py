@@ -1,0 +1,223 @@
+"""Results lie in memory as NumPy's own do, so that libraries share and copy the same ones."""
+
+import gc
+import re
+import tracemalloc
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import residency as rs
+import residency.ndimage
+import residency.numpy as rnp
+import residency.signal
+from residency.core.trees import leaves
+from residency.trace.layout_trials import Trial
+from tests.helpers import assert_close, check, numbers
+from tests.numpy_calls import STREAMING, WHOLE, program
+
+X = numbers(4, 3, 5, dtype=float)
+opaque = rs.kernel(lambda x: x + 1, where="cpu")
+
+LAYOUTS = {
+    "C": np.copy,
+    "rotated": lambda x: np.moveaxis(np.moveaxis(x, 0, -1).copy(), -1, 0),
+    "Fortran, with gaps": lambda x: np.asfortranarray(np.repeat(x, 2, 0))[::2],
+}
+
+
+def steps(array):
+    return [
+        step // array.itemsize for step, n in zip(array.strides, array.shape, strict=True) if n > 1
+    ]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [x for x in STREAMING + WHOLE if "broadcast_arrays" not in x and ".view(" not in x]
+    + ["np.clip(x, None, None)"],
+)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_that_is_taken_as_known_is_numpys(source, layout):
+    call, given = program(source, np)
+    given = list(map(LAYOUTS[layout], given))
+    expected = leaves(call(*given))
+
+    @rs.pipeline
+    def work(*arrays):
+        for found, numpys in zip(leaves(call(*arrays)), expected, strict=True):
+            if getattr(found, "_layout", None) is not None:
+                assert steps(found._layout) == steps(np.asarray(numpys))
+            if hasattr(found, "_storage") and type(numpys) is np.ndarray:
+                is_right = found.flags.owndata == numpys.flags.owndata
+                assert not found._is_ordered or (np.diff(np.abs(steps(numpys))) <= 0).all()
+                assert is_right or not found._storage.layout.has_known_owner
+
+    work(*given)
+
+
+ORDER = types.SimpleNamespace(of_blas="F")
+TO_FORTRAN = [
+    lambda y: np.asfortranarray(y),
+    lambda y: np.asarray(y, order="F"),
+    lambda y: np.asanyarray(y, None, "f"),
+    lambda y: np.array(y, copy=None, order=ORDER.of_blas),
+    lambda y, order="F": np.asarray(y, order=order),
+    lambda y: np.require(y, requirements=["F"]),
+]
+
+
+@pytest.mark.parametrize("writes_to_the_real_one", [False, True])
+@pytest.mark.parametrize("convert", TO_FORTRAN)
+def test_what_may_be_in_fortran_order_already_is_not_silently_copied(
+    convert, writes_to_the_real_one
+):
+    def function(x):
+        real = convert(y := opaque(x.T))
+        (real if writes_to_the_real_one else y)[...] = 1
+        return y.copy(), real.copy()
+
+    check(lambda x: convert(opaque(x.T)) + 1, X)
+    with pytest.raises(rs.TraceError, match=r"may (or may not )?share"):
+        rs.pipeline(function)(X)
+
+
+@rs.kernel
+def inlined(x, width=100):
+    return np.tile(x * 2, 2)[1:, :width]
+
+
+MADE = """
+    np.sort(x.T); np.sort(x).T; np.fft.fft(x.T); np.pad(x.T, 300); np.roll(x.T, 1, 0); np.roll(x, 1)
+    np.concatenate([x.T, x.T]); np.zeros_like(x.T); np.tile(x, (2, 1)); np.kron(x, x[:2, :2])
+    x[:, [0, 1]]; x[:, [77, 3, 5]] * 2; x.T[[5, 1]]; x[:, x[0] > 0]; np.nonzero(x > 0)[1]
+    np.cross(x[:, :3], x[:, 3:6]); np.isin(x, [1, 2]) * x; np.nanmedian(x, 0); x.T.reshape(-1)
+    x.reshape(-1, 10, order="F"); x.ravel("F"); np.broadcast_to(x[0], (9, 90)) + 1; x.T.ravel("K")
+    np.partition(x.T, 50); np.linspace(x[0], x[1], 200); np.linspace(0, 1, 200); np.take(x, [80], 1)
+    np.einsum("ij,kj->ki", x, x); np.repeat(opaque(x.T), 2, 0); np.copy(opaque(x.T), order="C")
+    ndimage.gaussian_filter(x.T, 2); ndimage.gaussian_filter(opaque(x.T), 2); signal.detrend(x, 0)
+    signal.lfilter([1], [1, 0.5], x, 0); signal.filtfilt([1, 2], [1, 0.5], x); signal.hilbert(x.T)
+    signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x.T); inlined(x); inlined(x, 180)
+    np.add(x, 1, order="F"); np.add(x.T, 1, order="c"); x.T.copy(None); x.ravel("f"); x.T.ravel("c")
+    np.divmod(x.T, 2)[1]; np.modf(x)[0]; np.zeros_like(x, order="f"); sum([x.T] * 2000)
+""".strip()
+
+
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda y: np.asarray(y, order="F"),
+        lambda y: np.asfortranarray(np.asarray(y)),
+        lambda y: np.ascontiguousarray(y),
+        lambda y: np.require(y, requirements="O"),
+        lambda y: np.require(np.asarray(y), requirements="O"),
+        lambda y: y if y.base is None else y.copy(),
+        lambda y: np.asarray(y).T.reshape(-1),
+    ],
+)
+@pytest.mark.parametrize("made", re.split(r";\s*|\n\s*", MADE))
+def test_a_result_is_shared_or_copied_as_numpys_own(made, taken):
+    def function(x, library=rnp):
+        scope = {"ndimage": residency.ndimage, "signal": residency.signal, "np": library, "x": x}
+        z = taken(y := eval(made, globals() | scope))
+        z += 1
+        return y.copy(), z.copy()
+
+    x = numbers(140, 90, dtype=float)
+    assert_close(rs.pipeline(function)(x), function(x, np))
+
+
+def test_a_long_loop_keeps_few_trials_and_numpys_order(monkeypatch):
+    monkeypatch.setattr("residency.trace.layout_trials._LONGEST_CHAIN", 5)
+
+    def function(x):
+        x = x.T
+        for _ in range(100):
+            x = x * 0.9 + 1
+        gc.collect()
+        return sum(type(each) is Trial for each in gc.get_objects()), x.flags.f_contiguous
+
+    trials, is_fortran = rs.pipeline(function)(X)
+    assert trials < 20 and is_fortran
+
+
+@pytest.mark.parametrize(
+    "taken", [lambda y: np.require(y, requirements="O"), lambda y: y if y.base is None else +y]
+)
+def test_a_write_is_refused_after_asking_for_an_owner_that_is_not_known(taken):
+    def function(x, writes):
+        z = taken(y := opaque(x[0, 0]))
+        if writes:
+            z += 1
+        return y + z
+
+    check(lambda x: function(x, False), X)
+    with pytest.raises(rs.TraceError, match="whether it owns its memory"):
+        rs.pipeline(function)(X, True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_owner_whose_shape_was_assigned_to_is_not_silently_copied():
+    def function(x, returns_both):
+        y = x + 1
+        y.shape = (-1,)
+        z = np.require(y, requirements="O")
+        z += 1
+        return (y, z) if returns_both else z
+
+    check(lambda x: function(x, False), X)
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(function)(X, True)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [lambda x: x.T * 2 + x.T.copy(), lambda x: np.einsum("ij,jk,kl", x, x.T, x, optimize=True)],
+)
+def test_an_order_that_depends_on_the_size_is_not_taken_from_a_trial(made):
+    with pytest.raises(rs.PlanError, match="not known to be in"):
+        rs.pipeline(lambda x: made(x).ravel("K"))(numbers(300, 200, dtype=float))
+
+
+def test_a_trial_uses_no_object_of_the_users_again():
+    class Reader:
+        reads = 0
+
+        def __array__(self, dtype=None, copy=None):
+            Reader.reads += 1
+            return X
+
+    def function(x, asks):
+        y = np.concatenate([x.T, rnp.array(Reader()).T]) + rnp.zeros_like(Reader()).T[0]
+        return y.reshape(-1) if asks else y
+
+    rs.pipeline(function)(X, False)
+    unasked, Reader.reads = Reader.reads, 0
+    rs.pipeline(function)(X, True)
+    assert Reader.reads == unasked
+
+
+def test_a_trial_keeps_no_real_array_alive():
+    def function(x):
+        flat = np.ones(600)
+        alive, y = weakref.ref(flat), x.T + rnp.asarray(flat.reshape(20, 30))
+        del flat
+        float(y.sum())
+        gc.collect()
+        return alive() is None, y
+
+    assert rs.pipeline(function)(numbers(30, 20, dtype=float))[0]
+
+
+@pytest.mark.parametrize(
+    "made", [lambda x: np.tile(x, np.array([3000, 3000])), lambda x: np.pad(x, 10_000)]
+)
+def test_a_trial_of_a_huge_result_is_small(made):
+    tracemalloc.start()
+    try:
+        rs.pipeline(lambda x: made(x).reshape(-1).shape)(numbers(30, 20, dtype=float))
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
