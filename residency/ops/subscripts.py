@@ -66,6 +66,8 @@ def normalized(index: Any) -> tuple[Any, ...]:
         if type(each) is slice:
             ends = (each.start, each.stop, each.step)
             return slice(*(None if x is None else operator.index(x) for x in ends))
+        if is_symbolic(each):
+            return each
         if isinstance(each, str):
             raise IndexError(f"{each!r} is no valid index: this array has no named fields.")
         if type(each) in (list, tuple, range):
@@ -217,12 +219,13 @@ def _with_positions(index: Sequence[Any], x: Any) -> list[Any]:
     """With arrays of integers in the place of masks."""
     items, lengths = list[Any](), list[Any]()
     for item in index:
-        if isinstance(item, bool | np.bool_) and not is_symbolic(item):
+        kind = item.dtype.kind if _is_array(item) else ""
+        if kind not in "iu" and not (kind == "b" and item.ndim):
             raise UnsupportedError
-        if _is_array(item) and item.dtype.kind not in ("iub" if item.ndim else "iu"):
+        if not kind and isinstance(item, bool | np.bool_):
             raise UnsupportedError
-        items += np.nonzero(item) if _is_mask(item) else [item]
-        lengths += item.shape if _is_mask(item) else [item if item is None or item is ... else _ALL]
+        items += np.nonzero(item) if kind == "b" else [item]
+        lengths += item.shape if kind == "b" else [item if item is None or item is ... else _ALL]
     stated = [n for n in for_every_axis(lengths, x.ndim) if n is not None]
     if len(stated) != x.ndim or any(n != _ALL and n != x.shape[at] for at, n in enumerate(stated)):
         raise IndexError(f"The index does not match an array of shape {x.shape}.")

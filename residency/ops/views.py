@@ -22,7 +22,7 @@ from residency.ir.calls import Arguments, Body
 from residency.ir.nodes import Cuts, IndexMap, Inline, SliceMap, SplitRule, Value
 from residency.ir.samples import Samples
 from residency.ir.splits import is_whole_number
-from residency.ops.primitive import Primitive, chunk_spec, described
+from residency.ops.primitive import Primitive, chunk_spec, described, is_symbolic
 
 VIEW = Inline((1,))
 RESHAPE = Inline((1,), is_free_alone=True)
@@ -32,7 +32,9 @@ def is_basic(index: Any) -> bool:
     """Whether an index has only integers, slices of plain integers, None and an ellipsis."""
     for item in index if isinstance(index, tuple) else [index]:
         for part in (item.start, item.stop, item.step) if type(item) is slice else [item]:
-            if not (part is None or item is Ellipsis or is_whole_number(part)):
+            if part is None or item is Ellipsis or type(part) is int:
+                continue
+            if is_symbolic(part) or not is_whole_number(part):
                 return False
     return True
 

@@ -76,7 +76,7 @@ class Trial:
         self._waiting: list[Trial] = []
         self._specs: dict[int, Any] = {}
         self._results: dict[int, HostArray] | None = None
-        self._arguments = map_leaves(self._kept, args), kwargs and map_leaves(self._kept, kwargs)
+        self._arguments = list(map(self._kept, args)), kwargs and self._kept(kwargs)
 
     def layout(self, place: int, spec: Any, otherwise: Layout) -> TrialLayout:
         """For the result's leaf at that place."""
@@ -91,7 +91,7 @@ class Trial:
                 stack.append(trial._waiting.pop())
             elif stack.pop()._results is None:
                 with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                    trial._results, trial._arguments, trial._depth = trial._run(), ((), {}), 0
+                    trial._results, trial._arguments, trial._depth = trial._run(), ([], {}), 0
         return self._results or {}
 
     def _kept(self, x: Any) -> Any:
@@ -104,6 +104,8 @@ class Trial:
             return _Operand(source, x._storage.version.last.spec, x._views)
         if x is None or x is Ellipsis or isinstance(x, _PLAIN):
             return x
+        if type(x) in (list, tuple, dict):
+            return map_leaves(self._kept, x)
         if type(x) is np.ndarray and x.size <= _LARGEST_TABLE:
             return _laid_out_like(x, x)
         if isinstance(x, np.ndarray) or is_on_device(x):

@@ -116,7 +116,7 @@ class Tracer:
         layout: Any = CONTIGUOUS if is_ordered else UNKNOWN if callee.is_kernel else UNORDERED
         if described.may_alias:
             layout = UNKNOWN
-        elif not is_ordered and callee.keeps_order:
+        elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
             evaluate = _without_elision(callee, args, result.spec)
             layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, layout)
         storage = Storage(self.segments.version(result), layout)
