@@ -120,6 +120,23 @@ def test_a_short_leading_axis_gives_way_to_a_longer_one():
     assert "axis 1" in str(plan) and plan.peak_device_bytes < 2 * GIB
 
 
+def test_chunks_whose_results_are_merged_are_longer():
+    plans = plan_of(lambda x: x + 1, BIG), plan_of(lambda x: (x + 1).sum(), BIG)
+    plain, merged = (plan._schedule.stages[0].count for plan in plans)
+    assert plain == 2 * merged
+
+
+def test_auto_puts_no_barrier_between_stages_that_it_does_not_cut():
+    def scores(x):
+        y = on_gpu(x)
+        return (y - y.mean()) / y.std()
+
+    on_gpu = rs.kernel(lambda x: x + 1, split=True, where="gpu")
+    small, large = (plan_of(scores, x, strategy="auto") for x in (rs.Spec(2**21, "f4"), BIG))
+    assert (len(stages(small)), len(stages(large))) == (1, 2)
+    check(scores, numbers(2**21), strategy="auto", device="simulated")
+
+
 def test_chunks_stay_under_two_to_the_31_elements():
     plan = plan_of(add_one, rs.Spec(2**32, "u1"), chunk_bytes="1TiB", device="cuda")
     assert plan._schedule.stages[0].chunks[0].stop < 2**31

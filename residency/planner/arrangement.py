@@ -3,14 +3,16 @@
 The plain arrangement cuts along the outermost axes and chains every halo in one stage. It is
 usually right. Others are tried only when it shows a symptom, and the fastest that fits wins:
 
-    values do not fit between stages    cut so that reductions need no merge, and so no barrier
-    halos repeat much of the work       put barriers between them
-    recomputing joins too many halos    spill instead
+    values do not fit between stages      cut so that reductions need no merge, and so no barrier
+    halos repeat much of the work         put barriers between them
+    recomputing joins too many halos      spill instead
+    barriers stand between uncut stages   run them as one
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from residency.core.costs import Side
 from residency.ir.nodes import Graph, SplitRule
@@ -44,7 +46,17 @@ def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
     if all(each.remarks for each in tried) and any(c.combine == "merge" for c in rules.values()):
         others = choose_rules(operations, sides, request, avoid_merges=True)
         tried += _with_rules(graph, placement, request, sides, others) if others != rules else []
-    return best(graph, tried, request)
+    chosen = best(graph, tried, request)
+    if request.strategy == "auto" and _has_needless_barriers(chosen, request):
+        whole = arrange(graph, placement, replace(request, strategy="resident"))
+        return chosen if whole.remarks else best(graph, [chosen, whole], request)
+    return chosen
+
+
+def _has_needless_barriers(schedule: Schedule, request: Request) -> bool:
+    if len(schedule.stages) < 2 or request.forced or request.constraints.halved:
+        return False
+    return all(stage.side == "gpu" and stage.count == 1 for stage in schedule.stages)
 
 
 def best(graph: Graph, schedules: list[Schedule], request: Request) -> Schedule:

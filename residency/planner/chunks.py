@@ -23,6 +23,8 @@ _PRICE_OF_A_CHUNK = 4 * MIB
 #: `auto` cuts nothing smaller, for which setting up the overlap takes longer than it saves.
 _SMALLEST_WORTHWHILE = 16 * MIB
 _LARGEST_CHUNK = 64 * MIB
+#: Merging takes several more launches for each chunk, which the link would otherwise wait for.
+_IF_MERGED = 2
 #: How much larger than that a chunk of an intermediate value may be.
 _WIDENING = 4
 #: With no copy to hide, chunks only bound the memory, and more of them only add launches.
@@ -286,6 +288,8 @@ def _default_slices(group: Group, request: Request, chunked: list[Value], larges
         balanced = 1 << math.isqrt(largest * _PRICE_OF_A_CHUNK).bit_length() >> 1
         least = _SMALLEST_WORTHWHILE if request.strategy == "auto" else _PRICE_OF_A_CHUNK
         size = min(max(balanced, least), _LARGEST_CHUNK)
+        if size > least and any(rule.combine == "merge" for rule in group.rules):
+            size *= _IF_MERGED
     return max(size * length // max(largest, 1), for_halos)
 
 
