@@ -101,7 +101,8 @@ MADE = """
     signal.lfilter([1], [1, 0.5], x, 0); signal.filtfilt([1, 2], [1, 0.5], x); signal.hilbert(x.T)
     signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x.T); inlined(x); inlined(x, 180)
     np.add(x, 1, order="F"); np.add(x.T, 1, order="c"); x.T.copy(None); x.ravel("f"); x.T.ravel("c")
-    np.divmod(x.T, 2)[1]; np.modf(x)[0]; np.zeros_like(x, order="f"); sum([x.T] * 2000)
+    np.divmod(x.T, 2)[1]; np.modf(x)[0]; np.delete(x.T, 20, 1); np.zeros_like(x, order="f")
+    sum([x.T] * 2000)
 """.strip()
 
 
@@ -179,6 +180,12 @@ def test_an_owner_whose_shape_was_assigned_to_is_not_silently_copied():
 def test_an_order_that_depends_on_the_size_is_not_taken_from_a_trial(made):
     with pytest.raises(rs.PlanError, match="not known to be in"):
         rs.pipeline(lambda x: made(x).ravel("K"))(numbers(300, 200, dtype=float))
+
+
+@pytest.mark.parametrize("options", [{}, {"split": False}])
+def test_a_kernel_gets_c_order_whether_or_not_it_is_inlined(options):
+    kernel = rs.kernel(lambda x: x.ravel("K") + 1, **options)
+    assert_close(rs.pipeline(lambda x: kernel(x.T))(X), X.T.ravel() + 1)
 
 
 def test_a_trial_uses_no_object_of_the_users_again():

@@ -89,10 +89,10 @@ def _is_array(thing: Any) -> bool:
 
 
 def _own(tracer: BreakingTracer, leaf: Any) -> Any:
-    """A kernel gets arrays that are its own, and never a scalar for one."""
+    """A kernel gets arrays in C order, which are its own, and never a scalar for one."""
     if not _is_array(leaf):
         return leaf
-    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy("K")
+    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy()
     symbol._is_array = True
     return symbol
 

@@ -230,12 +230,12 @@ class Tracer:
         # What einsum's optimizer does depends on the lengths, so no small trial shows it.
         trial = Trial(function, args, kwargs, () if kwargs.get("optimize") else (5, 64))
         for place, x in new:
-            if not ((storage := x._storage) in storages or storage.exports or storage.aliases):
-                spec = storage.version.last.spec
-                x._is_ordered = x._is_ordered and (is_ordered or len(spec.shape) < 2)
-                storage.source = trial.layout(
-                    place, spec, UNKNOWN._replace(is_contiguous=x._is_ordered)
-                )
+            if (storage := x._storage) in storages or storage.exports:
+                continue
+            spec, base = storage.version.last.spec, getattr(storage.source, "base", None)
+            x._is_ordered = x._is_ordered and (is_ordered or len(spec.shape) < 2)
+            otherwise = Layout(x._is_ordered, base=base, has_known_owner=False)
+            storage.source = trial.layout(place, spec, otherwise)
 
     def _version_of(self, symbol: Symbol) -> Version:
         value = self.value_of(symbol)
