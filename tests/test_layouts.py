@@ -102,7 +102,7 @@ MADE = """
     signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x.T); inlined(x); inlined(x, 180)
     np.add(x, 1, order="F"); np.add(x.T, 1, order="c"); x.T.copy(None); x.ravel("f"); x.T.ravel("c")
     np.divmod(x.T, 2)[1]; np.modf(x)[0]; np.delete(x.T, 20, 1); np.zeros_like(x, order="f")
-    sum([x.T] * 2000)
+    signal.lfilter([1, 1], [1], np.tile(x, 3), 0) * 2; sum([x.T] * 2000)
 """.strip()
 
 

@@ -6,6 +6,7 @@ That is put off until something asks for the layout, which most programs never d
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from numpy.lib.stride_tricks import as_strided
 from residency.core.namespaces import is_on_device
 from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.trees import leaves, map_leaves
+from residency.core.units import KIB
+from residency.ops.elementwise import ARITHMETIC
 from residency.ops.inference import MOST_ELEMENTS, filled
 from residency.ops.primitive import is_symbolic
 from residency.trace.layouts import Layout, Views, strides_like, zeros_with_strides
@@ -25,6 +28,7 @@ from residency.trace.layouts import Layout, Views, strides_like, zeros_with_stri
 _LARGEST_TABLE = 64
 #: A chain of more trials is run, so that a long loop does not keep them all.
 _LONGEST_CHAIN = 10_000
+_SMALLEST_ELIDED = 256 * KIB
 #: No other argument is kept or passed on, since using it again might have an effect.
 _PLAIN = (int, float, complex, str, slice, range, type, np.generic, np.dtype, np.ufunc)
 
@@ -156,6 +160,26 @@ class Trial:
             for place, x in enumerate(leaves(self._function(*args, **kwargs)))
             if not any(np.may_share_memory(x, each) for each in given)
         }
+
+
+def without_elision(callee: Any, args: Sequence[Any], spec: Spec) -> Any:
+    """What a trial calls for a primitive. It gives None where elision would change the order.
+
+    NumPy's operators may put a large result in an operand that is a temporary.
+    """
+    if spec.nbytes < _SMALLEST_ELIDED or callee not in ARITHMETIC.values():
+        return callee.evaluate
+    may_be_temporary = [is_symbolic(x) and not (x._views or x._storage.argument) for x in args]
+
+    def evaluate(*operands: Any) -> Any:
+        result = callee.evaluate(*operands)
+        for x in itertools.compress(operands, may_be_temporary):
+            fits = (x.shape, x.dtype) == (result.shape, result.dtype) and x.base is None
+            if fits and x.strides != result.strides:
+                return None
+        return result
+
+    return evaluate
 
 
 def _laid_out_like(like: HostArray, content: HostArray) -> HostArray:

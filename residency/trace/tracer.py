@@ -15,18 +15,16 @@ import numpy as np
 from residency.core.context import ERRSTATE, IN_KERNEL, active, user_line, user_site
 from residency.core.errors import TraceError, refusals
 from residency.core.trees import leaves, map_leaves
-from residency.core.units import KIB
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value, ValueId
 from residency.ops.assignment import Update, through
 from residency.ops.creation import array
-from residency.ops.elementwise import ARITHMETIC
 from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.aliases import ArgumentAliases
 from residency.trace.labels import is_labelled
-from residency.trace.layout_trials import Trial
+from residency.trace.layout_trials import Trial, without_elision
 from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNORDERED, Layout, are_ordered
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
@@ -38,7 +36,6 @@ from residency.trace.trace import Trace
 #: Between two graph breaks, and on single elements in a row.
 MOST_OPERATIONS, MOST_ON_ELEMENTS = 100_000, 10_000
 _NUMBERS = (int, float)
-_OPERATORS, _SMALLEST_ELIDED = tuple(ARITHMETIC.values()), 256 * KIB
 _WHOLE_ARRAYS = (
     "Write the loop with slices of whole arrays, or move it into a kernel with @rs.kernel, which "
     "gets real arrays."
@@ -117,7 +114,7 @@ class Tracer:
         if described.may_alias:
             layout = UNKNOWN
         elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
-            evaluate = _without_elision(callee, args, result.spec)
+            evaluate = without_elision(callee, args, result.spec)
             layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, layout)
         storage = Storage(self.segments.version(result), layout)
         symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
@@ -379,26 +376,6 @@ def _may_share(results: Any, operands: Any) -> None:
     for result, operand in itertools.product(leaves(results), leaves(operands)):
         if type(result) is type(operand) is Symbol:
             result._storage.may_be(operand._storage)
-
-
-def _without_elision(callee: Any, args: Sequence[Any], spec: Any) -> Any:
-    """For a trial. NumPy's operators may put a large result in a temporary, in its order."""
-    if len(args) != 2 or spec.nbytes < _SMALLEST_ELIDED or callee not in _OPERATORS:
-        return callee.evaluate
-    may_be_temporary = [
-        not (x._views or x._storage.argument) if type(x) is Symbol else False for x in args
-    ]
-
-    def evaluate(*operands: Any) -> Any:
-        result = callee.evaluate(*operands)
-        own = (x for x in itertools.compress(operands, may_be_temporary) if x.dtype == result.dtype)
-        return (
-            None
-            if any(x.shape == result.shape and x.strides != result.strides for x in own)
-            else result
-        )
-
-    return evaluate
 
 
 def tracer_for(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
