@@ -18,7 +18,7 @@ from numpy.lib.stride_tricks import as_strided
 from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.namespaces import is_a, is_on_device
-from residency.core.trees import leaves
+from residency.core.trees import is_among, leaves
 from residency.introspection.bytecode import IS
 from residency.introspection.closures import is_plain_value
 from residency.introspection.purity import only_computes, pipeline_state
@@ -46,6 +46,7 @@ class ArgumentAliases:
         self.asks_for_owners = not self.names.isdisjoint(("owndata", "require")) or (
             "base" in self.names and not self.compares_identities
         )
+        """Whether it may test a real array's ownership. With `is`, it may be testing for a copy."""
         self.uses_strides = "as_strided" in self.names or id(as_strided) in self._own.reached
         self._watched: dict[Value, tuple[str, Any, Any]] = {}
         """For each such argument: the other name, its array, and a snapshot."""
@@ -87,10 +88,7 @@ class ArgumentAliases:
         """A stand-in for an argument's base is not identical to another argument, or its base."""
         for other in arguments if self.compares_identities and storage.argument else ():
             given = other.argument and trace.first.on_host.get(other.argument.id)
-            if other is not storage and id(storage.layout.base) in (
-                id(given),
-                id(other.layout.base),
-            ):
+            if other is not storage and is_among(storage.layout.base, (given, other.layout.base)):
                 raise TraceError(
                     "The pipeline compares identities, and reads the base of an argument that "
                     f"shares it with another ({user_line()}).\nUse np.shares_memory, or "

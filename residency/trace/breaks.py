@@ -15,7 +15,7 @@ from residency.core.breaks import Break
 from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
-from residency.core.trees import leaves, map_leaves
+from residency.core.trees import is_among, leaves, map_leaves
 from residency.introspection.bytecode import callee_of, is_in_try, named_in_call
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
@@ -73,7 +73,7 @@ def _is_handled(frame: FrameType | None) -> bool:
 
 
 def _wants_fortran_order(frame: FrameType) -> bool:
-    if (callee := callee_of(frame)) in (np.array, np.asarray, np.asanyarray):
+    if is_among(callee := callee_of(frame), (np.array, np.asarray, np.asanyarray)):
         return any(type(x) is str and x in ("F", "f") for x in named_in_call(frame))
     return callee is np.asfortranarray
 
