@@ -174,6 +174,13 @@ NEEDING_DATA = [
     lambda x: pandas.Series(x[0]).groupby(x[1] > 3).mean().to_numpy(),
     lambda x: pandas.factorize(x[0] > 3)[0] + pandas.Series(x[0]).isin(x[0, :9]).to_numpy(),
     lambda x: pandas.DataFrame(x.T).set_index(x[0] * 2).index.to_numpy(),
+    lambda x: pandas.Series(x[0]).clip(x.mean() - 1, x.mean() + 1).to_numpy(),
+    lambda x: pandas.api.extensions.take(x[0], (x[1] > 3) - 1, allow_fill=True),
+    lambda x: (
+        pandas.DataFrame({"a": range(32)})
+        .merge(pandas.DataFrame({"b": [0, 1]}), left_on=(x[0] > 3) * 1, right_on="b")
+        .to_numpy()
+    ),
     lambda x: pandas.DataFrame(x * 2).rolling(3).mean().to_numpy(),
     lambda x: (x[0] + pandas.Series(range(32), range(32, 0, -1))).sort_index().to_numpy(),
     lambda x: dict(collections.Counter(x[0])),

@@ -39,8 +39,9 @@ _SEEING_SYMBOLS = set("residency xarray pandas dask logging copy pickle pprint i
 _SEEING_ARRAYS = {
     "xarray.core.indexing",
     *(f"pandas.core.{name}" for name in ("common", "groupby.grouper", "indexes.base", "series")),
-    "pandas.core.dtypes.common.is_array_like_deprecate_non_pandas",
+    *(f"pandas.core.{name}" for name in ("array_algos.take", "dtypes.missing", "reshape.merge")),
     *(f"pandas.core.algorithms.{name}" for name in ("_ensure_arraylike", "factorize", "take")),
+    "pandas.core.dtypes.common.is_array_like_deprecate_non_pandas",
     "pandas.core.frame.set_index",
     "pandas.core.missing.mask_missing",
 }
