@@ -175,7 +175,11 @@ def test_an_owner_whose_shape_was_assigned_to_is_not_silently_copied():
 
 @pytest.mark.parametrize(
     "made",
-    [lambda x: x.T * 2 + x.T.copy(), lambda x: np.einsum("ij,jk,kl", x, x.T, x, optimize=True)],
+    [
+        lambda x: x.T * 2 + x.T.copy(),
+        lambda x: np.ones(x.shape, order="F") + x,
+        lambda x: np.einsum("ij,jk,kl", x, x.T, x, optimize=True),
+    ],
 )
 def test_an_order_that_depends_on_the_size_is_not_taken_from_a_trial(made):
     with pytest.raises(rs.PlanError, match="not known to be in"):
@@ -186,6 +190,41 @@ def test_an_order_that_depends_on_the_size_is_not_taken_from_a_trial(made):
 def test_a_kernel_gets_c_order_whether_or_not_it_is_inlined(options):
     kernel = rs.kernel(lambda x: x.ravel("K") + 1, **options)
     assert_close(rs.pipeline(lambda x: kernel(x.T))(X), X.T.ravel() + 1)
+
+
+@pytest.mark.parametrize(
+    "made", [lambda y: y, lambda y: np.hstack([y, y]), lambda y: np.sort(y) + 1]
+)
+@pytest.mark.parametrize("is_real", [False, True])
+def test_a_write_is_not_lost_where_a_mask_selects_one_column(made, is_real):
+    def function(x):
+        y = made(x[:, x[0] > 2])
+        (np.asarray(y) if is_real else y).reshape(-1)[:] = 0
+        return y
+
+    x = np.arange(12.0).reshape(3, 4)
+    try:
+        found = rs.pipeline(function)(x)
+    except rs.TraceError as error:
+        assert "share its memory" in str(error) or "order in memory" in str(error)
+    else:
+        assert_close(found, function(x))
+
+
+@pytest.mark.parametrize("dtype", ["f", "F"])
+def test_a_dtypes_letter_is_not_taken_for_an_order(dtype):
+    check(lambda x: np.asarray(opaque(x), dtype=dtype).ravel("K"), X)
+
+
+def test_another_objects_base_is_no_question_about_an_array():
+    settings = types.SimpleNamespace(base=2.0)
+
+    def function(x):
+        top = np.asarray(y := opaque(x)).max()
+        y /= top * settings.base
+        return y
+
+    check(function, X)
 
 
 def test_a_trial_uses_no_object_of_the_users_again():

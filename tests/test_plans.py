@@ -137,6 +137,12 @@ def test_auto_puts_no_barrier_between_stages_that_it_does_not_cut():
     check(scores, numbers(2**21), strategy="auto", device="simulated")
 
 
+def test_auto_keeps_the_barriers_between_opaque_kernels():
+    opaque = rs.kernel(lambda x: np.sort(x), where="gpu", split=False, returns=lambda x: x)
+    plan = plan_of(lambda x: opaque(opaque(x)), rs.Spec(2**19, "f4"), strategy="auto")
+    assert len(stages(plan)) == 2
+
+
 def test_chunks_stay_under_two_to_the_31_elements():
     plan = plan_of(add_one, rs.Spec(2**32, "u1"), chunk_bytes="1TiB", device="cuda")
     assert plan._schedule.stages[0].chunks[0].stop < 2**31

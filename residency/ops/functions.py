@@ -98,7 +98,9 @@ def _reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None, flat: bo
     lengths = _lengths(shape)
     if type(shape) is tuple and not shape and not getattr(a, "_is_overwritable", True):
         return a
-    if (order := order_letter(order)) not in "CF" and not a._is_ordered:
+    if (order := order_letter(order)) == "K" and not flat:
+        raise ValueError("order 'K' is not permitted for reshaping")
+    if order not in "CF" and not a._is_ordered:
         if (layout := a._layout) is None or not layout.flags.forc:
             raise PlanError(
                 f"{a._name} is not known to be in C's or Fortran's order in memory.\n"

@@ -82,7 +82,7 @@ def attempted(
 
 def order_letter(order: Any, default: str = "C") -> str:
     """NumPy takes either case, and None."""
-    np.empty(0).copy(order)
+    np.empty(0).copy(order)  # For NumPy's error, if it is no order.
     return default if order is None else str(order.upper())
 
 

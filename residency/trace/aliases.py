@@ -43,7 +43,7 @@ class ArgumentAliases:
         self.names = self._own.names
         """The attributes and globals that the function names."""
         self.compares_identities = not self.names.isdisjoint((IS, "id"))
-        self.asks_for_owners = not self.names.isdisjoint(("owndata", "require")) or (
+        self.may_test_owners = not self.names.isdisjoint(("owndata", "require")) or (
             "base" in self.names and not self.compares_identities
         )
         """Whether it may test a real array's ownership. With `is`, it may be testing for a copy."""

@@ -72,9 +72,10 @@ def _is_handled(frame: FrameType | None) -> bool:
     return False
 
 
-def _wants_fortran_order(frame: FrameType) -> bool:
+def _wants_fortran_order(frame: FrameType, dtype: Any) -> bool:
     if is_among(callee := callee_of(frame), (np.array, np.asarray, np.asanyarray)):
-        return any(type(x) is str and x in ("F", "f") for x in named_in_call(frame))
+        letters = [x for x in named_in_call(frame) if type(x) is str and x in ("F", "f")]
+        return len(letters) > (dtype is not None and np.dtype(dtype).char in letters)
     return callee is np.asfortranarray
 
 
@@ -258,9 +259,10 @@ class BreakingTracer(Tracer):
         if symbol._views and storage.uses_strides:
             return np.asarray(self.lend_within_base(symbol, cause), dtype)
         is_asked = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
-        is_asked |= self.aliases.asks_for_owners and not is_installed(frame.f_code.co_filename)
         as_owner = is_asked and symbol._ask_if_owner()
-        if not storage.layout.has_known_strides and _wants_fortran_order(frame):
+        if self.aliases.may_test_owners and not is_installed(frame.f_code.co_filename):
+            as_owner = not symbol._views and storage.layout.base is None
+        if not storage.layout.has_known_strides and _wants_fortran_order(frame, dtype):
             if self.settled(symbol, "its order") is symbol and not storage.has_known_order:
                 symbol = symbol._copy_or_itself("F")
         elif as_owner and symbol._views:  # Its shape was assigned to.

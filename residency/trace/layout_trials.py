@@ -22,13 +22,13 @@ from residency.core.units import KIB
 from residency.ops.elementwise import ARITHMETIC
 from residency.ops.inference import MOST_ELEMENTS, filled
 from residency.ops.primitive import is_symbolic
-from residency.trace.layouts import Layout, Views, strides_like, zeros_with_strides
+from residency.trace.layouts import UNORDERED, Layout, Views, strides_like, zeros_with_strides
 
 #: An array of no more elements may hold axes or counts, so a trial needs its values.
 _LARGEST_TABLE = 64
 #: A chain of more trials is run, so that a long loop does not keep them all.
 _LONGEST_CHAIN = 10_000
-_SMALLEST_ELIDED = 256 * KIB
+_OPERATORS, _SMALLEST_ELIDED = {each.ufunc for each in ARITHMETIC.values()}, 256 * KIB
 #: No other argument is kept or passed on, since using it again might have an effect.
 _PLAIN = (int, float, complex, str, slice, range, type, np.generic, np.dtype, np.ufunc)
 
@@ -41,6 +41,7 @@ class TrialLayout(NamedTuple):
     otherwise: Layout
 
     def resolved(self, spec: Any) -> Layout:
+        """That of the real result, which has this spec."""
         if (small := self.trial.results().get(self.place)) is None or not _shows(small, spec):
             return self.otherwise
         base = None
@@ -65,7 +66,8 @@ class _Operand:
     def has_known_order(self) -> bool:
         return self.layout.resolved(self.spec).has_known_order(self.spec.shape)
 
-    def strided(self) -> Any:
+    def assumed(self) -> Any:
+        """An array with its strides, taking an unknown order for C's. It must not be read."""
         return self.layout.resolved(self.spec).view(self.spec, self.views)
 
 
@@ -100,7 +102,9 @@ class Trial:
 
     def _kept(self, x: Any) -> Any:
         if is_symbolic(x):
-            if type(source := x._storage.source) is TrialLayout:
+            # A length that turns out to be 1 would hide any order but C's.
+            source = x._storage.source if x._is_ordered or x._is_known else UNORDERED
+            if type(source) is TrialLayout:
                 if source.trial._depth > _LONGEST_CHAIN:
                     source.trial.results()
                 self._waiting.append(source.trial)
@@ -135,7 +139,7 @@ class Trial:
 
     def _is_small(self, operands: Sequence[_Operand], length: int) -> bool:
         """A result is taken to shrink as much as any operand does."""
-        shapes = [x.strided().shape for x in operands]
+        shapes = [x.assumed().shape for x in operands]
         sizes = [(math.prod(min(n, length) for n in x), max(math.prod(x), 1)) for x in shapes]
         share = min((small / size for small, size in sizes), default=0)
         results = (spec.size * share for spec in self._specs.values())
@@ -144,7 +148,7 @@ class Trial:
     def _call(self, length: int, unknown_order: Any) -> dict[int, HostArray]:
         def shortened(x: Any) -> Any:
             if type(x) is _Operand:
-                real = x.strided()
+                real = x.assumed()
                 content = filled(Spec.of(real), [min(n, length) for n in real.shape])
                 is_known = x.has_known_order
                 return _laid_out_like(real, content) if is_known else content.copy(unknown_order)
@@ -167,9 +171,9 @@ def without_elision(callee: Any, args: Sequence[Any], spec: Spec) -> Any:
 
     NumPy's operators may put a large result in an operand that is a temporary.
     """
-    if spec.nbytes < _SMALLEST_ELIDED or callee not in ARITHMETIC.values():
+    if spec.nbytes < _SMALLEST_ELIDED or getattr(callee, "ufunc", None) not in _OPERATORS:
         return callee.evaluate
-    may_be_temporary = [is_symbolic(x) and not (x._views or x._storage.argument) for x in args]
+    may_be_temporary = list(map(_may_be_temporary, args))
 
     def evaluate(*operands: Any) -> Any:
         result = callee.evaluate(*operands)
@@ -180,6 +184,12 @@ def without_elision(callee: Any, args: Sequence[Any], spec: Spec) -> Any:
         return result
 
     return evaluate
+
+
+def _may_be_temporary(x: Any) -> bool:
+    if is_symbolic(x):
+        return not (x._views or x._storage.argument)
+    return type(x) is np.ndarray and x.base is None
 
 
 def _laid_out_like(like: HostArray, content: HostArray) -> HostArray:

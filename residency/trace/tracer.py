@@ -191,8 +191,12 @@ class Tracer:
             kind = "copy"  # NumPy's scalars share nothing.
         elif type(view) is Reshape:
             shapes = base.spec.shape, result.spec.shape
-            is_sure = not (operand._views and trace.guess_behind(base))
-            kind = aliasing(view, storage, operand._views, *shapes) if is_sure else "unknown"
+            is_guess = trace.guess_behind(base) is not None
+            kind = "unknown"
+            if not (is_guess and operand._views):
+                kind = aliasing(view, storage, operand._views, *shapes)
+            if is_guess and kind == "copy":  # With a length of 1, it may be a view after all.
+                kind = "unknown"
         if kind == "view":
             symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
             symbol._is_ordered = operand._is_ordered and view.keeps_order
