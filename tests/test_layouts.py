@@ -213,7 +213,7 @@ def test_a_write_is_not_lost_where_a_mask_selects_one_column(made, is_real):
 
 @pytest.mark.parametrize("dtype", ["f", "F"])
 def test_a_dtypes_letter_is_not_taken_for_an_order(dtype):
-    check(lambda x: np.asarray(opaque(x), dtype=dtype).ravel("K"), X)
+    check(lambda x: np.asarray(opaque(x), dtype=dtype).view("u1"), X)
 
 
 def test_another_objects_base_is_no_question_about_an_array():
@@ -225,6 +225,45 @@ def test_another_objects_base_is_no_question_about_an_array():
         return y
 
     check(function, X)
+
+
+@pytest.mark.parametrize("made", re.split(r";\s*|\n\s*", MADE))
+def test_a_real_copy_has_numpys_order(made):
+    def function(x, library=rnp):
+        scope = {"ndimage": residency.ndimage, "signal": residency.signal, "np": library, "x": x}
+        y = eval(made, globals() | scope)
+        return np.array(y).ravel("K"), np.array(y, complex).flatten(order="A")
+
+    x = numbers(140, 90, dtype=float)
+    assert_close(rs.pipeline(function)(x), function(x, np))
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda x: x.T * 2 + x.T.copy(),
+        lambda x: x[:, x[0] > 0] * 2,
+        lambda x: np.delete(x.T, np.array([150, 170]), 1),
+        lambda x: opaque(x.T),
+    ],
+)
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda y: np.asarray(y).ravel("K"),
+        lambda y: np.array(y).flatten(order="A"),
+        lambda y: np.array(list(np.nditer(np.asarray(y)))),
+    ],
+)
+def test_an_unknown_order_is_not_read_through_a_real_array(made, read):
+    x = numbers(300, 200, dtype=float)
+    with pytest.raises(rs.TraceError, match="order in memory is not known"):
+        rs.pipeline(lambda x: read(made(x)))(x)
+    check(lambda x: read(made(x).copy()), x)
+
+
+def test_a_key_is_not_taken_for_an_order():
+    check(lambda x, p: np.asarray(opaque(x)).ravel() * p["K"], X, {"K": 2.0})
 
 
 def test_a_trial_uses_no_object_of_the_users_again():

@@ -26,6 +26,8 @@ RANDOM_MODULE: Use = ("attribute", "random", "itself")
 WHILE = "while"
 #: Among those of code that compares identities, other than with None.
 IS = "<is>"
+#: Among those of code that may take elements in their order in memory, as `ravel("K")` does.
+IN_MEMORY_ORDER = "<in memory order>"
 
 
 class Code(NamedTuple):
@@ -97,11 +99,12 @@ def read_code(code: types.CodeType) -> Code:
     has_is = any(
         b.opname == "IS_OP" and "CONST" not in a.opname for a, b in itertools.pairwise(steps)
     )
+    marks = [WHILE] * has_while + [IS] * has_is + [IN_MEMORY_ORDER] * _reads_in_memory_order(steps)
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
         frozenset(uses("LOAD_DEREF")),
         frozenset(uses(*_ATTRIBUTES, "IMPORT_FROM")),
-        frozenset(re.findall(r"\w+", " ".join(spelled)) + [WHILE] * has_while + [IS] * has_is),
+        frozenset(re.findall(r"\w+", " ".join(spelled)) + marks),
         frozenset(keys)
         | frozenset(
             step.argval or ""
@@ -114,6 +117,18 @@ def read_code(code: types.CodeType) -> Code:
     )
     inner = (read_code(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
+
+
+def _reads_in_memory_order(steps: list[dis.Instruction]) -> bool:
+    names = {step.argval for step in steps if step.opname in (*_ATTRIBUTES, "LOAD_GLOBAL")}
+    if names.isdisjoint(("flatten", "ravel", "reshape", "tobytes")):
+        return "nditer" in names
+    # The order is the last argument. The names of keywords may come between it and the call.
+    return "nditer" in names or any(
+        (a.opname, a.argval) in (("LOAD_CONST", "K"), ("LOAD_CONST", "A"))
+        and ("CALL" in b.opname or b.opname == "KW_NAMES" or b.argval == ("order",))
+        for a, b in itertools.pairwise(steps)
+    )
 
 
 def _use_in(steps: list[dis.Instruction], at: int) -> Use:

@@ -16,7 +16,7 @@ from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
 from residency.core.trees import is_among, leaves, map_leaves
-from residency.introspection.bytecode import callee_of, is_in_try, named_in_call
+from residency.introspection.bytecode import IN_MEMORY_ORDER, callee_of, is_in_try, named_in_call
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
@@ -50,6 +50,11 @@ _MAY_BE_LENT = (
     "its memory in NumPy, by an order in memory that is not known.\n"
     "Delete what holds the real one first, or make it from a .copy(), or assign a new array: "
     "y = y - 1 for y -= 1."
+)
+_IN_UNKNOWN_ORDER = (
+    "The pipeline makes a real array of {}, whose order in memory is not known ({}), and takes "
+    "elements in their order in memory.\n"
+    'Give order="C" or "F" for that, or make it a .copy() first.'
 )
 _OF_BYTES = {"byteswap", "frombuffer", "getfield", "setfield", "tobytes", "tofile", "view"}
 _SWAPPED = (
@@ -251,23 +256,39 @@ class BreakingTracer(Tracer):
     def convert(self, symbol: Symbol, dtype: Any, copy: bool, frame: FrameType) -> Any:
         """The real array for the code in a frame. NumPy does not say all that this code wants."""
         cause = causes.conversion(frame)
+        is_users = not is_installed(frame.f_code.co_filename)
+        if is_users and IN_MEMORY_ORDER in self.aliases.names and self._lacks_an_order(symbol):
+            raise TraceError(_IN_UNKNOWN_ORDER.format(symbol._name, user_line()))
         # f2py overwrites what it has converted, which it takes to be a copy.
         if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
-            return np.array(self.fetch(symbol, cause), dtype)
+            return self._copy_of(symbol, dtype, cause)
         storage = symbol._as_a_view()._storage
         storage.uses_strides |= self.aliases.uses_strides or frame.f_code.co_name == "as_strided"
         if symbol._views and storage.uses_strides:
             return np.asarray(self.lend_within_base(symbol, cause), dtype)
         is_asked = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
         as_owner = is_asked and symbol._ask_if_owner()
-        if self.aliases.may_test_owners and not is_installed(frame.f_code.co_filename):
+        if self.aliases.may_test_owners and is_users:
             as_owner = not symbol._views and storage.layout.base is None
         if not storage.layout.has_known_strides and _wants_fortran_order(frame, dtype):
-            if self.settled(symbol, "its order") is symbol and not storage.has_known_order:
+            if self._lacks_an_order(symbol):
                 symbol = symbol._copy_or_itself("F")
         elif as_owner and symbol._views:  # Its shape was assigned to.
             symbol = symbol._copy_or_itself("K")
         return np.asarray(self.lend(symbol, cause, as_owner=as_owner), dtype)
+
+    def _lacks_an_order(self, symbol: Symbol) -> bool:
+        """Whether its order is not known, even once its shape is."""
+        return self.settled(symbol, "its order") is symbol and not symbol._storage.has_known_order
+
+    def _copy_of(self, symbol: Symbol, dtype: Any, cause: Cause) -> Any:
+        """A real one, in the order that NumPy's would have."""
+        content = self.fetch(symbol, cause)
+        if symbol._is_ordered or (layout := symbol._layout) is None:
+            return np.array(content, dtype, order="C")
+        content = np.asarray(content, dtype)
+        (copy := np.empty_like(layout, content.dtype))[...] = content
+        return copy
 
     def lift(self, array: Any, *, shares: bool = False) -> Symbol:
         version = self.segments.version_of(array)
