@@ -17,13 +17,13 @@ from residency.core.spans import Recorder
 from residency.executor.audits import guarded, new_log
 from residency.executor.call import Call
 from residency.executor.loop import Runner
-from residency.executor.planning import NO_CONSTRAINTS, prepare
+from residency.executor.planning import prepare
 from residency.ir.calls import Body
 from residency.ir.nodes import Graph
 from residency.measure.autotuner import Autotuner
 from residency.measure.links import link_rate
 from residency.planner.capacity import after_exhaustion, bound, subject, way_out
-from residency.planner.request import MemoryConstraints
+from residency.planner.request import NO_CONSTRAINTS, MemoryConstraints
 from residency.planner.schedule import Schedule, Stage
 from residency.planner.strategies import joined
 from residency.report.audit import Audit

@@ -16,15 +16,13 @@ from residency.measure.autotuner import (
     on_one_side,
     with_costs,
 )
-from residency.planner.request import MemoryConstraints, Request
+from residency.planner.request import NO_CONSTRAINTS, MemoryConstraints, Request
 from residency.planner.schedule import Schedule
 from residency.planner.strategies import plan
 from residency.runtime.execution import Execution
 from residency.runtime.registry import machine_for, try_context, unasked_machine
 from residency.runtime.scratch import measure_scratch
 from residency.trace.trace import Trace
-
-NO_CONSTRAINTS = MemoryConstraints()
 
 
 class Prepared(NamedTuple):

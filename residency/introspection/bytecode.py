@@ -121,10 +121,10 @@ def read_code(code: types.CodeType) -> Code:
 
 def _reads_in_memory_order(steps: list[dis.Instruction]) -> bool:
     names = {step.argval for step in steps if step.opname in (*_ATTRIBUTES, "LOAD_GLOBAL")}
-    if names.isdisjoint(("flatten", "ravel", "reshape", "tobytes")):
-        return "nditer" in names
+    if "nditer" in names:
+        return True
     # The order is the last argument. The names of keywords may come between it and the call.
-    return "nditer" in names or any(
+    return not names.isdisjoint(("flatten", "ravel", "reshape", "tobytes")) and any(
         (a.opname, a.argval) in (("LOAD_CONST", "K"), ("LOAD_CONST", "A"))
         and ("CALL" in b.opname or b.opname == "KW_NAMES" or b.argval == ("order",))
         for a, b in itertools.pairwise(steps)

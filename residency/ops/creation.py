@@ -102,8 +102,8 @@ def array(
     if dtype is not None:
         x = x.astype(dtype, copy=False)
     if copy:
-        x = x.copy(order or "K")
-    elif order in ("C", "c"):
+        x = x.copy(order_letter(order, "K"))
+    elif order_letter(order, "K") == "C":
         x = x._in_order("C")
     missing = ndmin - x.ndim if ndmin else 0
     return x if x._is_overwritable and missing <= 0 else x[(*[None] * missing, ...)]

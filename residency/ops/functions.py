@@ -204,12 +204,12 @@ def _where(condition: Any, *choices: Any) -> Any:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
     bounds = [bound for bound in (low, high) if bound is not None]
-    return selection.clip(low is not None, high is not None)(a, *bounds) if bounds else a.copy("K")
+    return selection.clip(low is not None, high is not None)(a, *bounds) if bounds else a.copy()
 
 
 def _round(a: Any, decimals: int = 0) -> Any:
     if a.dtype.kind in "iu" and decimals >= 0:
-        return a.copy("K")
+        return a.copy()
     if a.dtype.char not in "fd" or abs(decimals) > 22:
         return library_call(np.round, [Cut(a, labels(a.ndim)), decimals], {})
     scale = 10.0 ** abs(decimals)

@@ -21,7 +21,7 @@ from residency.planner.grouping import Group, group_operations
 from residency.planner.levels import reaches_far
 from residency.planner.placement import Placement, sides_of
 from residency.planner.replication import with_replicas
-from residency.planner.request import MemoryConstraints, Request
+from residency.planner.request import NO_CONSTRAINTS, Request
 from residency.planner.schedule import ON_WHOLE_ARRAYS, Schedule
 from residency.planner.spilling import stages_within_limit
 from residency.planner.split_rules import choose_rules
@@ -55,7 +55,7 @@ def arrange(graph: Graph, placement: Placement, request: Request) -> Schedule:
 
 def _has_needless_barriers(schedule: Schedule, request: Request) -> bool:
     """Opaque work keeps its barriers, since it may need more memory than is known."""
-    if len(schedule.stages) < 2 or request.forced or request.constraints != MemoryConstraints():
+    if len(schedule.stages) < 2 or request.forced or request.constraints != NO_CONSTRAINTS:
         return False
     return all(x.side == "gpu" and x.count == 1 and not x.is_opaque for x in schedule.stages)
 

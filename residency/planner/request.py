@@ -23,6 +23,9 @@ class MemoryConstraints:
     on_cpu: frozenset[int] = frozenset()
 
 
+NO_CONSTRAINTS = MemoryConstraints()
+
+
 @dataclass(frozen=True, slots=True)
 class FixedPlacement:
     """A placement that `auto` has already chosen, and keeps to as far as memory allows."""
@@ -47,7 +50,7 @@ class Request:
     """What the card can spare now, where that is less than the plan would otherwise use."""
     scratch: tuple[tuple[int, Scratch], ...] = ()
     """Measured, by operation."""
-    constraints: MemoryConstraints = MemoryConstraints()
+    constraints: MemoryConstraints = NO_CONSTRAINTS
     fixed: FixedPlacement | None = None
     forced: tuple[int, int] | None = None
     """For `verify`: which of its cuts a lone kernel takes, and the chunks' length."""

@@ -72,7 +72,7 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     is a view that takes more than indexing, transposing and reshaping.
     """
     spec = storage.version.last.spec if views else Spec.of(content)
-    own = storage.source.resolved(spec)
+    own = storage.lazy_layout.resolved(spec)
     size = (spec if own.base is None else own.base).size
     whole, layout = own.view(spec), own.view(spec, views)
     if layout is None or (layout.shape, layout.dtype) != (content.shape, content.dtype):

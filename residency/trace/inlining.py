@@ -75,7 +75,7 @@ def as_one_step(tracer: BreakingTracer, name: str) -> Iterator[None]:
 
 
 def _returned(leaf: Any, sources: dict[Storage, Any]) -> Any:
-    """A new array. If it is a view in the plain function, a write must not pass unnoticed."""
+    """A view of an input is copied. NumPy would share it, so a write must be noticed."""
     if type(leaf) is not Symbol or not (leaf._storage in sources or leaf._storage.exports):
         return leaf
     result = leaf.copy("K")

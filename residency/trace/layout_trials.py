@@ -22,7 +22,7 @@ from residency.core.units import KIB
 from residency.ops.elementwise import ARITHMETIC
 from residency.ops.inference import MOST_ELEMENTS, filled
 from residency.ops.primitive import is_symbolic
-from residency.trace.layouts import UNORDERED, Layout, Views, strides_like, zeros_with_strides
+from residency.trace.layouts import UNKNOWN_ORDER, Layout, Views, strides_like, zeros_with_strides
 
 #: An array of no more elements may hold axes or counts, so a trial needs its values.
 _LARGEST_TABLE = 64
@@ -103,13 +103,13 @@ class Trial:
     def _kept(self, x: Any) -> Any:
         if is_symbolic(x):
             # A length that turns out to be 1 would hide any order but C's.
-            source = x._storage.source if x._is_ordered or x._is_known else UNORDERED
-            if type(source) is TrialLayout:
-                if source.trial._depth > _LONGEST_CHAIN:
-                    source.trial.results()
-                self._waiting.append(source.trial)
-                self._depth = max(self._depth, source.trial._depth + 1)
-            return _Operand(source, x._storage.version.last.spec, x._views)
+            layout = x._storage.lazy_layout if x._is_ordered or x._is_known else UNKNOWN_ORDER
+            if type(layout) is TrialLayout:
+                if layout.trial._depth > _LONGEST_CHAIN:
+                    layout.trial.results()
+                self._waiting.append(layout.trial)
+                self._depth = max(self._depth, layout.trial._depth + 1)
+            return _Operand(layout, x._storage.version.last.spec, x._views)
         if x is None or x is Ellipsis or isinstance(x, _PLAIN):
             return x
         if type(x) in (list, tuple, dict):
@@ -164,6 +164,19 @@ class Trial:
             for place, x in enumerate(leaves(self._function(*args, **kwargs)))
             if not any(np.may_share_memory(x, each) for each in given)
         }
+
+
+def index_small(x: Any, *items: Any) -> Any:
+    """What a trial calls for `x[items]`, since its `x` is too short for the real index."""
+
+    def item(each: Any) -> Any:
+        if type(each) is slice:
+            return slice(None, None, -1 if (each.step or 1) < 0 else 1)
+        if each is None or each is Ellipsis:
+            return each
+        return np.full_like(each, np.asarray(each).dtype == bool)
+
+    return x[tuple(map(item, items))]
 
 
 def without_elision(callee: Any, args: Sequence[Any], spec: Spec) -> Any:

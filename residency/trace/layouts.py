@@ -54,7 +54,7 @@ class Layout(NamedTuple):
         return self.has_known_strides or (sum(n > 1 for n in shape) < 2 and self.base is None)
 
     def resolved(self, spec: Any) -> Layout:
-        """As for a `TrialLayout`."""
+        """Itself. A `TrialLayout` stands in the same places, and has to run its trial first."""
         return self
 
     def view(self, spec: Any, views: Views = ()) -> Any:
@@ -76,7 +76,9 @@ class Layout(NamedTuple):
         return found
 
 
-CONTIGUOUS, UNORDERED, UNKNOWN = Layout(True), Layout(False), Layout(False, has_known_owner=False)
+CONTIGUOUS = Layout(True)
+UNKNOWN_ORDER = Layout(False)
+UNKNOWN = Layout(False, has_known_owner=False)
 
 
 def are_ordered(tree: Any) -> bool:

@@ -54,16 +54,18 @@ class Storage:
         "exports",
         "is_swapped",
         "is_watched",
+        "lazy_layout",
         "owner_asked_at",
         "retired",
         "selection",
-        "source",
         "uses_strides",
         "version",
     )
 
-    def __init__(self, version: Version, source: Layout | TrialLayout) -> None:
-        self.version, self.source = version, source
+    def __init__(self, version: Version, layout: Layout | TrialLayout) -> None:
+        self.version = version
+        self.lazy_layout = layout
+        """Reading this runs no trial, where reading `layout` may."""
         self.argument: Value | None = None
         """The caller's array that it stands for."""
         self.is_swapped = False
@@ -85,7 +87,7 @@ class Storage:
 
     @property
     def layout(self) -> Layout:
-        return self.source.resolved(self.version.last.spec)
+        return self.lazy_layout.resolved(self.version.last.spec)
 
     @property
     def has_known_order(self) -> bool:

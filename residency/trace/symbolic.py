@@ -30,7 +30,8 @@ from residency.trace import causes, dispatch
 from residency.trace.causes import Cause
 from residency.trace.flags import Flags
 from residency.trace.labels import is_labelled
-from residency.trace.layouts import UNORDERED, Layout, Views
+from residency.trace.layout_trials import index_small
+from residency.trace.layouts import UNKNOWN_ORDER, Layout, Views
 from residency.trace.storage import Storage
 
 #: Packages that must know a symbolic value for what it is.
@@ -79,7 +80,7 @@ class Symbol:
         """The storage's value from which the view's `_value` was computed."""
         self._is_array = is_array
         """Whether NumPy would have an array here, and no scalar, even without axes."""
-        self._is_ordered = type(storage.source) is Layout and storage.source.is_contiguous
+        self._is_ordered = type(storage.lazy_layout) is Layout and storage.lazy_layout.is_contiguous
         """Whether NumPy's array is in C order, perhaps with gaps, as known without a trial."""
         self._is_read_only = False
         """Whether it, or what it is a view of, was made read-only."""
@@ -296,12 +297,12 @@ class Symbol:
         is_copy |= any(is_symbolic(x) and x._known_dtype[1:2] == "b" for x in items)
         if not is_copy and is_symbolic(result) and result._is_overwritable:
             (storage := result._storage).may_be(self._storage)
-            storage.source, storage.selection = UNORDERED, (self[...], items)
+            storage.lazy_layout, storage.selection = UNKNOWN_ORDER, (self[...], items)
         elif is_symbolic(result):
             result._is_ordered = (
                 _selects_rows(self, items) or result._storage.version.last.spec.ndim < 2
             )
-            self._tracer.lay_out(result, _select, (self, *items), {})
+            self._tracer.lay_out(result, index_small, (self, *items), {})
         return result
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -451,19 +452,6 @@ def _selects_rows(x: Symbol, items: tuple[Any, ...]) -> bool:
         a._is_ordered if is_symbolic(a) else type(a) is np.ndarray and a.flags.c_contiguous
         for a in arrays
     )
-
-
-def _select(x: Any, *items: Any) -> Any:
-    """For a trial, in which `x` is too short for the index."""
-
-    def item(each: Any) -> Any:
-        if type(each) is slice:
-            return slice(None, None, -1 if (each.step or 1) < 0 else 1)
-        if each is None or each is Ellipsis:
-            return each
-        return np.full_like(each, np.asarray(each).dtype == bool)
-
-    return x[tuple(map(item, items))]
 
 
 def _is_shuffling(frame: FrameType) -> bool:

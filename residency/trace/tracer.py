@@ -24,8 +24,8 @@ from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.aliases import ArgumentAliases
 from residency.trace.labels import is_labelled
-from residency.trace.layout_trials import Trial, without_elision
-from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNORDERED, Layout, are_ordered
+from residency.trace.layout_trials import Trial, TrialLayout, without_elision
+from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNKNOWN_ORDER, Layout, are_ordered
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
@@ -110,7 +110,7 @@ class Tracer:
         assert described is not None
         is_ordered &= callee.keeps_order or (described.keeps_order and are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
-        layout: Any = CONTIGUOUS if is_ordered else UNKNOWN if callee.is_kernel else UNORDERED
+        layout: Any = CONTIGUOUS if is_ordered else UNKNOWN if callee.is_kernel else UNKNOWN_ORDER
         if described.may_alias:
             layout = UNKNOWN
         elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
@@ -213,11 +213,11 @@ class Tracer:
 
     def copy(self, symbol: Symbol, order: Any = "C") -> Symbol:
         """Versions never change, so it takes no operation."""
-        version, layout = self._version_of(symbol), CONTIGUOUS
+        version = self._version_of(symbol)
+        layout: Layout | TrialLayout = CONTIGUOUS
         if order == "F" or not (order == "C" or symbol._is_ordered):
-            layout = Trial(np.copy, [symbol, order], {}, [2]).layout(
-                0, version.last.spec, UNORDERED
-            )  # type: ignore[assignment]
+            trial = Trial(np.copy, [symbol, order], {}, [2])
+            layout = trial.layout(0, version.last.spec, UNKNOWN_ORDER)
         return Symbol(self, Storage(version, layout), symbol._is_array)
 
     def lay_out(self, result: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -233,10 +233,10 @@ class Tracer:
         for place, x in new:
             if (storage := x._storage) in storages or storage.exports:
                 continue
-            spec, base = storage.version.last.spec, getattr(storage.source, "base", None)
+            spec, base = storage.version.last.spec, getattr(storage.lazy_layout, "base", None)
             x._is_ordered = x._is_ordered and (is_ordered or len(spec.shape) < 2)
             otherwise = Layout(x._is_ordered, base=base, has_known_owner=False)
-            storage.source = trial.layout(place, spec, otherwise)
+            storage.lazy_layout = trial.layout(place, spec, otherwise)
 
     def _version_of(self, symbol: Symbol) -> Version:
         value = self.value_of(symbol)
