@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import residency as rs
 import residency.ndimage
@@ -80,7 +81,7 @@ def test_what_may_be_in_fortran_order_already_is_not_silently_copied(
         return y.copy(), real.copy()
 
     check(lambda x: convert(opaque(x.T)) + 1, X)
-    with pytest.raises(rs.TraceError, match=r"may (or may not )?share"):
+    with pytest.raises(rs.TraceError, match="order in memory is not known"):
         rs.pipeline(function)(X)
 
 
@@ -101,6 +102,8 @@ MADE = """
     signal.lfilter([1], [1, 0.5], x, 0); signal.filtfilt([1, 2], [1, 0.5], x); signal.hilbert(x.T)
     signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x.T); inlined(x); inlined(x, 180)
     np.add(x, 1, order="F"); np.add(x.T, 1, order="c"); x.T.copy(None); x.ravel("f"); x.T.ravel("c")
+    x[:, x[0] > 0] * 2; np.sort(x[:, x[0] > x.mean()]) + 1; x[x[:, 0] > x.mean()].T * 2
+    np.stack([x, x])[x.argmax() % 2] * 2; x[:, x[0] > x.mean()][::2].T - 1
     np.divmod(x.T, 2)[1]; np.modf(x)[0]; np.delete(x.T, 20, 1); np.zeros_like(x, order="f")
     signal.lfilter([1, 1], [1], np.tile(x, 3), 0) * 2; sum([x.T] * 2000)
 """.strip()
@@ -211,6 +214,16 @@ def test_a_write_is_not_lost_where_a_mask_selects_one_column(made, is_real):
         assert_close(found, function(x))
 
 
+@pytest.mark.parametrize("count", range(4))
+@pytest.mark.parametrize("made", [lambda y: np.hstack([y, y]), lambda y: np.stack([y, y]) * 2])
+def test_work_on_a_selection_has_the_order_for_its_real_length(made, count):
+    def function(x):
+        y = made(x[:, x[0] < count])
+        return y.reshape(-1), np.asarray(y).ravel("K")
+
+    check(function, np.arange(12.0).reshape(3, 4))
+
+
 @pytest.mark.parametrize("dtype", ["f", "F"])
 def test_a_dtypes_letter_is_not_taken_for_an_order(dtype):
     check(lambda x: np.asarray(opaque(x), dtype=dtype).view("u1"), X)
@@ -238,21 +251,23 @@ def test_a_real_copy_has_numpys_order(made):
     assert_close(rs.pipeline(function)(x), function(x, np))
 
 
-@pytest.mark.parametrize(
-    "made",
-    [
-        lambda x: x.T * 2 + x.T.copy(),
-        lambda x: x[:, x[0] > 0] * 2,
-        lambda x: np.delete(x.T, np.array([150, 170]), 1),
-        lambda x: opaque(x.T),
-    ],
-)
+OF_UNKNOWN_ORDER = [
+    lambda x: x.T * 2 + x.T.copy(),
+    lambda x: np.einsum("ij,kj,kl", x, x, x, optimize=True),
+    lambda x: np.delete(x.T, np.array([150, 170]), 1),
+    lambda x: opaque(x.T),
+]
+
+
+@pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
 @pytest.mark.parametrize(
     "read",
     [
         lambda y: np.asarray(y).ravel("K"),
         lambda y: np.array(y).flatten(order="A"),
         lambda y: np.array(list(np.nditer(np.asarray(y)))),
+        lambda y: scipy.linalg.block_diag(y).ravel("k"),
+        lambda y: resized(np.array(y)),
     ],
 )
 def test_an_unknown_order_is_not_read_through_a_real_array(made, read):
@@ -260,6 +275,78 @@ def test_an_unknown_order_is_not_read_through_a_real_array(made, read):
     with pytest.raises(rs.TraceError, match="order in memory is not known"):
         rs.pipeline(lambda x: read(made(x)))(x)
     check(lambda x: read(made(x).copy()), x)
+
+
+def resized(array):
+    array.resize(7, refcheck=False)
+    return array
+
+
+def add_one(z):
+    z += 1
+
+
+def assign(z):
+    z[:] = 0
+
+
+def sort(z):
+    z.sort()
+
+
+@pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
+@pytest.mark.parametrize(
+    "real", [np.asarray, np.array, lambda y: np.asarray_chkfinite(y), lambda y: np.asarray(y) * 2]
+)
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda a: a.T.reshape(-1),
+        lambda a: np.ravel(a),
+        lambda a: np.ascontiguousarray(a[:, 0]),
+        lambda a: a.astype(a.dtype, order="F", copy=False),
+        lambda a: a if a.flags.c_contiguous else a.copy(),
+    ],
+)
+@pytest.mark.parametrize(
+    "write",
+    [
+        add_one,
+        assign,
+        sort,
+        lambda z: z.fill(0),
+        lambda z: np.negative(z, z),
+        lambda z: z.clip(0, out=z),
+    ],
+)
+def test_no_write_depends_on_the_unknown_order_of_a_real_array(made, real, taken, write):
+    def function(x, copies):
+        array = real(made(x).copy() if copies else made(x))
+        write(taken(array))
+        return array + 0
+
+    x = numbers(300, 200, dtype=float)
+    with pytest.raises(rs.TraceError, match=r"(?s)order in memory is not known.*\.copy\(\)"):
+        rs.pipeline(function)(x, False)
+    assert_close(rs.pipeline(function)(x, True), function(x, True))
+
+
+def summed(y):
+    total = 0
+    total += np.asarray(y).sum()
+    return total
+
+
+def described(y):
+    found = {}
+    found["all"] = np.sort(np.asarray(y).T.reshape(-1))
+    return found
+
+
+@pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
+@pytest.mark.parametrize("use", [summed, described])
+def test_a_write_or_a_reshape_alone_needs_no_order(made, use):
+    check(lambda x: use(made(x)), numbers(300, 200, dtype=float))
 
 
 def test_a_key_is_not_taken_for_an_order():

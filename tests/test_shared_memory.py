@@ -438,7 +438,7 @@ def test_strides_reach_the_same_elements_as_in_numpy(work, spare, monkeypatch):
 def test_a_write_is_refused_while_a_library_holds_what_numpy_might_have_copied():
     def function(x, keeps):
         y = opaque(x.T)
-        kept = [np.ascontiguousarray(y)]
+        kept = [np.asarray(y)]
         kept.append(kept)
         total = kept[0].sum()
         kept = kept if keeps else None
@@ -456,10 +456,10 @@ def test_an_inner_product_of_vectors_is_a_scalar():
 
 def test_a_write_is_refused_while_a_library_holds_what_may_be_a_view():
     def function(x):
-        y = opaque(x.T)
-        flat = np.asarray(y.reshape(-1))
+        y = (x + 1)[0, 0]
+        real = np.asarray(np.real_if_close(y))
         y += 1
-        return flat.copy()
+        return real.copy()
 
     with pytest.raises(rs.TraceError, match="may or may not share"):
         rs.pipeline(function)(X)

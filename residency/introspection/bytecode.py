@@ -8,8 +8,9 @@ import inspect
 import itertools
 import re
 import types
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from residency.introspection.memory_order import order_marks
 
 ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -26,8 +27,6 @@ RANDOM_MODULE: Use = ("attribute", "random", "itself")
 WHILE = "while"
 #: Among those of code that compares identities, other than with None.
 IS = "<is>"
-#: Among those of code that may take elements in their order in memory, as `ravel("K")` does.
-IN_MEMORY_ORDER = "<in memory order>"
 
 
 class Code(NamedTuple):
@@ -99,7 +98,8 @@ def read_code(code: types.CodeType) -> Code:
     has_is = any(
         b.opname == "IS_OP" and "CONST" not in a.opname for a, b in itertools.pairwise(steps)
     )
-    marks = [WHILE] * has_while + [IS] * has_is + [IN_MEMORY_ORDER] * _reads_in_memory_order(steps)
+    keywords = {x for each in code.co_consts if type(each) is tuple for x in each if type(x) is str}
+    marks = [WHILE] * has_while + [IS] * has_is + [*order_marks(steps, keywords)]
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
         frozenset(uses("LOAD_DEREF")),
@@ -117,18 +117,6 @@ def read_code(code: types.CodeType) -> Code:
     )
     inner = (read_code(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return Code(*(frozenset().union(*column) for column in zip(own, *inner, strict=True)))
-
-
-def _reads_in_memory_order(steps: list[dis.Instruction]) -> bool:
-    names = {step.argval for step in steps if step.opname in (*_ATTRIBUTES, "LOAD_GLOBAL")}
-    if "nditer" in names:
-        return True
-    # The order is the last argument. The names of keywords may come between it and the call.
-    return not names.isdisjoint(("flatten", "ravel", "reshape", "tobytes")) and any(
-        (a.opname, a.argval) in (("LOAD_CONST", "K"), ("LOAD_CONST", "A"))
-        and ("CALL" in b.opname or b.opname == "KW_NAMES" or b.argval == ("order",))
-        for a, b in itertools.pairwise(steps)
-    )
 
 
 def _use_in(steps: list[dis.Instruction], at: int) -> Use:
@@ -170,34 +158,20 @@ def is_calling(frame: types.FrameType) -> bool:
 
 def callee_of(frame: types.FrameType) -> object:
     """What the frame is calling, if that is written as a dotted name."""
-    return next(named_in_call(frame), None)
-
-
-def named_in_call(frame: types.FrameType) -> Iterator[object]:
-    """The constants and the values of the dotted names in the call that the frame is making."""
-    for first, *attributes in _loads(frame.f_code, frame.f_lasti) if is_calling(frame) else ():
-        if type(first) is tuple:
-            yield first[0]
-            continue
-        # Before Python 3.13, reading a frame's locals keeps them alive.
-        is_global = first in frame.f_code.co_names and first in frame.f_globals
-        found = (frame.f_globals if is_global else frame.f_locals).get(first)
-        for name in attributes:
-            found = inspect.getattr_static(found, name, None)
-        yield found
+    if not (is_calling(frame) and (dotted := _dotted_callee(frame.f_code, frame.f_lasti))):
+        return None
+    # Before Python 3.13, reading a frame's locals keeps them alive.
+    is_global = dotted[0] in frame.f_code.co_names and dotted[0] in frame.f_globals
+    found = (frame.f_globals if is_global else frame.f_locals).get(dotted[0])
+    for name in dotted[1:]:
+        found = inspect.getattr_static(found, name, None)
+    return found
 
 
 @functools.lru_cache(maxsize=256)
-def _loads(code: types.CodeType, call: int) -> list[list[Any]]:
-    """Each dotted name from where the call's expression starts. A constant is in a tuple."""
+def _dotted_callee(code: types.CodeType, call: int) -> list[str]:
+    """The names that are loaded from where the call's expression starts."""
     *before, own = (step for step in dis.get_instructions(code) if step.offset <= call)
-    start, found = own.positions and own.positions[::2], list[list[Any]]()
-    loads = (step for step in before if step.opname.startswith("LOAD"))
-    for step in itertools.dropwhile(lambda x: not x.positions or x.positions[::2] != start, loads):
-        if step.opname in _ATTRIBUTES and found:
-            found[-1].append(step.argval)
-        elif step.opname == "LOAD_CONST":
-            found.append([(step.argval,)])
-        else:
-            found += [[x] for x in (step.argval if type(step.argval) is tuple else [step.argval])]
-    return found
+    start = own.positions and own.positions[::2]
+    loads = (x for x in before if x.opname.startswith("LOAD"))
+    return [x.argval for x in loads if x.positions and x.positions[::2] == start]

@@ -15,8 +15,9 @@ from residency.core.breaks import Break
 from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
-from residency.core.trees import is_among, leaves, map_leaves
-from residency.introspection.bytecode import IN_MEMORY_ORDER, callee_of, is_in_try, named_in_call
+from residency.core.trees import leaves, map_leaves
+from residency.introspection.bytecode import callee_of, is_in_try
+from residency.introspection.memory_order import dependence_on_order
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
@@ -52,9 +53,8 @@ _MAY_BE_LENT = (
     "y = y - 1 for y -= 1."
 )
 _IN_UNKNOWN_ORDER = (
-    "The pipeline makes a real array of {}, whose order in memory is not known ({}), and takes "
-    "elements in their order in memory.\n"
-    'Give order="C" or "F" for that, or make it a .copy() first.'
+    "The pipeline makes a real array of {}, whose order in memory is not known ({}). Its code "
+    "also {}.\nUse a .copy() there, which is in C order."
 )
 _OF_BYTES = {"byteswap", "frombuffer", "getfield", "setfield", "tobytes", "tofile", "view"}
 _SWAPPED = (
@@ -75,13 +75,6 @@ def _is_handled(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _wants_fortran_order(frame: FrameType, dtype: Any) -> bool:
-    if is_among(callee := callee_of(frame), (np.array, np.asarray, np.asanyarray)):
-        letters = [x for x in named_in_call(frame) if type(x) is str and x in ("F", "f")]
-        return len(letters) > (dtype is not None and np.dtype(dtype).char in letters)
-    return callee is np.asfortranarray
 
 
 def _may_be_lent(storage: Storage) -> bool:
@@ -243,6 +236,7 @@ class BreakingTracer(Tracer):
         if export is None:
             if type(before := self.fetch(symbol, cause)) is not np.ndarray:
                 return before
+            self._check_order(symbol)
             storage.exports = [*storage.exports, export := new_export(storage, views, before)]
             for group in storage.aliases:
                 group.exported.add(storage)
@@ -256,9 +250,6 @@ class BreakingTracer(Tracer):
     def convert(self, symbol: Symbol, dtype: Any, copy: bool, frame: FrameType) -> Any:
         """The real array for the code in a frame. NumPy does not say all that this code wants."""
         cause = causes.conversion(frame)
-        is_users = not is_installed(frame.f_code.co_filename)
-        if is_users and IN_MEMORY_ORDER in self.aliases.names and self._lacks_an_order(symbol):
-            raise TraceError(_IN_UNKNOWN_ORDER.format(symbol._name, user_line()))
         # f2py overwrites what it has converted, which it takes to be a copy.
         if copy or (dtype is not None and type(callee_of(frame)).__name__ == "fortran"):
             return self._copy_of(symbol, dtype, cause)
@@ -268,22 +259,22 @@ class BreakingTracer(Tracer):
             return np.asarray(self.lend_within_base(symbol, cause), dtype)
         is_asked = frame.f_code is _REQUIRE and "O" in (frame.f_locals["requirements"] or ())
         as_owner = is_asked and symbol._ask_if_owner()
-        if self.aliases.may_test_owners and is_users:
+        if self.aliases.may_test_owners and not is_installed(frame.f_code.co_filename):
             as_owner = not symbol._views and storage.layout.base is None
-        if not storage.layout.has_known_strides and _wants_fortran_order(frame, dtype):
-            if self._lacks_an_order(symbol):
-                symbol = symbol._copy_or_itself("F")
-        elif as_owner and symbol._views:  # Its shape was assigned to.
+        if as_owner and symbol._views:  # Its shape was assigned to.
             symbol = symbol._copy_or_itself("K")
         return np.asarray(self.lend(symbol, cause, as_owner=as_owner), dtype)
 
-    def _lacks_an_order(self, symbol: Symbol) -> bool:
-        """Whether its order is not known, even once its shape is."""
-        return self.settled(symbol, "its order") is symbol and not symbol._storage.has_known_order
+    def _check_order(self, symbol: Symbol) -> None:
+        """A real array of unknown order is in C's, as is what libraries then make from it."""
+        dependence = dependence_on_order(self.aliases.names)
+        if dependence and not symbol._storage.has_known_order:
+            raise TraceError(_IN_UNKNOWN_ORDER.format(symbol._name, user_line(), dependence))
 
     def _copy_of(self, symbol: Symbol, dtype: Any, cause: Cause) -> Any:
         """A real one, in the order that NumPy's would have."""
-        content = self.fetch(symbol, cause)
+        if type(content := self.fetch(symbol, cause)) is np.ndarray and content.ndim > 1:
+            self._check_order(symbol)
         if symbol._is_ordered or (layout := symbol._layout) is None:
             return np.array(content, dtype, order="C")
         content = np.asarray(content, dtype)

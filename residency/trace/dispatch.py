@@ -120,9 +120,12 @@ def write_on_host(
 ) -> None:
     """For one of NumPy's own that changes its first argument, whatever that one's order."""
     tracer = args[0]._tracer
-    array = np.array(tracer.fetch(args[0], cause))
+    (content, *others), kwargs = map_leaves(
+        lambda x: tracer.fetch(x, cause) if is_symbolic(x) else x, (tuple(args), kwargs)
+    )
+    array = np.array(content)
     try:
-        on_host(function, (array, *args[1:]), kwargs, cause)
+        function(array, *others, **kwargs)
     finally:
         tracer.write(args[0], tracer.lift(array))
 

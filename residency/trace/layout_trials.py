@@ -6,6 +6,7 @@ That is put off until something asks for the layout, which most programs never d
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import warnings
@@ -82,7 +83,8 @@ class Trial:
         self._waiting: list[Trial] = []
         self._specs: dict[int, Any] = {}
         self._results: dict[int, HostArray] | None = None
-        self._arguments = list(map(self._kept, args)), kwargs and self._kept(kwargs)
+        self._arguments: list[Any] = []
+        self._arguments += list(map(self._kept, args)), kwargs and self._kept(kwargs)
 
     def layout(self, place: int, spec: Any, otherwise: Layout) -> TrialLayout:
         """For the result's leaf at that place."""
@@ -97,19 +99,19 @@ class Trial:
                 stack.append(trial._waiting.pop())
             elif stack.pop()._results is None:
                 with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                    trial._results, trial._arguments, trial._depth = trial._run(), ([], {}), 0
+                    trial._results, trial._arguments, trial._depth = trial._run(), [], 0
         return self._results or {}
 
     def _kept(self, x: Any) -> Any:
         if is_symbolic(x):
-            # A length that turns out to be 1 would hide any order but C's.
-            layout = x._storage.lazy_layout if x._is_ordered or x._is_known else UNKNOWN_ORDER
-            if type(layout) is TrialLayout:
-                if layout.trial._depth > _LONGEST_CHAIN:
-                    layout.trial.results()
-                self._waiting.append(layout.trial)
-                self._depth = max(self._depth, layout.trial._depth + 1)
-            return _Operand(layout, x._storage.version.last.spec, x._views)
+            version, layout = x._storage.version, x._storage.lazy_layout
+            if x._is_ordered or x._is_known or not version.value:
+                return _Operand(self._after(layout), version.last.spec, x._views)
+            # A guessed length that turns out to be 1 would hide any order but C's.
+            operand = _Operand(UNKNOWN_ORDER, version.last.spec, x._views)
+            receive = functools.partial(self._revise, self._arguments, operand, layout)
+            x._tracer.segments.awaiting_specs.append((version.value, receive))
+            return operand
         if x is None or x is Ellipsis or isinstance(x, _PLAIN):
             return x
         if type(x) in (list, tuple, dict):
@@ -120,6 +122,19 @@ class Trial:
             return _Operand(Layout.of(x), Spec.of(x))
         self._lengths = ()
         return None
+
+    def _after(self, layout: Layout | TrialLayout) -> Layout | TrialLayout:
+        if type(layout) is TrialLayout:
+            if layout.trial._depth > _LONGEST_CHAIN:
+                layout.trial.results()
+            self._waiting.append(layout.trial)
+            self._depth = max(self._depth, layout.trial._depth + 1)
+        return layout
+
+    def _revise(self, arguments: list[Any], operand: _Operand, layout: Any, spec: Spec) -> None:
+        """An operand's real lengths are known now, so the trial may tell more than it did."""
+        operand.layout, operand.spec = self._after(layout), spec
+        self._arguments, self._results = arguments, None
 
     def _run(self) -> dict[int, HostArray]:
         """Operands of unknown order are tried in C's and in Fortran's, which must not matter."""
@@ -179,12 +194,14 @@ def index_small(x: Any, *items: Any) -> Any:
     return x[tuple(map(item, items))]
 
 
-def without_elision(callee: Any, args: Sequence[Any], spec: Spec) -> Any:
+def without_elision(callee: Any, args: Sequence[Any], spec: Spec | None) -> Any:
     """What a trial calls for a primitive. It gives None where elision would change the order.
 
-    NumPy's operators may put a large result in an operand that is a temporary.
+    NumPy's operators may put a large result in an operand that is a temporary. `spec` is that
+    of the result, unless it is a guess.
     """
-    if spec.nbytes < _SMALLEST_ELIDED or getattr(callee, "ufunc", None) not in _OPERATORS:
+    is_small = spec is not None and spec.nbytes < _SMALLEST_ELIDED
+    if is_small or getattr(callee, "ufunc", None) not in _OPERATORS:
         return callee.evaluate
     may_be_temporary = list(map(_may_be_temporary, args))
 

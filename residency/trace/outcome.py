@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from residency.core.buffer_cache import BufferCache
+from residency.core.spec import Spec
 from residency.io.regions import Hosted
-from residency.ir.nodes import ValueId
+from residency.ir.nodes import Value, ValueId
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +26,5 @@ class Outcome(NamedTuple):
     host: Mapping[ValueId, Hosted]
     buffers: BufferCache[ValueId]
     """Each of those values is on one side at least."""
+    real_spec: Callable[[Value], Spec | None]
+    """That of any array that the run made, kept or not."""

@@ -298,6 +298,7 @@ class Symbol:
         if not is_copy and is_symbolic(result) and result._is_overwritable:
             (storage := result._storage).may_be(self._storage)
             storage.lazy_layout, storage.selection = UNKNOWN_ORDER, (self[...], items)
+            result._is_ordered = self._is_ordered
         elif is_symbolic(result):
             result._is_ordered = (
                 _selects_rows(self, items) or result._storage.version.last.spec.ndim < 2

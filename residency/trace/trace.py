@@ -311,6 +311,11 @@ class Trace:
         culprit = self.guesses.behind(value, attribute)
         return None if culprit is None else self.operations[culprit]
 
+    def real_spec(self, value: Value) -> Spec | None:
+        """Once it has run: that of an array which it made, by its value before any revision."""
+        made = values_in(self.calls[value.id[0]].result) if value.id[0] in self.graph().ids else ()
+        return next((each.spec for each in made if each.id == value.id), None)
+
     def unpack(self, value: Value, count: int) -> tuple[Value, ...] | None:
         """Take a guessed result to be a tuple of `count` arrays, unless it was used as one."""
         number = value.id[0]

@@ -114,7 +114,8 @@ class Tracer:
         if described.may_alias:
             layout = UNKNOWN
         elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
-            evaluate = without_elision(callee, args, result.spec)
+            spec = None if trace.guess_behind(result) else result.spec
+            evaluate = without_elision(callee, args, spec)
             layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, layout)
         storage = Storage(self.segments.version(result), layout)
         symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
