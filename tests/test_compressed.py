@@ -19,7 +19,7 @@ from zarr.codecs import BloscCodec, Crc32cCodec, GzipCodec, ZstdCodec
 import residency as rs
 from residency.devices.cuda import CudaDevice
 from residency.devices.simulated import SimulatedDevice
-from residency.io import hdf5_filters
+from residency.io import hdf5_filters, zarr_codecs
 from residency.io.zarr_arrays import ZarrArray
 from residency.planner import chunks
 from residency.runtime.device_context import DeviceContext, Tuning
@@ -43,8 +43,14 @@ OTHERS = {
     "Fortran": {"zarr_format": 2, "order": "F"},
     "gzip": {"compressors": GzipCodec()},
     "blosc": {"compressors": BloscCodec(), "shards": (16, 64, 32)},
-    "none": {"compressors": None},
 }
+BARE = {
+    "none": {"compressors": None},
+    "only checksums": {"compressors": Crc32cCodec(), "fill_value": 1},
+    "bare shards": {"compressors": None, "shards": SHARDS},
+    "bare version 2": {"compressors": None, "zarr_format": 2},
+}
+OTHERS |= BARE
 
 
 def store(path, **options):
@@ -82,6 +88,23 @@ def test_from_one_store_to_another(case, encoding, tmp_path):
     assert is_encoded(run) == (case in ENCODED)
     assert (run.crossings.bytes_down < 0.7 * X.nbytes) == (case in ENCODED)
     assert (zarr.config.to_dict(), source._async_array.codec_pipeline) == settings
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "u2", "c8"])
+@pytest.mark.parametrize("case", ENCODED | OTHERS)
+def test_large_chunks_are_written_directly_where_the_codecs_allow(
+    case, dtype, tmp_path, monkeypatch
+):
+    written, write = [], zarr_codecs.write_whole
+    monkeypatch.setattr("residency.io.zarr_arrays._WORTH_A_CALL", 0)
+    monkeypatch.setattr(zarr_codecs, "write_whole", lambda *args: written.append(write(*args)))
+    x, options = (X[:20] % 3).astype(dtype), (ENCODED | OTHERS)[case]
+    sink = zarr.create_array(tmp_path, shape=x.shape, dtype=dtype, chunks=CHUNKS, **options)
+    sink[...], x[:8] = 1, 0
+    rs.pipeline(lambda x: x[::-1].copy(), strategy="cpu").run(x, out=sink)
+    assert_same(as_others_read(tmp_path), x[::-1])
+    has_no_byte_order = case == "big end" and x.itemsize == 1
+    assert bool(written) == (case in ENCODED | BARE or has_no_byte_order)
 
 
 def test_the_padding_of_an_edge_chunk_is_the_fill_value(encoding, tmp_path):

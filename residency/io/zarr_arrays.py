@@ -24,7 +24,7 @@ from residency.io.boxes import (
 from residency.io.missing_parts import check_zarr_chunks
 from residency.io.regions import noting
 from residency.io.sliced import Sliced, zarr_chunks
-from residency.io.zarr_codecs import ZstdLayout, with_zarrs
+from residency.io.zarr_codecs import ChunkFiles, with_zarrs
 
 _WORTH_A_CALL = 2 * MIB
 
@@ -45,9 +45,9 @@ class ZarrArray(Sliced):
         self._fast: Any = with_zarrs(array) if is_plain else None
         if self._fast is not None:  # It has threads of its own, and a call holds the GIL for long.
             self.read_factor = 4
-        self._layout = ZstdLayout.of(array) if is_plain else None
-        self.frames = self._layout.frames if self._layout else None
-        self.compression = "zstd" if self._layout else "other" if array.compressors else ""
+        self._files = ChunkFiles.of(array) if is_plain else None
+        self.frames = self._files.frames if self._files and self._files.is_zstd else None
+        self.compression = "zstd" if self.frames else "other" if array.compressors else ""
 
     @functools.cached_property
     def _edges(self) -> list[HostArray]:
@@ -83,8 +83,8 @@ class ZarrArray(Sliced):
                 self._array[slices(common(part, box))]
 
     def _write_frames(self, box: Box, frames: Sequence[HostArray]) -> None:
-        assert self._layout is not None
-        self._layout.write(box, frames)
+        assert self._files is not None
+        self._files.write(box, frames)
 
     def _write(self, box: Box, source: HostArray) -> None:
         storage_chunk = self.storage_chunk or self.shape
@@ -93,7 +93,7 @@ class ZarrArray(Sliced):
         if box and is_large and self._is_in_a_folder:
             for cell in cells(box, storage_chunk, self.shape):
                 content = source[within(part := common(box, cell), box)]
-                if not (part == cell and self._layout and self._layout.encode(cell, content)):
+                if not (part == cell and self._files and self._files.encode(cell, content)):
                     array[slices(part)] = content
         elif self._fast is None:
             super()._write(box, source)

@@ -1,4 +1,4 @@
-"""Faster ways into and out of a Zarr array in a folder: zarrs, and frames from another encoder."""
+"""Faster ways into and out of a Zarr array in a folder: zarrs, and writing its files directly."""
 
 from __future__ import annotations
 
@@ -54,41 +54,45 @@ def with_zarrs(array: Any) -> Any:
     return type(array)(inner)
 
 
-class ZstdLayout:
-    """The files of an array whose chunks are each one zstd frame, with any checksums and shards."""
+class ChunkFiles:
+    """Those of an array whose chunks are bare or one zstd frame, with any checksums and shards."""
 
     def __init__(self, array: Any, codecs: list[str], sharding: dict[str, Any]) -> None:
         self._array, self._has_checksum, self._sharding = array, "crc32c" in codecs, sharding
+        self.is_zstd = "zstd" in codecs
         self.frames = Frames(array.chunks, array.fill_value or 0)
 
     @classmethod
-    def of(cls, array: Any) -> ZstdLayout | None:
+    def of(cls, array: Any) -> ChunkFiles | None:
         """None if it is stored in another way, or with a level or a checksum that was chosen."""
         metadata, sharding = array.metadata.to_dict(), dict[str, Any]()
         if not (array.ndim and array.dtype.isnative and array.dtype.kind in "biufc"):
             return None
         if metadata["zarr_format"] == 2:
-            compressor = _DEFAULT_ZSTD | dict(metadata["compressor"] or {})
-            is_plain = metadata["order"] == "C" and not metadata["filters"]
-            fits = is_plain and compressor == _DEFAULT_ZSTD | {"id": "zstd"}
-            return cls(array, [], sharding) if fits else None
+            compressor = dict(metadata["compressor"] or {})
+            is_zstd = _DEFAULT_ZSTD | compressor == _DEFAULT_ZSTD | {"id": "zstd"}
+            fits = (
+                metadata["order"] == "C" and not metadata["filters"] and (is_zstd or not compressor)
+            )
+            return cls(array, ["zstd"] * is_zstd, sharding) if fits else None
         codecs = metadata["codecs"]
         if _names(codecs) == ["sharding_indexed"]:
             codecs = (sharding := codecs[0]["configuration"])["codecs"]
             if _names(sharding["index_codecs"]) not in (["bytes"], ["bytes", "crc32c"]):
                 return None
-        fits = _names(codecs) in (["bytes", "zstd"], ["bytes", "zstd", "crc32c"])
+        fits = " ".join(_names(codecs)).removesuffix(" crc32c") in ("bytes", "bytes zstd")
         is_regular = metadata["chunk_grid"]["name"] == "regular"
         return cls(array, _names(codecs), sharding) if fits and is_regular else None
 
     def encode(self, box: Box, content: HostArray) -> bool:
-        """Write one storage chunk, with a copy less than zarrs. False if a part may be empty."""
+        """Write one storage chunk, with fewer copies than zarrs. False if a part may be empty."""
         array, fill = self._array, self.frames.fill
         parts = [content[within(chunk, box)] for chunk in cells(box, array.chunks, array.shape)]
         if fill != fill or any(x.flat[0] == fill and (x == fill).all() for x in parts):
             return False
-        codec = importlib.import_module("numcodecs").Zstd(0)
-        encoded = (codec.encode(_padded(part, self.frames)) for part in parts)
+        encoded = [_padded(part, self.frames) for part in parts]
+        if self.is_zstd:
+            encoded = list(map(importlib.import_module("numcodecs").Zstd(0).encode, encoded))
         self.write(box, [np.frombuffer(frame, np.uint8) for frame in encoded])
         return True
 
