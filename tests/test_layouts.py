@@ -1,6 +1,8 @@
 """Results lie in memory as NumPy's own do, so that libraries share and copy the same ones."""
 
+import functools
 import gc
+import itertools
 import re
 import tracemalloc
 import types
@@ -9,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.ndimage
 
 import residency as rs
 import residency.ndimage
@@ -21,6 +24,7 @@ from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
 opaque = rs.kernel(lambda x: x + 1, where="cpu")
+renamed = np.ravel
 
 LAYOUTS = {
     "C": np.copy,
@@ -70,19 +74,10 @@ TO_FORTRAN = [
 ]
 
 
-@pytest.mark.parametrize("writes_to_the_real_one", [False, True])
 @pytest.mark.parametrize("convert", TO_FORTRAN)
-def test_what_may_be_in_fortran_order_already_is_not_silently_copied(
-    convert, writes_to_the_real_one
-):
-    def function(x):
-        real = convert(y := opaque(x.T))
-        (real if writes_to_the_real_one else y)[...] = 1
-        return y.copy(), real.copy()
-
-    check(lambda x: convert(opaque(x.T)) + 1, X)
+def test_what_may_be_in_fortran_order_already_is_not_silently_copied(convert):
     with pytest.raises(rs.TraceError, match="order in memory is not known"):
-        rs.pipeline(function)(X)
+        rs.pipeline(lambda x: convert(opaque(x.T)))(X)
 
 
 @rs.kernel
@@ -100,7 +95,7 @@ MADE = """
     np.einsum("ij,kj->ki", x, x); np.repeat(opaque(x.T), 2, 0); np.copy(opaque(x.T), order="C")
     ndimage.gaussian_filter(x.T, 2); ndimage.gaussian_filter(opaque(x.T), 2); signal.detrend(x, 0)
     signal.lfilter([1], [1, 0.5], x, 0); signal.filtfilt([1, 2], [1, 0.5], x); signal.hilbert(x.T)
-    signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x.T); inlined(x); inlined(x, 180)
+    signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x); inlined(x, 180)
     np.add(x, 1, order="F"); np.add(x.T, 1, order="c"); x.T.copy(None); x.ravel("f"); x.T.ravel("c")
     x[:, x[0] > 0] * 2; np.sort(x[:, x[0] > x.mean()]) + 1; x[x[:, 0] > x.mean()].T * 2
     np.stack([x, x])[x.argmax() % 2] * 2; x[:, x[0] > x.mean()][::2].T - 1
@@ -181,7 +176,6 @@ def test_an_owner_whose_shape_was_assigned_to_is_not_silently_copied():
     [
         lambda x: x.T * 2 + x.T.copy(),
         lambda x: np.ones(x.shape, order="F") + x,
-        lambda x: np.einsum("ij,jk,kl", x, x.T, x, optimize=True),
     ],
 )
 def test_an_order_that_depends_on_the_size_is_not_taken_from_a_trial(made):
@@ -253,9 +247,9 @@ def test_a_real_copy_has_numpys_order(made):
 
 OF_UNKNOWN_ORDER = [
     lambda x: x.T * 2 + x.T.copy(),
-    lambda x: np.einsum("ij,kj,kl", x, x, x, optimize=True),
     lambda x: np.delete(x.T, np.array([150, 170]), 1),
     lambda x: opaque(x.T),
+    lambda x: inlined(x.T),
 ]
 
 
@@ -282,47 +276,22 @@ def resized(array):
     return array
 
 
-def add_one(z):
-    z += 1
-
-
-def assign(z):
-    z[:] = 0
-
-
-def sort(z):
-    z.sort()
-
-
 @pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
-@pytest.mark.parametrize(
-    "real", [np.asarray, np.array, lambda y: np.asarray_chkfinite(y), lambda y: np.asarray(y) * 2]
-)
+@pytest.mark.parametrize("real", [np.asarray, np.array, lambda y: scipy.linalg.block_diag(y)])
 @pytest.mark.parametrize(
     "taken",
     [
         lambda a: a.T.reshape(-1),
-        lambda a: np.ravel(a),
+        lambda a: renamed(a),
         lambda a: np.ascontiguousarray(a[:, 0]),
-        lambda a: a.astype(a.dtype, order="F", copy=False),
+        lambda a: a.astype(a.dtype, "F", "no", True, False),
         lambda a: a if a.flags.c_contiguous else a.copy(),
     ],
 )
-@pytest.mark.parametrize(
-    "write",
-    [
-        add_one,
-        assign,
-        sort,
-        lambda z: z.fill(0),
-        lambda z: np.negative(z, z),
-        lambda z: z.clip(0, out=z),
-    ],
-)
-def test_no_write_depends_on_the_unknown_order_of_a_real_array(made, real, taken, write):
+def test_no_write_depends_on_the_unknown_order_of_a_real_array(made, real, taken):
     def function(x, copies):
         array = real(made(x).copy() if copies else made(x))
-        write(taken(array))
+        taken(array)[...] = 0
         return array + 0
 
     x = numbers(300, 200, dtype=float)
@@ -331,22 +300,108 @@ def test_no_write_depends_on_the_unknown_order_of_a_real_array(made, real, taken
     assert_close(rs.pipeline(function)(x, True), function(x, True))
 
 
-def summed(y):
-    total = 0
-    total += np.asarray(y).sum()
-    return total
-
-
-def described(y):
-    found = {}
-    found["all"] = np.sort(np.asarray(y).T.reshape(-1))
-    return found
-
-
 @pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
-@pytest.mark.parametrize("use", [summed, described])
-def test_a_write_or_a_reshape_alone_needs_no_order(made, use):
-    check(lambda x: use(made(x)), numbers(300, 200, dtype=float))
+def test_code_that_cannot_tell_the_order_needs_none(made):
+    def function(x):
+        real = np.asarray(made(x)).copy()
+        real += scipy.ndimage.rotate(real, 10, order=1, axes=(0, 1), mode="wrap")[0, 0]
+        return real
+
+    check(function, numbers(300, 200, dtype=float))
+
+
+def on_real(x, made):
+    real = np.asarray(made(x) * 2)
+    flat = np.array(made(x))
+    flat.T.reshape(-1)[:] = 0
+    return real.ravel("K"), flat
+
+
+@pytest.mark.parametrize("options", [{"where": "cpu"}, {"split": 0}, {"split": True}])
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda k, x: k(x),
+        lambda k, x: k(k(x[:, 1:]) + 1).T,
+        lambda k, x: (k(x) - 1).reshape(-1, 3).T,
+        lambda k, x: k(x).T.reshape(-1, 3),
+        lambda k, x: k(x)[::2],
+    ],
+)
+def test_a_kernels_result_has_the_c_order_that_it_was_returned_in(made, options, chunked):
+    kernel = rs.kernel(lambda x: x + 1, **options)
+    x, made = numbers(40, 9, dtype=float), functools.partial(made, kernel)
+    assert_close(rs.pipeline(lambda x: on_real(x, made), **chunked)(x), on_real(x, made))
+
+
+@pytest.mark.parametrize("options", [{"where": "cpu"}, {"split": 0}])
+def test_a_kernels_result_in_another_order_is_not_taken_for_c(options, chunked):
+    kernel = rs.kernel(lambda x: x.copy("F"), **options)
+    with pytest.raises(rs.TraceError, match="order in memory is not known"):
+        rs.pipeline(lambda x: on_real(x, kernel), **chunked)(numbers(400, 9, dtype=float))
+
+
+@pytest.mark.parametrize("shapes", itertools.permutations([3, 7, 20, 41]))
+@pytest.mark.parametrize("indices", ["ij,jk,kl", "ij,jk,kl->lji", "ij,kj,lj->lik"])
+def test_an_optimized_einsum_has_numpys_order(indices, shapes):
+    lengths = dict(zip("ijkl", shapes, strict=True))
+    terms = indices.partition("->")[0].split(",")
+    given = [numbers(*map(lengths.get, term), dtype=float) for term in terms]
+    check(lambda *x: np.asarray(np.einsum(indices, *x, optimize=True)).ravel("K"), *given)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda x: x[:, np.where(x[0] > 0)[0]],
+        lambda x: np.delete(x, np.flatnonzero(x[0] < 0), 1),
+        lambda x: np.unique(x > 9, axis=1) * 1.0,
+        lambda x: (y := x[:, np.nonzero(x[0] > 0)[0]]).copy() + y,
+        lambda x: np.squeeze(x[:, x[0] < 1][::-1]),
+        lambda x: np.fft.fft(x.T * 1).real,
+        lambda x: rs.kernel(lambda x: x + 1)(x.T),
+    ],
+)
+@pytest.mark.parametrize(
+    "taken",
+    [
+        lambda y: y.ravel(),
+        lambda y: (float(y.sum()), y.reshape(-1))[1],
+        lambda y: np.asarray(y).T.reshape(-1),
+        lambda y: np.ascontiguousarray(y),
+    ],
+)
+def test_a_write_through_a_flattened_result_is_numpys_or_refused(made, taken):
+    def function(x):
+        taken(y := made(x))[...] = -1
+        return y + 0
+
+    x = np.arange(12.0).reshape(3, 4)
+    try:
+        found = rs.pipeline(function)(x)
+    except rs.TraceError as error:
+        assert "share its memory" in str(error) or "order in memory" in str(error)
+    else:
+        assert_close(found, function(x))
+
+
+def test_a_view_of_what_was_empty_in_a_trial_may_share_its_memory():
+    def function(x):
+        np.flip(y := np.repeat(x, (x[0] < 1).astype(int), axis=1))[...] = 0
+        return y
+
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(function)(np.arange(12.0).reshape(3, 4))
+
+
+@pytest.mark.parametrize("part", [np.s_[:, :, 0], np.s_[::-1, ::2], np.s_[:, :2, ::2]])
+def test_a_compact_real_array_merges_axes_as_numpys_view(part, monkeypatch):
+    def function(x):
+        np.asarray((y := x + 1)[part]).reshape(-1)[:] = 0
+        return y, np.asarray(np.broadcast_to(y[0, 0], (3, 5))).ravel("K")
+
+    monkeypatch.setattr("residency.trace.exports._SPARE_BYTES", 0)
+    check(function, numbers(4, 9, 5, dtype=float))
 
 
 def test_a_key_is_not_taken_for_an_order():

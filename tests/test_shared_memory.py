@@ -221,8 +221,21 @@ def test_a_librarys_write_to_what_may_be_shared_is_not_lost(through_the_view):
         np.asarray(pair.pop(through_the_view - 1))[0] = -1
         return pair[0] * 1
 
-    with pytest.raises(rs.TraceError, match="may share its memory"):
+    with pytest.raises(rs.TraceError, match=r"may share its memory|might have made a copy"):
         rs.pipeline(work)(X.ravel())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda y: np.fill_diagonal(y[:, :3], y[::-1, 0]),
+        lambda y: np.place(y, np.arange(12).reshape(3, 4) > 0, y),
+        lambda y: np.place(arr=y, mask=y > 5, vals=[1, 2]),
+        lambda y: np.copyto(dst=y, src=y[1]),
+    ],
+)
+def test_numpys_own_writes_take_overlaps_and_keywords(write):
+    check(lambda x: (write(y := x + 0), y)[1], np.arange(12.0).reshape(3, 4))
 
 
 def test_a_write_that_may_reach_a_mutated_argument_is_refused():

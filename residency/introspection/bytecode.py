@@ -10,7 +10,7 @@ import re
 import types
 from typing import NamedTuple
 
-from residency.introspection.memory_order import order_marks
+from residency.introspection.memory_order import order_words
 
 ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -98,8 +98,7 @@ def read_code(code: types.CodeType) -> Code:
     has_is = any(
         b.opname == "IS_OP" and "CONST" not in a.opname for a, b in itertools.pairwise(steps)
     )
-    keywords = {x for each in code.co_consts if type(each) is tuple for x in each if type(x) is str}
-    marks = [WHILE] * has_while + [IS] * has_is + [*order_marks(steps, keywords)]
+    marks = [WHILE] * has_while + [IS] * has_is + [*order_words(steps, code.co_consts)]
     own = Code(
         frozenset(uses("LOAD_GLOBAL")),
         frozenset(uses("LOAD_DEREF")),

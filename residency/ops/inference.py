@@ -96,9 +96,14 @@ def infer(
         specs = [Spec(shape.clip(0), x.dtype) for shape, x in zip(shapes, parts, strict=True)]
     except Exception:  # If the fault is real, the call raises it again on the real data.
         return None
-    # A view may be empty here, and not for the real data.
-    may_alias = any(np.may_share_memory(storage_of(x), y) for x in parts for y in arrays)
-    traits = may_alias, type(result) is np.ndarray, all(x.flags.c_contiguous for x in parts)
+    # A view or its operand may be empty here, and not for the real data.
+    may_alias = any(
+        storage_of(x) is storage_of(y) or np.may_share_memory(x, y) for x in parts for y in arrays
+    )
+    # An axis of length 1 hides its place in the order.
+    hides_order = is_guess and any(x.ndim > 1 and min(x.shape) < 2 for x in parts)
+    keeps_order = not hides_order and all(x.flags.c_contiguous for x in parts)
+    traits = may_alias, type(result) is np.ndarray, keeps_order
     return Inferred(shaped_like(result, specs), places, *traits, lambda: attempt(small))
 
 

@@ -12,7 +12,7 @@ from residency.core.costs import Side
 from residency.core.errors import KernelError
 from residency.core.pieces import Box, chunk_of
 from residency.core.spec import Spec, conforms, resized
-from residency.core.trees import attributes_of, map_leaves
+from residency.core.trees import attributes_of, leaves, map_leaves
 from residency.ir.calls import Body
 from residency.ir.nodes import Operation
 from residency.ir.samples import as_tuple, shaped_like
@@ -49,6 +49,8 @@ class ResultCheck:
     ) -> dict[Key, Any]:
         """The outputs of one call, or of all chunks merged; none if they differ from a guess."""
         operation, planned = instruction.operation, instruction.outputs
+        if operation.traits.is_kernel and not all(map(_is_in_c_order, leaves(result))):
+            self._store.unordered.add(operation.id)
         if instruction.scans:
             planned = tuple(access for access in planned if bool(access.axes) != is_state)
         if len(planned) == 1 and not instruction.joins:  # The usual case, without the rest's cost.
@@ -207,6 +209,10 @@ def place(instruction: Instruction, window: Box, side: Side, body: Body) -> str:
     if slab:
         return f"on the {side.upper()}, on chunk {slab.start}:{slab.stop} along axis {axis}"
     return f"on the {side.upper()}, {'from its chunks merged' if chunked else 'on whole arrays'}"
+
+
+def _is_in_c_order(leaf: Any) -> bool:
+    return getattr(getattr(leaf, "flags", None), "c_contiguous", True)
 
 
 def _has_spec(array: Any, access: Access, box: Box) -> bool:

@@ -29,6 +29,8 @@ class Store:
     """While they hold, so does what is lowered."""
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     buffers: BufferCache[ValueId] = field(default_factory=BufferCache)
+    unordered: set[int] = field(default_factory=set)
+    """The kernels that have returned an array in another order than C's."""
     failed_kernel: int | None = None
     """The opaque kernel that raised last, by its operation's id."""
     scope: CancelScope = field(default_factory=CancelScope)

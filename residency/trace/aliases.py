@@ -21,7 +21,8 @@ from residency.core.namespaces import is_a, is_on_device
 from residency.core.trees import is_among, leaves
 from residency.introspection.bytecode import IS
 from residency.introspection.closures import is_plain_value
-from residency.introspection.purity import only_computes, pipeline_state
+from residency.introspection.memory_order import use_of_order
+from residency.introspection.purity import is_arithmetic, only_computes, pipeline_state
 from residency.introspection.state import CACHED_FUNCTION, State, StateCache
 from residency.introspection.walk import numeric_columns
 from residency.io.overlap import footprint, overlap
@@ -109,6 +110,12 @@ class ArgumentAliases:
                     f"Pass what it needs of {path} as an argument of its own, or pass a copy."
                 )
         return [storage for storage, value in others if _overlap(own, arrays.get(value.id))]
+
+    @functools.cached_property
+    def use_of_order(self) -> str:
+        """Something in the function's code that depends on an array's order in memory."""
+        reached = (x for x in self._own.reached.values() if callable(x) and is_arithmetic(x))
+        return use_of_order({*self.names, *(getattr(x, "__name__", "") for x in reached)})
 
     @functools.cached_property
     def _named(self) -> list[tuple[str, Any]]:

@@ -15,9 +15,8 @@ from residency.core.breaks import Break
 from residency.core.context import user_line
 from residency.core.errors import TraceError
 from residency.core.lines import is_installed, users_line
-from residency.core.trees import leaves, map_leaves
+from residency.core.trees import leaves
 from residency.introspection.bytecode import callee_of, is_in_try
-from residency.introspection.memory_order import dependence_on_order
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
 from residency.ir.nodes import Value
@@ -53,8 +52,8 @@ _MAY_BE_LENT = (
     "y = y - 1 for y -= 1."
 )
 _IN_UNKNOWN_ORDER = (
-    "The pipeline makes a real array of {}, whose order in memory is not known ({}). Its code "
-    "also {}.\nUse a .copy() there, which is in C order."
+    "The pipeline makes a real array of {}, whose order in memory is not known ({}). Its code also "
+    "uses {}, whose effect depends on such an order.\nUse a .copy() there, which is in C order."
 )
 _OF_BYTES = {"byteswap", "frombuffer", "getfield", "setfield", "tobytes", "tofile", "view"}
 _SWAPPED = (
@@ -182,7 +181,7 @@ class BreakingTracer(Tracer):
             self._break(symbol, None, causes.unknown(wanted, culprit))
         if (content := symbol._storage.version.content) is AN_ARRAY:
             return symbol
-        return map_leaves(self._symbol_for, content)
+        return self._symbols_for(content, symbol._storage.lazy_layout)
 
     def as_python_has_it(self, symbol: Symbol) -> Any:
         """The result of a library's function that may be no array, such as a count or a list."""
@@ -267,13 +266,14 @@ class BreakingTracer(Tracer):
 
     def _check_order(self, symbol: Symbol) -> None:
         """A real array of unknown order is in C's, as is what libraries then make from it."""
-        dependence = dependence_on_order(self.aliases.names)
-        if dependence and not symbol._storage.has_known_order:
-            raise TraceError(_IN_UNKNOWN_ORDER.format(symbol._name, user_line(), dependence))
+        if (use := self.aliases.use_of_order) and not symbol._storage.has_known_order:
+            line = users_line(sys._getframe()) or user_line()
+            raise TraceError(_IN_UNKNOWN_ORDER.format(symbol._name, line, use))
 
     def _copy_of(self, symbol: Symbol, dtype: Any, cause: Cause) -> Any:
         """A real one, in the order that NumPy's would have."""
-        if type(content := self.fetch(symbol, cause)) is np.ndarray and content.ndim > 1:
+        content = self.fetch(symbol, cause)
+        if type(content) is np.ndarray and content.ndim > 1 and not symbol._is_ordered:
             self._check_order(symbol)
         if symbol._is_ordered or (layout := symbol._layout) is None:
             return np.array(content, dtype, order="C")

@@ -29,6 +29,7 @@ from residency.trace.layouts import are_ordered
 Function = Callable[..., Any]
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
+_VIEWING = (np.ravel, np.reshape, np.transpose)
 _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
 
 
@@ -46,8 +47,15 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         function is np.where and not all(map(is_operand, args))
     ):
         return on_host(function, args, kwargs)
+    if function in functions.WRITING and not args:
+        target = next(name for name in ("a", "arr", "dst") if name in kwargs)
+        args, kwargs = [kwargs[target]], {key: x for key, x in kwargs.items() if key != target}
     if function in functions.WRITING and not is_symbolic(args[0]):
         return on_host(function, args, kwargs, causes.IN_REAL_ARRAY)
+    if function in (np.fill_diagonal, np.place) and any(
+        is_symbolic(x) and x._storage is args[0]._storage for x in leaves((args[1:], kwargs))
+    ):
+        return on_host(function, args, kwargs)  # NumPy reads what it has just written.
     if len(args) > (at := _place_of_out(function)):
         named = zip(list(inspect.signature(function).parameters)[at:], args[at:], strict=False)
         args, kwargs = args[:at], dict(named) | kwargs
@@ -69,7 +77,7 @@ def by_rule(
         return on_host(function, args, kwargs)
     start = len(calls := symbol._tracer.trace.calls)
     if rule is not None and (found := attempted(symbol._tracer, rule, args, kwargs)):
-        if function in (np.reshape, np.ravel) or _is_plain(found[0], calls[start:], given, kwargs):
+        if function in _VIEWING or _is_plain(found[0], calls[start:], given, kwargs):
             return found[0]  # It has NumPy's layout already.
         result = found[0].copy("K") if _views_a_temporary(found[0], given) else found[0]
     elif function in functions.WRITING:

@@ -5,10 +5,8 @@ A library shares or copies an array by its strides and its base, so those have t
 
 from __future__ import annotations
 
-import math
 import sys
 import weakref
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -17,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 from residency.core.spec import HostArray, Spec, same_bits
 from residency.core.units import MIB
 from residency.ops.views import Index, Reshape, Transpose
-from residency.trace.layouts import Views, is_dense, zeros_with_strides
+from residency.trace.layouts import Views, zeros_laid_out_like, zeros_with_strides
 from residency.trace.storage import Storage, view_of
 
 _SPARE_BYTES = 256 * MIB
@@ -86,20 +84,10 @@ def new_export(storage: Storage, views: Views, content: HostArray) -> ExportedVi
     if is_plain and memory is not None and memory.owner.flags.writeable:
         array = view_of(_with_own_base(np.asarray(memory), size), views)
     else:
-        array, memory = _with_own_base(_empty_with_flags(layout), size), None
+        compact = zeros_laid_out_like(layout, layout.shape, compact=True)
+        array, memory = _with_own_base(compact, size), None
     array[...] = content
     return ExportedView(views, array, content, memory)
-
-
-def _empty_with_flags(layout: Any) -> Any:
-    """A compact array in the same order, which has gaps if the layout is not contiguous."""
-    if is_dense(layout):
-        return np.empty_like(layout)
-    order = np.lexsort((np.negative(np.abs(layout.strides)), np.greater(layout.shape, 1)))
-    *outer, inner = (layout.shape[at] for at in order)
-    step = 1 if math.prod(outer) > 1 and layout.strides[order[-1]] == layout.itemsize else 2
-    padded = np.empty((*outer, step * inner + 1), layout.dtype)
-    return padded[..., :-1:step].transpose(np.argsort(order))
 
 
 def _with_own_base(array: HostArray, size: int) -> HostArray:

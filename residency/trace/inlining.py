@@ -20,6 +20,7 @@ from residency.ops.primitive import UnsupportedError
 from residency.trace.breaks import BreakingTracer
 from residency.trace.declaration import Declaration
 from residency.trace.inputs import is_plain_array
+from residency.trace.layouts import UNKNOWN, are_ordered
 from residency.trace.storage import Storage
 from residency.trace.symbolic import Symbol
 
@@ -53,7 +54,8 @@ def inlined_call(
             and all(_is_array(x) or is_plain_value(x) for x in leaves(result))
             and len(trace.calls) > start
         ):
-            return [map_leaves(lambda x: _returned(x, sources), result)]
+            result = map_leaves(lambda x: _returned(x, sources), result)
+            return [result if are_ordered(given) else map_leaves(_in_unknown_order, result)]
     except Exception:  # If the fault is real, the body raises it again on real arrays.
         kernel.may_inline &= len(trace.calls) - start < MOST_INLINED // 2
     finally:
@@ -82,6 +84,13 @@ def _returned(leaf: Any, sources: dict[Storage, Any]) -> Any:
     if type(source := sources.get(leaf._storage)) is Symbol:
         result._storage.may_be(source._storage)
     return result
+
+
+def _in_unknown_order(leaf: Any) -> Any:
+    """The body was given C order, which a plain call would not have been."""
+    if type(leaf) is Symbol and leaf._storage.version.last.spec.ndim > 1:
+        leaf._storage.lazy_layout, leaf._is_ordered = UNKNOWN, False
+    return leaf
 
 
 def _is_array(thing: Any) -> bool:

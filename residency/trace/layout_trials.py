@@ -6,7 +6,6 @@ That is put off until something asks for the layout, which most programs never d
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import math
 import warnings
@@ -14,16 +13,23 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from residency.core.namespaces import is_on_device
 from residency.core.spec import HostArray, Spec, storage_of
 from residency.core.trees import leaves, map_leaves
 from residency.core.units import KIB
+from residency.ir.nodes import Value
 from residency.ops.elementwise import ARITHMETIC
 from residency.ops.inference import MOST_ELEMENTS, filled
 from residency.ops.primitive import is_symbolic
-from residency.trace.layouts import UNKNOWN_ORDER, Layout, Views, strides_like, zeros_with_strides
+from residency.trace.layouts import (
+    UNKNOWN_ORDER,
+    Layout,
+    LazyLayout,
+    Views,
+    strides_like,
+    zeros_laid_out_like,
+)
 
 #: An array of no more elements may hold axes or counts, so a trial needs its values.
 _LARGEST_TABLE = 64
@@ -56,12 +62,12 @@ class TrialLayout(NamedTuple):
 class _Operand:
     """What a trial keeps of an array, or of a symbol."""
 
-    __slots__ = ("layout", "spec", "views")
+    __slots__ = ("is_guess", "layout", "spec", "views")
 
-    def __init__(self, layout: Layout | TrialLayout, spec: Any, views: Views = ()) -> None:
+    def __init__(self, layout: LazyLayout, spec: Any, views: Views = ()) -> None:
         if type(layout) is Layout and type(layout.base) is np.ndarray:
             layout = layout._replace(base=None)
-        self.layout, self.spec, self.views = layout, spec, views
+        self.layout, self.spec, self.views, self.is_guess = layout, spec, views, False
 
     @property
     def has_known_order(self) -> bool:
@@ -73,13 +79,24 @@ class _Operand:
 
 
 class Trial:
-    __slots__ = ("_arguments", "_depth", "_function", "_lengths", "_results", "_specs", "_waiting")
+    __slots__ = (
+        "_arguments",
+        "_depth",
+        "_function",
+        "_lengths",
+        "_results",
+        "_specs",
+        "_waiting",
+        "is_pending",
+    )
 
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: Any, lengths: Sequence[int]
     ) -> None:
         """Axes are shortened to the first of the `lengths` that works."""
         self._function, self._lengths, self._depth = function, lengths, 1
+        self.is_pending = False
+        """Whether it is to be repeated after the next graph break."""
         self._waiting: list[Trial] = []
         self._specs: dict[int, Any] = {}
         self._results: dict[int, HostArray] | None = None
@@ -102,16 +119,19 @@ class Trial:
                     trial._results, trial._arguments, trial._depth = trial._run(), [], 0
         return self._results or {}
 
+    def repeat_after(self, segments: Any, value: Value, receive: Callable[..., None]) -> None:
+        """Once a graph break has made this value, and `receive` has been told, it may show more."""
+        arguments, self.is_pending = self._arguments, True
+
+        def restart(spec: Spec, outcome: object) -> None:
+            receive(spec, outcome)
+            self._arguments, self._results, self.is_pending = arguments, None, False
+
+        segments.awaiting.append((value, restart))
+
     def _kept(self, x: Any) -> Any:
         if is_symbolic(x):
-            version, layout = x._storage.version, x._storage.lazy_layout
-            if x._is_ordered or x._is_known or not version.value:
-                return _Operand(self._after(layout), version.last.spec, x._views)
-            # A guessed length that turns out to be 1 would hide any order but C's.
-            operand = _Operand(UNKNOWN_ORDER, version.last.spec, x._views)
-            receive = functools.partial(self._revise, self._arguments, operand, layout)
-            x._tracer.segments.awaiting_specs.append((version.value, receive))
-            return operand
+            return self._operand_for(x)
         if x is None or x is Ellipsis or isinstance(x, _PLAIN):
             return x
         if type(x) in (list, tuple, dict):
@@ -123,22 +143,32 @@ class Trial:
         self._lengths = ()
         return None
 
-    def _after(self, layout: Layout | TrialLayout) -> Layout | TrialLayout:
-        if type(layout) is TrialLayout:
-            if layout.trial._depth > _LONGEST_CHAIN:
-                layout.trial.results()
-            self._waiting.append(layout.trial)
-            self._depth = max(self._depth, layout.trial._depth + 1)
-        return layout
+    def _operand_for(self, symbol: Any) -> _Operand:
+        is_guess, storage = not symbol._is_known, symbol._storage
+        layout, version = storage.lazy_layout, storage.version
+        operand = _Operand(layout, version.last.spec, symbol._views)
+        if earlier := getattr(layout, "trial", None):
+            if earlier._depth > _LONGEST_CHAIN:
+                earlier.results()
+            self._waiting.append(earlier)
+            self._depth = max(self._depth, earlier._depth + 1)
+        if is_guess and not symbol._is_ordered:  # A length of 1 would hide any order but C's.
+            operand.layout = UNKNOWN_ORDER
+        operand.is_guess = is_guess
 
-    def _revise(self, arguments: list[Any], operand: _Operand, layout: Any, spec: Spec) -> None:
-        """An operand's real lengths are known now, so the trial may tell more than it did."""
-        operand.layout, operand.spec = self._after(layout), spec
-        self._arguments, self._results = arguments, None
+        def receive(spec: Spec, outcome: object) -> None:
+            operand.layout, operand.spec, operand.is_guess = layout, spec, False
+            self._waiting += [earlier] if earlier else []
+
+        if version.value and (is_guess or (earlier and earlier.is_pending)):
+            self.repeat_after(symbol._tracer.segments, version.value, receive)
+        return operand
 
     def _run(self) -> dict[int, HostArray]:
         """Operands of unknown order are tried in C's and in Fortran's, which must not matter."""
         operands = [x for x in leaves(self._arguments) if type(x) is _Operand]
+        if any(x.is_guess and min(x.spec.shape, default=2) < 2 for x in operands):
+            return {}  # The real length may show an order that this one hides.
         orders = "C" if all(x.has_known_order for x in operands) else "CF"
         found: dict[int, HostArray] = {}
         for length in self._lengths:
@@ -194,6 +224,28 @@ def index_small(x: Any, *items: Any) -> Any:
     return x[tuple(map(item, items))]
 
 
+def as_optimized(args: Sequence[Any]) -> Callable[..., Any]:
+    """What a trial calls for `einsum` with `optimize`, given the real arguments.
+
+    The real lengths choose the path, and their ranking orders the axes along the way.
+    """
+    shapes = [x.shape if is_symbolic(x) or type(x) is np.ndarray else None for x in args]
+
+    def einsum(*small: Any, optimize: Any, **options: Any) -> Any:
+        lengths, blank, ranked = (
+            sorted({0, 1}.union(*filter(None, shapes))),
+            list(small),
+            list(small),
+        )
+        for at, shape in enumerate(shapes):
+            if shape:
+                blank[at] = np.broadcast_to(0, shape)
+                ranked[at] = zeros_laid_out_like(small[at], list(map(lengths.index, shape)))
+        return np.einsum(*ranked, optimize=np.einsum_path(*blank, optimize=optimize)[0], **options)
+
+    return einsum
+
+
 def without_elision(callee: Any, args: Sequence[Any], spec: Spec | None) -> Any:
     """What a trial calls for a primitive. It gives None where elision would change the order.
 
@@ -225,8 +277,7 @@ def _may_be_temporary(x: Any) -> bool:
 def _laid_out_like(like: HostArray, content: HostArray) -> HostArray:
     if like.flags.c_contiguous:
         return content.copy()
-    layout = as_strided(np.empty(1, like.dtype), content.shape, strides_like(like, content.shape))
-    (array := zeros_with_strides(layout))[...] = content
+    (array := zeros_laid_out_like(like, content.shape))[...] = content
     return array
 
 

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -24,6 +24,11 @@ Views = tuple[Primitive, ...]
 """The way from a storage to one view of it."""
 
 _WIDEST_GAP = 8
+
+
+class LazyLayout(Protocol):
+    def resolved(self, spec: Any) -> Layout:
+        """That of the array, which has this spec. Finding it may take a trial."""
 
 
 class Layout(NamedTuple):
@@ -54,7 +59,6 @@ class Layout(NamedTuple):
         return self.has_known_strides or (sum(n > 1 for n in shape) < 2 and self.base is None)
 
     def resolved(self, spec: Any) -> Layout:
-        """Itself. A `TrialLayout` stands in the same places, and has to run its trial first."""
         return self
 
     def view(self, spec: Any, views: Views = ()) -> Any:
@@ -89,32 +93,43 @@ def are_ordered(tree: Any) -> bool:
     )
 
 
-def strides_like(array: HostArray, shape: Sequence[int]) -> tuple[int, ...]:
+def strides_like(
+    array: HostArray, shape: Sequence[int], *, compact: bool = False
+) -> tuple[int, ...]:
     """For another shape: the same order, directions and broadcast axes, and gaps where it has.
 
     From the fastest axis on, each stride is the one before, times that axis's length and its gap.
     So bytes of shape (5, 4) with strides (-6, 1) give (-102, 1) for the shape (300, 100).
+    If `compact`, each gap is of one step, and so is each overlap.
     """
     strides, old, new, old_length, new_length = [0] * array.ndim, 1, 1, 1, 1
     for at in np.argsort(np.abs(array.strides), stable=True).tolist():
         step = abs(array.strides[at]) // array.itemsize
         if step and array.shape[at] > 1:
-            gap = min(math.ceil(step / old) - old_length, _WIDEST_GAP)
+            gap = min(math.ceil(step / old) - old_length, _WIDEST_GAP) or int(step % old > 0)
+            gap = int(gap != 0) if compact else gap
             old, new = step, new * (new_length + gap if gap >= 0 else 1)  # Windows overlap.
             strides[at] = int(math.copysign(new * array.itemsize, array.strides[at]))
             old_length, new_length = array.shape[at], int(shape[at])
     return tuple(strides)
 
 
-def is_dense(array: HostArray) -> bool:
+def _is_dense(array: HostArray) -> bool:
     """Whether it is contiguous in some order of its axes."""
     return array.transpose(np.argsort(np.negative(array.strides), stable=True)).flags.c_contiguous
+
+
+def zeros_laid_out_like(
+    like: HostArray, shape: Sequence[int], *, compact: bool = False
+) -> HostArray:
+    strides = strides_like(like, shape, compact=compact)
+    return zeros_with_strides(as_strided(np.empty(1, like.dtype), shape, strides))
 
 
 def zeros_with_strides(layout: HostArray) -> HostArray:
     if layout.flags.c_contiguous:  # These take no memory until they are written.
         return np.zeros(layout.shape, layout.dtype)
-    if is_dense(layout):
+    if _is_dense(layout):
         return np.zeros_like(layout)
     low, high = byte_bounds(layout)
     flat, offset = np.zeros(high - low, np.uint8), layout.ctypes.data - low

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,3 +28,5 @@ class Outcome(NamedTuple):
     """Each of those values is on one side at least."""
     real_spec: Callable[[Value], Spec | None]
     """That of any array that the run made, kept or not."""
+    unordered: Collection[int]
+    """The calls of kernels that may have returned an array in another order than C's."""

@@ -52,8 +52,8 @@ class Segments:
         self._constants: dict[int, tuple[object, _Constant]] = {}
         """By the id of the array, for as long as that lives."""
         self._known: set[ValueId] = set()
-        self.awaiting_specs: list[tuple[Value, Callable[[Spec], None]]] = []
-        """Values whose specs are guesses, each with what to call once a run has told."""
+        self.awaiting: list[tuple[Value, Callable[[Spec, Outcome], None]]] = []
+        """Values, each with what to call, in this order, if the run at the next break makes it."""
 
     @functools.cached_property
     def _buffers(self) -> BufferCache[Version]:
@@ -67,7 +67,7 @@ class Segments:
     def close(self) -> None:
         self.trace.constant = None
         self._constants.clear()
-        self.awaiting_specs.clear()
+        self.awaiting.clear()
         if self.trace.runner is not None:
             self._buffers.clear()
             self._unplanned.clear()
@@ -178,10 +178,10 @@ class Segments:
             else:
                 version.value = None
                 version.content = map_leaves(lambda x: self._part(x, outcome), found)
-        for value, receive in self.awaiting_specs:
+        for value, receive in self.awaiting:
             if spec := outcome.real_spec(value):
-                receive(spec)
-        self.awaiting_specs.clear()
+                receive(spec, outcome)
+        self.awaiting.clear()
         self.trace = trace.successor()
         self.trace.constant = self.constant
         return outcome.result

@@ -12,8 +12,7 @@ from typing import Any, Literal
 from residency.codegen.indexing import regroupings
 from residency.ir.nodes import Value
 from residency.ops.views import Reshape
-from residency.trace.layout_trials import TrialLayout
-from residency.trace.layouts import Layout, Views
+from residency.trace.layouts import Layout, LazyLayout, Views
 
 AN_ARRAY: Any = object()
 
@@ -62,7 +61,7 @@ class Storage:
         "version",
     )
 
-    def __init__(self, version: Version, layout: Layout | TrialLayout) -> None:
+    def __init__(self, version: Version, layout: LazyLayout) -> None:
         self.version = version
         self.lazy_layout = layout
         """Reading this runs no trial, where reading `layout` may."""

@@ -17,15 +17,24 @@ from residency.core.errors import TraceError, refusals
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.state import StateCache
 from residency.ir.callees import Callee
+from residency.ir.calls import values_in
 from residency.ir.nodes import Value, ValueId
 from residency.ops.assignment import Update, through
 from residency.ops.creation import array
 from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.aliases import ArgumentAliases
+from residency.trace.deferred_layouts import of_a_kernel, of_a_view
 from residency.trace.labels import is_labelled
-from residency.trace.layout_trials import Trial, TrialLayout, without_elision
-from residency.trace.layouts import CONTIGUOUS, UNKNOWN, UNKNOWN_ORDER, Layout, are_ordered
+from residency.trace.layout_trials import Trial, as_optimized, without_elision
+from residency.trace.layouts import (
+    CONTIGUOUS,
+    UNKNOWN,
+    UNKNOWN_ORDER,
+    Layout,
+    LazyLayout,
+    are_ordered,
+)
 from residency.trace.mutations import Change
 from residency.trace.segments import Segments
 from residency.trace.state_check import StateCheck
@@ -101,7 +110,7 @@ class Tracer:
         if callee.is_view and type(args[0]) is Symbol and type(result) is type(given[0]) is Value:
             return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
         if type(result) is not Value:
-            symbols = map_leaves(self._symbol_for, result)
+            symbols = self._symbols_for(result, self._as_returned(callee, result, args, kwargs))
             if described and described.may_alias:
                 _may_share(symbols, args)
             elif callee.keeps_order:
@@ -110,13 +119,15 @@ class Tracer:
         assert described is not None
         is_ordered &= callee.keeps_order or (described.keeps_order and are_ordered(kwargs))
         is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
-        layout: Any = CONTIGUOUS if is_ordered else UNKNOWN if callee.is_kernel else UNKNOWN_ORDER
+        layout: LazyLayout = CONTIGUOUS if is_ordered else UNKNOWN_ORDER
         if described.may_alias:
-            layout = UNKNOWN
+            layout = UNKNOWN._replace(base=result.spec)
+        elif callee.is_kernel:
+            layout = self._as_returned(callee, result, args, kwargs)
         elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
             spec = None if trace.guess_behind(result) else result.spec
             evaluate = without_elision(callee, args, spec)
-            layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, layout)
+            layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, UNKNOWN_ORDER)
         storage = Storage(self.segments.version(result), layout)
         symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
         if described.may_alias:
@@ -176,12 +187,17 @@ class Tracer:
             f"The pipeline has passed the limit of {passed} ({source}).\n{_WHOLE_ARRAYS}"
         )
 
-    def _symbol_for(self, leaf: Any) -> Any:
-        if type(leaf) is Value:
-            leaf = self.segments.version(leaf)
-        if type(leaf) is not Version:
-            return leaf
-        return Symbol(self, Storage(leaf, UNKNOWN), False)
+    def _as_returned(self, callee: Callee, result: Any, args: Any, kwargs: Any) -> LazyLayout:
+        if not (callee.is_kernel and (values := values_in(result))):
+            return UNKNOWN
+        return of_a_kernel(self.segments, values[0], (args, kwargs))
+
+    def _symbols_for(self, tree: Any, layout: LazyLayout) -> Any:
+        def symbol_for(leaf: Any) -> Any:
+            leaf = self.segments.version(leaf) if type(leaf) is Value else leaf
+            return Symbol(self, Storage(leaf, layout), False) if type(leaf) is Version else leaf
+
+        return map_leaves(symbol_for, tree)
 
     def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
         storage, trace, kind = operand._storage, self.trace, "view"
@@ -191,13 +207,10 @@ class Tracer:
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
             kind = "copy"  # NumPy's scalars share nothing.
         elif type(view) is Reshape:
-            shapes = base.spec.shape, result.spec.shape
-            is_guess = trace.guess_behind(base) is not None
-            kind = "unknown"
-            if not (is_guess and operand._views):
-                kind = aliasing(view, storage, operand._views, *shapes)
-            if is_guess and kind == "copy":  # With a length of 1, it may be a view after all.
-                kind = "unknown"
+            if not trace.guess_behind(base):
+                kind = aliasing(view, storage, operand._views, base.spec.shape, result.spec.shape)
+            elif operand._views or not (operand._is_ordered and storage.layout.is_contiguous):
+                kind = "unknown"  # A guessed length may be 1 where the real one is not.
         if kind == "view":
             symbol = Symbol(self, storage, is_array, (*operand._views, view), result)
             symbol._is_ordered = operand._is_ordered and view.keeps_order
@@ -206,7 +219,9 @@ class Tracer:
             return symbol
         is_ravel = getattr(view, "needs_contiguous", False)
         is_own = kind == "copy" and (is_ravel or type(view) is not Reshape)
-        layout = Layout(kind == "copy" or is_ravel, base=None if is_own else base.spec)
+        layout: LazyLayout = Layout(kind == "copy" or is_ravel, base=None if is_own else base.spec)
+        if kind == "unknown" and not is_ravel:
+            layout = of_a_view(view, operand, base.spec)
         symbol = Symbol(self, Storage(self.segments.version(result), layout), is_array)
         if kind == "unknown":
             symbol._storage.may_be(storage)
@@ -215,7 +230,7 @@ class Tracer:
     def copy(self, symbol: Symbol, order: Any = "C") -> Symbol:
         """Versions never change, so it takes no operation."""
         version = self._version_of(symbol)
-        layout: Layout | TrialLayout = CONTIGUOUS
+        layout: LazyLayout = CONTIGUOUS
         if order == "F" or not (order == "C" or symbol._is_ordered):
             trial = Trial(np.copy, [symbol, order], {}, [2])
             layout = trial.layout(0, version.last.spec, UNKNOWN_ORDER)
@@ -229,8 +244,11 @@ class Tracer:
         given = leaves((args, kwargs))
         storages = [x._storage for x in given if type(x) is Symbol]
         is_ordered = "order" not in kwargs and are_ordered(given)
-        # What einsum's optimizer does depends on the lengths, so no small trial shows it.
-        trial = Trial(function, args, kwargs, () if kwargs.get("optimize") else (5, 64))
+        lengths: Sequence[int] = (5, 64)
+        if kwargs.get("optimize"):
+            are_known = all(x._is_known for x in given if type(x) is Symbol)
+            function, lengths = (as_optimized(args), [2]) if are_known else (function, [])
+        trial = Trial(function, args, kwargs, lengths)
         for place, x in new:
             if (storage := x._storage) in storages or storage.exports:
                 continue
@@ -347,7 +365,7 @@ class Tracer:
             return []
         symbol._storage.retired = "has been unpacked.\nUse the names that it was unpacked into."
         symbol._storage.version.value = None
-        return list(map(self._symbol_for, parts))
+        return self._symbols_for(list(parts), symbol._storage.lazy_layout)  # type: ignore[no-any-return]
 
     def as_given(self, symbol: Symbol) -> Any:
         """The view of the caller's own array that it stands for, or else the symbol."""
