@@ -341,6 +341,23 @@ def test_a_kernels_result_in_another_order_is_not_taken_for_c(options, chunked):
         rs.pipeline(lambda x: on_real(x, kernel), **chunked)(numbers(400, 9, dtype=float))
 
 
+pair = rs.kernel(lambda x: (x + 1, x[::-1] * 2), where="cpu")
+
+
+@pytest.mark.parametrize("given", [lambda x: x, lambda x: x[x[:, 0] > 1]])
+def test_an_item_of_a_kernels_tuple_has_its_own_rank_and_order(given):
+    def function(x):
+        y = pair(given(x))[1]
+        y[0] = 7
+        return np.asarray(pair(given(x))[1].T * 2).ravel("K"), np.array(y).ravel("K")
+
+    check(function, np.arange(12.0).reshape(3, 4))
+
+
+def test_an_element_of_a_kernels_result_is_not_read_to_learn_a_layout():
+    check(lambda x: np.asarray(opaque(x)[-1] * X).ravel("K"), np.ones(2**22))
+
+
 @pytest.mark.parametrize("shapes", itertools.permutations([3, 7, 20, 41]))
 @pytest.mark.parametrize("indices", ["ij,jk,kl", "ij,jk,kl->lji", "ij,kj,lj->lik"])
 def test_an_optimized_einsum_has_numpys_order(indices, shapes):
@@ -360,6 +377,8 @@ def test_an_optimized_einsum_has_numpys_order(indices, shapes):
         lambda x: np.squeeze(x[:, x[0] < 1][::-1]),
         lambda x: np.fft.fft(x.T * 1).real,
         lambda x: rs.kernel(lambda x: x + 1)(x.T),
+        lambda x: rs.kernel(lambda x: (x + 1)[:, 0], where="cpu")(x),
+        lambda x: np.diff(pair(x)[1], axis=0) @ x.T,
     ],
 )
 @pytest.mark.parametrize(

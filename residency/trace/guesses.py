@@ -21,8 +21,8 @@ class Guesses:
         """Those of a revision remember what was read of the `earlier` ones."""
         self._culprits: dict[int, int] = {}
         """For each operation whose outputs are a guess, the one whose unknown result is why."""
-        self._opaque: set[int] = set()
-        """The operations of whose outputs not even the dtype and the rank are known."""
+        self._opaque: dict[int, int] = {}
+        """The same, where not even the dtype and the rank are known."""
         self._read: dict[tuple[ValueId, str], Any] = earlier._read if earlier else {}
 
     def note(self, operation: Operation, described: Description) -> None:
@@ -33,13 +33,14 @@ class Guesses:
             culprits.append(number)
         if culprits and (traits.unsure or not described.fixed):
             self._culprits[number] = culprits[0]
-            unknown = any(value.id[0] in self._opaque for value in operation.inputs)
+            unknown = [self._opaque[x.id[0]] for x in operation.inputs if x.id[0] in self._opaque]
             if traits.guessed or (unknown and not described.fixed):
-                self._opaque.add(number)
+                self._opaque[number] = (
+                    unknown[0] if unknown and described.returns is not None else number
+                )
 
     def behind(self, value: Value, attribute: str) -> int | None:
-        known = attribute in ("dtype", "ndim") and value.id[0] not in self._opaque
-        return None if known else self._culprits.get(value.id[0])
+        return (self._opaque if attribute in ("dtype", "ndim") else self._culprits).get(value.id[0])
 
     def behind_any(self, values: Sequence[Value]) -> list[int]:
         return [self._culprits[v.id[0]] for v in values if v.id[0] in self._culprits]

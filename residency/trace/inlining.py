@@ -88,7 +88,7 @@ def _returned(leaf: Any, sources: dict[Storage, Any]) -> Any:
 
 def _in_unknown_order(leaf: Any) -> Any:
     """The body was given C order, which a plain call would not have been."""
-    if type(leaf) is Symbol and leaf._storage.version.last.spec.ndim > 1:
+    if type(leaf) is Symbol and (leaf._views or not leaf._is_a_line):
         leaf._storage.lazy_layout, leaf._is_ordered = UNKNOWN, False
     return leaf
 

@@ -294,15 +294,13 @@ class Symbol:
         is_copy |= any(getattr(item, "_is_overwritable", not is_basic(item)) for item in items)
         if is_symbolic(result) and any(item is Ellipsis for item in items):
             result._is_array = True
-        is_copy |= any(is_symbolic(x) and x._known_dtype[1:2] == "b" for x in items)
+        is_copy = is_copy or any(is_symbolic(x) and x._known_dtype[1:2] == "b" for x in items)
         if not is_copy and is_symbolic(result) and result._is_overwritable:
             (storage := result._storage).may_be(self._storage)
             storage.lazy_layout, storage.selection = UNKNOWN_ORDER, (self[...], items)
             result._is_ordered = self._is_ordered
         elif is_symbolic(result):
-            result._is_ordered = (
-                _selects_rows(self, items) or result._storage.version.last.spec.ndim < 2
-            )
+            result._is_ordered = _selects_rows(self, items) or result._is_a_line
             self._tracer.lay_out(result, index_small, (self, *items), {})
         return result
 
@@ -423,6 +421,11 @@ class Symbol:
     def _is_known(self) -> bool:
         value = self._tracer.peek(self)
         return type(value) is Value and self._tracer.trace.guess_behind(value) is None
+
+    @property
+    def _is_a_line(self) -> bool:
+        value = self._tracer.peek(self)
+        return type(value) is Value and self._tracer.trace.is_a_line(value)
 
     @property
     def _known_dtype(self) -> str:

@@ -313,8 +313,12 @@ class Trace:
 
     def real_spec(self, value: Value) -> Spec | None:
         """Once it has run: that of an array which it made, by its value before any revision."""
-        made = values_in(self.calls[value.id[0]].result) if value.id[0] in self.graph().ids else ()
-        return next((each.spec for each in made if each.id == value.id), None)
+        made = values_in(self.calls[value.id[0]].result)[value.id[1] :] if value.id[0] >= 0 else []
+        return made[0].spec if made and made[0].id[0] in self.graph().ids else None
+
+    def is_a_line(self, value: Value) -> bool:
+        """Whether it is known to have at most one axis, and so only one order in memory."""
+        return len(value.spec.shape) < 2 and self.guesses.behind(value, "ndim") is None
 
     def unpack(self, value: Value, count: int) -> tuple[Value, ...] | None:
         """Take a guessed result to be a tuple of `count` arrays, unless it was used as one."""

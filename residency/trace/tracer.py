@@ -24,7 +24,7 @@ from residency.ops.creation import array
 from residency.ops.primitive import Primitive, UnsupportedError, has_symbols
 from residency.ops.views import Index, Reshape, is_basic
 from residency.trace.aliases import ArgumentAliases
-from residency.trace.deferred_layouts import of_a_kernel, of_a_view
+from residency.trace.deferred_layouts import KernelLayout, of_a_view
 from residency.trace.labels import is_labelled
 from residency.trace.layout_trials import Trial, as_optimized, without_elision
 from residency.trace.layouts import (
@@ -118,7 +118,7 @@ class Tracer:
             return symbols
         assert described is not None
         is_ordered &= callee.keeps_order or (described.keeps_order and are_ordered(kwargs))
-        is_ordered = is_ordered or (len(result.spec.shape) < 2 and not callee.is_kernel)
+        is_ordered = is_ordered or (trace.is_a_line(result) and not callee.is_kernel)
         layout: LazyLayout = CONTIGUOUS if is_ordered else UNKNOWN_ORDER
         if described.may_alias:
             layout = UNKNOWN._replace(base=result.spec)
@@ -190,7 +190,7 @@ class Tracer:
     def _as_returned(self, callee: Callee, result: Any, args: Any, kwargs: Any) -> LazyLayout:
         if not (callee.is_kernel and (values := values_in(result))):
             return UNKNOWN
-        return of_a_kernel(self.segments, values[0], (args, kwargs))
+        return KernelLayout(self.segments, values[0], (args, kwargs))
 
     def _symbols_for(self, tree: Any, layout: LazyLayout) -> Any:
         def symbol_for(leaf: Any) -> Any:
@@ -205,7 +205,7 @@ class Tracer:
         if (culprit := trace.guess_behind(base, "dtype")) and trace.calls[culprit.id].is_unforeseen:
             kind = "unknown"
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
-            kind = "copy"  # NumPy's scalars share nothing.
+            kind = "unknown" if culprit else "copy"  # NumPy's scalars share nothing.
         elif type(view) is Reshape:
             if not trace.guess_behind(base):
                 kind = aliasing(view, storage, operand._views, base.spec.shape, result.spec.shape)
@@ -253,7 +253,7 @@ class Tracer:
             if (storage := x._storage) in storages or storage.exports:
                 continue
             spec, base = storage.version.last.spec, getattr(storage.lazy_layout, "base", None)
-            x._is_ordered = x._is_ordered and (is_ordered or len(spec.shape) < 2)
+            x._is_ordered = x._is_ordered and (is_ordered or x._is_a_line)
             otherwise = Layout(x._is_ordered, base=base, has_known_owner=False)
             storage.lazy_layout = trial.layout(place, spec, otherwise)
 
