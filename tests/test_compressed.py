@@ -107,6 +107,16 @@ def test_large_chunks_are_written_directly_where_the_codecs_allow(
     assert bool(written) == (case in ENCODED | BARE or has_no_byte_order)
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16", "f8"])
+@pytest.mark.parametrize("shards", [None, (16, 64, 32)])
+def test_a_big_endian_store_keeps_the_parts_of_its_numbers_in_order(dtype, shards, tmp_path):
+    x = (X + 1j if dtype[0] == "c" else X).astype(dtype)
+    options = {"chunks": CHUNKS, "shards": shards, **OTHERS["big end"]}
+    source, sink = (zarr.create_array(tmp_path / name, data=x, **options) for name in "xy")
+    rs.pipeline(lambda x: x * 2, strategy="cpu").run(source, out=sink)
+    assert_same(sink[...], x * 2)
+
+
 def test_the_padding_of_an_edge_chunk_is_the_fill_value(encoding, tmp_path):
     sink = store(tmp_path / "y", fill_value=7)
     assert is_encoded(rs.pipeline(lambda x: x + 1, **encoding).run(X, out=sink))

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import operator
 import re
 import tracemalloc
 import types
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.ndimage
+import scipy.signal
 
 import residency as rs
 import residency.ndimage
@@ -24,7 +26,7 @@ from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
 opaque = rs.kernel(lambda x: x + 1, where="cpu")
-renamed = np.ravel
+renamed, converted = np.ravel, np.asarray
 
 LAYOUTS = {
     "C": np.copy,
@@ -71,13 +73,19 @@ TO_FORTRAN = [
     lambda y: np.array(y, copy=None, order=ORDER.of_blas),
     lambda y, order="F": np.asarray(y, order=order),
     lambda y: np.require(y, requirements=["F"]),
+    lambda y, letter="F": np.asarray(y, None, letter),
+    lambda y: converted(y, order="F"),
 ]
 
 
 @pytest.mark.parametrize("convert", TO_FORTRAN)
 def test_what_may_be_in_fortran_order_already_is_not_silently_copied(convert):
+    def function(x):
+        convert(y := opaque(x.T))[...] = 1
+        return y
+
     with pytest.raises(rs.TraceError, match="order in memory is not known"):
-        rs.pipeline(lambda x: convert(opaque(x.T)))(X)
+        rs.pipeline(function)(X)
 
 
 @rs.kernel
@@ -96,6 +104,7 @@ MADE = """
     ndimage.gaussian_filter(x.T, 2); ndimage.gaussian_filter(opaque(x.T), 2); signal.detrend(x, 0)
     signal.lfilter([1], [1, 0.5], x, 0); signal.filtfilt([1, 2], [1, 0.5], x); signal.hilbert(x.T)
     signal.resample_poly(x, 2, 3); x.copy("F"); inlined(x); inlined(x, 180)
+    inlined(x.T); rs.kernel(lambda x: x * 2)(x.T); x / rs.kernel(lambda x: float(x.sum()))(x)
     np.add(x, 1, order="F"); np.add(x.T, 1, order="c"); x.T.copy(None); x.ravel("f"); x.T.ravel("c")
     x[:, x[0] > 0] * 2; np.sort(x[:, x[0] > x.mean()]) + 1; x[x[:, 0] > x.mean()].T * 2
     np.stack([x, x])[x.argmax() % 2] * 2; x[:, x[0] > x.mean()][::2].T - 1
@@ -245,11 +254,12 @@ def test_a_real_copy_has_numpys_order(made):
     assert_close(rs.pipeline(function)(x), function(x, np))
 
 
+reshaping = rs.kernel(lambda x: (x + 1).reshape(x.shape))
 OF_UNKNOWN_ORDER = [
     lambda x: x.T * 2 + x.T.copy(),
     lambda x: np.delete(x.T, np.array([150, 170]), 1),
     lambda x: opaque(x.T),
-    lambda x: inlined(x.T),
+    lambda x: reshaping(x.T),
 ]
 
 
@@ -262,6 +272,8 @@ OF_UNKNOWN_ORDER = [
         lambda y: np.array(list(np.nditer(np.asarray(y)))),
         lambda y: scipy.linalg.block_diag(y).ravel("k"),
         lambda y: resized(np.array(y)),
+        lambda y, letter="K": np.asarray(y).flatten(letter),
+        lambda y: np.reshape(np.asarray(y), order="A", shape=-1),
     ],
 )
 def test_an_unknown_order_is_not_read_through_a_real_array(made, read):
@@ -300,14 +312,48 @@ def test_no_write_depends_on_the_unknown_order_of_a_real_array(made, real, taken
     assert_close(rs.pipeline(function)(x, True), function(x, True))
 
 
-@pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
-def test_code_that_cannot_tell_the_order_needs_none(made):
-    def function(x):
-        real = np.asarray(made(x)).copy()
-        real += scipy.ndimage.rotate(real, 10, order=1, axes=(0, 1), mode="wrap")[0, 0]
-        return real
+def without_a_reshape(y, border=2):
+    real = np.asarray(y[border:-border], dtype="f")
+    real += np.asarray(scipy.ndimage.rotate(real, 10, order=1))[0, 0]
+    return real
 
-    check(function, numbers(300, 200, dtype=float))
+
+def without_a_write(y):
+    found = {}
+    found["all"] = np.sort(np.asarray(y).T.reshape(-1))
+    return found, np.ravel(np.asarray(y)), np.asarray(y).flatten("F")
+
+
+@pytest.mark.parametrize("made", OF_UNKNOWN_ORDER)
+@pytest.mark.parametrize("use", [without_a_reshape, without_a_write])
+def test_code_that_cannot_tell_the_order_needs_none(made, use):
+    check(lambda x: use(made(x)), numbers(300, 200, dtype=float))
+
+
+def sort(z):
+    z.sort()
+
+
+def set_flat(z):
+    z.flat = 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        sort,
+        set_flat,
+        lambda z: z.fill(0),
+        lambda z: operator.iadd(z, 1),
+        lambda z: np.negative(z, z),
+        lambda z: np.clip(z, 0, 1, z),
+        lambda z: np.nan_to_num(z, copy=False),
+        lambda z: np.add(z, 1, **{"out": z}),  # noqa: PIE804
+    ],
+)
+def test_any_way_to_write_can_tell_the_order(write):
+    with pytest.raises(rs.TraceError, match="order in memory is not known"):
+        rs.pipeline(lambda x: write(np.array(opaque(x.T)).ravel()))(X)
 
 
 def on_real(x, made):
@@ -334,11 +380,52 @@ def test_a_kernels_result_has_the_c_order_that_it_was_returned_in(made, options,
     assert_close(rs.pipeline(lambda x: on_real(x, made), **chunked)(x), on_real(x, made))
 
 
-@pytest.mark.parametrize("options", [{"where": "cpu"}, {"split": 0}])
-def test_a_kernels_result_in_another_order_is_not_taken_for_c(options, chunked):
-    kernel = rs.kernel(lambda x: x.copy("F"), **options)
-    with pytest.raises(rs.TraceError, match="order in memory is not known"):
-        rs.pipeline(lambda x: on_real(x, kernel), **chunked)(numbers(400, 9, dtype=float))
+@pytest.mark.parametrize("options", [{"where": "cpu"}, {"split": 0, "where": "cpu"}])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x.copy("F"),
+        lambda x: x[:, [2, 0, 1]],
+        lambda x: (x * 2)[:, 2:-2],
+        lambda x: scipy.signal.filtfilt([1, 2], [1, 0.5], x, padlen=3),
+    ],
+)
+def test_a_kernels_result_has_any_other_order_that_it_was_returned_in(body, options, chunked):
+    def function(x):
+        total = float((y := kernel(x)).sum())
+        y.reshape(-1)[:] = total
+        return y.copy(), on_real(x, kernel)
+
+    kernel, x = rs.kernel(body, **options), numbers(400, 9, dtype=float)
+    assert_close(rs.pipeline(function, **chunked)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        rs.kernel(lambda x: x[:, np.array([2, 0, 1])], split=0),
+        rs.kernel(lambda x: (x.T @ x[:, :4]).T, split=0, reduce=np.add),
+        rs.kernel(lambda x: np.broadcast_to(x[:, :1] + 1, x.shape), split=0),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 4])
+def test_no_order_is_taken_from_pieces_that_hide_it(kernel, rows):
+    def function(x):
+        return np.asarray(kernel(x)).ravel("K")
+
+    x = numbers(12, 64, dtype=float)
+    try:
+        found = rs.pipeline(function, strategy="cpu", chunk_bytes=rows * x[0].nbytes)(x)
+    except rs.TraceError as error:
+        assert "order in memory is not known" in str(error)
+    else:
+        assert_close(found, function(x))
+
+
+@pytest.mark.parametrize(("window", "axis"), [(3, 0), (3, 1), ((3, 3), None)])
+def test_real_windows_have_numpys_order(window, axis):
+    windows = functools.partial(np.lib.stride_tricks.sliding_window_view, axis=axis)
+    check(lambda x: np.asarray(windows(x + 1, window)).ravel("K"), numbers(9, 7, dtype=float))
 
 
 pair = rs.kernel(lambda x: (x + 1, x[::-1] * 2), where="cpu")
@@ -352,6 +439,15 @@ def test_an_item_of_a_kernels_tuple_has_its_own_rank_and_order(given):
         return np.asarray(pair(given(x))[1].T * 2).ravel("K"), np.array(y).ravel("K")
 
     check(function, np.arange(12.0).reshape(3, 4))
+
+
+@pytest.mark.parametrize(
+    ("body", "key"),
+    [(lambda x: (x.T * 2, x.T + 1), 1), (lambda x: {"a": x.T * 2, "b": x[0] + 1, "c": 3}, "a")],
+)
+def test_one_of_a_kernels_results_has_its_own_order(body, key):
+    kernel = rs.kernel(body, where="cpu")
+    check(lambda x: on_real(x, lambda x: kernel(x)[key]), X)
 
 
 def test_an_element_of_a_kernels_result_is_not_read_to_learn_a_layout():

@@ -120,7 +120,7 @@ class ClusterRunner(Runner):
     def _outcome(self, trace: Trace) -> Outcome:
         self._store.host.update(trace.on_host)
         result = to_the_caller(trace, self._store)
-        return Outcome(result, trace.kept, {}, BufferCache(), trace.real_spec, trace.operations)
+        return Outcome(result, trace.kept, {}, BufferCache(), trace, None)
 
     def _account(self, result: Any, plan: Plan) -> Run:
         counts, modelled = self.counts, self.job.pool.machine.modelled

@@ -34,8 +34,11 @@ def with_zarrs(array: Any) -> Any:
     """The same array with zarrs as its own codec pipeline, or None. No setting changes."""
     metadata = array.metadata.to_dict()
     codecs = [metadata.get(key) for key in ("codecs", "compressor", "filters")]
-    names = set(re.findall(r'"(?:name|id)": "([^"]*)"', json.dumps(codecs, default=str)))
-    is_plain = array.dtype.kind in "biufc" and array.dtype.isnative and array.ndim
+    described = json.dumps(codecs, default=str)
+    names = set(re.findall(r'"(?:name|id)": "([^"]*)"', described))
+    is_plain = array.dtype.kind in "biufc" and array.dtype.isnative and array.ndim > 0
+    # zarrs swaps the real and imaginary parts of some big-endian chunks.
+    is_plain &= array.dtype.kind != "c" or '"big"' not in described
     if not (is_plain and names <= _EXACT and metadata.get("order", "C") == "C"):
         return None
     if importlib.util.find_spec("zarrs") is None or set(_started) - {os.getpid()}:

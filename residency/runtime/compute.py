@@ -100,6 +100,7 @@ class Computation:
                     with self._lock:
                         so_far = self._holding.get(key := (operation, body.check.fault), True)
                         self._holding[key] = body.check.holds(result) & so_far
+                self.results.note_strides(operation, result)
                 if instruction.merges:
                     part = position, _placed(instruction, window)
                     partials[part] = self._owned(operation, result)
@@ -138,6 +139,7 @@ class Computation:
             instruction = self._stage.instructions[position]
             work = (self._finished, position, instruction)
             result = self._noting(instruction.operation, "at the end", *work)
+            self.results.note_strides(instruction.operation, result, is_merged=True)
             finished.update(self.results.accept(instruction, result))
         for instruction in self._stage.instructions if self._scans else ():
             if instruction.scans and not instruction.outputs[-1].axes:

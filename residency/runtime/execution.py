@@ -198,7 +198,7 @@ class Execution:
         host = {value.id: store.host[value.id] for value in graph.kept if value.id in store.host}
         result = self._result(trace, graph.delivery)
         buffers.fill(store.buffers, ((value.id, value.id) for value in graph.kept))
-        return Outcome(result, trace.kept, host, buffers, trace.real_spec, store.unordered)
+        return Outcome(result, trace.kept, host, buffers, trace, store.pieces)
 
     def _result(self, trace: Trace, side: Side) -> Any:
         """The pipeline's result, in which no array shares storage with an input or another."""

@@ -21,7 +21,7 @@ from residency.planner.windows import ChunkWindows
 from residency.runtime.sides import HOST, Arrays
 from residency.runtime.store import Store
 from residency.trace.inputs import looks_like_array
-from residency.trace.outcome import Observed
+from residency.trace.outcome import Observed, Piece
 
 _WHOLE = range(0)
 
@@ -49,8 +49,6 @@ class ResultCheck:
     ) -> dict[Key, Any]:
         """The outputs of one call, or of all chunks merged; none if they differ from a guess."""
         operation, planned = instruction.operation, instruction.outputs
-        if operation.traits.is_kernel and not all(map(_is_in_c_order, leaves(result))):
-            self._store.unordered.add(operation.id)
         if instruction.scans:
             planned = tuple(access for access in planned if bool(access.axes) != is_state)
         if len(planned) == 1 and not instruction.joins:  # The usual case, without the rest's cost.
@@ -88,6 +86,16 @@ class ResultCheck:
         expected = [access.spec(box) for access, box in zip(planned, boxes, strict=True)]
         expected = list(self._store.bodies[operation.id].declared or expected)
         raise self._mismatch(instruction, result, expected, window)
+
+    def note_strides(self, operation: Operation, result: Any, *, is_merged: bool = False) -> None:
+        """Of each of a kernel's results, those of the longest piece are kept."""
+        if not operation.traits.is_kernel:
+            return
+        with self._lock:
+            pieces = self._store.pieces.setdefault(operation.id, {})
+            for at, x in enumerate(filter(looks_like_array, leaves(result))):
+                if (old := pieces.get((at, is_merged))) is None or old.shape < x.shape:
+                    pieces[at, is_merged] = Piece(x.shape, x.dtype, getattr(x, "strides", None))
 
     def close(self) -> None:
         """Note the lengths that ragged results came to."""
@@ -209,10 +217,6 @@ def place(instruction: Instruction, window: Box, side: Side, body: Body) -> str:
     if slab:
         return f"on the {side.upper()}, on chunk {slab.start}:{slab.stop} along axis {axis}"
     return f"on the {side.upper()}, {'from its chunks merged' if chunked else 'on whole arrays'}"
-
-
-def _is_in_c_order(leaf: Any) -> bool:
-    return getattr(getattr(leaf, "flags", None), "c_contiguous", True)
 
 
 def _has_spec(array: Any, access: Access, box: Box) -> bool:

@@ -14,6 +14,7 @@ from residency.ir.calls import Body
 from residency.ir.nodes import ValueId
 from residency.runtime.host_budget import HostBudget
 from residency.runtime.threads import CancelScope
+from residency.trace.outcome import Piece
 
 
 @dataclass(slots=True)
@@ -29,8 +30,8 @@ class Store:
     """While they hold, so does what is lowered."""
     host: dict[ValueId, Hosted] = field(default_factory=dict)
     buffers: BufferCache[ValueId] = field(default_factory=BufferCache)
-    unordered: set[int] = field(default_factory=set)
-    """The kernels that have returned an array in another order than C's."""
+    pieces: dict[int, dict[Hashable, Piece]] = field(default_factory=dict)
+    """What kernels have returned, by their operations' ids."""
     failed_kernel: int | None = None
     """The opaque kernel that raised last, by its operation's id."""
     scope: CancelScope = field(default_factory=CancelScope)

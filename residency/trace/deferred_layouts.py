@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +13,12 @@ from residency.core.trees import leaves
 from residency.ir.nodes import Value
 from residency.ops.primitive import Primitive
 from residency.ops.views import Index
-from residency.trace.layout_trials import Trial
-from residency.trace.layouts import UNKNOWN, Layout, LazyLayout, are_ordered
-from residency.trace.outcome import Outcome
+from residency.trace.layout_trials import Operand, Trial, shows
+from residency.trace.layouts import UNKNOWN, Layout, LazyLayout, are_ordered, is_dense, strides_like
+from residency.trace.outcome import Outcome, Piece
 from residency.trace.segments import Segments
+
+_IN_C_ORDER = Layout(True, has_known_owner=False)
 
 
 class DeferredLayout(Trial):
@@ -24,10 +27,11 @@ class DeferredLayout(Trial):
     __slots__ = ("_layout", "base")
 
     def __init__(
-        self, function: Callable[..., Layout], operands: Sequence[Any], meanwhile: Layout
+        self, function: Callable[..., LazyLayout], operands: Sequence[Any], meanwhile: Layout
     ) -> None:
         super().__init__(function, operands, {}, ())
-        self._layout, self.base = meanwhile, meanwhile.base
+        self._layout: LazyLayout = meanwhile
+        self.base = meanwhile.base
 
     @property
     def trial(self) -> Trial:
@@ -35,12 +39,12 @@ class DeferredLayout(Trial):
 
     def resolved(self, spec: Any) -> Layout:
         self.results()
-        return self._layout
+        return self._layout.resolved(spec)
 
     def _run(self) -> dict[int, HostArray]:
-        given = self._arguments[0]  # A small array is kept as it is.
-        if all(type(x) is np.ndarray or (x.has_known_order and not x.is_guess) for x in given):
-            arrays = [x if type(x) is np.ndarray else x.assumed() for x in given]
+        given = self._arguments[0]
+        if all(x.has_known_order and not x.is_guess for x in given if type(x) is Operand):
+            arrays = [x.assumed() if type(x) is Operand else x for x in given]
             if all(array is not None for array in arrays):
                 self._layout = self._function(*arrays)
         return {}
@@ -51,8 +55,12 @@ def of_a_view(view: Primitive, operand: Any, base: Spec) -> LazyLayout:
     if type(view) is Index and not view.gives_an_array:  # A scalar would be read.
         view = Index((*view.items, ...))
 
-    def layout(array: HostArray) -> Layout:
-        found = Layout.of(array).view(array, (view,))  # A copy or a tuple's item has none.
+    whole: LazyLayout = operand._storage.lazy_layout
+
+    def layout(array: Any) -> LazyLayout:
+        if type(array) is not np.ndarray:  # It is one of a kernel's several results.
+            return whole
+        found = Layout.of(array).view(array, (view,))  # A copy has none.
         return Layout.of(found)._replace(base=base)
 
     return DeferredLayout(layout, [operand], Layout(False, base=base))
@@ -61,31 +69,55 @@ def of_a_view(view: Primitive, operand: Any, base: Spec) -> LazyLayout:
 class KernelLayout(DeferredLayout):
     """That of a kernel's results. It gets C order, so its run tells nothing of other arguments."""
 
-    __slots__ = ("_returned",)
+    __slots__ = ("_pieces",)
 
     def __init__(self, segments: Segments, result: Value, arguments: Any) -> None:
-        def receive(spec: Spec, outcome: Outcome) -> None:
-            is_contiguous = result.id[0] not in outcome.unordered
-            # If it is not, even a line may be a view with gaps.
-            self._returned = Layout(is_contiguous, None, None if is_contiguous else spec, False)
+        self._pieces: list[Piece] | None = None
 
-        given = (x for x in leaves(arguments) if not are_ordered(x))
-        super().__init__(_of_arguments, list(given), UNKNOWN)
-        self._returned = UNKNOWN
+        def receive(real: object, outcome: Outcome) -> None:
+            if outcome.pieces is not None:
+                self._pieces = list(outcome.pieces.get(result.id[0], {}).values())
+
+        given = [x for x in leaves(arguments) if not are_ordered(x)]
+        super().__init__(lambda *x: Layout(all(map(_has_falling_strides, x))), given, UNKNOWN)
         self.repeat_after(segments, result, receive)
 
     def resolved(self, spec: Any) -> Layout:
-        is_known = self._returned.is_contiguous and super().resolved(spec).is_contiguous
-        return self._returned._replace(is_contiguous=is_known)
+        if self._pieces is None:
+            return UNKNOWN
+        # Any of the pieces that are like this result may be its own. A fused kernel has none.
+        alike = (x for x in self._pieces if (len(x.shape), x.dtype) == (spec.ndim, spec.dtype))
+        found = {_of_a_piece(x, spec) for x in alike} if self._pieces else {_IN_C_ORDER}
+        if len(found) == 1 and super().resolved(spec).is_contiguous:
+            return found.pop()
+        return UNKNOWN if found == {_IN_C_ORDER} else UNKNOWN._replace(base=spec)
 
 
-def _of_arguments(*arrays: HostArray) -> Layout:
-    return Layout(all(map(_has_c_order, arrays)))
+def _of_a_piece(piece: Piece, spec: Spec) -> Layout:
+    """That of the whole. If it is not known, even a line may be a view with gaps."""
+    small = Layout(False, piece.strides).view(piece)
+    # A result counts as a new array, whose elements cannot overlap.
+    if piece.strides is None or not shows(small, spec) or _may_overlap(small):
+        return UNKNOWN._replace(base=spec)
+    if small.flags.c_contiguous:
+        return _IN_C_ORDER
+    base = None if is_dense(small) else spec
+    return Layout(False, strides_like(small, spec.shape), base, has_known_owner=False)
 
 
-def _has_c_order(array: HostArray) -> bool:
-    """Perhaps with gaps."""
-    steps = [
-        abs(step) for step, n in zip(array.strides, array.shape, strict=True) if n > 1 and step
-    ]
+def _may_overlap(array: HostArray) -> bool:
+    pairs = itertools.pairwise([(array.itemsize, 1), *sorted(_axes(array))])
+    return any(outer <= step * (length - 1) for (step, length), (outer, _) in pairs)
+
+
+def _has_falling_strides(array: Any) -> bool:
+    """Whether it is in C order, perhaps with gaps."""
+    if type(array) is not np.ndarray:
+        return np.isscalar(array)
+    steps = [step for step, _ in _axes(array) if step]
     return steps == sorted(steps, reverse=True)
+
+
+def _axes(array: HostArray) -> list[tuple[int, int]]:
+    """The step and the length of each that has several elements."""
+    return [(abs(step), n) for step, n in zip(array.strides, array.shape, strict=True) if n > 1]

@@ -13,6 +13,7 @@ from typing import Any
 from residency.core.errors import refusals
 from residency.core.trees import leaves, map_leaves
 from residency.introspection.closures import is_plain_value
+from residency.introspection.memory_order import use_of_order
 from residency.introspection.purity import is_arithmetic, only_computes
 from residency.introspection.walk import captured_state
 from residency.ir.steps import numbered
@@ -39,7 +40,9 @@ def inlined_call(
     )
     if not (tracer.inlines and are_plain and any(map(_is_array, given)) and _may_inline(kernel)):
         return []
-    args, kwargs = map_leaves(lambda x: _own(tracer, x), (tuple(args), kwargs))
+    # A body that cannot tell gets the plain call's orders, so that its results have theirs too.
+    order = "C" if use_of_order(kernel.purity[None][0].names, is_written=True) else "K"
+    args, kwargs = map_leaves(lambda x: _own(tracer, x, order), (tuple(args), kwargs))
     inputs = [(x._storage, x._storage.version) for x in leaves((args, kwargs)) if type(x) is Symbol]
     own = (x._storage for x in leaves((args, kwargs)) if type(x) is Symbol)
     sources = dict(zip(own, filter(_is_array, given), strict=True))
@@ -55,7 +58,8 @@ def inlined_call(
             and len(trace.calls) > start
         ):
             result = map_leaves(lambda x: _returned(x, sources), result)
-            return [result if are_ordered(given) else map_leaves(_in_unknown_order, result)]
+            is_as_plain = order == "K" or are_ordered(given)
+            return [result if is_as_plain else map_leaves(_in_unknown_order, result)]
     except Exception:  # If the fault is real, the body raises it again on real arrays.
         kernel.may_inline &= len(trace.calls) - start < MOST_INLINED // 2
     finally:
@@ -97,11 +101,11 @@ def _is_array(thing: Any) -> bool:
     return type(thing) is Symbol or is_plain_array(thing)
 
 
-def _own(tracer: BreakingTracer, leaf: Any) -> Any:
-    """A kernel gets arrays in C order, which are its own, and never a scalar for one."""
+def _own(tracer: BreakingTracer, leaf: Any, order: str) -> Any:
+    """A kernel gets arrays that are its own, and never a scalar for one."""
     if not _is_array(leaf):
         return leaf
-    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy()
+    symbol = (leaf if type(leaf) is Symbol else tracer.lift(leaf)).copy(order)
     symbol._is_array = True
     return symbol
 

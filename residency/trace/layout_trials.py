@@ -49,7 +49,7 @@ class TrialLayout(NamedTuple):
 
     def resolved(self, spec: Any) -> Layout:
         """That of the real result, which has this spec."""
-        if (small := self.trial.results().get(self.place)) is None or not _shows(small, spec):
+        if (small := self.trial.results().get(self.place)) is None or not shows(small, spec):
             return self.otherwise
         base = None
         if small.base is not None:
@@ -59,7 +59,7 @@ class TrialLayout(NamedTuple):
         return Layout(strides is None, strides, base)
 
 
-class _Operand:
+class Operand:
     """What a trial keeps of an array, or of a symbol."""
 
     __slots__ = ("is_guess", "layout", "spec", "views")
@@ -100,7 +100,7 @@ class Trial:
         self._waiting: list[Trial] = []
         self._specs: dict[int, Any] = {}
         self._results: dict[int, HostArray] | None = None
-        self._arguments: list[Any] = []
+        self._arguments: list[Any] = []  # `repeat_after` takes hold of it while it is filled.
         self._arguments += list(map(self._kept, args)), kwargs and self._kept(kwargs)
 
     def layout(self, place: int, spec: Any, otherwise: Layout) -> TrialLayout:
@@ -123,9 +123,9 @@ class Trial:
         """Once a graph break has made this value, and `receive` has been told, it may show more."""
         arguments, self.is_pending = self._arguments, True
 
-        def restart(spec: Spec, outcome: object) -> None:
-            receive(spec, outcome)
+        def restart(real: Any, outcome: object) -> None:
             self._arguments, self._results, self.is_pending = arguments, None, False
+            receive(real, outcome)
 
         segments.awaiting.append((value, restart))
 
@@ -139,15 +139,15 @@ class Trial:
         if type(x) is np.ndarray and x.size <= _LARGEST_TABLE:
             return _laid_out_like(x, x)
         if isinstance(x, np.ndarray) or is_on_device(x):
-            return _Operand(Layout.of(x), Spec.of(x))
+            return Operand(Layout.of(x), Spec.of(x))
         self._lengths = ()
         return None
 
-    def _operand_for(self, symbol: Any) -> _Operand:
+    def _operand_for(self, symbol: Any) -> Operand:
         is_guess, storage = not symbol._is_known, symbol._storage
         layout, version = storage.lazy_layout, storage.version
-        operand = _Operand(layout, version.last.spec, symbol._views)
-        if earlier := getattr(layout, "trial", None):
+        operand = Operand(layout, version.last.spec, symbol._views)
+        if earlier := layout.trial:
             if earlier._depth > _LONGEST_CHAIN:
                 earlier.results()
             self._waiting.append(earlier)
@@ -156,9 +156,13 @@ class Trial:
             operand.layout = UNKNOWN_ORDER
         operand.is_guess = is_guess
 
-        def receive(spec: Spec, outcome: object) -> None:
-            operand.layout, operand.spec, operand.is_guess = layout, spec, False
+        def receive(real: Any, outcome: object) -> None:
+            operand.layout, operand.spec, operand.is_guess = layout, real, False
             self._waiting += [earlier] if earlier else []
+            if type(real) is not Spec:  # A kernel has returned no array.
+                self._arguments[:] = map_leaves(
+                    lambda x: real if x is operand else x, self._arguments
+                )
 
         if version.value and (is_guess or (earlier and earlier.is_pending)):
             self.repeat_after(symbol._tracer.segments, version.value, receive)
@@ -166,7 +170,7 @@ class Trial:
 
     def _run(self) -> dict[int, HostArray]:
         """Operands of unknown order are tried in C's and in Fortran's, which must not matter."""
-        operands = [x for x in leaves(self._arguments) if type(x) is _Operand]
+        operands = [x for x in leaves(self._arguments) if type(x) is Operand]
         if any(x.is_guess and min(x.spec.shape, default=2) < 2 for x in operands):
             return {}  # The real length may show an order that this one hides.
         orders = "C" if all(x.has_known_order for x in operands) else "CF"
@@ -178,11 +182,11 @@ class Trial:
                 first, *others = (self._call(length, order) for order in orders)
                 pairs = ((at, x, [each[at] for each in others]) for at, x in first.items())
                 found = {at: x for at, x, rest in pairs if all(_lie_alike(x, y) for y in rest)}
-                if all(_shows(first.get(at), spec) for at, spec in self._specs.items()):
+                if all(shows(first.get(at), spec) for at, spec in self._specs.items()):
                     break
         return found
 
-    def _is_small(self, operands: Sequence[_Operand], length: int) -> bool:
+    def _is_small(self, operands: Sequence[Operand], length: int) -> bool:
         """A result is taken to shrink as much as any operand does."""
         shapes = [x.assumed().shape for x in operands]
         sizes = [(math.prod(min(n, length) for n in x), max(math.prod(x), 1)) for x in shapes]
@@ -192,7 +196,7 @@ class Trial:
 
     def _call(self, length: int, unknown_order: Any) -> dict[int, HostArray]:
         def shortened(x: Any) -> Any:
-            if type(x) is _Operand:
+            if type(x) is Operand:
                 real = x.assumed()
                 content = filled(Spec.of(real), [min(n, length) for n in real.shape])
                 is_known = x.has_known_order
@@ -259,7 +263,7 @@ def without_elision(callee: Any, args: Sequence[Any], spec: Spec | None) -> Any:
 
     def evaluate(*operands: Any) -> Any:
         result = callee.evaluate(*operands)
-        for x in itertools.compress(operands, may_be_temporary):
+        for x in map(np.asarray, itertools.compress(operands, may_be_temporary)):
             fits = (x.shape, x.dtype) == (result.shape, result.dtype) and x.base is None
             if fits and x.strides != result.strides:
                 return None
@@ -285,7 +289,7 @@ def _lie_alike(one: HostArray, other: HostArray) -> bool:
     return (one.strides, one.base is None) == (other.strides, other.base is None)
 
 
-def _shows(small: Any, spec: Any) -> bool:
+def shows(small: Any, spec: Any) -> bool:
     """Whether the strides of a trial's result tell those of the real one."""
     if type(small) is not np.ndarray or (small.ndim, small.dtype) != (spec.ndim, spec.dtype):
         return False

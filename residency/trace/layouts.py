@@ -27,6 +27,10 @@ _WIDEST_GAP = 8
 
 
 class LazyLayout(Protocol):
+    @property
+    def trial(self) -> Any:
+        """The `Trial` that tells it, if it takes one."""
+
     def resolved(self, spec: Any) -> Layout:
         """That of the array, which has this spec. Finding it may take a trial."""
 
@@ -49,6 +53,10 @@ class Layout(NamedTuple):
         return cls(
             is_contiguous, None if is_contiguous else array.strides, base if is_own else array
         )
+
+    @property
+    def trial(self) -> None:
+        return None
 
     @property
     def has_known_strides(self) -> bool:
@@ -103,7 +111,7 @@ def strides_like(
     If `compact`, each gap is of one step, and so is each overlap.
     """
     strides, old, new, old_length, new_length = [0] * array.ndim, 1, 1, 1, 1
-    for at in np.argsort(np.abs(array.strides), stable=True).tolist():
+    for at in sorted(range(array.ndim), key=lambda axis: (abs(array.strides[axis]), -axis)):
         step = abs(array.strides[at]) // array.itemsize
         if step and array.shape[at] > 1:
             gap = min(math.ceil(step / old) - old_length, _WIDEST_GAP) or int(step % old > 0)
@@ -114,7 +122,7 @@ def strides_like(
     return tuple(strides)
 
 
-def _is_dense(array: HostArray) -> bool:
+def is_dense(array: HostArray) -> bool:
     """Whether it is contiguous in some order of its axes."""
     return array.transpose(np.argsort(np.negative(array.strides), stable=True)).flags.c_contiguous
 
@@ -129,7 +137,7 @@ def zeros_laid_out_like(
 def zeros_with_strides(layout: HostArray) -> HostArray:
     if layout.flags.c_contiguous:  # These take no memory until they are written.
         return np.zeros(layout.shape, layout.dtype)
-    if _is_dense(layout):
+    if is_dense(layout):
         return np.zeros_like(layout)
     low, high = byte_bounds(layout)
     flat, offset = np.zeros(high - low, np.uint8), layout.ctypes.data - low

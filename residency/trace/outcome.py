@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from residency.core.buffer_cache import BufferCache
-from residency.core.spec import Spec
 from residency.io.regions import Hosted
-from residency.ir.nodes import Value, ValueId
+from residency.ir.nodes import ValueId
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +18,14 @@ class Observed:
     returned: Any
 
 
+class Piece(NamedTuple):
+    """An array that a kernel returned, for one chunk or for all."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    strides: tuple[int, ...] | None
+
+
 class Outcome(NamedTuple):
     result: Any
     kept: list[Any]
@@ -26,7 +33,7 @@ class Outcome(NamedTuple):
     host: Mapping[ValueId, Hosted]
     buffers: BufferCache[ValueId]
     """Each of those values is on one side at least."""
-    real_spec: Callable[[Value], Spec | None]
-    """That of any array that the run made, kept or not."""
-    unordered: Collection[int]
-    """The calls of kernels that may have returned an array in another order than C's."""
+    trace: Any
+    """The `Trace`, after any revisions."""
+    pieces: Mapping[int, Mapping[Hashable, Piece]] | None
+    """What each kernel that was not fused has returned. None where workers ran them."""

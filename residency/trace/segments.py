@@ -11,6 +11,7 @@ import contextvars
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -52,8 +53,9 @@ class Segments:
         self._constants: dict[int, tuple[object, _Constant]] = {}
         """By the id of the array, for as long as that lives."""
         self._known: set[ValueId] = set()
-        self.awaiting: list[tuple[Value, Callable[[Spec, Outcome], None]]] = []
-        """Values, each with what to call, in this order, if the run at the next break makes it."""
+        self.awaiting: list[tuple[Value, Callable[[Any, Outcome], None]]] = []
+        """Values, each with what to call if the next break makes it. That is given its real spec,
+        or the number that a kernel returned in its place, or else a bare object."""
 
     @functools.cached_property
     def _buffers(self) -> BufferCache[Version]:
@@ -178,13 +180,25 @@ class Segments:
             else:
                 version.value = None
                 version.content = map_leaves(lambda x: self._part(x, outcome), found)
-        for value, receive in self.awaiting:
-            if spec := outcome.real_spec(value):
-                receive(spec, outcome)
-        self.awaiting.clear()
+        self._tell_awaiting(outcome)
         self.trace = trace.successor()
         self.trace.constant = self.constant
         return outcome.result
+
+    def _tell_awaiting(self, outcome: Outcome) -> None:
+        ran = outcome.trace.graph().ids if self.awaiting else ()
+        for value, receive in self.awaiting:
+            number, place = value.id
+            if number < 0:
+                continue
+            real = outcome.trace.calls[number].result
+            if isinstance(self.trace.calls[number].result, tuple | list):
+                real = real[place]
+            if type(real) is not Value:
+                receive(real if isinstance(real, Number) else object(), outcome)
+            elif real.id[0] in ran:
+                receive(real.spec, outcome)
+        self.awaiting.clear()
 
     def _part(self, leaf: Any, outcome: Outcome) -> Any:
         return self._fill(Version(leaf), leaf, outcome) if type(leaf) is Value else leaf

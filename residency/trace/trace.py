@@ -311,11 +311,6 @@ class Trace:
         culprit = self.guesses.behind(value, attribute)
         return None if culprit is None else self.operations[culprit]
 
-    def real_spec(self, value: Value) -> Spec | None:
-        """Once it has run: that of an array which it made, by its value before any revision."""
-        made = values_in(self.calls[value.id[0]].result)[value.id[1] :] if value.id[0] >= 0 else []
-        return made[0].spec if made and made[0].id[0] in self.graph().ids else None
-
     def is_a_line(self, value: Value) -> bool:
         """Whether it is known to have at most one axis, and so only one order in memory."""
         return len(value.spec.shape) < 2 and self.guesses.behind(value, "ndim") is None

@@ -247,7 +247,8 @@ class Tracer:
         lengths: Sequence[int] = (5, 64)
         if kwargs.get("optimize"):
             are_known = all(x._is_known for x in given if type(x) is Symbol)
-            function, lengths = (as_optimized(args), [2]) if are_known else (function, [])
+            function = as_optimized(args) if are_known else function
+            lengths = [2] * are_known  # With none, there is no trial.
         trial = Trial(function, args, kwargs, lengths)
         for place, x in new:
             if (storage := x._storage) in storages or storage.exports:
