@@ -303,8 +303,9 @@ def test_a_write_that_depends_on_an_unknown_order_is_refused():
         np.ascontiguousarray(y := made(x))[0] = 0
         return y
 
+    assert_close(rs.pipeline(clear)(X[:, ::2]), clear(X[:, ::2]))
     with pytest.raises(rs.TraceError, match="whose order in memory is not known"):
-        rs.pipeline(clear, mutates=True)(X.copy()[:, ::2])
+        rs.pipeline(clear)(X.T)
 
 
 def test_a_library_changes_an_argument_only_with_mutates():

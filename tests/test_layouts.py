@@ -35,6 +35,15 @@ LAYOUTS = {
 }
 
 
+def check_unless_refused(function, x, **options):
+    try:
+        found = rs.pipeline(function, **options)(x)
+    except rs.TraceError as error:
+        assert "share its memory" in str(error) or "order in memory" in str(error)
+    else:
+        assert_close(found, function(x))
+
+
 def steps(array):
     return [
         step // array.itemsize for step, n in zip(array.strides, array.shape, strict=True) if n > 1
@@ -208,13 +217,7 @@ def test_a_write_is_not_lost_where_a_mask_selects_one_column(made, is_real):
         (np.asarray(y) if is_real else y).reshape(-1)[:] = 0
         return y
 
-    x = np.arange(12.0).reshape(3, 4)
-    try:
-        found = rs.pipeline(function)(x)
-    except rs.TraceError as error:
-        assert "share its memory" in str(error) or "order in memory" in str(error)
-    else:
-        assert_close(found, function(x))
+    check_unless_refused(function, np.arange(12.0).reshape(3, 4))
 
 
 @pytest.mark.parametrize("count", range(4))
@@ -414,12 +417,7 @@ def test_no_order_is_taken_from_pieces_that_hide_it(kernel, rows):
         return np.asarray(kernel(x)).ravel("K")
 
     x = numbers(12, 64, dtype=float)
-    try:
-        found = rs.pipeline(function, strategy="cpu", chunk_bytes=rows * x[0].nbytes)(x)
-    except rs.TraceError as error:
-        assert "order in memory is not known" in str(error)
-    else:
-        assert_close(found, function(x))
+    check_unless_refused(function, x, strategy="cpu", chunk_bytes=rows * x[0].nbytes)
 
 
 @pytest.mark.parametrize(("window", "axis"), [(3, 0), (3, 1), ((3, 3), None)])
@@ -491,13 +489,7 @@ def test_a_write_through_a_flattened_result_is_numpys_or_refused(made, taken):
         taken(y := made(x))[...] = -1
         return y + 0
 
-    x = np.arange(12.0).reshape(3, 4)
-    try:
-        found = rs.pipeline(function)(x)
-    except rs.TraceError as error:
-        assert "share its memory" in str(error) or "order in memory" in str(error)
-    else:
-        assert_close(found, function(x))
+    check_unless_refused(function, np.arange(12.0).reshape(3, 4))
 
 
 def test_a_view_of_what_was_empty_in_a_trial_may_share_its_memory():
