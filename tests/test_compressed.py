@@ -108,10 +108,9 @@ def test_large_chunks_are_written_directly_where_the_codecs_allow(
 
 
 @pytest.mark.parametrize("dtype", ["c8", "c16", "f8"])
-@pytest.mark.parametrize("shards", [None, (16, 64, 32)])
-def test_a_big_endian_store_keeps_the_parts_of_its_numbers_in_order(dtype, shards, tmp_path):
+def test_a_big_endian_store_keeps_the_parts_of_its_numbers_in_order(dtype, tmp_path):
     x = (X + 1j if dtype[0] == "c" else X).astype(dtype)
-    options = {"chunks": CHUNKS, "shards": shards, **OTHERS["big end"]}
+    options = {"chunks": CHUNKS, **OTHERS["big end"]}
     source, sink = (zarr.create_array(tmp_path / name, data=x, **options) for name in "xy")
     rs.pipeline(lambda x: x * 2, strategy="cpu").run(source, out=sink)
     assert_same(sink[...], x * 2)

@@ -375,6 +375,7 @@ def on_real(x, made):
         lambda k, x: (k(x) - 1).reshape(-1, 3).T,
         lambda k, x: k(x).T.reshape(-1, 3),
         lambda k, x: k(x)[::2],
+        lambda k, x: np.atleast_2d(k(x).T),
     ],
 )
 def test_a_kernels_result_has_the_c_order_that_it_was_returned_in(made, options, chunked):

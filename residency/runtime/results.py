@@ -89,7 +89,7 @@ class ResultCheck:
 
     def note_strides(self, operation: Operation, result: Any, *, is_merged: bool = False) -> None:
         """Of each of a kernel's results, those of the longest piece are kept."""
-        if not operation.traits.is_kernel:
+        if not operation.traits.is_kernel or operation.traits.terms:
             return
         with self._lock:
             pieces = self._store.pieces.setdefault(operation.id, {})

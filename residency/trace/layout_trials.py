@@ -16,7 +16,7 @@ import numpy as np
 
 from residency.core.namespaces import is_on_device
 from residency.core.spec import HostArray, Spec, storage_of
-from residency.core.trees import leaves, map_leaves
+from residency.core.trees import is_among, leaves, map_leaves
 from residency.core.units import KIB
 from residency.ir.nodes import Value
 from residency.ops.elementwise import ARITHMETIC
@@ -46,6 +46,8 @@ class TrialLayout(NamedTuple):
     trial: Trial
     place: int
     otherwise: Layout
+    may_alias: bool
+    """Whether it may be an operand, whose owner the trial does not show."""
 
     def resolved(self, spec: Any) -> Layout:
         """That of the real result, which has this spec."""
@@ -56,6 +58,8 @@ class TrialLayout(NamedTuple):
             share = storage_of(small).nbytes / max(small.nbytes, 1)
             base = Spec([round(share * spec.size)], spec.dtype)
         strides = None if small.flags.c_contiguous else strides_like(small, spec.shape)
+        if self.may_alias:
+            return self.otherwise._replace(is_contiguous=strides is None, strides=strides)
         return Layout(strides is None, strides, base)
 
 
@@ -103,10 +107,12 @@ class Trial:
         self._arguments: list[Any] = []  # `repeat_after` takes hold of it while it is filled.
         self._arguments += list(map(self._kept, args)), kwargs and self._kept(kwargs)
 
-    def layout(self, place: int, spec: Any, otherwise: Layout) -> TrialLayout:
+    def layout(
+        self, place: int, spec: Any, otherwise: Layout, *, may_alias: bool = False
+    ) -> TrialLayout:
         """For the result's leaf at that place."""
         self._specs[place] = spec
-        return TrialLayout(self, place, otherwise)
+        return TrialLayout(self, place, otherwise, may_alias)
 
     def results(self) -> dict[int, HostArray]:
         """By their places. There are none if it fails."""
@@ -211,7 +217,8 @@ class Trial:
         return {
             place: np.array(x) if np.isscalar(x) else x
             for place, x in enumerate(leaves(self._function(*args, **kwargs)))
-            if not any(np.may_share_memory(x, each) for each in given)
+            # A view's gaps may depend on the lengths, where an operand's own are known.
+            if is_among(x, given) or not any(np.may_share_memory(x, each) for each in given)
         }
 
 

@@ -36,4 +36,4 @@ class Outcome(NamedTuple):
     trace: Any
     """The `Trace`, after any revisions."""
     pieces: Mapping[int, Mapping[Hashable, Piece]] | None
-    """What each kernel that was not fused has returned. None where workers ran them."""
+    """What each kernel that is not elementwise has returned. None where workers ran them."""

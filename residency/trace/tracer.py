@@ -117,12 +117,13 @@ class Tracer:
                 self.lay_out(symbols, callee.evaluate, args, kwargs)  # type: ignore[attr-defined]
             return symbols
         assert described is not None
-        is_ordered &= callee.keeps_order or (described.keeps_order and are_ordered(kwargs))
+        keeps_order = described.keeps_order or described.traits.terms > 0  # It is elementwise.
+        is_ordered &= callee.keeps_order or (keeps_order and (not kwargs or are_ordered(kwargs)))
         is_ordered = is_ordered or (trace.is_a_line(result) and not callee.is_kernel)
         layout: LazyLayout = CONTIGUOUS if is_ordered else UNKNOWN_ORDER
         if described.may_alias:
             layout = UNKNOWN._replace(base=result.spec)
-        elif callee.is_kernel:
+        elif callee.is_kernel and not is_ordered:
             layout = self._as_returned(callee, result, args, kwargs)
         elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
             spec = None if trace.guess_behind(result) else result.spec
@@ -256,7 +257,9 @@ class Tracer:
             spec, base = storage.version.last.spec, getattr(storage.lazy_layout, "base", None)
             x._is_ordered = x._is_ordered and (is_ordered or x._is_a_line)
             otherwise = Layout(x._is_ordered, base=base, has_known_owner=False)
-            storage.lazy_layout = trial.layout(place, spec, otherwise)
+            storage.lazy_layout = trial.layout(
+                place, spec, otherwise, may_alias=bool(storage.aliases)
+            )
 
     def _version_of(self, symbol: Symbol) -> Version:
         value = self.value_of(symbol)
