@@ -474,6 +474,7 @@ def test_an_optimized_einsum_has_numpys_order(indices, shapes):
         lambda x: rs.kernel(lambda x: x + 1)(x.T),
         lambda x: rs.kernel(lambda x: (x + 1)[:, 0], where="cpu")(x),
         lambda x: np.diff(pair(x)[1], axis=0) @ x.T,
+        lambda x: rs.kernel(lambda x: (x + 1)[:, 1:], where="cpu")(x).astype(float, copy=False),
     ],
 )
 @pytest.mark.parametrize(

@@ -238,6 +238,60 @@ def test_numpys_own_writes_take_overlaps_and_keywords(write):
     check(lambda x: (write(y := x + 0), y)[1], np.arange(12.0).reshape(3, 4))
 
 
+@pytest.mark.parametrize("made", [lambda x: x + 1, opaque, lambda x: (x + 1)[x[1].argmin()]])
+def test_nan_to_num_works_in_place(made):
+    def work(x):
+        returned = np.nan_to_num(y := made(x), copy=False, nan=-1)
+        returned += 1
+        return y
+
+    check(work, np.array([[1, np.nan, 2], [3, 4, 5]]))
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [lambda y: y.astype(float, copy=False), lambda y: rnp.asarray(y, float), lambda y: y.conj()],
+)
+def test_what_copies_only_some_dtypes_may_share_an_unknown_one(cast):
+    def work(x, returns_both):
+        z = cast(y := opaque(x))
+        z += 1
+        return (y, z) if returns_both else z
+
+    check(lambda x: work(x, False), X)
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(work)(X, True)
+
+
+@pytest.mark.parametrize("made", [opaque, np.unique, lambda x: np.diff(x[x > 1])])
+def test_parts_of_a_result_that_is_not_known_yet_can_be_changed(made):
+    def work(x):
+        y, z = made(x), made(x + 1)
+        y[0] += 1
+        y[1:] *= 2
+        np.array_split(z, 2)[1][...] = 0
+        return y, z
+
+    check(work, X)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x: (y := np.squeeze(x[x[:, 0, 0] == x[0, 0, 0], 0]), y[0]),
+        lambda x: (y := opaque(opaque(x[0, 0]).sum() * x[0])[0], np.atleast_2d(y)),
+    ],
+)
+def test_a_guessed_rank_does_not_decide_what_is_a_view(work):
+    def function(x):
+        y, z = work(x)
+        y += 1
+        return y, z
+
+    with pytest.raises(rs.TraceError, match="may share its memory"):
+        rs.pipeline(function)(X)
+
+
 def test_a_write_that_may_reach_a_mutated_argument_is_refused():
     def work(x):
         np.real_if_close(x)[0] = -1

@@ -15,6 +15,7 @@ from residency.introspection.memory_order import order_words
 ADDING = {"append", "appendleft", "add", "extend", "put", "write"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_SLICE")
+_TWO_COPIES = bytes([dis.opmap["COPY"]] * 2)
 
 Use = tuple[str, ...]
 """How code uses a name: in any way, only to add to it, beside `is`, by one attribute or key."""
@@ -153,6 +154,12 @@ def all_names(code: types.CodeType) -> frozenset[str]:
 
 def is_calling(frame: types.FrameType) -> bool:
     return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def is_augmenting(frame: types.FrameType) -> bool:
+    """Whether it is reading the target of an augmented assignment, such as `x[i] += y`."""
+    before = frame.f_code.co_code[max(frame.f_lasti - 4, 0) : frame.f_lasti : 2]
+    return before == _TWO_COPIES
 
 
 def callee_of(frame: types.FrameType) -> object:

@@ -29,6 +29,7 @@ from residency.trace.layouts import are_ordered
 Function = Callable[..., Any]
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
+_SPLITTING = (np.array_split, np.dsplit, np.hsplit, np.split, np.vsplit)
 _VIEWING = (np.ravel, np.reshape, np.transpose)
 _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
 
@@ -56,6 +57,12 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         is_symbolic(x) and x._storage is args[0]._storage for x in leaves((args[1:], kwargs))
     ):
         return on_host(function, args, kwargs)  # NumPy reads what it has just written.
+    is_in_place = function is np.nan_to_num and not (args[1:] or [kwargs.get("copy", True)])[0]
+    if is_in_place and args and getattr(args[0], "_is_overwritable", False):
+        options = {key: x for key, x in kwargs.items() if key != "copy"}
+        return store(args[0], call(function, (args[0], True, *args[2:]), options))
+    if function in _SPLITTING and args and is_symbolic(args[0]):  # Its views need the real shape.
+        args = [args[0]._tracer.settled(args[0], f"its shape, for {function.__name__}"), *args[1:]]
     if len(args) > (at := _place_of_out(function)):
         named = zip(list(inspect.signature(function).parameters)[at:], args[at:], strict=False)
         args, kwargs = args[:at], dict(named) | kwargs

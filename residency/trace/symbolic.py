@@ -18,7 +18,7 @@ import residency.numpy as array_namespace
 from residency.core.context import user_line
 from residency.core.lines import is_installed
 from residency.core.spec import ARRAY_KINDS
-from residency.introspection.bytecode import is_calling
+from residency.introspection.bytecode import is_augmenting, is_calling
 from residency.ir.nodes import Value
 from residency.ops import elementwise, subscripts
 from residency.ops.library import Cut, labels, library_call
@@ -174,7 +174,16 @@ class Symbol:
         result = elementwise.cast_to(kind)(self)
         if is_symbolic(result):
             result._is_array = self._is_array
-        return result if order == "K" else result.copy(order)
+        result = result if order == "K" else result.copy(order)
+        return result if copy else self._or_itself(result, "astype", kind, order, copy=False)
+
+    def _or_itself(self, result: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        """For a method that gives the array itself for some dtypes, where its own is not known."""
+        if is_symbolic(result) and not self._known_dtype:
+            result._storage.may_be(self._storage)
+            call = operator.methodcaller(method, *args, **kwargs)
+            self._tracer.lay_out(result, call, (self,), {})
+        return result
 
     def _in_order(self, order: str) -> Any:
         """Itself, if it has that order in NumPy, or else a copy."""
@@ -206,7 +215,7 @@ class Symbol:
         return dispatch.call(np.transpose, (self, *([] if order is None else [order])), {})
 
     def conj(self) -> Any:
-        return np.conjugate(self) if self._may_be_complex else self
+        return self._or_itself(np.conjugate(self), "conj") if self._may_be_complex else self
 
     conjugate = conj
 
@@ -280,6 +289,13 @@ class Symbol:
         if type(index) is int and _is_shuffling(sys._getframe(1)):
             (item := Index(index)(self).copy())._is_read_only = True
             return item
+        # The assignment would take this graph break, and after it a view is known to be one.
+        is_target = is_augmenting(sys._getframe(1))
+        if (
+            is_target
+            and (settled := self._tracer.settled(self, "an assignment", "dtype")) is not self
+        ):
+            return settled[index]
         if is_basic(index) or (isinstance(index, str) and not self._known_dtype):
             return indexed(self, index) if self._views else Index(index)(self)
         is_copy = any(type(x) is np.ndarray for x in (index if type(index) is tuple else [index]))

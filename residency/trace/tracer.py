@@ -121,7 +121,11 @@ class Tracer:
         is_ordered &= callee.keeps_order or (keeps_order and (not kwargs or are_ordered(kwargs)))
         is_ordered = is_ordered or (trace.is_a_line(result) and not callee.is_kernel)
         layout: LazyLayout = CONTIGUOUS if is_ordered else UNKNOWN_ORDER
-        if described.may_alias:
+        may_alias = described.may_alias
+        if described.traits.guessed and not callee.is_kernel:  # A trial's scalars share nothing.
+            scalars = (x for x in values_in(given)[:1] if not x.spec.shape)
+            may_alias |= any(trace.guess_behind(x, "ndim") for x in scalars)
+        if may_alias:
             layout = UNKNOWN._replace(base=result.spec)
         elif callee.is_kernel and not is_ordered:
             layout = self._as_returned(callee, result, args, kwargs)
@@ -131,7 +135,7 @@ class Tracer:
             layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, UNKNOWN_ORDER)
         storage = Storage(self.segments.version(result), layout)
         symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
-        if described.may_alias:
+        if may_alias:
             _may_share(symbol, args)
         return symbol
 
@@ -203,10 +207,10 @@ class Tracer:
     def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
         storage, trace, kind = operand._storage, self.trace, "view"
         is_array = view.gives_an_array or (operand._is_array and type(view) is not Index)
-        if (culprit := trace.guess_behind(base, "dtype")) and trace.calls[culprit.id].is_unforeseen:
+        if self._may_be_no_view(view, base):
             kind = "unknown"
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
-            kind = "unknown" if culprit else "copy"  # NumPy's scalars share nothing.
+            kind = "copy"  # NumPy's scalars share nothing.
         elif type(view) is Reshape:
             if not trace.guess_behind(base):
                 kind = aliasing(view, storage, operand._views, base.spec.shape, result.spec.shape)
@@ -227,6 +231,14 @@ class Tracer:
         if kind == "unknown":
             symbol._storage.may_be(storage)
         return symbol
+
+    def _may_be_no_view(self, view: Primitive, base: Value) -> bool:
+        """The base may be no array, or have a rank that was guessed from another guess."""
+        if (culprit := self.trace.guess_behind(base, "dtype")) is None:
+            return False
+        drops_axes = type(view) is Index and any(type(item) is int for item in view.items)
+        is_unsure = (drops_axes or not base.spec.shape) and self.trace.guess_behind(base) != culprit
+        return self.trace.calls[culprit.id].is_unforeseen or is_unsure
 
     def copy(self, symbol: Symbol, order: Any = "C") -> Symbol:
         """Versions never change, so it takes no operation."""
