@@ -272,7 +272,8 @@ def test_parts_of_a_result_that_is_not_known_yet_can_be_changed(made):
         np.array_split(z, 2)[1][...] = 0
         return y, z
 
-    check(work, X)
+    for _ in range(12):  # Python rewrites the code of a function that it has often run.
+        check(work, X)
 
 
 @pytest.mark.parametrize(

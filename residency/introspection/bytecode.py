@@ -158,8 +158,10 @@ def is_calling(frame: types.FrameType) -> bool:
 
 def is_augmenting(frame: types.FrameType) -> bool:
     """Whether it is reading the target of an augmented assignment, such as `x[i] += y`."""
-    before = frame.f_code.co_code[max(frame.f_lasti - 4, 0) : frame.f_lasti : 2]
-    return before == _TWO_COPIES
+    code, at = frame.f_code.co_code, frame.f_lasti
+    while not code[at]:  # In code that has run often, it may point into the instruction's cache.
+        at -= 2
+    return code[at - 4 : at : 2] == _TWO_COPIES
 
 
 def callee_of(frame: types.FrameType) -> object:

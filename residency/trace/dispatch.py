@@ -48,15 +48,8 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         function is np.where and not all(map(is_operand, args))
     ):
         return on_host(function, args, kwargs)
-    if function in functions.WRITING and not args:
-        target = next(name for name in ("a", "arr", "dst") if name in kwargs)
-        args, kwargs = [kwargs[target]], {key: x for key, x in kwargs.items() if key != target}
-    if function in functions.WRITING and not is_symbolic(args[0]):
-        return on_host(function, args, kwargs, causes.IN_REAL_ARRAY)
-    if function in (np.fill_diagonal, np.place) and any(
-        is_symbolic(x) and x._storage is args[0]._storage for x in leaves((args[1:], kwargs))
-    ):
-        return on_host(function, args, kwargs)  # NumPy reads what it has just written.
+    if function in functions.WRITING:
+        return _write(function, args, kwargs)
     is_in_place = function is np.nan_to_num and not (args[1:] or [kwargs.get("copy", True)])[0]
     if is_in_place and args and getattr(args[0], "_is_overwritable", False):
         options = {key: x for key, x in kwargs.items() if key != "copy"}
@@ -71,6 +64,19 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     result = by_rule(function, functions.RULES.get(function), args, kwargs)
     gives_bool = function in (np.allclose, np.array_equal) and is_symbolic(result)
     return bool(result) if gives_bool and result._tracer.may_break else result
+
+
+def _write(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """One that changes its first argument."""
+    if not args:
+        name = next(name for name in ("a", "arr", "dst") if name in kwargs)
+        args, kwargs = [kwargs[name]], {key: x for key, x in kwargs.items() if key != name}
+    if not is_symbolic(target := args[0]):
+        return on_host(function, args, kwargs, causes.IN_REAL_ARRAY)
+    sources = (x._storage for x in leaves((args[1:], kwargs)) if is_symbolic(x))
+    if function in (np.fill_diagonal, np.place) and target._storage in sources:
+        return on_host(function, args, kwargs)  # NumPy reads what it has just written.
+    return by_rule(function, functions.RULES.get(function), args, kwargs)
 
 
 def by_rule(

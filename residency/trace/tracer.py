@@ -110,7 +110,9 @@ class Tracer:
         if callee.is_view and type(args[0]) is Symbol and type(result) is type(given[0]) is Value:
             return self._view(callee, args[0], given[0], result)  # type: ignore[arg-type]
         if type(result) is not Value:
-            symbols = self._symbols_for(result, self._as_returned(callee, result, args, kwargs))
+            first = values_in(result)[:1] if callee.is_kernel else []
+            shared = self._layout_of(first[0], callee, args, kwargs) if first else UNKNOWN
+            symbols = self._symbols_for(result, shared)
             if described and described.may_alias:
                 _may_share(symbols, args)
             elif callee.keeps_order:
@@ -119,25 +121,36 @@ class Tracer:
         assert described is not None
         keeps_order = described.keeps_order or described.traits.terms > 0  # It is elementwise.
         is_ordered &= callee.keeps_order or (keeps_order and (not kwargs or are_ordered(kwargs)))
-        is_ordered = is_ordered or (trace.is_a_line(result) and not callee.is_kernel)
-        layout: LazyLayout = CONTIGUOUS if is_ordered else UNKNOWN_ORDER
-        may_alias = described.may_alias
-        if described.traits.guessed and not callee.is_kernel:  # A trial's scalars share nothing.
-            scalars = (x for x in values_in(given)[:1] if not x.spec.shape)
-            may_alias |= any(trace.guess_behind(x, "ndim") for x in scalars)
+        may_alias = described.may_alias or (
+            described.traits.guessed and not callee.is_kernel and self._may_be_no_scalar(given)
+        )
+        layout: LazyLayout = CONTIGUOUS
         if may_alias:
             layout = UNKNOWN._replace(base=result.spec)
-        elif callee.is_kernel and not is_ordered:
-            layout = self._as_returned(callee, result, args, kwargs)
-        elif not is_ordered and callee.keeps_order and not getattr(callee, "in_place", False):
-            spec = None if trace.guess_behind(result) else result.spec
-            evaluate = without_elision(callee, args, spec)
-            layout = Trial(evaluate, args, kwargs, [2]).layout(0, result.spec, UNKNOWN_ORDER)
+        elif not is_ordered:
+            layout = self._layout_of(result, callee, args, kwargs)
         storage = Storage(self.segments.version(result), layout)
         symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
         if may_alias:
             _may_share(symbol, args)
         return symbol
+
+    def _may_be_no_scalar(self, args: Sequence[Any]) -> bool:
+        """Whether the first is one only by a guess, in which case no trial shows a view of it."""
+        first = values_in(args)[:1]
+        return any(not x.spec.shape and self.trace.guess_behind(x, "ndim") for x in first)
+
+    def _layout_of(self, result: Value, callee: Callee, args: Any, kwargs: Any) -> LazyLayout:
+        """For a new array that is not plainly in C order."""
+        if callee.is_kernel:
+            return KernelLayout(self.segments, result, (args, kwargs))
+        if self.trace.is_a_line(result):
+            return CONTIGUOUS
+        if not callee.keeps_order or getattr(callee, "in_place", False):
+            return UNKNOWN_ORDER
+        spec = None if self.trace.guess_behind(result) else result.spec
+        trial = Trial(without_elision(callee, args, spec), args, kwargs, [2])
+        return trial.layout(0, result.spec, UNKNOWN_ORDER)
 
     @staticmethod
     def arithmetic_raises(errors: Mapping[str, Any]) -> bool:
@@ -192,11 +205,6 @@ class Tracer:
             f"The pipeline has passed the limit of {passed} ({source}).\n{_WHOLE_ARRAYS}"
         )
 
-    def _as_returned(self, callee: Callee, result: Any, args: Any, kwargs: Any) -> LazyLayout:
-        if not (callee.is_kernel and (values := values_in(result))):
-            return UNKNOWN
-        return KernelLayout(self.segments, values[0], (args, kwargs))
-
     def _symbols_for(self, tree: Any, layout: LazyLayout) -> Any:
         def symbol_for(leaf: Any) -> Any:
             leaf = self.segments.version(leaf) if type(leaf) is Value else leaf
@@ -207,7 +215,7 @@ class Tracer:
     def _view(self, view: Primitive, operand: Symbol, base: Value, result: Value) -> Symbol:
         storage, trace, kind = operand._storage, self.trace, "view"
         is_array = view.gives_an_array or (operand._is_array and type(view) is not Index)
-        if self._may_be_no_view(view, base):
+        if storage.selection is None and self._may_be_no_view(view, base):
             kind = "unknown"
         elif not ((result.spec.shape or is_array) and (base.spec.shape or operand._is_array)):
             kind = "copy"  # NumPy's scalars share nothing.
