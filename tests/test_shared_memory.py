@@ -250,7 +250,7 @@ def test_nan_to_num_works_in_place(made):
 
 @pytest.mark.parametrize(
     "cast",
-    [lambda y: y.astype(float, copy=False), lambda y: rnp.asarray(y, float), lambda y: y.conj()],
+    [lambda y: y.astype(float, copy=False), lambda y: y.conj()],
 )
 def test_what_copies_only_some_dtypes_may_share_an_unknown_one(cast):
     def work(x, returns_both):
@@ -281,6 +281,7 @@ def test_parts_of_a_result_that_is_not_known_yet_can_be_changed(made):
     [
         lambda x: (y := np.squeeze(x[x[:, 0, 0] == x[0, 0, 0], 0]), y[0]),
         lambda x: (y := opaque(opaque(x[0, 0]).sum() * x[0])[0], np.atleast_2d(y)),
+        lambda x: (y := np.where(x[x > 1].sum() > 0, 1.0, 0), np.squeeze(y)),
     ],
 )
 def test_a_guessed_rank_does_not_decide_what_is_a_view(work):
@@ -291,6 +292,52 @@ def test_a_guessed_rank_does_not_decide_what_is_a_view(work):
 
     with pytest.raises(rs.TraceError, match="may share its memory"):
         rs.pipeline(function)(X)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        opaque,
+        lambda x: opaque(x).sum(),
+        lambda x: np.unique(x).max(),
+        rs.kernel(lambda x: float(x.sum()), where="cpu"),
+    ],
+)
+def test_augmented_assignment_changes_an_array_and_replaces_a_scalar_of_unknown_rank(made, chunked):
+    def work(x):
+        history, value = [], made(x)
+        for _ in range(3):
+            history.append(value)
+            value *= 0.5
+        history[1] += 1
+        return x + history[2], value, history
+
+    def alone(x):
+        value = made(x)
+        value += 1
+        value *= 2
+        return value
+
+    assert_close(rs.pipeline(work, **chunked)(X), work(X))
+    run = rs.pipeline(alone, **chunked).run(X)
+    assert_close(run.result, alone(X))
+    assert not run.breaks
+
+
+@pytest.mark.parametrize(
+    "convert", [rnp.asarray, rnp.array, np.copy, lambda y: rnp.asarray(y, float)]
+)
+@pytest.mark.parametrize(
+    "body", [lambda x: [float(x.min()), 2.0], lambda x: (x + 1, x * 2), np.sum, lambda x: x + 1]
+)
+def test_whatever_a_kernel_returns_is_converted_to_an_array(body, convert):
+    def work(x):
+        array = alias = convert(y := kernel(x))
+        array += 1
+        return y, alias * 2
+
+    kernel = rs.kernel(body, where="cpu")
+    check(work, X)
 
 
 def test_a_write_that_may_reach_a_mutated_argument_is_refused():

@@ -89,6 +89,7 @@ def array(
 ) -> Any:
     _check(dtype, order)
     x = getattr(object, "data", object) if hasattr(type(object), "dims") else object
+    x = x._tracer.array_or_other(x) if is_symbolic(x) else x
     if type(x) in (list, tuple) and has_symbols(x):
         x = concatenated([symbolic(item)[None] for item in x], 0).copy()
     elif not is_symbolic(x):
@@ -103,6 +104,7 @@ def array(
         x = x.astype(dtype, copy=False)
     if copy:
         x = x.copy(order_letter(order, "K"))
+        x._is_array = True
     elif order_letter(order, "K") == "C":
         x = x._in_order("C")
     missing = ndmin - x.ndim if ndmin else 0

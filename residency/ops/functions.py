@@ -352,7 +352,7 @@ RULES: dict[Callable[..., Any], Rule] = {
     np.round: _round,
     np.around: _round,
     np.astype: lambda x, dtype, copy=True, device=None: x.astype(dtype, copy=copy),
-    np.copy: lambda a, order="K", subok=False: a.copy(order or "K"),
+    np.copy: lambda a, order="K", subok=False: creation.array(a, order=order),
     **{f: _looked_up(f) for f in (np.digitize, np.isin)},
     **{f: _looked_up(f, on_gpu=in_double(f)) for f in (np.i0, np.interp)},
     np.unravel_index: lambda indices, shape, order="C": library_call(

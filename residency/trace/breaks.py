@@ -190,6 +190,14 @@ class BreakingTracer(Tracer):
             return symbol
         return self.settled(symbol, "its result")
 
+    def array_or_other(self, symbol: Symbol) -> Any:
+        """The symbol, once it is known whether it is an array, or else what is in its place."""
+        if type(value := self.peek(symbol)) is Value:
+            culprit = self.trace.guess_behind(value, "ndim")
+            if not culprit or (value.spec.ndim and not self.trace.calls[culprit.id].is_unforeseen):
+                return symbol
+        return self.settled(symbol, "its type", "ndim")
+
     def _break(self, symbol: Symbol, wanted: Any, cause: Cause, found: Any = None) -> Any:
         if self._wanted_breaks is not None:
             self._wanted_breaks += 1
@@ -334,7 +342,7 @@ class BreakingTracer(Tracer):
 
     def settle_loans(self, result: Any) -> None:
         """Once the function has returned."""
-        returned = [x._storage for x in leaves(result) if type(x) is Symbol]
+        returned = [x._decided()._storage for x in leaves(result) if type(x) is Symbol]
         for storage in (*self.arguments, *returned):
             if storage.exports or storage.aliases:
                 self.take_back(storage)

@@ -57,6 +57,7 @@ class Storage:
         "owner_asked_at",
         "retired",
         "selection",
+        "successor",
         "uses_strides",
         "version",
     )
@@ -83,6 +84,8 @@ class Storage:
         """The line that was told that it owns its memory, though that is not known."""
         self.selection: tuple[Any, tuple[Any, ...]] | None = None
         """The `x` and `i` of `x[i]`, where symbolic integers make a copy of what NumPy views."""
+        self.successor: Any = None
+        """The symbol after `+=`, if that may have changed an array or replaced a scalar."""
 
     @property
     def layout(self) -> Layout:

@@ -410,9 +410,32 @@ class Symbol:
         found._is_read_only |= self._is_read_only
         self._become(found)
 
+    def _write_or_replace(self, result: Symbol) -> Symbol:
+        """For `+=` on what may be a scalar. Only a later use of this symbol has to tell which."""
+        before = self.copy("K")
+        self._tracer.write(self, result)
+        before._storage.successor, after = self._twin(), self._twin()
+        before._storage.retired = "may have been replaced."
+        self._become(before)
+        return after
+
+    def _decided(self) -> Symbol:
+        """Itself, once it is known whether such a `+=` has changed it. That is a graph break."""
+        if (storage := self._storage).successor is None:
+            return self
+        is_array = self._tracer.settled(self, "its rank", "ndim") is self and self.ndim > 0
+        successor, storage.successor, storage.retired = storage.successor, None, ""
+        if is_array:
+            self._become(successor)
+        return self
+
+    def _twin(self) -> Symbol:
+        (twin := object.__new__(Symbol))._become(self)
+        return twin
+
     def _as_a_view(self) -> Symbol:
         """Itself, once it shares memory as in NumPy. Each symbolic index takes a graph break."""
-        while self._storage.selection is not None:
+        while self._decided()._storage.selection is not None:
             self._select_again(int)
         return self
 
@@ -503,16 +526,21 @@ def _in_place(callee: elementwise.Elementwise, stem: str) -> Callable[..., Any]:
         other = other.data if is_labelled(other) else other
         if not dispatch.is_operand(other):
             return dispatch.on_host(function, (self, other), {})
-        if not self._is_overwritable:
+        other = other._decided() if type(other) is Symbol else other  # That may tell this rank too.
+        if not self._decided()._is_overwritable:
             return callee(self, other)
+        if type(self._tracer.peek(self)) is not Value:  # A kernel returned a number or a list.
+            return function(self._tracer.settled(self, "its value"), other)
         if self._tracer.catches_errors():  # NumPy writes first, and raises afterwards.
             dispatch.write_on_host(function, (self, other), {}, causes.HANDLED)
             return self
         result = storing(self, other)
         if self._is_array and self._known_dtype and not self.ndim:  # It was taken for a scalar.
             result = result.astype(self.dtype, casting="same_kind", copy=False)
-        self._tracer.write(self, result)
-        return self
+        if self._is_array or self._known_dtype:
+            self._tracer.write(self, result)
+            return self
+        return self._write_or_replace(result)
 
     return method
 

@@ -91,7 +91,7 @@ class Tracer:
         may_raise = callee.checks_values or self.arithmetic_raises(errors)
         if may_raise and (found := self.at_once(callee, args, kwargs)):
             return found[0]
-        value_of, given, is_ordered = self.value_of, [], True
+        trace, value_of, given, is_ordered = self.segments.trace, self.value_of, [], True
         for x in args:
             if type(x) is Symbol:
                 given.append(value_of(x))
@@ -102,8 +102,10 @@ class Tracer:
                 is_ordered = is_ordered and are_ordered(x)
                 is_nested = type(x) in (list, tuple) and not callee.takes_any_arguments
                 given.append(map_leaves(value_of, array(x) if is_nested and has_symbols(x) else x))
-        number = len((trace := self.segments.trace).calls)
-        result = self._record(callee, given, kwargs and map_leaves(value_of, kwargs))
+        named = kwargs and map_leaves(value_of, kwargs)
+        if trace is not self.segments.trace:  # An operand took a graph break, after others.
+            return self.bind(callee, args, kwargs)
+        number, result = len(trace.calls), self._record(callee, given, named)
         if errors is not self._errors and errors != self._errors:
             trace.set_errors(number, errors)
         described = trace.calls[number].description
@@ -122,7 +124,7 @@ class Tracer:
         keeps_order = described.keeps_order or described.traits.terms > 0  # It is elementwise.
         is_ordered &= callee.keeps_order or (keeps_order and (not kwargs or are_ordered(kwargs)))
         may_alias = described.may_alias or (
-            described.traits.guessed and not callee.is_kernel and self._may_be_no_scalar(given)
+            described.traits.guessed and not callee.is_kernel and self._may_be_no_scalar(args)
         )
         layout: LazyLayout = CONTIGUOUS
         if may_alias:
@@ -136,9 +138,9 @@ class Tracer:
         return symbol
 
     def _may_be_no_scalar(self, args: Sequence[Any]) -> bool:
-        """Whether the first is one only by a guess, in which case no trial shows a view of it."""
-        first = values_in(args)[:1]
-        return any(not x.spec.shape and self.trace.guess_behind(x, "ndim") for x in first)
+        """Whether the first may be an array, though a trial takes it for a scalar."""
+        is_symbol = bool(args) and type(args[0]) is Symbol and type(self.peek(args[0])) is Value
+        return is_symbol and not self.peek(args[0]).spec.shape and args[0]._is_overwritable
 
     def _layout_of(self, result: Value, callee: Callee, args: Any, kwargs: Any) -> LazyLayout:
         """For a new array that is not plainly in C order."""
@@ -299,9 +301,12 @@ class Tracer:
         if storage.exports or storage.aliases:
             self.take_back(storage)
         if storage.retired:
-            if storage.selection is None:
+            if storage.successor is not None:
+                leaf._decided()
+            elif storage.selection is not None:
+                leaf._select_again()
+            else:
                 self._refuse_use(leaf)
-            leaf._select_again()
             return self.value_of(leaf)
         if storage.is_watched:
             self.aliases.check()
