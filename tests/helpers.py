@@ -107,3 +107,13 @@ def python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def check_unless_refused(function, x, **options):
+    """For a result that depends on what NumPy shares, where that may not be known."""
+    try:
+        found = rs.pipeline(function, **options)(x)
+    except rs.TraceError as error:
+        assert "share its memory" in str(error) or "order in memory" in str(error)
+    else:
+        assert_close(found, function(x))

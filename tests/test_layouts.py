@@ -21,7 +21,7 @@ import residency.numpy as rnp
 import residency.signal
 from residency.core.trees import leaves
 from residency.trace.layout_trials import Trial
-from tests.helpers import assert_close, check, numbers
+from tests.helpers import assert_close, check, check_unless_refused, numbers
 from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
@@ -33,15 +33,6 @@ LAYOUTS = {
     "rotated": lambda x: np.moveaxis(np.moveaxis(x, 0, -1).copy(), -1, 0),
     "Fortran, with gaps": lambda x: np.asfortranarray(np.repeat(x, 2, 0))[::2],
 }
-
-
-def check_unless_refused(function, x, **options):
-    try:
-        found = rs.pipeline(function, **options)(x)
-    except rs.TraceError as error:
-        assert "share its memory" in str(error) or "order in memory" in str(error)
-    else:
-        assert_close(found, function(x))
 
 
 def steps(array):

@@ -17,7 +17,7 @@ import residency.ndimage
 import residency.numpy as rnp
 import residency.signal
 from residency.core.trees import leaves
-from tests.helpers import assert_close, assert_same, check, numbers
+from tests.helpers import assert_close, assert_same, check, check_unless_refused, numbers
 from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
@@ -290,8 +290,7 @@ def test_a_guessed_rank_does_not_decide_what_is_a_view(work):
         y += 1
         return y, z
 
-    with pytest.raises(rs.TraceError, match="may share its memory"):
-        rs.pipeline(function)(X)
+    check_unless_refused(function, X)
 
 
 @pytest.mark.parametrize(
@@ -300,6 +299,7 @@ def test_a_guessed_rank_does_not_decide_what_is_a_view(work):
         opaque,
         lambda x: opaque(x).sum(),
         lambda x: np.unique(x).max(),
+        lambda x: np.round(rs.kernel(np.sum, where="cpu")(x), 2),
         rs.kernel(lambda x: float(x.sum()), where="cpu"),
     ],
 )
@@ -338,6 +338,11 @@ def test_whatever_a_kernel_returns_is_converted_to_an_array(body, convert):
 
     kernel = rs.kernel(body, where="cpu")
     check(work, X)
+
+
+def test_a_kernels_python_number_is_not_transposed():
+    with pytest.raises(TypeError, match="no axes to reorder"):
+        rs.pipeline(lambda x: np.transpose(rs.kernel(lambda x: 3.0, where="cpu")(x)))(X)
 
 
 def test_a_write_that_may_reach_a_mutated_argument_is_refused():

@@ -127,6 +127,8 @@ class Transpose(Primitive):
     is_view = True
 
     def evaluate(self, *operands: Any) -> Any:
+        if type(operands[0]) in (bool, int, float, complex):  # It would be taken for a scalar.
+            raise TypeError("A kernel's result is a Python number, which has no axes to reorder.")
         return self.function(operands[0], *self.args, **dict(self.kwargs))
 
     def on_stacks(self, shape: tuple[int, ...]) -> tuple[Primitive, tuple[int, ...]]:

@@ -29,7 +29,10 @@ from residency.trace.layouts import are_ordered
 Function = Callable[..., Any]
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64)
-_SPLITTING = (np.array_split, np.dsplit, np.hsplit, np.split, np.vsplit)
+#: Which views these give depends on the real lengths.
+_VIEWING_BY_SHAPE = (np.array_split, np.dsplit, np.hsplit, np.split, np.squeeze, np.vsplit)
+#: These give an array even for a scalar.
+_CREATING = (np.copy, np.empty_like, np.full_like, np.ones_like, np.zeros_like)
 _VIEWING = (np.ravel, np.reshape, np.transpose)
 _ACCUMULATING: dict[np.ufunc, Function] = {np.add: np.cumsum, np.multiply: np.cumprod}
 
@@ -54,8 +57,9 @@ def call(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if is_in_place and args and getattr(args[0], "_is_overwritable", False):
         options = {key: x for key, x in kwargs.items() if key != "copy"}
         return store(args[0], call(function, (args[0], True, *args[2:]), options))
-    if function in _SPLITTING and args and is_symbolic(args[0]):  # Its views need the real shape.
-        args = [args[0]._tracer.settled(args[0], f"its shape, for {function.__name__}"), *args[1:]]
+    tracer = getattr(args[0], "_tracer", None) if function in _VIEWING_BY_SHAPE and args else None
+    if tracer is not None and tracer.may_break:
+        args = [tracer.settled(args[0], f"its shape, for {function.__name__}"), *args[1:]]
     if len(args) > (at := _place_of_out(function)):
         named = zip(list(inspect.signature(function).parameters)[at:], args[at:], strict=False)
         args, kwargs = args[:at], dict(named) | kwargs
@@ -97,6 +101,8 @@ def by_rule(
         return write_on_host(function, args, kwargs, causes.real_array(function.__name__))
     else:
         result = opaque(function, args, kwargs, **for_opaque_call(function, args, kwargs))
+    if function in _CREATING and is_symbolic(result):
+        result._is_array = True
     symbol._tracer.lay_out(result, function, args, kwargs)
     return result
 

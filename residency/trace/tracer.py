@@ -132,7 +132,11 @@ class Tracer:
         elif not is_ordered:
             layout = self._layout_of(result, callee, args, kwargs)
         storage = Storage(self.segments.version(result), layout)
-        symbol = Symbol(self, storage, callee.gives_an_array or described.gives_an_array)
+        is_array = callee.gives_an_array or (
+            described.gives_an_array  # By a trial, which a guessed rank may have misled.
+            and not any(trace.guess_behind(x, "ndim") for x in values_in(given))
+        )
+        symbol = Symbol(self, storage, is_array)
         if may_alias:
             _may_share(symbol, args)
         return symbol
