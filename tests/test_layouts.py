@@ -444,7 +444,7 @@ def test_an_element_of_a_kernels_result_is_not_read_to_learn_a_layout():
     check(lambda x: np.asarray(opaque(x)[-1] * X).ravel("K"), np.ones(2**22))
 
 
-@pytest.mark.parametrize("shapes", itertools.permutations([3, 7, 20, 41]))
+@pytest.mark.parametrize("shapes", list(itertools.permutations([3, 7, 20, 41])))
 @pytest.mark.parametrize("indices", ["ij,jk,kl", "ij,jk,kl->lji", "ij,kj,lj->lik"])
 def test_an_optimized_einsum_has_numpys_order(indices, shapes):
     lengths = dict(zip("ijkl", shapes, strict=True))
