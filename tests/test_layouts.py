@@ -357,7 +357,7 @@ def on_real(x, made):
     return real.ravel("K"), flat
 
 
-@pytest.mark.parametrize("options", [{"where": "cpu"}, {"split": 0}, {"split": True}])
+@pytest.mark.parametrize("options", [{"where": "cpu"}, {"split": 0}, {"split": 0, "halo": 1}])
 @pytest.mark.parametrize(
     "made",
     [
@@ -410,6 +410,26 @@ def test_no_order_is_taken_from_pieces_that_hide_it(kernel, rows):
 
     x = numbers(12, 64, dtype=float)
     check_unless_refused(function, x, strategy="cpu", chunk_bytes=rows * x[0].nbytes)
+
+
+@pytest.mark.parametrize("options", [{"split": 0}, {"split": False}])
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x[:, [2, 0, 1]],
+        lambda x: (x.T * 2 + x[:, 0]).T,
+        lambda x: rs.xp(x).sort(x.T, 0).T,
+        lambda x: x.copy("F") if isinstance(x, np.ndarray) else x.copy("C"),
+    ],
+)
+def test_no_order_is_taken_from_a_device_that_is_not_numpys(body, options, device):
+    def function(x):
+        total = float((y := kernel(x)).sum())
+        y.reshape(-1)[:] = total
+        return y
+
+    kernel, x = rs.kernel(body, **options), numbers(400, 9, dtype=float)
+    check_unless_refused(function, x, device=device, strategy="streamed")
 
 
 @pytest.mark.parametrize(("window", "axis"), [(3, 0), (3, 1), ((3, 3), None)])

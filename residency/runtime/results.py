@@ -95,7 +95,7 @@ class ResultCheck:
             pieces = self._store.pieces.setdefault(operation.id, {})
             for at, x in enumerate(filter(looks_like_array, leaves(result))):
                 if (old := pieces.get((at, is_merged))) is None or old.shape < x.shape:
-                    pieces[at, is_merged] = Piece(x.shape, x.dtype, getattr(x, "strides", None))
+                    pieces[at, is_merged] = Piece.of(x)
 
     def close(self) -> None:
         """Note the lengths that ragged results came to."""

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from typing import Any
 
 import numpy as np
 
 from residency.core.spec import HostArray, Spec
 from residency.core.trees import leaves
-from residency.ir.nodes import Value
+from residency.introspection.purity import only_computes
+from residency.ir.calls import Body
+from residency.ir.nodes import Operation, Value
+from residency.ops.inference import MOST_ELEMENTS, filled
 from residency.ops.primitive import Primitive
 from residency.ops.views import Index
 from residency.trace.layout_trials import Operand, Trial, shows
@@ -18,6 +26,8 @@ from residency.trace.layouts import UNKNOWN, Layout, LazyLayout, are_ordered, is
 from residency.trace.outcome import Outcome, Piece
 from residency.trace.segments import Segments
 
+#: The length to which a sample shortens each axis.
+_LONGEST = 32
 _IN_C_ORDER = Layout(True, has_known_owner=False)
 
 
@@ -69,20 +79,28 @@ def of_a_view(view: Primitive, operand: Any, base: Spec) -> LazyLayout:
 class KernelLayout(DeferredLayout):
     """That of a kernel's results. It gets C order, so its run tells nothing of other arguments."""
 
-    __slots__ = ("_pieces",)
+    __slots__ = ("_on_the_cpu", "_pieces")
 
     def __init__(self, segments: Segments, result: Value, arguments: Any) -> None:
         self._pieces: list[Piece] | None = None
+        self._on_the_cpu: Callable[[], list[Piece]] | None = None
 
         def receive(real: object, outcome: Outcome) -> None:
-            if outcome.pieces is not None:
-                self._pieces = list(outcome.pieces.get(result.id[0], {}).values())
+            if outcome.pieces is None:
+                return
+            self._pieces = list(outcome.pieces.get(number := result.id[0], {}).values())
+            op, body = outcome.trace.operations[number], outcome.trace.bodies[number]
+            if op.traits.only != "gpu" and any(x.is_on_device for x in self._pieces):
+                self._on_the_cpu = functools.partial(_sampled, op, body)
 
         given = [x for x in leaves(arguments) if not are_ordered(x)]
         super().__init__(lambda *x: Layout(all(map(_has_falling_strides, x))), given, UNKNOWN)
         self.repeat_after(segments, result, receive)
 
     def resolved(self, spec: Any) -> Layout:
+        if self._on_the_cpu is not None:  # CuPy's order counts only if NumPy's is the same.
+            sampled, self._on_the_cpu = self._on_the_cpu(), None
+            self._pieces = [*(self._pieces or ()), *sampled] if sampled else None
         if self._pieces is None:
             return UNKNOWN
         # Any of the pieces that are like this result may be its own. A fused kernel has none.
@@ -91,6 +109,19 @@ class KernelLayout(DeferredLayout):
         if len(found) == 1 and super().resolved(spec).is_contiguous:
             return found.pop()
         return UNKNOWN if found == {_IN_C_ORDER} else UNKNOWN._replace(base=spec)
+
+
+def _sampled(op: Operation, body: Body) -> list[Piece]:
+    """What a kernel returns on the CPU for small arrays, if it is safe to call and takes them."""
+    if not (op.traits.rules and op.traits.pure and only_computes(body.state(contents=False))):
+        return []
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        shapes = [[min(n, _LONGEST) for n in x.spec.shape] for x in op.inputs]
+        if max(map(math.prod, shapes)) <= MOST_ELEMENTS:
+            arrays = list(map(filled, (x.spec for x in op.inputs), shapes))
+            results = leaves(Context().run(body.call, "cpu", arrays))
+            return [Piece.of(x) for x in results if type(x) is np.ndarray]
+    return []
 
 
 def _of_a_piece(piece: Piece, spec: Spec) -> Layout:

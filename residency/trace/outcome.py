@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from residency.core.buffer_cache import BufferCache
+from residency.core.namespaces import is_on_device
 from residency.io.regions import Hosted
 from residency.ir.nodes import ValueId
 
@@ -24,6 +25,11 @@ class Piece(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     strides: tuple[int, ...] | None
+    is_on_device: bool
+
+    @classmethod
+    def of(cls, array: Any) -> Piece:
+        return cls(array.shape, array.dtype, getattr(array, "strides", None), is_on_device(array))
 
 
 class Outcome(NamedTuple):
