@@ -17,7 +17,7 @@ import residency.ndimage
 import residency.numpy as rnp
 import residency.signal
 from residency.core.trees import leaves
-from tests.helpers import assert_close, assert_same, check, check_unless_refused, numbers
+from tests.helpers import assert_close, assert_same, check, numbers
 from tests.numpy_calls import STREAMING, WHOLE, program
 
 X = numbers(4, 3, 5, dtype=float)
@@ -221,7 +221,7 @@ def test_a_librarys_write_to_what_may_be_shared_is_not_lost(through_the_view):
         np.asarray(pair.pop(through_the_view - 1))[0] = -1
         return pair[0] * 1
 
-    with pytest.raises(rs.TraceError, match=r"may share its memory|might have made a copy"):
+    with pytest.raises(rs.TraceError, match="may share its memory"):
         rs.pipeline(work)(X.ravel())
 
 
@@ -277,20 +277,24 @@ def test_parts_of_a_result_that_is_not_known_yet_can_be_changed(made):
 
 
 @pytest.mark.parametrize(
-    "work",
+    ("work", "is_refused"),
     [
-        lambda x: (y := np.squeeze(x[x[:, 0, 0] == x[0, 0, 0], 0]), y[0]),
-        lambda x: (y := opaque(opaque(x[0, 0]).sum() * x[0])[0], np.atleast_2d(y)),
-        lambda x: (y := np.where(x[x > 1].sum() > 0, 1.0, 0), np.squeeze(y)),
+        (lambda x: (y := np.squeeze(x[x[:, 0, 0] == x[0, 0, 0], 0]), y[0]), False),
+        (lambda x: (y := opaque(opaque(x[0, 0]).sum() * x[0])[0], np.atleast_2d(y)), True),
+        (lambda x: (y := np.where(x[x > 1].sum() > 0, 1.0, 0), np.squeeze(y)), False),
     ],
 )
-def test_a_guessed_rank_does_not_decide_what_is_a_view(work):
+def test_a_guessed_rank_does_not_decide_what_is_a_view(work, is_refused):
     def function(x):
         y, z = work(x)
         y += 1
         return y, z
 
-    check_unless_refused(function, X)
+    if is_refused:
+        with pytest.raises(rs.TraceError, match="may share its memory"):
+            rs.pipeline(function)(X)
+    else:
+        check(function, X)
 
 
 @pytest.mark.parametrize(
